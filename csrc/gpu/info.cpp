@@ -1,0 +1,3 @@
+#include "ember.h"
+
+const char* ember_targets() { return EMBER_TARGETS; }
