@@ -117,6 +117,20 @@ def _splits(device: torch.device, blocks: int, table_width: int) -> int:
     return max(1, min(math.ceil(wanted / blocks), table_width // 8))
 
 
+def find_device(name: str) -> torch.device:
+    """Resolve `auto`, `cpu`, `cuda` or `cuda:N` to a device whose kernels are loaded."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    chosen = {"auto": gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
+    if chosen not in ("cpu", *gpus):
+        raise InputError(
+            f"torch {torch.__version__} has no device {name}, only {', '.join(['cpu', *gpus])}\n"
+            "  Choose one of those. A GPU needs its driver, and a torch that was built for it."
+        )
+    device = torch.device(chosen)
+    library_for(device)
+    return device
+
+
 def architecture(device: torch.device) -> str:
     """Name a device's instruction set as the libraries do: x86-64-v3, sm_90, gfx942."""
     if device.type == "cpu":
