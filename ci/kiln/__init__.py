@@ -1,0 +1,1 @@
+"""Builds and releases the software stack of a GPU inference engine."""

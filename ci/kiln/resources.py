@@ -1,0 +1,17 @@
+"""The data that ships with kiln, wherever kiln is installed."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries the folders under kiln/data; in a checkout they lie at the top.
+_ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent.parent
+
+STACKS = _ROOT / "ci" / "stacks"
+TOOLCHAINS = STACKS / "toolchains"
+DOCKER = _ROOT / "docker"
+BAKE_FILE = _ROOT / "bake" / "docker-bake.hcl"
+
+
+def shipped(folder: Path) -> dict[str, Path]:
+    """The stacks or toolchains in a folder, by name."""
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

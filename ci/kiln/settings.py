@@ -1,0 +1,51 @@
+"""What a build needs from its surroundings. None of it enters a key, an image or a receipt."""
+
+import json
+import ssl
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from kiln.errors import InputError
+
+# BuildKit refuses a larger secret.
+_SECRET_LIMIT = 500 * 1024
+
+
+@dataclass(frozen=True)
+class Settings:
+    # Mirrors and proxies, as the variables that the scripts in docker/ read.
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    ca_bundle: str = field(default="", repr=False)
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    jobs: int | None = None
+    # Images that cannot be pulled here, and the reference by digest to use for each.
+    stand_ins: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, value in self.env.items():
+            if "\n" in value:
+                raise InputError(f"the setting {name} holds a line break", "Put it on one line.")
+        if len(self.ca_bundle.encode()) > _SECRET_LIMIT:
+            raise InputError(
+                "the CA bundle is larger than the 500 KiB that a builder accepts",
+                "Set KILN_CA_BUNDLE to a file with just the certificates that your mirrors need.",
+            )
+
+    def mounts(self) -> dict[str, str]:
+        """The files that every container finds in /run/secrets."""
+        env = {**self.env, "KILN_JOBS": str(self.jobs or "")}
+        files = {
+            "kiln-settings": "".join(f"{name}={value}\n" for name, value in env.items() if value),
+            "kiln-ca": self.ca_bundle,
+        }
+        return {name: content for name, content in files.items() if content}
+
+    def granted(self, names: Iterable[str]) -> str:
+        """The content of /run/secrets/kiln-secrets, for a step that may see these secrets."""
+        return json.dumps({name: self.secrets[name] for name in names})
+
+    def tls(self) -> ssl.SSLContext:
+        context = ssl.create_default_context()
+        if self.ca_bundle:
+            context.load_verify_locations(cadata=self.ca_bundle.encode("ascii", "ignore").decode())
+        return context
