@@ -1,0 +1,1 @@
+"""Assembles OCI images from wheels, and moves them to Docker and to registries."""

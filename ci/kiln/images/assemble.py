@@ -1,0 +1,45 @@
+"""Appends wheel layers to the system image. No container runs, so no builder leaves a trace."""
+
+from collections.abc import Sequence
+
+from kiln.images.layers import WheelLayer
+from kiln.images.oci import Image
+from kiln.plan.steps import VENV, AssemblyStep
+
+# The digest of the system image that an image was assembled on.
+SYSTEM_LABEL = "kiln.system"
+
+_CREATED = "1980-01-01T00:00:00Z"
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def normalised(image: Image) -> Image:
+    """An image as a builder exported it, less the builder's times and history."""
+    config = {
+        key: image.config[key]
+        for key in ("architecture", "variant", "os", "config", "rootfs")
+        if key in image.config
+    }
+    history = [{"created": _CREATED, "created_by": "kiln: system"} for _ in image.layers]
+    return Image(config | {"created": _CREATED, "history": history}, image.layers)
+
+
+def assemble(system: Image, layers: Sequence[WheelLayer], step: AssemblyStep) -> Image:
+    settings = dict(system.config.get("config") or {})
+    env = dict(variable.split("=", 1) for variable in settings.get("Env") or [])
+    env |= {"VIRTUAL_ENV": VENV, "PATH": f"{VENV}/bin:{env.get('PATH', _DEFAULT_PATH)}"}
+    settings["Env"] = [f"{name}={value}" for name, value in sorted((env | step.env).items())]
+    settings["Labels"] = (
+        (settings.get("Labels") or {}) | step.labels | {SYSTEM_LABEL: system.digest}
+    )
+    if step.entrypoint:
+        settings["Entrypoint"] = list(step.entrypoint)
+        settings.pop("Cmd", None)
+    diff_ids = [*system.config["rootfs"]["diff_ids"], *(each.diff_id for each in layers)]
+    history = [{"created": _CREATED, "created_by": f"kiln: {each.description}"} for each in layers]
+    config = system.config | {
+        "config": settings,
+        "rootfs": {"type": "layers", "diff_ids": diff_ids},
+        "history": [*system.config["history"], *history],
+    }
+    return Image(config, (*system.layers, *(each.layer for each in layers)))

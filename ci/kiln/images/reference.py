@@ -1,0 +1,77 @@
+"""Image names: registry, repository, tag and digest."""
+
+import re
+from dataclasses import dataclass, replace
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from kiln.errors import InputError
+
+DOCKER_HUB = "docker.io"
+
+_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_HOST = re.compile(r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-f:]+\])(?::[0-9]{1,5})?")
+_REST = re.compile(
+    rf"(?P<repository>{_PART}(?:/{_PART})*)"
+    r"(?::(?P<tag>[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}))?"
+    r"(?:@(?P<digest>sha256:[0-9a-f]{64}))?"
+)
+
+
+@dataclass(frozen=True)
+class Reference:
+    registry: str
+    repository: str
+    tag: str | None = None
+    digest: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Reference":
+        registry, slash, rest = text.partition("/")
+        if not (slash and ("." in registry or ":" in registry or registry == "localhost")):
+            registry, rest = DOCKER_HUB, text
+        match = _REST.fullmatch(rest)
+        if not match or not _HOST.fullmatch(registry):
+            raise ValueError(
+                f'"{text}" is not an image name\n'
+                "Write it as [REGISTRY/]REPOSITORY[:TAG], with the repository in lower case."
+            )
+        repository = match["repository"]
+        if registry == DOCKER_HUB and "/" not in repository:
+            repository = f"library/{repository}"
+        return cls(registry, repository, match["tag"], match["digest"])
+
+    @classmethod
+    def to_write(cls, text: str, option: str) -> "Reference":
+        """The value of an option that says where an image is to go."""
+        try:
+            reference = cls.parse(text)
+        except ValueError as error:
+            raise InputError.of_value(option, error) from None
+        if reference.digest:
+            raise InputError(f"{option} names a digest", "Remove it: the build decides the digest.")
+        return reference
+
+    @property
+    def name(self) -> str:
+        return f"{self.registry}/{self.repository}"
+
+    @property
+    def port(self) -> int | None:
+        return urlsplit(f"//{self.registry}").port
+
+    @property
+    def on_loopback(self) -> bool:
+        host = urlsplit(f"//{self.registry}").hostname or ""
+        try:
+            return ip_address(host).is_loopback
+        except ValueError:
+            return host == "localhost"
+
+    def at(self, digest: str) -> "Reference":
+        return replace(self, digest=digest)
+
+    def __str__(self) -> str:
+        tag = f":{self.tag}" if self.tag else ""
+        digest = f"@{self.digest}" if self.digest else ""
+        return f"{self.name}{tag}{digest}"

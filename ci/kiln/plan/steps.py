@@ -1,0 +1,204 @@
+"""What a plan is made of. A step's key hashes all that can change its output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Literal
+
+from kiln import resources
+from kiln.files import sha256_file, sha256_json
+from kiln.sources.kinds import PinnedSource, ReleaseSource
+from kiln.stack.lock import Lock, Want
+
+# The files of docker/ that each kind of container is given.
+LAYER_FILES = ("layer.Dockerfile", "enter.sh", "install.sh")
+STEP_FILES = (
+    "step.Dockerfile",
+    "enter.sh",
+    "step.py",
+    "compilers.py",
+    "console.py",
+    "packing.py",
+    "project.py",
+)
+
+# Both images keep their Python packages here.
+VENV = "/opt/venv"
+
+
+@cache
+def _hashes(files: tuple[str, ...]) -> dict[str, str]:
+    return {name: sha256_file(resources.DOCKER / name) for name in files}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One run of docker/install.sh."""
+
+    python: str
+    packages: tuple[str, ...]
+    # A requirements file with hashes.
+    requirements: str
+    setup: tuple[str, ...]
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return {
+            "python": self.python,
+            "packages": self.packages,
+            "requirements": sha256_json(self.requirements),
+            "setup": self.setup,
+            "docker": _hashes(LAYER_FILES),
+        }
+
+
+@dataclass(frozen=True)
+class ImageRecipe:
+    # The image to start from, as the stack names it, and the reference to pull.
+    name: str
+    base: str
+    platform: str
+    layers: tuple[Layer, ...]
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return {
+            # Only the digest: where an image is pulled from does not change it.
+            "image": self.base.rpartition("@")[2],
+            "platform": self.platform,
+            "layers": [layer.inputs for layer in self.layers],
+        }
+
+
+@dataclass(frozen=True)
+class ImageStep:
+    """The toolchain or the system image."""
+
+    name: str
+    image: ImageRecipe
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return self.image.inputs
+
+    @cached_property
+    def key(self) -> str:
+        return sha256_json(self.inputs)
+
+
+@dataclass(frozen=True)
+class BuildStep:
+    """One container that turns a source into a wheel, or into files for the engine's wheel."""
+
+    name: str
+    output: Literal["wheels", "files"]
+    source: PinnedSource
+    image: ImageRecipe
+    env: dict[str, str]
+    command: str | None
+    secrets: tuple[str, ...]
+    # The steps that it names, and the key of every step whose output it sees.
+    wanted: tuple[str, ...]
+    sees: dict[str, str]
+    memory_per_job: int | None
+    # Names its compiler cache, which outlives changes to its source.
+    cache: str
+
+    @property
+    def prebuilt(self) -> bool:
+        return isinstance(self.source, ReleaseSource) and self.source.kind == "wheel"
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return self.wanted if self.prebuilt else ("toolchain", *self.wanted)
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        source = {"source": self.source.pin or str(self.source)}
+        if self.prebuilt:
+            return source
+        return source | {
+            "output": self.output,
+            "toolchain": sha256_json(self.image.inputs),
+            "env": self.env,
+            "build": self.command,
+            "secrets": self.secrets,
+            "needs": self.sees,
+            "docker": _hashes(STEP_FILES),
+        }
+
+    @cached_property
+    def key(self) -> str:
+        return sha256_json(self.inputs)
+
+
+@dataclass(frozen=True)
+class AssemblyStep:
+    """The base or the runtime image: the system image, with layers for the wheels of steps."""
+
+    name: str
+    python: str
+    # The key of the system step, and of each step whose wheels it holds, in layer order.
+    system: str
+    wheels: dict[str, str]
+    env: dict[str, str]
+    labels: dict[str, str]
+    entrypoint: tuple[str, ...] = ()
+    check: tuple[str, ...] = ()
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return ("system", *self.wheels)
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return {
+            "system": self.system,
+            "needs": self.wheels,
+            "env": self.env,
+            "labels": self.labels,
+            "entrypoint": self.entrypoint,
+        }
+
+    @cached_property
+    def key(self) -> str:
+        return sha256_json(self.inputs)
+
+
+Step = ImageStep | BuildStep | AssemblyStep
+
+
+@dataclass(frozen=True)
+class Plan:
+    stack: str
+    variant: str
+    platform: str
+    gpu_archs: tuple[str, ...]
+    target: str
+    # Each step comes after those that it needs.
+    steps: dict[str, Step]
+    # The part of the lock that it used, and what the lock lacks.
+    lock: Lock
+    unlocked: Sequence[Want]
+
+    @property
+    def build_steps(self) -> list[BuildStep]:
+        return [step for step in self.steps.values() if isinstance(step, BuildStep)]
+
+    def tag(self, step: str, runtime_tag: str | None = None) -> str:
+        """The tag of a step's image: the variant, then the step's name unless it is the runtime."""
+        return (runtime_tag or self.variant) + ("" if step == "runtime" else f"-{step}")
+
+    @property
+    def image_targets(self) -> list[str]:
+        """The steps whose images were asked for, the target last."""
+        names = ["base", "runtime"] if self.target == "runtime" else [self.target]
+        return [n for n in names if isinstance(self.steps.get(n), ImageStep | AssemblyStep)]
+
+    def __str__(self) -> str:
+        gpus = f" for {' '.join(self.gpu_archs)}" if self.gpu_archs else ""
+        return f"{self.stack} {self.variant}{gpus} on {self.platform}"

@@ -1,0 +1,1 @@
+"""Where source code comes from: folders, git repositories and package indices."""

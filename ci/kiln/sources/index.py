@@ -1,0 +1,131 @@
+"""Looks up and downloads releases on the package index that the settings name."""
+
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import requests
+from packaging.version import InvalidVersion, Version
+from pypi_simple import (
+    PYPI_SIMPLE_ENDPOINT,
+    DistributionPackage,
+    NoSuchProjectError,
+    PyPISimple,
+)
+from uv import find_uv_bin
+
+from kiln import process
+from kiln.errors import InputError, KilnError, ServiceError
+from kiln.files import replacing, sha256_file
+from kiln.settings import Settings
+
+_TIMEOUT = 180
+_CHECK_MIRROR = "Check pip's index-url, your proxy and your CA bundle, then try again."
+
+
+class Index:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._main = settings.env.get("PIP_INDEX_URL", PYPI_SIMPLE_ENDPOINT)
+        self._extra = settings.env.get("PIP_EXTRA_INDEX_URL", "").split()
+
+    def files(self, release: str, kind: str) -> dict[str, str]:
+        """The names and hashes of a release's files of one kind: "sdist" or "wheel"."""
+        with self._session() as session, tempfile.TemporaryDirectory() as work:
+            found = {
+                package.filename: package.digests.get("sha256")
+                or _download(session, package, Path(work) / "file")
+                for package in self._packages(session, release)
+                if package.package_type == kind
+            }
+        if not found:
+            raise InputError(
+                f"the package index has no {kind} of {release}",
+                "Check the name and the version, or use a git source.",
+            )
+        return found
+
+    def download(self, release: str, filename: str, sha256: str, target: Path) -> None:
+        with self._session() as session, replacing(target) as temporary:
+            packages = (p for p in self._packages(session, release) if p.filename == filename)
+            if (package := next(packages, None)) is None:
+                raise InputError(
+                    f"the package index no longer has {filename}",
+                    "Choose another version, or a mirror that has this one.",
+                )
+            if (actual := _download(session, package, temporary)) != sha256:
+                raise KilnError(
+                    f"{filename} has the hash {actual}, but the lock says {sha256}",
+                    "Find out why the file changed. To accept it, remove its entry from the lock.",
+                )
+
+    def resolve(self, python: str, requirements: Sequence[str]) -> dict[str, list[str]]:
+        """Pin requirements and their dependencies, for any platform: requirement -> hashes."""
+        command = [find_uv_bin(), "pip", "compile", "-", "--no-config", "--quiet", "--universal"]
+        command += ["--python-version", python, "--generate-hashes", "--no-header", "--no-annotate"]
+        # Reading the metadata of a source release would run its code outside a container.
+        command += ["--only-binary", ":all:", "--no-python-downloads"]
+        with self._ca_file() as ca_file:
+            env = self._proxies() | {"UV_DEFAULT_INDEX": self._main}
+            env |= {"UV_INDEX": " ".join(self._extra)} if self._extra else {}
+            env |= {"SSL_CERT_FILE": ca_file} if ca_file else {}
+            result = process.run(command, env=env, stdin="\n".join(requirements))
+        if not result.ok:
+            cause = f"{', '.join(requirements)} cannot be resolved: {result.complaint}"
+            if "No solution" in result.errors:
+                raise InputError(cause, "Correct these python_packages. Each must have a wheel.")
+            raise ServiceError(cause, _CHECK_MIRROR)
+        entries = [
+            line.split("--hash=sha256:") for line in result.output.replace("\\\n", "").splitlines()
+        ]
+        return {name.strip(): sorted(map(str.strip, hashes)) for name, *hashes in entries if hashes}
+
+    def _proxies(self) -> dict[str, str]:
+        return {name: url for name, url in self._settings.env.items() if name.endswith("_proxy")}
+
+    @contextmanager
+    def _ca_file(self) -> Iterator[str | None]:
+        with tempfile.NamedTemporaryFile("w", suffix=".pem", encoding="utf-8") as file:
+            file.write(self._settings.ca_bundle)
+            file.flush()
+            yield file.name if self._settings.ca_bundle else None
+
+    @contextmanager
+    def _session(self) -> Iterator[requests.Session]:
+        with self._ca_file() as ca_file, requests.Session() as session:
+            session.verify = ca_file or True
+            session.proxies = {
+                name.removesuffix("_proxy"): url for name, url in self._proxies().items()
+            }
+            try:
+                yield session
+            except requests.RequestException as error:
+                cause = re.sub(r"://[^/@\s]+@", "://***@", str(error))
+                raise ServiceError(f"the package index failed: {cause}", _CHECK_MIRROR) from None
+
+    def _packages(self, session: requests.Session, release: str) -> Iterator[DistributionPackage]:
+        name, _, version = release.partition("==")
+        for url in (self._main, *self._extra):
+            try:
+                page = PyPISimple(url, session=session).get_project_page(name, timeout=_TIMEOUT)
+            except NoSuchProjectError:
+                continue
+            yield from (p for p in page.packages if _version(p.version) == Version(version))
+
+
+def _version(text: str | None) -> Version | None:
+    try:
+        return Version(text or "")
+    except InvalidVersion:
+        return None
+
+
+def _download(session: requests.Session, package: DistributionPackage, target: Path) -> str:
+    with session.get(package.url, stream=True, timeout=_TIMEOUT) as response:
+        response.raise_for_status()
+        with target.open("wb") as stream:
+            for chunk in response.iter_content(1 << 20):
+                stream.write(chunk)
+    return sha256_file(target)

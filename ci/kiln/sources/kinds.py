@@ -1,0 +1,44 @@
+"""A step's source, pinned: a folder, a commit, or a file on the package index."""
+
+from dataclasses import dataclass
+
+from kiln.files import sha256_json
+from kiln.sources.tree import Tree
+
+
+@dataclass(frozen=True)
+class FolderSource:
+    path: str
+    tree: Tree
+
+    @property
+    def pin(self) -> str:
+        return sha256_json(self.tree.files)
+
+    def __str__(self) -> str:
+        return f"path {self.path}"
+
+
+@dataclass(frozen=True)
+class GitSource:
+    name: str
+    url: str
+    # The commit. It is empty, like a release's hash, while the lock lacks it.
+    pin: str
+
+    def __str__(self) -> str:
+        return f"git {self.name}"
+
+
+@dataclass(frozen=True)
+class ReleaseSource:
+    kind: str
+    release: str
+    filename: str
+    pin: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.release}"
+
+
+PinnedSource = FolderSource | GitSource | ReleaseSource

@@ -1,0 +1,1 @@
+"""What a user writes: the stack file, and the lock that pins it."""

@@ -1,0 +1,60 @@
+"""GPU architecture lists: one spelling, one order, and the forms that build systems read."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+Backend = Literal["cpu", "cuda", "rocm"]
+
+_AMD = re.compile(
+    r"gfx(?:[0-9]{1,3}[0-9a-f]{2}|[0-9]+(?:-[0-9]+)?-generic)(?::(?:sramecc|xnack)[+-])*"
+)
+_NVIDIA = re.compile(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])([af]?)(\+ptx)?")
+_PTX = "+PTX"
+
+
+def split(text: str | Iterable[str]) -> list[str]:
+    joined = text if isinstance(text, str) else " ".join(text)
+    return [word for word in re.split(r"[\s;,]+", joined) if word]
+
+
+def canonical(arch: str) -> str:
+    lower = arch.lower()
+    if _AMD.fullmatch(lower):
+        name, *features = lower.split(":")
+        return ":".join([name, *sorted(set(features))])
+    if match := _NVIDIA.fullmatch(lower):
+        return f"{match[1]}.{match[2]}{match[3]}{_PTX if match[4] else ''}"
+    raise ValueError(
+        f'"{arch}" is not a GPU architecture\n'
+        "Write AMD's as gfx942 or gfx90a:xnack+, and NVIDIA's as 8.0, 9.0a or 10.0+PTX."
+    )
+
+
+def normalise(text: str | Iterable[str]) -> tuple[str, ...]:
+    archs = {canonical(word) for word in split(text)}
+    # 9.0+PTX asks for the machine code of 9.0 too.
+    archs -= {arch.removesuffix(_PTX) for arch in archs if arch.endswith(_PTX)}
+    return tuple(sorted(archs, key=lambda arch: (len(processor(arch).rstrip("af")), arch)))
+
+
+def processor(arch: str) -> str:
+    """The architecture without the options that any compiler for it accepts."""
+    return arch.removesuffix(_PTX).partition(":")[0]
+
+
+def environment(backend: Backend, archs: Sequence[str]) -> dict[str, str]:
+    """The variables that keep build systems from asking the build host's GPU instead."""
+    listing = ";".join(archs)
+    env = {"KILN_BACKEND": backend, "KILN_GPU_ARCHS": listing}
+    if backend == "rocm":
+        names = ("PYTORCH_ROCM_ARCH", "GPU_ARCHS", "GPU_TARGETS", "AMDGPU_TARGETS")
+        env |= dict.fromkeys(names, listing)
+        env["HCC_AMDGPU_TARGET"] = ",".join(archs)
+    if backend == "cuda":
+        env["TORCH_CUDA_ARCH_LIST"] = listing
+        env["CUDAARCHS"] = ";".join(
+            processor(arch).replace(".", "") + ("" if arch.endswith(_PTX) else "-real")
+            for arch in archs
+        )
+    return env

@@ -1,0 +1,135 @@
+"""The kinds of value that a stack holds. A validator's second line is the next step."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from pydantic import AfterValidator, BeforeValidator, ByteSize
+
+from kiln.images.reference import Reference
+from kiln.stack import archs
+
+PLATFORMS = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
+
+
+def _matching(pattern: str, what: str, next_step: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} is not {what}\n{next_step}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _words(value: Any) -> Any:
+    return archs.split(value) if isinstance(value, str) else value
+
+
+def _sorted(values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted(set(values)))
+
+
+def _requirement(text: str) -> str:
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement as error:
+        raise ValueError(
+            f"{text!r} is not a Python requirement\nWrite it as NAME or NAME==VERSION."
+        ) from error
+    if requirement.url:
+        raise ValueError(
+            f'"{requirement.name}" is asked for by URL\nMake it a component with a git source.'
+        )
+    requirement.name = canonicalize_name(requirement.name)
+    return str(requirement)
+
+
+def _release(text: str) -> str:
+    requirement = Requirement(_requirement(text))
+    pins = list(requirement.specifier)
+    exact = len(pins) == 1 and pins[0].operator == "==" and "*" not in pins[0].version
+    if not exact or requirement.extras or requirement.marker:
+        raise ValueError(f'"{text}" does not name one release\nWrite it as NAME==VERSION.')
+    return str(requirement)
+
+
+def _git_url(text: str) -> str:
+    if re.match(r"\w+://[^/@]*:[^/@]*@", text):
+        raise ValueError(
+            "the git URL holds a password, which would be copied to the lock and the receipt\n"
+            "Remove it, and give it to git through a credential helper."
+        )
+    return text
+
+
+def _positive(size: ByteSize) -> ByteSize:
+    if size < 1024 * 1024:
+        raise ValueError(f"{int(size)} bytes is too little memory\nAdd a unit, as in 2GiB.")
+    return size
+
+
+def _parsed(parse: Callable[[str], object]) -> AfterValidator:
+    return AfterValidator(lambda text: str(parse(text)))
+
+
+Name = Annotated[
+    str,
+    _matching(
+        r"(?=.{1,64}$)[a-z0-9]+(?:[-_.][a-z0-9]+)*",
+        "a name",
+        "Use up to 64 lower-case letters and digits, with a single - _ or . between them.",
+    ),
+]
+Text = Annotated[str, _matching(r"[^\0]*", "text", "Remove the NUL character.")]
+Line = Annotated[str, _matching(r"[^\0\r\n]*", "a single line", "Remove the line break.")]
+Variable = Annotated[
+    str,
+    _matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name", "Use letters, digits and _."),
+]
+SystemPackage = Annotated[
+    str,
+    _matching(
+        r"[a-z0-9][a-z0-9+.-]*[a-z0-9+](?:=[A-Za-z0-9.+~:-]+)?",
+        "a system package",
+        "Write it as apt does: NAME or NAME=VERSION.",
+    ),
+]
+Platform = Annotated[
+    str, _matching("|".join(PLATFORMS), "a platform", f"Choose from: {', '.join(PLATFORMS)}.")
+]
+PythonVersion = Annotated[
+    str, _matching(r"3\.[1-9][0-9]", "a supported Python", "Write 3.10 or later, as MAJOR.MINOR.")
+]
+GitUrl = Annotated[
+    str,
+    _matching(r"(?!-|\w+::)[^\s\0]+", "a git URL", "Write it as for git clone."),
+    AfterValidator(_git_url),
+]
+GitRef = Annotated[
+    str, _matching(r"\w[\w./+@-]*", "a git ref", "Name a branch, a tag or a whole commit id.")
+]
+Release = Annotated[str, AfterValidator(_release)]
+ImageName = Annotated[str, _parsed(Reference.parse)]
+Memory = Annotated[ByteSize, AfterValidator(_positive)]
+
+Names = Annotated[tuple[Name, ...], BeforeValidator(_words)]
+Variables = Annotated[tuple[Variable, ...], BeforeValidator(_words), AfterValidator(_sorted)]
+Platforms = Annotated[tuple[Platform, ...], BeforeValidator(_words)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
+SystemPackages = Annotated[
+    tuple[SystemPackage, ...], BeforeValidator(_words), AfterValidator(_sorted)
+]
+Requirements = Annotated[
+    tuple[Annotated[str, AfterValidator(_requirement)], ...],
+    BeforeValidator(_one_or_many),
+    AfterValidator(_sorted),
+]
+GpuArchs = Annotated[
+    tuple[str, ...], BeforeValidator(_one_or_many), AfterValidator(archs.normalise)
+]

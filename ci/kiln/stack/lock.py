@@ -1,0 +1,98 @@
+"""The lock file: an answer for everything in a stack that could move."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from kiln import resources
+from kiln.errors import InputError
+from kiln.files import write_text
+from kiln.stack.document import shown
+from kiln.stack.load import LoadedStack
+
+FORMAT = 1
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}([0-9a-f]{24})?$")]
+Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
+FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._+!-]*$")]
+Pinned = Annotated[str, Field(pattern=r"^[A-Za-z0-9][^\n\r@]*$")]
+Section = Literal["images", "git", "sdists", "wheels", "python"]
+
+
+@dataclass(frozen=True)
+class Want:
+    """One question that the lock answers. Its text is the key, so an edited one is a new one."""
+
+    section: Section
+    key: str
+    # For git, where to fetch from and the ref; for Python, the version and then the requirements.
+    arguments: tuple[str, ...] = ()
+
+
+def describe(wants: Iterable[Want]) -> str:
+    return "; ".join(f"{want.section.removesuffix('s')} {want.key}" for want in wants)
+
+
+class Lock(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: Literal[1] = 1
+    images: dict[str, Digest] = {}
+    git: dict[str, Commit] = {}
+    sdists: dict[str, Annotated[dict[FileName, Sha256], Field(min_length=1)]] = {}
+    wheels: dict[str, Annotated[dict[FileName, Sha256], Field(min_length=1)]] = {}
+    python: dict[str, dict[Pinned, list[Sha256]]] = {}
+
+    def get(self, want: Want) -> Any:
+        return getattr(self, want.section).get(want.key)
+
+    def set(self, want: Want, answer: object) -> None:
+        getattr(self, want.section)[want.key] = answer
+
+    def only(self, wants: Iterable[Want]) -> "Lock":
+        subset = Lock()
+        for want in wants:
+            if (answer := self.get(want)) is not None:
+                subset.set(want, answer)
+        return subset
+
+    def write(self, path: Path) -> None:
+        write_text(path, json.dumps(self.model_dump(), indent=1, sort_keys=True) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Lock":
+        if not path.exists():
+            return cls()
+        next_step = "Restore it from version control, or delete it and run: kiln lock"
+        try:
+            data = json.loads(path.read_bytes())
+            if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
+                raise InputError(
+                    f"{shown(path)}: this kiln cannot read format {data['format']}", "Upgrade kiln."
+                )
+            return cls.model_validate(data)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{shown(path)}:{error.lineno}: {error.msg}", next_step) from error
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = " > ".join(map(str, problem["loc"]))
+            raise InputError(f"{shown(path)}: {where}: {problem['msg']}", next_step) from error
+        except (OSError, UnicodeDecodeError, RecursionError) as error:
+            raise InputError(f"{shown(path)} cannot be read: {error}", next_step) from error
+
+
+def read_locks(loaded: LoadedStack) -> Lock:
+    """The stack's own pins, over those of the stacks and shipped toolchains that it builds on."""
+    merged = Lock()
+    for path in resources.shipped(resources.STACKS).values():
+        merged.python |= Lock.read(path.with_suffix(".lock")).python
+    inherited = [file.with_suffix(".lock") for file in reversed(loaded.files)]
+    for path in dict.fromkeys([*inherited, loaded.lock_file]):
+        for section, answers in Lock.read(path).model_dump(exclude={"format"}).items():
+            getattr(merged, section).update(answers)
+    return merged

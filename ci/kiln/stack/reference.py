@@ -1,0 +1,38 @@
+"""Prints docs/stack-reference.md from the schema."""
+
+import inspect
+
+from kiln.stack import model
+
+_SECTIONS: dict[str, type[model.Model]] = {
+    "The top level": model.Stack,
+    "`variants.NAME`": model.Variant,
+    "`variants.NAME.toolchain`": model.Toolchain,
+    "`variants.NAME.toolchain.runtime`": model.ToolchainRuntime,
+    "`components.NAME`": model.Component,
+    "`engine`": model.Engine,
+    "`engine.kernels`": model.Kernels,
+    "`source`": model.Source,
+    "`runtime`": model.StackRuntime,
+}
+
+
+def render() -> str:
+    lines = [
+        "# Stack reference",
+        "",
+        "Every key of a stack file. [Write a stack](stacks.md) shows how they fit together.",
+        "`make reference` writes this page from the schema.",
+    ]
+    for title, section in _SECTIONS.items():
+        lines += ["", f"## {title}", "", inspect.getdoc(section) or "", ""]
+        lines += ["| Key | Meaning |", "| --- | --- |"]
+        fields = sorted(section.model_fields.items(), key=lambda item: not item[1].is_required())
+        for name, field in fields:
+            required = " (required)" if field.is_required() else ""
+            lines.append(f"| `{name}`{required} | {field.description} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(render(), end="")

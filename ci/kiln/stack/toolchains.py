@@ -1,0 +1,68 @@
+"""Resolves a variant's toolchain, with the shipped ones that it extends."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kiln import resources
+from kiln.errors import choices
+from kiln.stack import archs, document
+from kiln.stack.archs import Backend
+from kiln.stack.document import Node
+from kiln.stack.fields import PLATFORMS
+from kiln.stack.model import Toolchain
+from kiln.stack.validate import validate
+
+
+@dataclass(frozen=True)
+class ResolvedToolchain:
+    name: str
+    description: str | None
+    backend: Backend
+    image: str
+    runtime_image: str
+    python: str
+    gpu_archs: tuple[str, ...]
+    platforms: tuple[str, ...]
+    # The definitions, the most basic first. Each adds a layer to both images.
+    chain: tuple[Toolchain, ...]
+
+    def can_compile(self, arch: str) -> bool:
+        if self.gpu_archs:
+            return archs.processor(arch) in self.gpu_archs
+        return self.backend == ("rocm" if arch.startswith("gfx") else "cuda")
+
+    def __str__(self) -> str:
+        return f'toolchain "{self.name}"' + (f" ({self.description})" if self.description else "")
+
+
+def resolve(toolchain: Toolchain, node: Node) -> ResolvedToolchain:
+    shipped = resources.shipped(resources.TOOLCHAINS)
+    chain = [toolchain]
+    while parent := chain[0].extends:
+        if parent not in shipped:
+            raise node.find("extends").error(
+                f'no shipped toolchain is named "{parent}"', choices(parent, shipped)
+            )
+        chain.insert(0, validate(Toolchain, document.read(shipped[parent])))
+
+    def last(key: str) -> Any:
+        return next((value for link in reversed(chain) if (value := getattr(link, key))), None)
+
+    for key in ("backend", "image", "python"):
+        if not last(key):
+            raise node.error(
+                f'the toolchain has no "{key}"',
+                f"Add it, or extend a shipped toolchain: {', '.join(shipped)}.",
+            )
+    runtime_images = [link.runtime.image for link in chain if link.runtime.image]
+    return ResolvedToolchain(
+        name=toolchain.extends or "inline",
+        description=last("description"),
+        backend=last("backend"),
+        image=last("image"),
+        runtime_image=runtime_images[-1] if runtime_images else last("image"),
+        python=last("python"),
+        gpu_archs=last("gpu_archs") or (),
+        platforms=last("platforms") or tuple(PLATFORMS),
+        chain=tuple(chain),
+    )

@@ -1,0 +1,1 @@
+"""Keeps the output of each step under its key."""

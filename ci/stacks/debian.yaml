@@ -1,0 +1,48 @@
+# The stack that needs package mirrors only. Debian's torch is CPU-only, so the rocm and cuda images
+# hold GPU kernels but serve on the CPU.
+name: debian
+
+variants:
+  rocm: {toolchain: debian-rocm, gpu_archs: [gfx90a, gfx942, gfx1100]}
+  cuda: {toolchain: debian-cuda, gpu_archs: 8.0 9.0 10.0+PTX}
+  cpu: {toolchain: debian-cpu}
+
+components:
+  msgspec:
+    source: {sdist: msgspec==0.23.0}
+    python_packages: [setuptools-scm]
+  amdsmi:
+    source: {sdist: amdsmi==7.0.2}
+    variants: [rocm]
+  flash-attn:
+    source: {sdist: flash-attn==2.8.3}
+    variants: [rocm]
+    # Its setup.py imports torch, even for the Triton back end.
+    packages: [python3-torch]
+    python_packages: [ninja, psutil]
+    env:
+      BUILD_TARGET: rocm
+      FLASH_ATTENTION_TRITON_AMD_ENABLE: "TRUE"
+      # Otherwise it tries to download a prebuilt wheel.
+      FLASH_ATTENTION_FORCE_BUILD: "TRUE"
+
+engine:
+  source: {path: engine, exclude: [/tests]}
+  needs: [msgspec]
+  kernels:
+    source: {path: csrc}
+    build: >-
+      cmake -B /build/cmake -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX="$KILN_OUT"
+      -DEMBER_BACKEND="$KILN_BACKEND" -DCMAKE_HIP_ARCHITECTURES="$KILN_GPU_ARCHS" &&
+      cmake --build /build/cmake &&
+      cmake --install /build/cmake --strip
+    memory_per_job: 1GiB
+
+runtime:
+  # Without OpenBLAS, torch gets the reference BLAS, which is many times slower.
+  packages: [libopenblas0-openmp, python3-torch]
+  python_packages: [einops, huggingface-hub, safetensors, starlette, tokenizers, uvicorn]
+  entrypoint: [ember, serve]
+  check: [python, -m, ember, info]
+  labels:
+    org.opencontainers.image.description: The ember inference engine on Debian 13

@@ -1,0 +1,11 @@
+extends: debian-cpu
+description: ROCm 5.7
+backend: rocm
+platforms: [linux/amd64]
+gpu_archs: [gfx900, gfx906, gfx908, gfx90a, gfx942, gfx1030, gfx1100, gfx1101, gfx1102, gfx1150, gfx1151]
+packages: [hipcc, libamdhip64-dev]
+env:
+  # CMake's HIP language takes the compiler behind hipcc.
+  HIPCXX: /usr/bin/clang++-17
+runtime:
+  packages: [libamdhip64-5]

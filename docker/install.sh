@@ -1,0 +1,63 @@
+#!/bin/sh
+# Adds one layer to a toolchain or system image, as the files beside it describe:
+# packages, python, requirements.txt and setup-*.sh.
+set -eu
+job=/kiln
+work=$(mktemp -d)
+
+use_mirrors() {
+    . /etc/os-release
+    [ "$ID" = debian ] && [ -n "${KILN_DEBIAN_MIRROR:-}" ] || return 0
+    signed="[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]"
+    echo "deb $signed $KILN_DEBIAN_MIRROR $VERSION_CODENAME main" >"$work/sources/mirror.list"
+    if [ -n "${KILN_DEBIAN_SECURITY_MIRROR:-}" ]; then
+        echo "deb $signed $KILN_DEBIAN_SECURITY_MIRROR $VERSION_CODENAME-security main" \
+            >>"$work/sources/mirror.list"
+    fi
+    rm -f "$work/sources/debian.sources"
+    echo "Dir::Etc::SourceList \"/dev/null\";" >>"$APT_CONFIG"
+}
+
+if [ -s $job/packages ]; then
+    # apt's sources, lists and downloads stay outside the image, and so do the mirrors' names.
+    export APT_CONFIG="$work/apt.conf" DEBIAN_FRONTEND=noninteractive
+    mkdir -p "$work/sources" "$work/lists/partial" "$work/archives/partial"
+    cp -R /etc/apt/sources.list.d/. "$work/sources"
+    cat >"$APT_CONFIG" <<EOF
+Dir::Etc::SourceParts "$work/sources";
+Dir::State::Lists "$work/lists";
+Dir::Cache "$work";
+Dir::Log "$work";
+APT::Sandbox::User "root";
+Acquire::Retries "3";
+Acquire::Languages "none";
+EOF
+    if [ -f /run/secrets/kiln-ca ]; then
+        echo 'Acquire::https::CAInfo "/run/secrets/kiln-ca";' >>"$APT_CONFIG"
+    fi
+    (use_mirrors)
+    apt-get update --error-on=any
+    xargs -a $job/packages apt-get install --yes --no-install-recommends
+    unset APT_CONFIG
+fi
+
+version=$(cat $job/python)
+if [ ! -x /opt/venv/bin/python ]; then
+    if ! command -v "python$version" >/dev/null; then
+        echo "error: the image has no python$version: add it to packages, or correct python" >&2
+        exit 1
+    fi
+    "python$version" -m venv --system-site-packages /opt/venv
+fi
+if [ ! -d "/opt/venv/lib/python$version" ]; then
+    echo "error: the image has $(python --version), but the toolchain says $version" >&2
+    exit 1
+fi
+if [ -s $job/requirements.txt ]; then
+    python -m pip install --no-deps --require-hashes --requirement $job/requirements.txt
+fi
+
+for script in "$job"/setup-*.sh; do
+    if [ -f "$script" ]; then sh -e "$script"; fi
+done
+rm -rf "$work"

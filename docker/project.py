@@ -1,0 +1,77 @@
+"""The default builds: a standard Python project, and a CMake project."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import invalidate_caches, metadata
+from pathlib import Path
+
+from build import BuildBackendException, BuildException, ProjectBuilder
+from console import Console, StepError
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+_PIP = (sys.executable, "-m", "pip", "install")
+
+
+def install_needs(console: Console, wheels: Sequence[Path]) -> None:
+    if wheels:
+        console.run([*_PIP, "--no-index", "--no-deps", "--force-reinstall", *map(str, wheels)])
+
+
+def build_wheel(console: Console, source: Path, needs: Sequence[Path], out: Path) -> None:
+    """Build without isolation, so that an extension compiles against the stack's own wheels."""
+
+    def runner(
+        cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
+    ) -> None:
+        console.run(cmd, cwd, {**os.environ, **(extra_environ or {})})
+
+    try:
+        builder = ProjectBuilder(source, runner=runner)
+        _install_missing(console, builder.build_system_requires, needs)
+        _install_missing(console, builder.get_requires_for_build("wheel"), needs)
+        builder.build("wheel", out)
+    except BuildBackendException as error:
+        raise StepError(f"the project's build back end failed: {error.exception}") from error
+    except BuildException as error:
+        raise StepError(str(error)) from error
+
+
+def build_cmake(console: Console, source: Path, out: Path) -> None:
+    configure = ["cmake", "-S", str(source), "-B", "/build/cmake", "-G", "Ninja"]
+    configure += ["-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_INSTALL_PREFIX={out}"]
+    if os.environ["KILN_BACKEND"] == "rocm":
+        # Unlike CUDA's, CMake reads this list from no variable.
+        configure.append(f"-DCMAKE_HIP_ARCHITECTURES={os.environ['KILN_GPU_ARCHS']}")
+    console.run(configure)
+    console.run(["cmake", "--build", "/build/cmake"])
+    console.run(["cmake", "--install", "/build/cmake", "--strip"])
+
+
+def _install_missing(console: Console, requirements: Iterable[str], needs: Sequence[Path]) -> None:
+    ours = {canonicalize_name(w.name.split("-")[0]): w.name.split("-")[1] for w in needs}
+    missing = []
+    for requirement in map(Requirement, sorted(requirements)):
+        if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
+            continue
+        if _satisfied(requirement):
+            continue
+        if canonicalize_name(requirement.name) in ours:
+            console.say(f"warning: the project asks for {requirement}; it gets the stack's wheel")
+        else:
+            missing.append(str(requirement))
+    if missing:
+        # The constraints keep pip from replacing a wheel of the stack with a public one.
+        constraints = Path("/build/constraints.txt")
+        constraints.write_text("".join(f"{name}=={version}\n" for name, version in ours.items()))
+        console.run([*_PIP, "--constraint", str(constraints), *missing])
+        invalidate_caches()
+
+
+def _satisfied(requirement: Requirement) -> bool:
+    try:
+        version = metadata.version(requirement.name)
+    except metadata.PackageNotFoundError:
+        return False
+    return not requirement.extras and requirement.specifier.contains(version, prereleases=True)

@@ -1,0 +1,23 @@
+# One build step. The main context holds step.py and step.json, and the result is one folder.
+FROM toolchain AS build
+ARG CACHE
+RUN --mount=target=/kiln \
+    --mount=from=source,target=/in/source \
+    --mount=from=needs,target=/in/needs \
+    --mount=type=cache,id=${CACHE},target=/cache,sharing=locked \
+    --mount=type=secret,id=kiln-settings \
+    --mount=type=secret,id=kiln-ca \
+    --mount=type=secret,id=kiln-secrets \
+    ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
+
+# A step that fails yields nothing, and BuildKit clips what it printed. Its whole log is in its cache.
+FROM toolchain AS recover
+ARG CACHE
+ARG ATTEMPT
+RUN --mount=type=cache,id=${CACHE},target=/cache,sharing=locked ["cp", "/cache/build.log", "/"]
+
+FROM scratch AS log
+COPY --from=recover /build.log /
+
+FROM scratch AS output
+COPY --from=build /out /

@@ -1,0 +1,104 @@
+"""One build step, inside its container.
+
+It reads step.json beside it, /in/source and /in/needs/STEP. It leaves /out, holding wheels/ or
+files/, and report.json.
+"""
+
+import json
+import os
+import re
+import shutil
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import compilers
+import packing
+import project
+from console import Console, StepError
+
+SOURCE, NEEDS, OUT = Path("/in/source"), Path("/in/needs"), Path("/out")
+# Paths end up in binaries and in sccache's keys, so they are the same on every builder.
+BUILD, CACHE = Path("/build"), Path("/cache")
+
+
+def read_secrets(names: list[str]) -> dict[str, str]:
+    file = Path("/run/secrets/kiln-secrets")
+    given = json.loads(file.read_text() or "{}") if file.is_file() else {}
+    return {name: given[name] for name in names if name in given}
+
+
+def unpack(spec: dict[str, Any]) -> Path:
+    source = BUILD / "src"
+    if spec["archive"]:
+        shutil.unpack_archive(SOURCE / spec["archive"], BUILD / "unpacked")
+        entries = list((BUILD / "unpacked").iterdir())
+        (entries[0] if len(entries) == 1 else BUILD / "unpacked").rename(source)
+    else:
+        shutil.copytree(SOURCE, source, symlinks=True)
+    for path in (source, *source.rglob("*")):
+        os.utime(path, (spec["epoch"], spec["epoch"]), follow_symlinks=False)
+    return source
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    return {str(p.relative_to(folder)): p for p in sorted(folder.rglob("*")) if p.is_file()}
+
+
+def build(spec: dict[str, Any], console: Console) -> dict[str, Any]:
+    made = BUILD / "out"
+    made.mkdir(parents=True)
+    os.environ.update(KILN_OUT=str(made), SOURCE_DATE_EPOCH=str(spec["epoch"]), PYTHONHASHSEED="0")
+    # scikit-build-core would otherwise build in a random folder.
+    os.environ.update({"SKBUILD_BUILD_DIR": str(BUILD / "skbuild"), **spec["env"]})
+    source = unpack(spec)
+    needs = sorted(NEEDS.glob("*/wheels/*.whl"))
+    project.install_needs(console, needs)
+    report: dict[str, Any] = {"jobs": compilers.set_jobs(spec["memory_per_job"])}
+    with compilers.cached(console, CACHE / "sccache") as report["sccache"]:
+        if spec["command"]:
+            console.run(["sh", "-ec", spec["command"]], cwd=str(source))
+        elif spec["output"] == "wheels":
+            project.build_wheel(console, source, needs, made)
+        else:
+            project.build_cmake(console, source, made)
+    installed = {f"{each.name}=={each.version}" for each in metadata.distributions()}
+    report["python_packages"] = sorted(installed)
+
+    if spec["output"] == "files":
+        if not files_in(made):
+            raise StepError("the build wrote nothing to $KILN_OUT")
+        # A wheel cannot hold links, so they become copies.
+        shutil.copytree(made, OUT / "files", ignore_dangling_symlinks=True)
+        return report
+    wheels = list(made.glob("*.whl"))
+    if len(wheels) != 1:
+        raise StepError(f"the build must leave one wheel in $KILN_OUT, but it left {len(wheels)}")
+    kernels = files_in(NEEDS / "kernels" / "files")
+    console.say(f"packed {packing.repack(wheels[0], kernels, OUT / 'wheels').name}")
+    return report | {"kernel_files": list(kernels)}
+
+
+def main() -> int:
+    spec = json.loads(Path(__file__).with_name("step.json").read_text())
+    secrets = read_secrets(spec["secrets"])
+    passwords = re.findall(r"://[^/:@\s]*:([^/@\s]+)@", " ".join(os.environ.values()))
+    console = Console(CACHE / "build.log", [*secrets.values(), *passwords])
+    os.environ.update(secrets)
+    try:
+        if missing := sorted(set(spec["secrets"]) - secrets.keys()):
+            raise StepError(f"the secret {missing[0]} was not given")
+        report = build(spec, console)
+    except (StepError, OSError) as error:
+        console.say(f"kiln: {error}")
+        return 1
+    (OUT / "report.json").write_text(json.dumps(report, sort_keys=True))
+    shutil.copy(CACHE / "build.log", OUT)
+    # The builder caches all that the container holds at its end.
+    shutil.rmtree(BUILD)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,2 @@
+extends: debian
+name: ember
