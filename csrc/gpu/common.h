@@ -19,11 +19,11 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   EMBER_DEVICE void store(T* to) const { *reinterpret_cast<Pack*>(to) = *this; }
 };
 
-// The sum over each run of kLanes threads, given to all of them.
-template <int kLanes>
+// The sum over each run of kLanes threads, or over every kApart-th of them, given to all.
+template <int kLanes, int kApart = 1>
 EMBER_DEVICE float sum_lanes(float x) {
 #pragma unroll
-  for (int mask = kLanes / 2; mask > 0; mask /= 2) x += shuffle_xor(x, mask);
+  for (int mask = kLanes / 2; mask >= kApart; mask /= 2) x += shuffle_xor(x, mask);
   return x;
 }
 

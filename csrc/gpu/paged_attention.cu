@@ -27,7 +27,7 @@ __global__ __launch_bounds__(kBlock) void attend(T* __restrict__ out, const T* _
                                                  const int32_t* __restrict__ lengths,
                                                  float* __restrict__ scratch, Shape shape) {
   using P = Pack<T, kDims>;
-  constexpr int kTeams = kBlock / kLanes;
+  constexpr int kTeams = kBlock / kLanes, kStep = kTeams * kTokens;
   const int team = threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
   const int sequence = blockIdx.z, split = blockIdx.y;
   const int group = shape.q_heads / shape.kv_heads, tiles = gridDim.x / shape.kv_heads;
@@ -42,61 +42,84 @@ __global__ __launch_bounds__(kBlock) void attend(T* __restrict__ out, const T* _
   const int end = valid ? min(length, start + shape.split_tokens) : 0;
   page_table += int64_t(sequence) * shape.table_width;
 
-  float query[kHeads][kDims], sum[kHeads][kDims] = {}, peak[kHeads], total[kHeads] = {};
+  // A lane keeps the softmax of one head, `mine`, and calls head (mine ^ h) its h-th. So what it
+  // holds at index h belongs to the lane that a shuffle by h reaches, at that lane's index 0.
+  const int mine = lane % kHeads;
+  float query[kHeads][kDims], sum[kHeads][kDims] = {}, peak = -FLT_MAX, total = 0;
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
-    const int head = first_head + min(h, heads - 1);
+    const int head = first_head + min(mine ^ h, heads - 1);
     const P pack = P::load(q + sequence * shape.q_stride + head * shape.head_dim + dim);
     for (int i = 0; i < kDims; ++i) query[h][i] = spare ? 0 : pack[i] * shape.scale;
-    peak[h] = -FLT_MAX;
   }
 
-  const int slot_stride = shape.kv_heads * shape.head_dim;
-  for (int base = start; base < end; base += kTeams * kTokens) {
-    // A team past the end repeats the last token with no weight, so that all reach the shuffles.
-    const int first = base + team * kTokens;
-    int page = page_table[unsigned(min(first, end - 1)) / EMBER_PAGE_SIZE];
+  // A team past the end repeats the last token with no weight, so that all reach the shuffles.
+  const unsigned slot_stride = shape.kv_heads * shape.head_dim;
+  const auto page_of = [&](int token) {
+    return page_table[unsigned(min(token, end - 1)) / EMBER_PAGE_SIZE];
+  };
+  const auto load = [&](P* into, const T* cache, int page, int first) {
     if (page < 0 || page >= shape.pages) valid = false, page = 0;
-    const int64_t origin =
-        int64_t(page) * EMBER_PAGE_SIZE * slot_stride + kv_head * shape.head_dim + dim;
-    P keys[kTokens], values[kTokens];
+    cache += int64_t(page) * EMBER_PAGE_SIZE * slot_stride + kv_head * shape.head_dim + dim;
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      const int64_t at = origin + unsigned(min(first + t, end - 1)) % EMBER_PAGE_SIZE * slot_stride;
-      keys[t] = P::load(k_cache + at);
-      values[t] = P::load(v_cache + at);
+      into[t] = P::load(cache + unsigned(min(first + t, end - 1)) % EMBER_PAGE_SIZE * slot_stride);
     }
+  };
+
+  // The next keys are requested as soon as these are used up, and the values likewise, so memory
+  // works during the arithmetic at no cost in registers.
+  P keys[kTokens], values[kTokens];
+  int first = start + team * kTokens, next_page = 0;
+  if (start < end) {
+    load(keys, k_cache, page_of(first), first);
+    load(values, v_cache, page_of(first), first);
+    next_page = page_of(first + kStep);
+  }
+  for (int base = start; base < end; base += kStep, first += kStep) {
+    float scores[kTokens], top = peak;
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      float dots[kHeads] = {};
+      for (int h = 0; h < kHeads; ++h) {
+        for (int i = 0; i < kDims; ++i) dots[h] += query[h][i] * keys[t][i];
+      }
+      for (int h = 1; h < kHeads; ++h) dots[0] += shuffle_xor(dots[h], h);
+      const float dot = sum_lanes<kLanes, kHeads>(dots[0]);
+      scores[t] = first + t < end ? dot : -INFINITY;
+      top = fmaxf(top, scores[t]);
+    }
+    load(keys, k_cache, next_page, first + kStep);
+
+    const float fade = exp2f(peak - top);
+    peak = top;
+    total *= fade;
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
-      float scores[kTokens], top = peak[h];
+      const float its_fade = h ? shuffle_xor(fade, h) : fade;
+      for (int i = 0; i < kDims; ++i) sum[h][i] *= its_fade;
+    }
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t) {
-        float dot = 0;
-        for (int i = 0; i < kDims; ++i) dot += query[h][i] * keys[t][i];
-        dot = sum_lanes<kLanes>(dot);
-        scores[t] = first + t < end ? dot : -INFINITY;
-        top = fmaxf(top, scores[t]);
-      }
-      const float fade = exp2f(peak[h] - top);
-      peak[h] = top;
-      total[h] *= fade;
-      for (int i = 0; i < kDims; ++i) sum[h][i] *= fade;
+    for (int t = 0; t < kTokens; ++t) {
+      const float weight = exp2f(scores[t] - top);
+      total += weight;
 #pragma unroll
-      for (int t = 0; t < kTokens; ++t) {
-        const float weight = exp2f(scores[t] - top);
-        total[h] += weight;
-        for (int i = 0; i < kDims; ++i) sum[h][i] += weight * values[t][i];
+      for (int h = 0; h < kHeads; ++h) {
+        const float its_weight = h ? shuffle_xor(weight, h) : weight;
+        for (int i = 0; i < kDims; ++i) sum[h][i] += its_weight * values[t][i];
       }
     }
+    load(values, v_cache, next_page, first + kStep);
+    next_page = page_of(first + 2 * kStep);
   }
 
   __shared__ float sums[kHeads][kTeams][kLanes * kDims];
   __shared__ float peaks[kHeads][kTeams], totals[kHeads][kTeams];
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
-    for (int i = 0; i < kDims; ++i) sums[h][team][lane * kDims + i] = sum[h][i];
-    if (lane == 0) peaks[h][team] = peak[h], totals[h][team] = valid ? total[h] : NAN;
+    for (int i = 0; i < kDims; ++i) sums[mine ^ h][team][lane * kDims + i] = sum[h][i];
   }
+  if (lane < kHeads) peaks[mine][team] = peak, totals[mine][team] = valid ? total : NAN;
   __syncthreads();
   for (int at = threadIdx.x; at < heads * shape.head_dim; at += kBlock) {
     const int h = at / shape.head_dim, d = at % shape.head_dim;

@@ -4,7 +4,7 @@ namespace ember {
 
 // Packs that a thread keeps in registers between the two passes. Only a row too wide for that is
 // read twice.
-constexpr int kHeld = 4;
+constexpr int kHeld = 2;
 constexpr int kMaxBlock = 1024;
 
 EMBER_DEVICE float sum_block(float x) {
@@ -17,18 +17,18 @@ EMBER_DEVICE float sum_block(float x) {
 }
 
 // One block to a row. Sizes count packs.
-template <class P>
+template <class P, bool kAdd>
 __global__ __launch_bounds__(kMaxBlock) void rms_norm(P* __restrict__ out, const P* __restrict__ x,
                                                       P* __restrict__ residual,
                                                       const P* __restrict__ weight, int width,
                                                       int64_t x_stride, float eps) {
   out += int64_t(blockIdx.x) * width;
   x += blockIdx.x * x_stride;
-  if (residual) residual += int64_t(blockIdx.x) * width;
+  if (kAdd) residual += int64_t(blockIdx.x) * width;
 
   float squares = 0;
   const auto absorb = [&](P& pack, const P& skip, int at) {
-    if (residual) {
+    if (kAdd) {
       for (int i = 0; i < P::kSize; ++i) pack.set(i, pack[i] + skip[i]);
       residual[at] = pack;
     }
@@ -40,7 +40,7 @@ __global__ __launch_bounds__(kMaxBlock) void rms_norm(P* __restrict__ out, const
 #pragma unroll
   for (int n = 0, at = threadIdx.x; n < kHeld; ++n, at += blockDim.x) {
     if (at < width) held[n] = x[at];
-    if (at < width && residual) skips[n] = residual[at];
+    if (at < width && kAdd) skips[n] = residual[at];
   }
 #pragma unroll
   for (int n = 0, at = threadIdx.x; n < kHeld; ++n, at += blockDim.x) {
@@ -49,7 +49,7 @@ __global__ __launch_bounds__(kMaxBlock) void rms_norm(P* __restrict__ out, const
   const int overflow = threadIdx.x + kHeld * blockDim.x;
 #pragma unroll 1
   for (int at = overflow; at < width; at += blockDim.x) {
-    P pack = x[at], skip = residual ? residual[at] : pack;
+    P pack = x[at], skip = kAdd ? residual[at] : pack;
     absorb(pack, skip, at);
   }
 
@@ -64,7 +64,7 @@ __global__ __launch_bounds__(kMaxBlock) void rms_norm(P* __restrict__ out, const
     if (at < width) emit(held[n], at);
   }
 #pragma unroll 1
-  for (int at = overflow; at < width; at += blockDim.x) emit(residual ? residual[at] : x[at], at);
+  for (int at = overflow; at < width; at += blockDim.x) emit(kAdd ? residual[at] : x[at], at);
 }
 
 }  // namespace ember
@@ -78,8 +78,9 @@ const char* ember_rms_norm(ember_context context, void* out, const void* x, void
     const int64_t packs = width / P::kSize, wanted = ceil_div(packs, kHeld * kGroup) * kGroup;
     const int threads = wanted < kMaxBlock ? wanted : kMaxBlock;
     if (rows * threads > kMaxThreads || packs > INT32_MAX / 2) return kTooLarge;
-    rms_norm<<<rows, threads, 0, stream>>>((P*)out, (const P*)x, (P*)residual, (const P*)weight,
-                                           packs, x_stride / P::kSize, eps);
+    const auto kernel = residual ? rms_norm<P, true> : rms_norm<P, false>;
+    kernel<<<rows, threads, 0, stream>>>((P*)out, (const P*)x, (P*)residual, (const P*)weight,
+                                         packs, x_stride / P::kSize, eps);
     return nullptr;
   };
   return dispatch_packs(context, launch, out, x, residual, weight, width, x_stride);

@@ -99,7 +99,8 @@ def paged_attention(
 
     out = q.new_empty(q.shape)
     width = page_table.shape[1]
-    splits = _splits(q.device, sequences * kv_heads, width)
+    blocks = sequences * kv_heads * math.ceil(q_heads / kv_heads / 4)  # of four query heads each
+    splits = _splits(q.device, blocks, width)
     scratch = None
     if splits > 1:
         scratch = q.new_empty((sequences, q_heads, splits, head_dim + 2), dtype=torch.float32)
@@ -110,11 +111,11 @@ def paged_attention(
 
 
 def _splits(device: torch.device, blocks: int, table_width: int) -> int:
-    """Cut sequences into enough parts to fill a GPU, but into none under eight pages."""
+    """Cut sequences into enough parts to fill a GPU once, each of 8 to 128 pages."""
     if device.type != "cuda" or not blocks:
         return 1
-    wanted = 16 * torch.cuda.get_device_properties(device).multi_processor_count
-    return max(1, min(math.ceil(wanted / blocks), table_width // 8))
+    resident = 4 * int(torch.cuda.get_device_properties(device).multi_processor_count)
+    return max(1, min(resident // blocks, table_width // 8), math.ceil(table_width / 128))
 
 
 def find_device(name: str) -> torch.device:
