@@ -1,6 +1,8 @@
 """Looks up and downloads releases on the package index that the settings name."""
 
 import re
+import shutil
+import sysconfig
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +16,6 @@ from pypi_simple import (
     NoSuchProjectError,
     PyPISimple,
 )
-from uv import find_uv_bin
 
 from kiln import process
 from kiln.errors import InputError, KilnError, ServiceError
@@ -63,7 +64,7 @@ class Index:
 
     def resolve(self, python: str, requirements: Sequence[str]) -> dict[str, list[str]]:
         """Pin requirements and their dependencies, for any platform: requirement -> hashes."""
-        command = [find_uv_bin(), "pip", "compile", "-", "--no-config", "--quiet", "--universal"]
+        command = [_uv(), "pip", "compile", "-", "--no-config", "--quiet", "--universal"]
         command += ["--python-version", python, "--generate-hashes", "--no-header", "--no-annotate"]
         # Reading the metadata of a source release would run its code outside a container.
         command += ["--only-binary", ":all:", "--no-python-downloads"]
@@ -113,6 +114,15 @@ class Index:
             except NoSuchProjectError:
                 continue
             yield from (p for p in page.packages if _version(p.version) == Version(version))
+
+
+def _uv() -> str:
+    if found := shutil.which("uv", path=sysconfig.get_path("scripts")) or shutil.which("uv"):
+        return found
+    raise KilnError(
+        "locking python_packages takes uv, which is not installed",
+        "Install it beside kiln (pip install uv), or put it on PATH.",
+    )
 
 
 def _version(text: str | None) -> Version | None:

@@ -1,0 +1,59 @@
+# What every kiln target inherits. `kiln bake VARIANT` prints the targets themselves:
+#
+#   kiln bake rocm > rocm.json
+#   docker buildx bake -f bake/docker-bake.hcl -f rocm.json
+
+variable "KILN_REGISTRY" {
+  description = "The registry, or registry and namespace, that images are named for"
+  default     = "localhost"
+}
+
+variable "KILN_OUT" {
+  description = "Wheels are written to KILN_OUT/VARIANT/wheels"
+  default     = "dist"
+}
+
+variable "KILN_NETWORK" {
+  description = "The network of build containers; host needs --allow=network.host"
+  default     = "default"
+}
+
+variable "KILN_REVISION" {
+  description = "The commit, for the images' labels"
+  default     = null
+}
+
+variable "KILN_SOURCE_URL" {
+  description = "The repository's address, for the images' labels"
+  default     = null
+}
+
+target "_common" {
+  network = KILN_NETWORK
+  output  = ["type=cacheonly"]
+}
+
+target "_layer" {
+  inherits   = ["_common"]
+  dockerfile = "layer.Dockerfile"
+}
+
+target "_step" {
+  inherits   = ["_common"]
+  dockerfile = "step.Dockerfile"
+  target     = "output"
+}
+
+target "_wheel" {
+  inherits   = ["_common"]
+  dockerfile = "wheel.Dockerfile"
+}
+
+target "_image" {
+  inherits = ["_common"]
+  output   = ["type=image"]
+  labels = {
+    "org.opencontainers.image.revision" = KILN_REVISION
+    "org.opencontainers.image.source"   = KILN_SOURCE_URL
+  }
+}

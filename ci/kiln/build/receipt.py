@@ -1,0 +1,132 @@
+"""receipt.json: what was built from what."""
+
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from kiln.build.results import Results, report_of
+from kiln.plan.steps import BuildStep, ImageStep, Step
+from kiln.stack.lock import Lock
+
+
+class StepReceipt(BaseModel):
+    name: str
+    key: str
+    needs: list[str]
+    # Whether this build found the step in the store.
+    cached: bool
+    # What the key is the hash of.
+    inputs: dict[str, Any]
+    # The source, or the image that the step starts from.
+    source: str | None = None
+    # From here on, of the build that made the output, which may be an earlier one.
+    builder: str | None = None
+    seconds: float | None = None
+    outputs: dict[str, str] = {}
+    sccache: dict[str, dict[str, int]] = {}
+    python_packages: list[str] = []
+
+
+class WheelReceipt(BaseModel):
+    step: str
+    filename: str
+    sha256: str
+    size: int
+
+
+class LayerReceipt(BaseModel):
+    digest: str
+    size: int
+    content: str
+
+
+class ImageReceipt(BaseModel):
+    digest: str
+    layers: list[LayerReceipt]
+    # Its name in the local Docker, and the reference that it was pushed to.
+    loaded: str | None = None
+    pushed: str | None = None
+
+
+class Receipt(BaseModel):
+    format: Literal[1] = 1
+    kiln: str
+    stack: str
+    variant: str
+    platform: str
+    gpu_archs: list[str]
+    target: str
+    builder: str
+    lock: Lock
+    steps: list[StepReceipt]
+    wheels: list[WheelReceipt]
+    images: dict[str, ImageReceipt]
+
+    def text(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+
+def make_receipt(results: Results, loaded: Mapping[str, str], pushed: Mapping[str, str]) -> Receipt:
+    plan = results.plan
+    wheels = [
+        WheelReceipt(
+            step=name,
+            filename=wheel.name,
+            sha256=results.entries[name].record.files[f"wheels/{wheel.name}"],
+            size=wheel.stat().st_size,
+        )
+        for name, wheel in results.wheels.items()
+    ]
+    images = {
+        name: ImageReceipt(
+            digest=image.digest,
+            layers=[
+                LayerReceipt(
+                    digest=layer.digest,
+                    size=layer.size,
+                    content=entry["created_by"].removeprefix("kiln: "),
+                )
+                for layer, entry in zip(image.layers, image.config["history"], strict=True)
+            ],
+            loaded=loaded.get(name),
+            pushed=pushed.get(name),
+        )
+        for name in plan.steps
+        if (image := results.images.get(name))
+    }
+    return Receipt(
+        kiln=metadata.version("kiln"),
+        stack=plan.stack,
+        variant=plan.variant,
+        platform=plan.platform,
+        gpu_archs=list(plan.gpu_archs),
+        target=plan.target,
+        builder=results.builder,
+        lock=plan.lock,
+        steps=[_step(step, results) for step in plan.steps.values()],
+        wheels=wheels,
+        images=images,
+    )
+
+
+def _step(step: Step, results: Results) -> StepReceipt:
+    receipt = StepReceipt(
+        name=step.name,
+        key=step.key,
+        needs=list(step.needs),
+        cached=step.name not in results.ran,
+        inputs=step.inputs,
+    )
+    if entry := results.entries.get(step.name):
+        receipt.builder, receipt.seconds = entry.record.builder, entry.record.seconds
+    if isinstance(step, ImageStep):
+        receipt.source = f"image {step.image.name}"
+    if isinstance(step, BuildStep) and entry:
+        report = report_of(entry)
+        receipt.source = str(step.source)
+        receipt.outputs = {n: h for n, h in entry.record.files.items() if n != "report.json"}
+        receipt.sccache = report.get("sccache", {})
+        receipt.python_packages = report.get("python_packages", [])
+    return receipt

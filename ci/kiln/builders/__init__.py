@@ -1,0 +1,1 @@
+"""The two ways to run a step: Dagger and Buildx Bake."""

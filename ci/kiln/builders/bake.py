@@ -1,0 +1,97 @@
+"""Runs steps through `docker buildx bake`, one call for each."""
+
+import re
+import uuid
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from anyio import to_thread
+from docker import DockerClient
+
+from kiln import process, resources
+from kiln.builders.bakefile import SECRETS_VARIABLE, Bakefile
+from kiln.builders.protocol import ContainerError, Task
+from kiln.images import daemon, oci
+from kiln.plan.steps import BuildStep, ImageRecipe
+from kiln.settings import Settings
+
+# BuildKit's prefix on each line that a container prints: its number, and the seconds so far.
+_PREFIX = re.compile(rb"^#\d+ \d+\.\d+ ", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class BakeBuilder:
+    buildx: Sequence[str]
+    env: Mapping[str, str]
+    docker: DockerClient
+    network: str
+    settings: Settings
+    name: str = "bake"
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[None]:
+        yield
+
+    async def prepare(self, image: ImageRecipe, task: Task) -> None:
+        await self._image(image, task, {"type": "cacheonly"})
+
+    async def export(self, image: ImageRecipe, task: Task) -> oci.Image:
+        # gzip would take longer than installing the packages did.
+        output = {"type": "oci", "dest": "image", "tar": "false", "compression": "zstd"}
+        try:
+            await self._image(image, task, output)
+        except ContainerError:
+            if "exporter is not supported" not in task.log.read_text(errors="replace"):
+                raise
+            return await self._export_through_docker(image, task)
+        return await to_thread.run_sync(oci.Image.read_layout, task.folder / "image")
+
+    async def run(self, step: BuildStep, task: Task) -> None:
+        bake = self._bakefile(step.image, task)
+        bake.step(step, task.source, str(task.needs), output=["type=local,dest=out"])
+        secrets = {SECRETS_VARIABLE: self.settings.granted(step.secrets)}
+        try:
+            await self._bake(bake, step.name, task.log, secrets)
+        except ContainerError:
+            if b'/kiln/step.py" did not complete' in task.log.read_bytes():
+                await self._recover_log(step, task, secrets)
+            raise
+
+    async def _export_through_docker(self, image: ImageRecipe, task: Task) -> oci.Image:
+        """Docker's classic image store cannot write a layout, but it can save an image."""
+        name = daemon.temporary_name()
+        await self._image(image, task, {"type": "docker", "name": name})
+        return await to_thread.run_sync(daemon.take, self.docker, name, task.folder)
+
+    async def _recover_log(self, step: BuildStep, task: Task, env: Mapping[str, str]) -> None:
+        bake = self._bakefile(step.image, task)
+        args = {"CACHE": step.cache, "ATTEMPT": uuid.uuid4().hex}
+        output = ["type=local,dest=out"]
+        bake.step(step, task.source, str(task.needs), target="log", args=args, output=output)
+        with suppress(ContainerError):
+            await self._bake(bake, step.name, task.folder / "recover.log", env)
+            task.log.write_bytes((task.out / "build.log").read_bytes())
+
+    def _bakefile(self, image: ImageRecipe, task: Task) -> Bakefile:
+        return Bakefile(task.folder, image.platform, self.settings, self.network)
+
+    async def _image(self, image: ImageRecipe, task: Task, output: dict[str, str]) -> None:
+        bake = self._bakefile(image, task)
+        name = bake.image(image).removeprefix("target:")
+        bake.targets[name]["output"] = [output]
+        await self._bake(bake, name, task.log, {})
+
+    async def _bake(self, bake: Bakefile, name: str, log: Path, env: Mapping[str, str]) -> None:
+        (bake.folder / "graph.json").write_text(bake.render())
+        command = [*self.buildx, "bake", "--file", str(resources.BAKE_FILE), "--file", "graph.json"]
+        command += ["--progress=plain", "--provenance=false"]
+        if self.network == "host":
+            command.append("--allow=network.host")
+        code = await process.run_logged(
+            [*command, bake.name(name)], env={**self.env, **env}, cwd=bake.folder, log=log
+        )
+        log.write_bytes(_PREFIX.sub(b"", log.read_bytes()))
+        if code:
+            raise ContainerError

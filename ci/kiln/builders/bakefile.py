@@ -1,0 +1,101 @@
+"""Bake targets for images and steps, in the JSON form that extends bake/docker-bake.hcl."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kiln.builders import jobs
+from kiln.files import sha256_json, write_private
+from kiln.plan.steps import BuildStep, ImageRecipe
+from kiln.settings import Settings
+
+# A step's secrets reach Bake in this variable, as a JSON object, so that they never touch a disk.
+SECRETS_VARIABLE = "KILN_SECRETS"
+
+
+class Template(str):
+    """Text in which Bake is to expand ${...}. All other text is escaped."""
+
+
+@dataclass
+class Bakefile:
+    # Where the contexts are written.
+    folder: Path
+    platform: str
+    settings: Settings
+    network: str
+    prefix: str = ""
+    targets: dict[str, dict[str, Any]] = field(default_factory=dict)
+    groups: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._secrets = []
+        for name, content in self.settings.mounts().items():
+            write_private(self.folder / "settings" / name, content.encode())
+            path = self.folder / "settings" / name
+            self._secrets.append({"type": "file", "id": name, "src": str(path)})
+
+    def name(self, step: str) -> str:
+        return (self.prefix + step).replace(".", "__")
+
+    def link(self, step: str) -> str:
+        return f"target:{self.name(step)}"
+
+    def add(self, name: str, parent: str, **attributes: Any) -> str:
+        """Add a target, and return what names it as another's context."""
+        self.targets[self.name(name)] = {
+            "inherits": [parent],
+            "platforms": [self.platform],
+            **attributes,
+        }
+        return self.link(name)
+
+    def image(self, recipe: ImageRecipe) -> str:
+        """Add a target for each layer. Images that start alike share theirs."""
+        link, identity = f"docker-image://{recipe.base}", recipe.base
+        for layer in recipe.layers:
+            identity = sha256_json([identity, layer.inputs])[:12]
+            context = jobs.write_layer(layer, self.folder / "layers" / identity)
+            pins = [line.partition(" ")[0] for line in layer.requirements.splitlines()]
+            link = self.add(
+                f"layer--{identity}",
+                "_layer",
+                description=" ".join(["Installs", *layer.packages, *pins]),
+                context=str(context),
+                contexts={"parent": link},
+                secret=self._secrets,
+            )
+        return link
+
+    def step(self, step: BuildStep, source: Path, needs: str, **attributes: Any) -> str:
+        secret = [{"type": "env", "id": "kiln-secrets", "env": SECRETS_VARIABLE}]
+        return self.add(
+            step.name,
+            "_step",
+            description=f"{step.source} at {step.source.pin}",
+            context=str(jobs.write_step(step, self.folder / "steps" / step.name)),
+            contexts={"toolchain": self.image(step.image), "source": str(source), "needs": needs},
+            secret=self._secrets + (secret if step.secrets else []),
+            **{"args": {"CACHE": step.cache}, **attributes},
+        )
+
+    def inline(self, name: str, parent: str, lines: list[str], **attributes: Any) -> str:
+        """Add a target whose Dockerfile is these lines."""
+        (self.folder / "empty").mkdir(parents=True, exist_ok=True)
+        dockerfile = {"context": str(self.folder / "empty"), "dockerfile-inline": "\n".join(lines)}
+        return self.add(name, parent, **dockerfile | attributes)
+
+    def render(self) -> str:
+        document = {"KILN_NETWORK": self.network, "group": self.groups, "target": self.targets}
+        return json.dumps(_escaped({k: v for k, v in document.items() if v}), indent=2) + "\n"
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_escaped(key): _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    if isinstance(value, str) and not isinstance(value, Template):
+        return value.replace("${", "$${").replace("%{", "%%{")
+    return value

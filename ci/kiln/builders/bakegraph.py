@@ -1,0 +1,101 @@
+"""A whole plan as one graph, for `docker buildx bake` to build without kiln."""
+
+import json
+import shutil
+from pathlib import Path
+
+from kiln.builders import jobs
+from kiln.builders.bakefile import Bakefile, Template
+from kiln.plan.steps import VENV, AssemblyStep, BuildStep, ImageStep, Plan
+from kiln.sources.fetcher import Fetcher
+
+
+async def render_graph(plan: Plan, fetcher: Fetcher, folder: Path, network: str) -> str:
+    """Write a snapshot of the sources to `folder`, and return the graph that builds from it."""
+    shutil.rmtree(folder, ignore_errors=True)
+    bake = Bakefile(folder, plan.platform, fetcher.settings, network, prefix=f"{plan.variant}-")
+    for step in plan.steps.values():
+        if isinstance(step, ImageStep):
+            contexts = {"parent": bake.image(step.image)}
+            bake.inline(
+                step.name, "_image", ["FROM parent"], contexts=contexts, tags=_tags(plan, step.name)
+            )
+        elif isinstance(step, BuildStep):
+            source = folder / "sources" / step.name
+            await fetcher.fetch(step.source, source)
+            _add_step(bake, step, source)
+        else:
+            _add_image(bake, plan, step)
+
+    wheels = [step.name for step in plan.build_steps if step.output == "wheels"]
+    outputs = ["base", "runtime", "check"]
+    if wheels:
+        output = [Template(f"type=local,dest=${{KILN_OUT}}/{plan.variant}")]
+        _gather(bake, "wheels", dict.fromkeys(wheels, ("/wheels", "/wheels")), output=output)
+        outputs.insert(0, "wheels")
+    _add_check(bake, plan)
+    bake.groups[bake.name("").removesuffix("-")] = {"targets": [*map(bake.name, outputs)]}
+    bake.groups["default"] = {"targets": list(bake.groups)}
+    return bake.render()
+
+
+def _tags(plan: Plan, step: str) -> list[str]:
+    return [Template(f"${{KILN_REGISTRY}}/{plan.stack}:{plan.tag(step)}")]
+
+
+def _gather(
+    bake: Bakefile, name: str, copies: dict[str, tuple[str, str]], **attributes: object
+) -> str:
+    """Add a target that copies a folder out of each of some steps."""
+    lines = [f"COPY --from=step{i} {' '.join(paths)}" for i, paths in enumerate(copies.values())]
+    contexts = {f"step{i}": bake.link(step) for i, step in enumerate(copies)}
+    return bake.inline(name, "_common", ["FROM scratch", *lines], contexts=contexts, **attributes)
+
+
+def _add_step(bake: Bakefile, step: BuildStep, source: Path) -> None:
+    if step.prebuilt:
+        description = f"{step.source} at {step.source.pin}"
+        lines = ["FROM scratch", "COPY . /wheels/"]
+        bake.inline(step.name, "_common", lines, context=str(source), description=description)
+        return
+    outputs = {name: "files" if name == "kernels" else "wheels" for name in step.sees}
+    copies = {name: (f"/{output}", f"/{name}/{output}") for name, output in outputs.items()}
+    needs = _gather(bake, f"{step.name}--needs", copies) if copies else str(bake.folder / "empty")
+    bake.step(step, source, needs)
+
+
+def _add_image(bake: Bakefile, plan: Plan, step: AssemblyStep) -> None:
+    context = jobs.write_job(bake.folder / "wheel", ("wheel.Dockerfile",), {})
+    parent = system = bake.link("system")
+    for name in step.wheels:
+        contexts = {"system": system, "parent": parent, "step": bake.link(name)}
+        parent = bake.add(f"{name}--layer", "_wheel", context=str(context), contexts=contexts)
+    lines = ["FROM parent", f"ENV VIRTUAL_ENV={VENV} PATH={VENV}/bin:$PATH"]
+    # Passed as arguments, the values are never read as Dockerfile syntax.
+    for name in step.env:
+        lines += [f"ARG KILN_ENV_{name}", f"ENV {name}=$KILN_ENV_{name}"]
+    if step.entrypoint:
+        lines.append(f"ENTRYPOINT {json.dumps(step.entrypoint)}")
+    bake.inline(
+        step.name,
+        "_image",
+        lines,
+        contexts={"parent": parent},
+        args={f"KILN_ENV_{name}": value for name, value in step.env.items()},
+        labels=step.labels,
+        tags=_tags(plan, step.name),
+    )
+
+
+def _add_check(bake: Bakefile, plan: Plan) -> None:
+    runtime = plan.steps["runtime"]
+    assert isinstance(runtime, AssemblyStep)
+    contexts, lines = {"runtime": bake.link("runtime")}, ["FROM runtime"]
+    if "engine" in plan.steps:
+        contexts["engine"] = bake.link("engine")
+        mounts = "--mount=target=/kiln --mount=from=engine,target=/in"
+        lines.append(f"RUN --network=none {mounts} python /kiln/probe.py /in/wheels/*.whl")
+    if runtime.check:
+        lines.append(f"RUN --network=none {json.dumps(runtime.check)}")
+    context = jobs.write_job(bake.folder / "check", ("probe.py",), {})
+    bake.inline("check", "_common", lines, context=str(context), contexts=contexts)

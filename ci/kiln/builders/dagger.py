@@ -1,0 +1,151 @@
+"""Runs steps on a Dagger engine: through the SDK from the command line, or inside the module."""
+
+import uuid
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import dagger
+from anyio import to_thread
+
+from kiln.builders import jobs
+from kiln.builders.protocol import ContainerError, Task
+from kiln.images import oci
+from kiln.images.reference import Reference
+from kiln.plan.steps import BuildStep, ImageRecipe
+from kiln.settings import Settings
+
+
+class Session(Protocol):
+    """The part of talking to Dagger that differs between a host and a module."""
+
+    @property
+    def client(self) -> dagger.Client: ...
+
+    def open(self) -> AbstractAsyncContextManager[None]: ...
+
+    def directory(self, path: Path) -> dagger.Directory: ...
+
+    def file(self, path: Path) -> dagger.File: ...
+
+    def loopback_registry(self, reference: Reference) -> dagger.Service:
+        """The way to a registry on the user's loopback, which is not the engine's."""
+
+
+@dataclass(frozen=True)
+class DaggerBuilder:
+    session: Session
+    settings: Settings
+    name: str = "dagger"
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[None]:
+        async with self.session.open():
+            yield
+
+    async def prepare(self, image: ImageRecipe, task: Task) -> None:
+        with _logging_failure(task):
+            await self._image(image, task).sync()
+
+    async def export(self, image: ImageRecipe, task: Task) -> oci.Image:
+        archive = task.folder / "image.tar"
+        with _logging_failure(task):
+            compression = dagger.ImageLayerCompression.Zstd
+            await (
+                self._image(image, task)
+                .as_tarball(forced_compression=compression)
+                .export(str(archive))
+            )
+        return await to_thread.run_sync(oci.Image.read_archive, archive, task.folder / "image")
+
+    async def run(self, step: BuildStep, task: Task) -> None:
+        job = jobs.write_step(step, task.folder / "job")
+        with _logging_failure(task):
+            container = await self._with_cache(step, task).sync()
+        for path, folder in (("/in/source", task.source), ("/in/needs", task.needs)):
+            container = container.with_mounted_directory(path, self.session.directory(folder))
+        try:
+            with _logging_failure(task):
+                done = await self._exec(container, job, jobs.STEP_COMMAND, step).sync()
+                await done.directory("/out").export(str(task.out))
+        except ContainerError as error:
+            if isinstance(error.__cause__, dagger.ExecError):
+                await self.recover_log(step, task)
+            raise
+
+    async def recover_log(self, step: BuildStep, task: Task) -> None:
+        """An error holds only the end of the output. The whole log is in the step's cache."""
+        container = self._with_cache(step, task).with_env_variable("ATTEMPT", uuid.uuid4().hex)
+        with suppress(dagger.DaggerError):
+            copied = container.with_exec(["cp", "/cache/build.log", "/"])
+            await copied.file("/build.log").export(str(task.log))
+
+    def _with_cache(self, step: BuildStep, task: Task) -> dagger.Container:
+        volume = self.session.client.cache_volume(step.cache)
+        return self._image(step.image, task).with_mounted_cache(
+            "/cache", volume, sharing=dagger.CacheSharingMode.LOCKED
+        )
+
+    def container(self, image: oci.Image, folder: Path) -> dagger.Container:
+        """Hand an assembled image to the engine."""
+        archive = folder / f"{uuid.uuid4().hex}.tar"
+        image.write_archive(archive, "localhost/kiln:latest")
+        platform = dagger.Platform(f"linux/{image.config['architecture']}")
+        return self.session.client.container(platform=platform).import_(self.session.file(archive))
+
+    def _image(self, image: ImageRecipe, task: Task) -> dagger.Container:
+        base = Reference.parse(image.base)
+        service = self.session.loopback_registry(base) if base.on_loopback else None
+        container = self.session.client.container(platform=dagger.Platform(image.platform))
+        container = container.from_(image.base, registry_service=service).with_user("root")
+        for index, layer in enumerate(image.layers):
+            job = jobs.write_layer(layer, task.folder / f"layer-{index}")
+            container = self._exec(container, job, jobs.LAYER_COMMAND)
+        return container
+
+    def _exec(
+        self,
+        container: dagger.Container,
+        job: Path,
+        command: list[str],
+        step: BuildStep | None = None,
+    ) -> dagger.Container:
+        """The twin of a RUN in docker/: these mounts last for one command."""
+        client = self.session.client
+        secrets = {
+            name: client.set_secret(name, content)
+            for name, content in self.settings.mounts().items()
+        }
+        if step and step.secrets:
+            # A name stands for one value in a session, and each step has secrets of its own.
+            granted = self.settings.granted(step.secrets)
+            secrets["kiln-secrets"] = client.set_secret(f"kiln-secrets-{step.name}", granted)
+        container = container.with_mounted_directory("/kiln", self.session.directory(job))
+        for name, secret in secrets.items():
+            container = container.with_mounted_secret(f"/run/secrets/{name}", secret)
+        container = container.with_exec(command).without_mount("/kiln")
+        for name in secrets:
+            container = container.without_mount(f"/run/secrets/{name}")
+        return container
+
+
+async def run_in(container: dagger.Container, command: Sequence[str]) -> tuple[int, str]:
+    """The exit code and output of a command."""
+    try:
+        return 0, await container.with_exec(list(command)).stdout()
+    except dagger.ExecError as error:
+        return error.exit_code, f"{error.stdout}\n{error.stderr}"
+
+
+@contextmanager
+def _logging_failure(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except dagger.ExecError as error:
+        task.log.write_text(f"{error.stdout}\n{error.stderr}\n")
+        raise ContainerError from error
+    except dagger.DaggerError as error:
+        task.log.write_text(f"error: {error}\n")
+        raise ContainerError from error

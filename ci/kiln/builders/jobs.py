@@ -1,0 +1,50 @@
+"""Writes the folder that a container finds at /kiln: its scripts, and what they are to do.
+
+Values from a stack travel in these files, so no shell, Dockerfile or template ever parses them.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from kiln import resources
+from kiln.files import EPOCH
+from kiln.plan.steps import LAYER_FILES, STEP_FILES, BuildStep, Layer
+from kiln.sources.kinds import ReleaseSource
+
+LAYER_COMMAND = ["sh", "/kiln/enter.sh", "sh", "/kiln/install.sh"]
+STEP_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
+
+
+def write_layer(layer: Layer, folder: Path) -> Path:
+    files = {
+        "python": layer.python,
+        "packages": "\n".join(layer.packages),
+        "requirements.txt": layer.requirements,
+        **{f"setup-{index:04}.sh": command for index, command in enumerate(layer.setup)},
+    }
+    return write_job(folder, LAYER_FILES, files)
+
+
+def write_step(step: BuildStep, folder: Path) -> Path:
+    spec = {
+        "output": step.output,
+        "archive": step.source.filename if isinstance(step.source, ReleaseSource) else None,
+        "command": step.command,
+        "env": step.env,
+        "secrets": step.secrets,
+        "memory_per_job": step.memory_per_job,
+        "epoch": EPOCH,
+    }
+    return write_job(folder, STEP_FILES, {"step.json": json.dumps(spec, indent=2, sort_keys=True)})
+
+
+def write_job(folder: Path, scripts: tuple[str, ...], files: Mapping[str, str]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o755)
+    contents = {name: (resources.DOCKER / name).read_bytes() for name in scripts}
+    for name, content in (contents | {name: text.encode() for name, text in files.items()}).items():
+        (folder / name).write_bytes(content)
+        # Modes are in the builders' cache keys, and the umask is the user's.
+        (folder / name).chmod(0o644)
+    return folder

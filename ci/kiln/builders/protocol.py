@@ -1,0 +1,50 @@
+"""What the core asks of a builder. Scheduling, keys, checks and storage are not its concern."""
+
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from kiln.images import oci
+from kiln.plan.steps import BuildStep, ImageRecipe
+
+
+class ContainerError(Exception):
+    """A container could not run, or ended with an error. The task's log says why."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """The folder in which a builder does one step. Nothing in it outlives the build."""
+
+    folder: Path
+    log: Path
+
+    @property
+    def source(self) -> Path:
+        return self.folder / "source"
+
+    @property
+    def needs(self) -> Path:
+        return self.folder / "needs"
+
+    @property
+    def out(self) -> Path:
+        return self.folder / "out"
+
+
+class Builder(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def connect(self) -> AbstractAsyncContextManager[None]:
+        """Hold a connection to the engine. The other methods are called inside it."""
+
+    async def prepare(self, image: ImageRecipe, task: Task) -> None:
+        """Build an image into the engine's own cache."""
+
+    async def export(self, image: ImageRecipe, task: Task) -> oci.Image:
+        """Build an image, and bring it into the task's folder."""
+
+    async def run(self, step: BuildStep, task: Task) -> None:
+        """Run a step on `task.source` and `task.needs`, and bring its /out to `task.out`."""

@@ -1,0 +1,49 @@
+"""Finds, in the log of a failed step, the lines that say why."""
+
+import re
+from itertools import islice
+from pathlib import Path
+
+from kiln.errors import KilnError, ServiceError
+
+# The most telling kind first. Within a kind the first match counts, as later ones follow from it.
+_KINDS = [
+    re.compile(pattern)
+    for pattern in (
+        r"\S:\d+(:\d+)?: (fatal )?error\b|\S\(\d+\): (catastrophic )?error\b"
+        r"|^(\S+/)?(nvcc|ptxas|nvlink|clang\S*|gcc|g\+\+|cc1\w*|cc|c\+\+|ld\S*) ?(: )?(fatal|error)"
+        r"|undefined reference to |^CMake Error",
+        r"^E: |^ERROR: (?!failed to|target)|^[\w.]*(Error|Exception): ",
+        r"^(error|kiln): |: not found$",
+        r"^ERROR: ",
+    )
+]
+_OUTAGE = re.compile(
+    r"^E: Failed to fetch|Temporary failure (resolving|in name resolution)|NewConnectionError"
+    r"|ReadTimeoutError|ProxyError|too many 5\d\d error|failed to do request"
+    r"|Cannot connect to the Docker daemon|error reading from server: EOF"
+)
+_ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
+_SHOWN_LINES = 4
+
+
+def first_error(log: str) -> tuple[int, str]:
+    """The kind of the most telling error, lower for surer, and its lines; else the log's end."""
+    lines = _ESCAPES.sub("", log).splitlines()
+    for rank, kind in enumerate(_KINDS):
+        for index, line in enumerate(lines):
+            if kind.search(line[:1000]):
+                following = islice(lines, index, index + _SHOWN_LINES)
+                return rank, "\n".join(f"    {each[:300]}" for each in following if each.strip())
+    return len(_KINDS), "\n".join(f"    {each[:300]}" for each in lines[-_SHOWN_LINES:])
+
+
+def explain(what: str, log: Path) -> KilnError:
+    text = log.read_text(errors="replace") if log.exists() else ""
+    rank, excerpt = first_error(text)
+    if rank > 0 and any(_OUTAGE.search(line) for line in text.splitlines()):
+        return ServiceError(
+            f"{what} could not reach a mirror, a registry or the engine:\n{excerpt}",
+            f"Check with `kiln doctor`, then try again. The full log is {log}",
+        )
+    return KilnError(f"{what} failed:\n{excerpt}", f"The full log is {log}")

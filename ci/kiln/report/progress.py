@@ -1,0 +1,92 @@
+"""Each step's state and time: a live table on a terminal, and plain lines in a log."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+State = Literal["waiting", "running", "done", "stored", "not needed", "failed", "stopped"]
+
+_STYLES = {"running": "bold yellow", "done": "green", "stored": "cyan", "failed": "bold red"}
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{seconds:.1f}s"
+
+
+@dataclass
+class _Row:
+    state: State = "waiting"
+    detail: str = ""
+    started: float | None = None
+    ended: float | None = None
+
+    @property
+    def time(self) -> str:
+        return (
+            ""
+            if self.started is None
+            else duration((self.ended or time.monotonic()) - self.started)
+        )
+
+
+class Progress:
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console or Console(stderr=True)
+        self._rows: dict[str, _Row] = {}
+
+    def say(self, text: str) -> None:
+        self._console.print(Text(text), soft_wrap=True)
+
+    @contextmanager
+    def showing(self, steps: Iterable[str]) -> Iterator[None]:
+        self._rows = {name: _Row() for name in steps}
+        if not self._console.is_interactive:
+            yield
+            return
+        with Live(console=self._console, get_renderable=self._table, redirect_stdout=False):
+            yield
+
+    @contextmanager
+    def running(self, step: str) -> Iterator[None]:
+        self._rows[step] = _Row(started=time.monotonic())
+        self.mark(step, "running")
+        state: State = "stopped"
+        try:
+            yield
+            state = "done"
+        except Exception:
+            state = "failed"
+            raise
+        finally:
+            self._rows[step].ended = time.monotonic()
+            self.mark(step, state)
+
+    def describe(self, step: str, detail: str) -> None:
+        self._rows[step].detail = detail
+
+    def mark(self, step: str, state: State) -> None:
+        row = self._rows[step]
+        row.state = state
+        if not self._console.is_interactive:
+            took = f" in {row.time}" if row.ended else ""
+            self.say(f"[{step}] {state}{took}" + (f": {row.detail}" if row.detail else ""))
+
+    def _table(self) -> Table:
+        table = Table.grid(padding=(0, 2))
+        for justify in ("left", "left", "right"):
+            table.add_column(justify=justify, no_wrap=True)
+        table.add_column(overflow="fold")
+        for name, row in list(self._rows.items()):
+            state = Text(row.state, style=_STYLES.get(row.state, "dim"))
+            table.add_row(Text(name), state, row.time, Text(row.detail, style="dim"))
+        return table
