@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: rocm cuda cpu test test-unit test-dagger proof lint up down requirements reference
+
+# The main job, on the stack that needs package mirrors only. Pass options as ARGS="--push ...".
+rocm cuda cpu: up
+	$(BIN)/kiln build $@ --stack debian $(ARGS)
+
+test: up
+	$(BIN)/pytest -m "not proof" $(ARGS)
+
+test-unit: .venv/installed
+	$(BIN)/pytest tests/unit $(ARGS)
+
+test-dagger: up
+	$(BIN)/pytest -m "dagger and not proof" --require-dagger $(ARGS)
+
+proof: up
+	$(BIN)/pytest -m proof $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+up: .venv/installed
+	$(BIN)/kiln host up
+
+down: .venv/installed
+	$(BIN)/kiln host down
+
+requirements: .venv/installed
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
+		--no-header --no-annotate --output-file requirements/dev.txt pyproject.toml requirements/dev.in
+
+reference: .venv/installed
+	$(BIN)/python -m kiln.stack.reference > docs/stack-reference.md
+
+.venv/installed: pyproject.toml requirements/dev.txt
+	@PYTHON="$(PYTHON)" sh requirements/make-venv.sh
+	$(BIN)/pip install --quiet --require-hashes --no-deps --requirement requirements/dev.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@

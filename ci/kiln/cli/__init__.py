@@ -1,0 +1,55 @@
+"""The command line. Commands import the core when they run, which keeps --help quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from kiln.cli import bake, build, doctor, host, lock, plan
+from kiln.errors import KilnError, first_leaf
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (build.build, plan.plan, lock.lock, bake.bake, doctor.doctor):
+    app.command()(command)
+app.add_typer(host.app, name="host")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print(f"kiln {metadata.version('kiln')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Builds the wheels and images of a GPU inference engine, in containers.
+
+    Exit codes: 0 done, 1 a build or check failed, 2 bad input, 75 a service failed and a retry may
+    help. KILN_TRACEBACK=1 shows where an error arose.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="kiln")
+    except Exception as raised:
+        error = first_leaf(raised)
+        if isinstance(error, OSError) and error.strerror:
+            subject = f"{error.filename}: " if error.filename else ""
+            error = KilnError(subject + error.strerror, "Check permissions and free space.")
+        if os.environ.get("KILN_TRACEBACK") or not isinstance(error, KilnError):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

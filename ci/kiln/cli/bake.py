@@ -1,0 +1,47 @@
+"""kiln bake"""
+
+import shlex
+from pathlib import Path
+
+from kiln.cli import common
+
+
+def bake(
+    variant: common.Variant,
+    stack: common.Stack = None,
+    source: common.Source = Path(),
+    gpu_archs: common.GpuArchs = None,
+    platform: common.Platform = None,
+    jobs: common.Jobs = None,
+    locked: common.Locked = False,
+    as_json: common.Json = False,
+) -> None:
+    """Print a variant's whole graph, for plain `docker buildx bake`.
+
+    The graph builds from a snapshot of the sources, which is written to .kiln/bake/VARIANT.
+    """
+    from kiln import resources
+    from kiln.builders.bakegraph import render_graph
+    from kiln.files import write_text
+    from kiln.machine import engines
+    from kiln.machine.mirrors import host_settings
+    from kiln.machine.wiring import host_fetcher
+    from kiln.plan.locking import locked_plan
+    from kiln.plan.planner import Request
+    from kiln.stack.document import shown
+    from kiln.stack.load import load
+
+    loaded = load(stack, source)
+    fetcher = host_fetcher(host_settings(jobs=jobs))
+    request = Request(variant, gpu_archs, platform)
+    network = engines.build_network(engines.find_docker())
+
+    async def render() -> str:
+        plan = await locked_plan(loaded, request, fetcher, common.say, frozen=locked)
+        write_text(Path(".kiln", ".gitignore"), "*\n")
+        return await render_graph(plan, fetcher, Path(".kiln", "bake", variant).absolute(), network)
+
+    print(common.run(render), end="")
+    allow = " --allow=network.host" if network == "host" else ""
+    definition = shlex.quote(shown(resources.BAKE_FILE))
+    common.say(f"Build this with: docker buildx bake{allow} -f {definition} -f GRAPH.json")

@@ -1,0 +1,90 @@
+"""kiln build"""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kiln.cli import common
+from kiln.errors import InputError
+
+
+class BuilderName(StrEnum):
+    dagger = "dagger"
+    bake = "bake"
+
+
+def build(
+    variant: common.Variant,
+    stack: common.Stack = None,
+    source: common.Source = Path(),
+    builder: Annotated[
+        BuilderName | None,
+        typer.Option(help="[default: Dagger where an engine answers, else Bake]"),
+    ] = None,
+    gpu_archs: common.GpuArchs = None,
+    platform: common.Platform = None,
+    target: common.Target = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For wheels/ and receipt.json.  [default: dist/VARIANT]"),
+    ] = None,
+    tag: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME[:TAG]",
+            help="The image's name in Docker.  [default: localhost/STACK:VARIANT]",
+        ),
+    ] = None,
+    push: Annotated[
+        str | None,
+        typer.Option(metavar="REPO[:TAG]", help="Push the images there, once they have passed."),
+    ] = None,
+    secret: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[=FILE]", help="A secret, from the variable NAME or from a file."
+        ),
+    ] = None,
+    store: common.Store = None,
+    jobs: common.Jobs = None,
+    parallel: Annotated[int, typer.Option(min=1, metavar="N", help="Steps at once.")] = 4,
+    locked: common.Locked = False,
+    as_json: common.Json = False,
+) -> None:
+    """Build a variant's wheels and images."""
+    from kiln.machine.job import Job, run_job
+    from kiln.plan.planner import Request
+    from kiln.report.summary import summary
+    from kiln.stack.load import load
+
+    job = Job(
+        stack=load(stack, source),
+        request=Request(variant, gpu_archs, platform, target),
+        out=out or Path("dist", variant),
+        builder=builder,
+        tag=tag,
+        push=push,
+        secrets=dict(map(_read_secret, secret or [])),
+        store=store,
+        jobs=jobs,
+        parallel=parallel,
+        locked=locked,
+    )
+    receipt = common.run(lambda: run_job(job))
+    print(receipt.text() if as_json else summary(receipt, job.out), end="")
+
+
+def _read_secret(argument: str) -> tuple[str, str]:
+    name, from_file, file = argument.partition("=")
+    # The argument is never quoted back: by mistake, it may hold the value itself.
+    try:
+        return name, Path(file).read_text().removesuffix("\n") if from_file else os.environ[name]
+    except (KeyError, OSError, UnicodeDecodeError):
+        problem = "its file cannot be read as text" if from_file else "no such variable is set"
+        raise InputError(
+            f"--secret {name}: {problem}",
+            "Write --secret NAME to pass a variable, or --secret NAME=FILE to pass a file.",
+        ) from None

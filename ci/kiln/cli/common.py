@@ -1,0 +1,91 @@
+"""The options that commands share, and how a command runs async code."""
+
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+T = TypeVar("T")
+
+Variant = Annotated[str, typer.Argument(help="A variant of the stack, such as rocm, cuda or cpu.")]
+Stack = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE_OR_NAME", help="A stack file, or a shipped stack.  [default: kiln.yaml]"
+    ),
+]
+Source = Annotated[
+    Path,
+    typer.Option(
+        metavar="DIR", help="The project's folder: --stack and a shipped stack's paths start there."
+    ),
+]
+GpuArchs = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LIST", help='Instead of the stack\'s: "gfx90a;gfx942" or "8.0 9.0a+PTX".'
+    ),
+]
+Platform = Annotated[
+    str | None,
+    typer.Option(metavar="OS/ARCH", help="One of the variant's platforms.  [default: its first]"),
+]
+Target = Annotated[
+    str | None,
+    typer.Option(metavar="STEP", help="Stop at base, at wheels (no images), or at any step."),
+]
+Store = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="Where outputs are kept.  [default: the user's cache folder]"),
+]
+Jobs = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Compilers at once in a step.  [default: the CPUs]"),
+]
+Locked = Annotated[
+    bool, typer.Option("--locked", help="Refuse a stack that the lock does not cover.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def run(job: Callable[[], Awaitable[T]]) -> T:
+    """Run a job. Ctrl-C and SIGTERM cancel it, and kiln exits once it has cleaned up."""
+    import anyio
+    import anyio.abc
+
+    received: list[int] = []
+
+    async def watch(scope: anyio.CancelScope, *, task_status: anyio.abc.TaskStatus[None]) -> None:
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            task_status.started()
+            async for number in signals:
+                received.append(number)
+                scope.cancel()
+
+    async def supervised() -> list[T]:
+        outcome = []
+        async with anyio.create_task_group() as tasks:
+            with anyio.CancelScope() as scope:
+                await tasks.start(watch, scope)
+                outcome.append(await job())
+            tasks.cancel_scope.cancel()
+        return outcome
+
+    try:
+        outcome = anyio.run(supervised)
+    except Exception:
+        # A terminal interrupts the builder's process too, which then looks like a failed step.
+        if not received:
+            raise
+        outcome = []
+    if not outcome:
+        say("Interrupted. Finished steps are in the store, and no output was written.")
+        raise typer.Exit(128 + received[0])
+    return outcome[0]

@@ -1,0 +1,43 @@
+"""kiln host"""
+
+import shlex
+
+import typer
+
+from kiln.cli import common
+
+app = typer.Typer(no_args_is_help=True, help="Set up what this machine lacks, or stop it.")
+
+
+@app.command()
+def up() -> None:
+    """Start a loopback registry, and an engine and a base image where there are none."""
+    from kiln.machine import setup
+
+    setup.up(common.say)
+
+
+@app.command()
+def down() -> None:
+    """Stop everything that `up` started. Images and caches stay on disk."""
+    from kiln.machine import setup
+
+    setup.down(common.say)
+
+
+@app.command()
+def env() -> None:
+    """Print the variables for using that engine by hand: eval "$(kiln host env)"."""
+    from kiln.machine import setup
+
+    for name, value in setup.shell_env().items():
+        print(f"export {name}={shlex.quote(value)}")
+
+
+@app.command()
+def dagger_env() -> None:
+    """Print this machine's mirrors as defaults for `dagger call`: kiln host dagger-env > .env"""
+    from kiln.machine import setup
+
+    for name, value in setup.dagger_defaults().items():
+        print(f"{name}={shlex.quote(value)}")

@@ -1,0 +1,66 @@
+"""The main job as the command line runs it, from the stack to the output folder."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kiln.build import output
+from kiln.build.receipt import Receipt, make_receipt
+from kiln.build.runner import DEFAULT_PARALLEL, Context, require_secrets, run_plan
+from kiln.errors import InputError
+from kiln.images.reference import Reference
+from kiln.machine import wiring
+from kiln.machine.delivery import Delivery, deliver, open_repository
+from kiln.machine.mirrors import host_settings
+from kiln.machine.state import open_store
+from kiln.plan.locking import locked_plan
+from kiln.plan.planner import Request
+from kiln.report.progress import Progress
+from kiln.stack.load import LoadedStack
+
+
+@dataclass(frozen=True)
+class Job:
+    stack: LoadedStack
+    request: Request
+    out: Path
+    builder: str | None = None
+    tag: str | None = None
+    push: str | None = None
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    store: str | None = None
+    jobs: int | None = None
+    parallel: int = DEFAULT_PARALLEL
+    locked: bool = False
+
+
+async def run_job(job: Job) -> Receipt:
+    progress = Progress()
+    tag = Reference.to_write(job.tag or f"localhost/{job.stack.stack.name}", "--tag")
+    push = Reference.to_write(job.push, "--push") if job.push else None
+    store = open_store(job.store)
+    output.check_writable(job.out)
+    settings = host_settings(job.secrets, job.jobs)
+    fetcher = wiring.host_fetcher(settings)
+    plan = await locked_plan(job.stack, job.request, fetcher, progress.say, frozen=job.locked)
+    require_secrets(plan, settings)
+    if push and not plan.image_targets:
+        raise InputError(
+            f"--target {plan.target} makes no image to push", "Leave out --push or --target."
+        )
+
+    logs = wiring.new_log_folder(f"{plan.stack}-{plan.variant}")
+    builder, reason = wiring.choose_builder(job.builder, settings, logs)
+    progress.say(f"Building {plan} with {reason}")
+    with wiring.work_folder() as work:
+        context = Context(builder, store, fetcher, progress, work, logs, job.parallel)
+        if push:
+            # A wrong address or login is better found now than after the build.
+            async with open_repository(push, context) as repository:
+                await repository.check_push()
+        last = ["check", "push"] if push else ["check"] if plan.image_targets else []
+        with progress.showing([*plan.steps, *last]):
+            results = await run_plan(plan, context)
+            delivery = await deliver(results, context, tag, push) if last else Delivery()
+        receipt = make_receipt(results, delivery.loaded, delivery.pushed)
+        output.write_output(job.out, results, receipt, delivery.archives)
+    return receipt

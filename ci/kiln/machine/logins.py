@@ -1,0 +1,34 @@
+"""Registry credentials, from where `docker login` puts them."""
+
+import base64
+import json
+import os
+from pathlib import Path
+
+from kiln import process
+from kiln.errors import InputError
+from kiln.images.reference import DOCKER_HUB
+from kiln.images.registry import Login
+
+
+def docker_login(registry: str) -> Login | None:
+    path = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker") / "config.json"
+    server = f"https://index.{DOCKER_HUB}/v1/" if registry == DOCKER_HUB else registry
+    try:
+        config = json.loads(path.read_bytes())
+        if helper := config.get("credHelpers", {}).get(registry) or config.get("credsStore"):
+            answer = process.run([f"docker-credential-{helper}", "get"], stdin=server, timeout=60)
+            if answer.ok:
+                fields = json.loads(answer.output)
+                return Login(fields["Username"], fields["Secret"])
+        for name in (server, f"https://{registry}", f"http://{registry}"):
+            if encoded := config.get("auths", {}).get(name, {}).get("auth"):
+                username, _, password = base64.b64decode(encoded).decode().partition(":")
+                return Login(username, password)
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError, KeyError, AttributeError) as error:
+        raise InputError(
+            f"{path} cannot be read: {error}", "Mend it, or run `docker login` again."
+        ) from error
+    return None
