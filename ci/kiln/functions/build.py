@@ -1,0 +1,158 @@
+"""What `build-rocm` returns. Nothing is built until a function asks for an output."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+import dagger
+from dagger import Doc, function, object_type
+
+from kiln.build.check import check_image
+from kiln.build.output import RECEIPT, write_output
+from kiln.build.receipt import make_receipt
+from kiln.build.results import Results
+from kiln.build.runner import Context, require_secrets, run_plan
+from kiln.builders.dagger import DaggerBuilder, run_in
+from kiln.builders.protocol import Task
+from kiln.errors import InputError
+from kiln.functions.surroundings import Surroundings, reporting
+from kiln.images.reference import Reference
+from kiln.images.registry import Login, Repository
+from kiln.plan.locking import locked_plan
+from kiln.plan.planner import Request
+from kiln.plan.steps import BuildStep, Plan
+
+Step = Annotated[str, Doc("toolchain, system, a component, base, kernels, engine or runtime")]
+
+
+@object_type
+class Build:
+    """The build of one variant"""
+
+    surroundings: Surroundings
+    variant: str
+    gpu_archs: str | None
+    platform: str | None
+    stop: str | None = None
+
+    @function
+    def base(self) -> "Build":
+        """Stop at the base wheels and the base image"""
+        return replace(self, stop="base")
+
+    @function
+    def target(self, step: Step) -> "Build":
+        """Stop at a step"""
+        return replace(self, stop=step)
+
+    @function(cache="never")
+    async def wheels(self) -> dagger.Directory:
+        """The wheels, built without the images"""
+        with reporting():
+            plan, context = await self._plan(images=False)
+            results, _ = await _run(plan, context)
+            return _write(results, context).directory("wheels")
+
+    @function(cache="never")
+    async def image(self) -> dagger.Container:
+        """The image, after it was started once to prove that the engine imports"""
+        with reporting():
+            plan, context = await self._plan()
+            _require_image(plan)
+            _, container = await _run(plan, context)
+            assert container is not None
+            return container
+
+    @function(cache="never")
+    async def output(self) -> dagger.Directory:
+        """Build everything, and return wheels/ and receipt.json, as `kiln build` writes them"""
+        with reporting():
+            plan, context = await self._plan()
+            results, _ = await _run(plan, context)
+            return _write(results, context)
+
+    @function(cache="never")
+    async def receipt(self) -> dagger.File:
+        """What was built from what, with hashes and digests"""
+        return (await self.output()).file(RECEIPT)
+
+    @function(cache="never")
+    async def sync(self) -> str:
+        """Build everything. A call that ends at the build itself runs this"""
+        # The CLI expects an id of whatever it syncs.
+        return str(await (await self.output()).id())
+
+    @function(cache="never")
+    async def publish(
+        self,
+        address: Annotated[str, Doc("REPOSITORY[:TAG]; the default tag is the variant")],
+        username: Annotated[str, Doc("For the registry")] = "",
+        password: Annotated[dagger.Secret | None, Doc("For the registry")] = None,
+    ) -> str:
+        """Push the checked image, and return its reference with the digest"""
+        with reporting():
+            reference = Reference.to_write(address, "--address")
+            plan, context = await self._plan()
+            _require_image(plan)
+            endpoint = None
+            if reference.on_loopback:
+                service = _builder(context).session.loopback_registry(reference)
+                endpoint = await (await service.start()).endpoint()
+            # Dagger's own publish stamps the time, and so never gives the same digest twice.
+            async with Repository(
+                replace(reference, tag=reference.tag or plan.tag(plan.target)),
+                context.fetcher.settings.tls(),
+                Login(username, await password.plaintext()) if password else None,
+                endpoint=endpoint,
+            ) as repository:
+                await repository.check_push()
+                results, _ = await _run(plan, context)
+                return str(await repository.push(results.images[plan.target]))
+
+    @function(cache="never")
+    async def log(self, step: Annotated[str, Doc("A component, kernels or engine")]) -> str:
+        """The whole output of a step's latest run on this engine, failed or not"""
+        with reporting():
+            plan, context = await replace(self, stop=step)._plan()
+            found, task = plan.steps.get(step), Task(context.work, context.logs / "latest")
+            if isinstance(found, BuildStep):
+                await _builder(context).recover_log(found, task)
+            if not task.log.exists():
+                raise InputError(f'"{step}" has left no log on this engine', "Build it first.")
+            return task.log.read_text(errors="replace")
+
+    async def _plan(self, *, images: bool = True) -> tuple[Plan, Context]:
+        loaded, context = await self.surroundings.open()
+        request = Request(self.variant, self.gpu_archs, self.platform, self.stop, images)
+        plan = await locked_plan(loaded, request, context.fetcher, context.progress.say)
+        require_secrets(plan, context.fetcher.settings)
+        return plan, context
+
+
+def _builder(context: Context) -> DaggerBuilder:
+    assert isinstance(context.builder, DaggerBuilder)
+    return context.builder
+
+
+def _require_image(plan: Plan) -> None:
+    if not plan.image_targets:
+        raise InputError(f'the step "{plan.target}" makes no image', "Ask for its wheels instead.")
+
+
+async def _run(plan: Plan, context: Context) -> tuple[Results, dagger.Container | None]:
+    """Run the plan, and check its image if it has one."""
+    context.progress.say(f"Building {plan}")
+    with context.progress.showing(plan.steps):
+        results = await run_plan(plan, context)
+        if not plan.image_targets:
+            return results, None
+        with context.progress.running("check"):
+            container = _builder(context).container(results.images[plan.target], context.work)
+            await check_image(results, partial(run_in, container), context)
+    return results, container
+
+
+def _write(results: Results, context: Context) -> dagger.Directory:
+    out = context.work / ".out"
+    write_output(out, results, make_receipt(results, {}, {}), {})
+    return Surroundings.directory(out)

@@ -1,0 +1,110 @@
+"""The module's main object: a function for each variant, and the machine's settings."""
+
+from typing import Annotated
+
+import dagger
+from dagger import DefaultPath, Doc, Ignore, function, object_type
+
+from kiln.functions.build import Build
+from kiln.functions.surroundings import Surroundings, reporting
+from kiln.plan.locking import lock_stack
+from kiln.stack.load import DEFAULT_STACK
+
+Source = Annotated[
+    dagger.Directory,
+    Doc("The project's folder, with the stack file and the sources that it names"),
+    DefaultPath("."),
+    Ignore(["**/.git", "**/.venv", "**/.kiln", "**/.*_cache", "**/__pycache__", "dist"]),
+]
+Stack = Annotated[str, Doc("A stack file inside the source, or the name of a shipped stack")]
+GpuArchs = Annotated[
+    str | None, Doc('GPU architectures instead of the stack\'s: "gfx90a;gfx942" or "8.0 9.0a+PTX"')
+]
+Platform = Annotated[str | None, Doc("One of the variant's platforms, by default its first")]
+Secrets = Annotated[
+    dagger.Secret | None, Doc("NAME=value lines, for the steps whose `secrets` list those names")
+]
+
+
+@object_type
+class Kiln:
+    """Builds a stack. The constructor's arguments are for machines behind a mirror or a proxy."""
+
+    ca_bundle: Annotated[
+        dagger.File | None, Doc("PEM certificates that the mirrors are trusted by")
+    ] = None
+    mirrors: Annotated[
+        dagger.Secret | None,
+        Doc("NAME=value lines: PIP_INDEX_URL, KILN_DEBIAN_MIRROR, https_proxy and the like"),
+    ] = None
+    stand_ins: Annotated[
+        str, Doc("IMAGE=REFERENCE pairs, between spaces, for images that cannot be pulled")
+    ] = ""
+    registry: Annotated[
+        dagger.Service | None,
+        Doc("The way to a registry on your loopback, as in tcp://localhost:5000"),
+    ] = None
+
+    @function
+    def build_rocm(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        gpu_archs: GpuArchs = None,
+        platform: Platform = None,
+        secrets: Secrets = None,
+    ) -> Build:
+        """Build the rocm variant, for AMD's GPUs"""
+        return self.build("rocm", source, stack, gpu_archs, platform, secrets)
+
+    @function
+    def build_cuda(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        gpu_archs: GpuArchs = None,
+        platform: Platform = None,
+        secrets: Secrets = None,
+    ) -> Build:
+        """Build the cuda variant, for NVIDIA's GPUs"""
+        return self.build("cuda", source, stack, gpu_archs, platform, secrets)
+
+    @function
+    def build_cpu(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        gpu_archs: GpuArchs = None,
+        platform: Platform = None,
+        secrets: Secrets = None,
+    ) -> Build:
+        """Build the cpu variant"""
+        return self.build("cpu", source, stack, gpu_archs, platform, secrets)
+
+    @function
+    def build(
+        self,
+        variant: Annotated[str, Doc("The name of a variant in the stack")],
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        gpu_archs: GpuArchs = None,
+        platform: Platform = None,
+        secrets: Secrets = None,
+    ) -> Build:
+        """Build any variant of a stack"""
+        return Build(self._surroundings(source, stack, secrets), variant, gpu_archs, platform)
+
+    @function(cache="never")
+    async def lock(self, source: Source, stack: Stack = DEFAULT_STACK) -> dagger.File:
+        """The stack's lock, with whatever it lacked pinned"""
+        with reporting():
+            loaded, context = await self._surroundings(source, stack, None).open()
+            await lock_stack(loaded, context.fetcher, context.progress.say)
+            return Surroundings.file(loaded.lock_file)
+
+    def _surroundings(
+        self, source: dagger.Directory, stack: str, secrets: dagger.Secret | None
+    ) -> Surroundings:
+        return Surroundings(
+            source, stack, secrets, self.ca_bundle, self.mirrors, self.stand_ins, self.registry
+        )
