@@ -1,0 +1,104 @@
+"""Container tests need what `make up` sets up. Without it they fail; they never skip."""
+
+import functools
+import json
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from docker.errors import APIError
+from support import ROOT, kiln
+
+from kiln.machine import engines, services
+from kiln.machine.state import HostState
+
+
+@dataclass
+class Built:
+    out: Path
+    receipt: dict
+    log: str
+
+    @property
+    def image(self):
+        return self.receipt["images"][self.receipt["target"]]["loaded"]
+
+    def step(self, name):
+        return next(step for step in self.receipt["steps"] if step["name"] == name)
+
+    def wheel(self, step):
+        name = next(wheel["filename"] for wheel in self.receipt["wheels"] if wheel["step"] == step)
+        return self.out / "wheels" / name
+
+    @property
+    def hashes(self):
+        return {wheel["filename"]: wheel["sha256"] for wheel in self.receipt["wheels"]}
+
+
+@pytest.fixture(scope="session")
+def docker_client():
+    return engines.connect_docker()
+
+
+@pytest.fixture(scope="session")
+def registry():
+    state = HostState.load()
+    assert services.registry_answers(state), "the loopback registry is not running: make up"
+    return state.registry_address
+
+
+@pytest.fixture(scope="session", params=["bake", pytest.param("dagger", marks=pytest.mark.dagger)])
+def builder(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """Each builder has a store of its own, so that neither is credited with the other's work."""
+    root = tmp_path_factory.mktemp("stores")
+    return lambda builder: root / builder
+
+
+@pytest.fixture(scope="session")
+def build(docker_client, store, tmp_path_factory):
+    """Runs `kiln build` to its end. The images are removed after the last test."""
+    names = []
+
+    def run(project, builder, *options, variant="cpu", env=None):
+        out = tmp_path_factory.mktemp("out")
+        arguments = ["--builder", builder, "--store", store(builder), "--out", out, "--json"]
+        arguments += ["--tag", f"localhost/kiln-test:{uuid.uuid4().hex}", *options]
+        done = kiln("build", variant, *arguments, cwd=project, env=env)
+        receipt = json.loads(done.stdout)
+        names.extend(filter(None, (image["loaded"] for image in receipt["images"].values())))
+        return Built(out, receipt, done.stderr)
+
+    yield run
+    for name in names:
+        with suppress(APIError):
+            docker_client.images.remove(name)
+
+
+@pytest.fixture(scope="session")
+def debian(build):
+    """debian(variant, builder) is the shipped stack's build, made once."""
+
+    @functools.cache
+    def once(variant, builder):
+        return build(ROOT, builder, "--stack", "debian", variant=variant)
+
+    return lambda variant, builder="bake": once(variant, builder)
+
+
+@pytest.fixture(scope="session")
+def run_in(docker_client):
+    """The output of a command that must succeed in an image, without a network."""
+
+    def run(image, *command, **options):
+        return docker_client.containers.run(
+            image, entrypoint=list(command), network_mode="none", remove=True, **options
+        ).decode()
+
+    return run

@@ -1,0 +1,124 @@
+"""`dagger call`, end to end."""
+
+import hashlib
+import json
+import subprocess
+import uuid
+import zipfile
+
+import httpx
+import pytest
+from demo import BUILD_WHEEL, demo_project, one_step_project
+from support import ROOT, write
+
+from kiln.machine import engines, setup
+
+pytestmark = pytest.mark.dagger
+
+FLAGS = {
+    "KILN_CABUNDLE": "--ca-bundle",
+    "KILN_MIRRORS": "--mirrors",
+    "KILN_STANDINS": "--stand-ins",
+    "KILN_REGISTRY": "--registry",
+}
+
+
+def call(*arguments, ok=True):
+    settings = [f"{FLAGS[name]}={value}" for name, value in setup.dagger_defaults().items()]
+    command = [engines.dagger_cli(), "--progress=plain", "call", *settings, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode == 0) == ok, done.stderr[-6000:]
+    return done.stdout if ok else done.stderr
+
+
+def hashes(folder):
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    return demo_project(tmp_path_factory.mktemp("demo"))
+
+
+def test_build_rocm_runs_the_main_job_and_gives_bakes_wheels(debian, tmp_path):
+    call("build-rocm", "--stack", "debian", "output", "export", "--path", tmp_path)
+    assert hashes(tmp_path / "wheels") == debian("rocm", "bake").hashes
+    receipt = json.loads((tmp_path / "receipt.json").read_text())
+    assert receipt["gpu_archs"] == ["gfx90a", "gfx942", "gfx1100"]
+    assert receipt["images"].keys() == {"system", "base", "runtime"}
+    keys = [step["key"] for step in debian("rocm", "bake").receipt["steps"]]
+    assert [step["key"] for step in receipt["steps"]] == keys
+
+
+def test_wheels_export(demo, build, tmp_path):
+    call("build-cpu", "--source", demo, "wheels", "export", "--path", tmp_path)
+    assert hashes(tmp_path) == build(demo, "bake").hashes
+
+
+def test_base_and_target_stop_early(demo):
+    def wheels(*stop):
+        listing = call("build-cpu", "--source", demo, *stop, "wheels", "entries")
+        return [name.partition("-")[0] for name in listing.split()]
+
+    assert wheels("base") == ["alpha", "beta", "gamma"]
+    assert wheels("target", "--step", "beta") == ["alpha", "beta"]
+
+
+def test_the_image_chains(demo):
+    command = "python,-c,import motor; print(motor.triple(3))"
+    assert (
+        call("build-cpu", "--source", demo, "image", "with-exec", "--args", command, "stdout")
+        == "9\n"
+    )
+
+
+def test_publish_pushes_an_image_that_docker_runs(demo, registry, docker_client):
+    name = f"{registry}/{uuid.uuid4().hex}"
+    pushed = call("build-cpu", "--source", demo, "publish", "--address", name).strip()
+    assert pushed.startswith(f"{name}:cpu@sha256:")
+    assert docker_client.containers.run(f"{name}:cpu", network_mode="none", remove=True) == b"42\n"
+    docker_client.images.remove(f"{name}:cpu")
+    repository, digest = name.partition("/")[2], pushed.partition("@")[2]
+    assert httpx.head(
+        f"http://{registry}/v2/{repository}/blobs/{digest}", trust_env=False
+    ).is_success
+
+
+def test_a_bare_call_builds_and_a_failure_leads_to_its_log(tmp_path):
+    one_step_project(tmp_path, build="gcc -c bad.c")
+    write(tmp_path, {"solo/bad.c": "int f(void) { return first; }\n"})
+    message = call("build-cpu", "--source", tmp_path, ok=False)
+    assert "bad.c:1:22: error:" in message
+    assert "log --step solo" in message
+    assert "+ sh -ec 'gcc -c bad.c'" in call(
+        "build-cpu", "--source", tmp_path, "log", "--step", "solo"
+    )
+
+
+def test_a_bare_call_succeeds(demo):
+    assert call("build-cpu", "--source", demo).startswith("Directory@")
+
+
+def test_secrets_reach_the_step(tmp_path):
+    token = uuid.uuid4().hex
+    command = f'printf %s "$TOKEN" | sha256sum > solo/proof.txt; {BUILD_WHEEL} # {uuid.uuid4()}'
+    project = one_step_project(tmp_path / "project", secrets=["TOKEN"], build=command)
+    (tmp_path / "secrets").write_text(f"TOKEN={token}\n")
+    arguments = ["--source", project, "--secrets", f"file://{tmp_path / 'secrets'}"]
+    call("build-cpu", *arguments, "wheels", "export", "--path", tmp_path / "out")
+    (wheel,) = (tmp_path / "out").iterdir()
+    proof = zipfile.ZipFile(wheel).read("solo/proof.txt").decode()
+    assert proof.startswith(hashlib.sha256(token.encode()).hexdigest())
+
+
+def test_bad_input_is_refused_with_its_place(tmp_path):
+    write(tmp_path, {"kiln.yaml": "name: x\nvariant: {}\n"})
+    assert 'kiln.yaml:2: unknown key "variant"' in call("build-cpu", "--source", tmp_path, ok=False)
+    assert "asks for gfx950" in call("build-rocm", "--gpu-archs", "gfx950", ok=False)
+
+
+def test_lock_pins_a_release_and_python_packages(tmp_path):
+    one_step_project(tmp_path, source={"sdist": "six==1.16.0"}, python_packages=["idna==3.10"])
+    lock = json.loads(call("lock", "--source", tmp_path, "contents"))
+    assert list(lock["sdists"]["six==1.16.0"]) == ["six-1.16.0.tar.gz"]
+    assert list(lock["python"]["3.13: idna==3.10"]) == ["idna==3.10"]
