@@ -55,7 +55,7 @@ elseif(EMBER_BACKEND STREQUAL rocm)
   enable_language(HIP)
   ember_library(rocm HIP gpu cu)
   # Clang's default compilation-unit id is a hash of the source's absolute path.
-  target_compile_options(ember_rocm PRIVATE -Wall -Wextra -fuse-cuid=none)
+  target_compile_options(ember_rocm PRIVATE -Wall -Wextra $<$<COMPILE_LANGUAGE:HIP>:-fuse-cuid=none>)
   set(targets ${CMAKE_HIP_ARCHITECTURES})
 endif()
 
