@@ -92,7 +92,10 @@ class Kiln:
         secrets: Secrets = None,
     ) -> Build:
         """Build any variant of a stack"""
-        return Build(self._surroundings(source, stack, secrets), variant, gpu_archs, platform)
+        surroundings = self._surroundings(source, stack, secrets)
+        return Build(
+            surroundings=surroundings, variant=variant, gpu_archs=gpu_archs, platform=platform
+        )
 
     @function(cache="never")
     async def lock(self, source: Source, stack: Stack = DEFAULT_STACK) -> dagger.File:
@@ -106,5 +109,11 @@ class Kiln:
         self, source: dagger.Directory, stack: str, secrets: dagger.Secret | None
     ) -> Surroundings:
         return Surroundings(
-            source, stack, secrets, self.ca_bundle, self.mirrors, self.stand_ins, self.registry
+            source=source,
+            stack=stack,
+            secrets=secrets,
+            ca_bundle=self.ca_bundle,
+            mirrors=self.mirrors,
+            stand_ins=self.stand_ins,
+            registry=self.registry,
         )

@@ -1,5 +1,6 @@
 """Gives the core what it needs inside a module, where there is no host: only arguments."""
 
+import logging
 import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -131,6 +132,8 @@ def reporting() -> Iterator[None]:
             rf"The full log is {re.escape(str(_LOGS))}/(\S+)\.log", _where_to_look, str(error)
         )
         text = re.sub(rf"({re.escape(str(_SCRATCH))}/|(?<![\w/]))source/", "", text)
+        # The SDK would log a traceback, which says nothing to the user.
+        logging.getLogger("dagger.mod").disabled = True
         raise dagger.DaggerError(text) from None
 
 

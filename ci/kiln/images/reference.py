@@ -57,16 +57,19 @@ class Reference:
         return f"{self.registry}/{self.repository}"
 
     @property
+    def host(self) -> str:
+        return urlsplit(f"//{self.registry}").hostname or ""
+
+    @property
     def port(self) -> int | None:
         return urlsplit(f"//{self.registry}").port
 
     @property
     def on_loopback(self) -> bool:
-        host = urlsplit(f"//{self.registry}").hostname or ""
         try:
-            return ip_address(host).is_loopback
+            return ip_address(self.host).is_loopback
         except ValueError:
-            return host == "localhost"
+            return self.host == "localhost"
 
     def at(self, digest: str) -> "Reference":
         return replace(self, digest=digest)

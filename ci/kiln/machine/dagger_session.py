@@ -57,5 +57,5 @@ class HostSession:
         port = reference.port or 80
         return self.client.host().service(
             [dagger.PortForward(backend=port, frontend=port)],
-            host=reference.registry.rpartition(":")[0] or reference.registry,
+            host=reference.host,
         )

@@ -91,7 +91,7 @@ def build_network(client: docker.DockerClient | None) -> str:
 
 
 def dagger_cli() -> str | None:
-    return os.environ.get("_EXPERIMENTAL_DAGGER_CLI_BIN") or shutil.which("dagger")
+    return shutil.which(os.environ.get("_EXPERIMENTAL_DAGGER_CLI_BIN") or "dagger")
 
 
 def find_dagger() -> str | None:
