@@ -106,16 +106,18 @@ def test_a_python_edit_leaves_the_kernels_and_all_layers_but_one(demo, build, bu
     assert before[-1] != after[-1]
 
 
-def test_a_kernel_edit_compiles_that_file_alone(demo, build, builder, tmp_path):
+def test_a_kernel_edit_compiles_that_file_alone(build, builder, tmp_path):
+    def misses_after_editing(file):
+        write(tmp_path, {file: f"int f{uuid.uuid4().hex}(int x) {{ return x; }}"})
+        built = build(tmp_path, builder, "--target", "kernels")
+        assert (built.out / "kernels/motor/libkernels.so").read_bytes().startswith(b"\x7fELF")
+        return built.step("kernels")["sccache"]["C/C++"]["misses"]
+
     demo_project(tmp_path)
-    write(tmp_path, {"csrc/half.c": f"int half_{uuid.uuid4().hex}(int x) {{ return x / 2; }}"})
-    edited = build(tmp_path, builder, "--target", "kernels")
-    first = demo.step("kernels")["sccache"]["C/C++"]
-    counts = edited.step("kernels")["sccache"]["C/C++"]
-    assert sum(counts.values()) == sum(first.values())
-    # CMake probes the compiler in folders with random names, which sccache cannot match.
-    assert counts["hits"] >= 1
-    assert (edited.out / "kernels/motor/libkernels.so").read_bytes().startswith(b"\x7fELF")
+    misses_after_editing("csrc/half.c")
+    # CMake probes the compiler in folders with random names, which always miss.
+    probes = misses_after_editing("csrc/unused.c")
+    assert misses_after_editing("csrc/half.c") == probes + 1
 
 
 def test_target_base_stops_at_the_base_wheels_and_image(demo, build, builder, project, run_in):
