@@ -326,3 +326,14 @@ def test_an_interrupt_stops_the_container_and_writes_nothing(
 @pytest.mark.dagger
 def test_both_builders_give_the_same_wheels(build, project):
     assert build(project, "bake").hashes == build(project, "dagger").hashes
+
+
+@pytest.mark.dagger
+def test_without_docker_dagger_checks_the_image_and_writes_an_archive(
+    build, project, tmp_path, docker_client
+):
+    built = build(project, "dagger", env={"DOCKER_HOST": f"unix://{tmp_path}/absent.sock"})
+    assert "[check] done" in built.log
+    (image,) = docker_client.images.load((built.out / "runtime.tar").read_bytes())
+    assert docker_client.containers.run(image.id, network_mode="none", remove=True) == b"42\n"
+    docker_client.images.remove(next(tag for tag in image.tags if "kiln-test" in tag))

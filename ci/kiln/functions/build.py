@@ -1,6 +1,6 @@
 """What `build-rocm` returns. Nothing is built until a function asks for an output."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
@@ -15,7 +15,7 @@ from kiln.build.runner import Context, require_secrets, run_plan
 from kiln.builders.dagger import DaggerBuilder, run_in
 from kiln.builders.protocol import Task
 from kiln.errors import InputError
-from kiln.functions.surroundings import Surroundings, reporting
+from kiln.functions.surroundings import Surroundings, reporting, uncached
 from kiln.images.reference import Reference
 from kiln.images.registry import Login, Repository
 from kiln.plan.locking import locked_plan
@@ -26,6 +26,7 @@ Step = Annotated[str, Doc("toolchain, system, a component, base, kernels, engine
 
 
 @object_type
+@dataclass(kw_only=True)
 class Build:
     """The build of one variant"""
 
@@ -45,7 +46,7 @@ class Build:
         """Stop at a step"""
         return replace(self, stop=step)
 
-    @function(cache="never")
+    @uncached
     async def wheels(self) -> dagger.Directory:
         """The wheels, built without the images"""
         with reporting():
@@ -53,7 +54,7 @@ class Build:
             results, _ = await _run(plan, context)
             return _write(results, context).directory("wheels")
 
-    @function(cache="never")
+    @uncached
     async def image(self) -> dagger.Container:
         """The image, after it was started once to prove that the engine imports"""
         with reporting():
@@ -63,7 +64,7 @@ class Build:
             assert container is not None
             return container
 
-    @function(cache="never")
+    @uncached
     async def output(self) -> dagger.Directory:
         """Build everything, and return wheels/ and receipt.json, as `kiln build` writes them"""
         with reporting():
@@ -71,18 +72,18 @@ class Build:
             results, _ = await _run(plan, context)
             return _write(results, context)
 
-    @function(cache="never")
+    @uncached
     async def receipt(self) -> dagger.File:
         """What was built from what, with hashes and digests"""
         return (await self.output()).file(RECEIPT)
 
-    @function(cache="never")
+    @uncached
     async def sync(self) -> str:
         """Build everything. A call that ends at the build itself runs this"""
         # The CLI expects an id of whatever it syncs.
         return str(await (await self.output()).id())
 
-    @function(cache="never")
+    @uncached
     async def publish(
         self,
         address: Annotated[str, Doc("REPOSITORY[:TAG]; the default tag is the variant")],
@@ -109,7 +110,7 @@ class Build:
                 results, _ = await _run(plan, context)
                 return str(await repository.push(results.images[plan.target]))
 
-    @function(cache="never")
+    @uncached
     async def log(self, step: Annotated[str, Doc("A component, kernels or engine")]) -> str:
         """The whole output of a step's latest run on this engine, failed or not"""
         with reporting():

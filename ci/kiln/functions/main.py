@@ -1,12 +1,13 @@
 """The module's main object: a function for each variant, and the machine's settings."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 import dagger
 from dagger import DefaultPath, Doc, Ignore, function, object_type
 
 from kiln.functions.build import Build
-from kiln.functions.surroundings import Surroundings, reporting
+from kiln.functions.surroundings import Surroundings, reporting, uncached
 from kiln.plan.locking import lock_stack
 from kiln.stack.load import DEFAULT_STACK
 
@@ -27,6 +28,7 @@ Secrets = Annotated[
 
 
 @object_type
+@dataclass(kw_only=True)
 class Kiln:
     """Builds a stack. The constructor's arguments are for machines behind a mirror or a proxy."""
 
@@ -97,7 +99,7 @@ class Kiln:
             surroundings=surroundings, variant=variant, gpu_archs=gpu_archs, platform=platform
         )
 
-    @function(cache="never")
+    @uncached
     async def lock(self, source: Source, stack: Stack = DEFAULT_STACK) -> dagger.File:
         """The stack's lock, with whatever it lacked pinned"""
         with reporting():

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar, cast
 
 import dagger
-from dagger import dag, object_type
+from dagger import dag, function, object_type
 
 from kiln.build.runner import Context
 from kiln.builders.dagger import DaggerBuilder
@@ -25,7 +26,17 @@ _SCRATCH = Path.cwd()
 _LOGS = _SCRATCH / "logs"
 
 
+F = TypeVar("F")
+
+
+def uncached(method: F) -> F:
+    """A Dagger function that always runs, as a ref, a mirror or a registry may have changed."""
+    # The SDK takes `cache`, but its type hints leave it out.
+    return cast(F, function(cache="never")(method))  # type: ignore[call-overload]
+
+
 @object_type
+@dataclass(kw_only=True)
 class Surroundings:
     """The sources and settings of a build"""
 

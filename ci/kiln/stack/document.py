@@ -99,7 +99,8 @@ def read(path: Path) -> Node:
         context = f" ({error.context})" if error.context else ""
         raise replace(start, line=line).error(
             f"this is not valid YAML: {error.problem}{context}",
-            "Indent with spaces, close every bracket, and quote values that hold : or #.",
+            "Use plain spaces (no tabs or no-break spaces), close every bracket, and quote "
+            "values that hold : or #.",
         ) from error
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
