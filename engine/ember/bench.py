@@ -92,7 +92,10 @@ def _torch_ways(case: Case, device: torch.device) -> dict[str, Call]:
     ways = {"eager": function}
     if device.type == "cuda":  # On a CPU torch.compile needs a C++ compiler, which images lack.
         ways["compiled"] = torch.compile(function, dynamic=False, fullgraph=True)
-    return {name: functools.partial(way, *case.arguments) for name, way in ways.items()}
+    calls: dict[str, Call] = {n: functools.partial(way, *case.arguments) for n, way in ways.items()}
+    if case.kernel == "paged_attention" and device.type == "cuda" and torch.__version__ >= "2.11":
+        calls["flex"] = _flex_attention(*case.arguments)
+    return calls
 
 
 def _gather_and_attend(
@@ -101,6 +104,32 @@ def _gather_and_attend(
     """The sequences are equally long, which spares torch a mask and opens its fastest kernels."""
     k, v = (cache[page_table].flatten(1, 2).transpose(1, 2) for cache in (k_cache, v_cache))
     return scaled_dot_product_attention(q[:, :, None], k, v, enable_gqa=True)[:, :, 0]
+
+
+def _flex_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, page_table: Tensor, lengths: Tensor
+) -> Call:
+    """FlexAttention reads pages where they lie, if its block mask is the page table."""
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+    size, (sequences, width) = kernels.PAGE_SIZE, page_table.shape
+    pages = page_table.new_zeros(sequences, 1, 1, len(k_cache))
+    pages[:, 0, 0, :width] = page_table
+    counts = page_table.new_full((sequences, 1, 1), width)
+    mask = BlockMask.from_kv_blocks(
+        torch.zeros_like(counts),  # no page is partly filled
+        torch.zeros_like(pages),
+        counts,
+        pages,
+        BLOCK_SIZE=(size, size),
+        seq_lengths=(1, len(k_cache) * size),
+        compute_q_blocks=False,
+    )
+    k, v = (cache.flatten(0, 1).transpose(0, 1)[None] for cache in (k_cache, v_cache))
+    attend, tiles = torch.compile(flex_attention, dynamic=False), {"BLOCK_M": size, "BLOCK_N": size}
+    return lambda: attend(
+        q[:, :, None], k, v, block_mask=mask, enable_gqa=True, kernel_options=tiles
+    )
 
 
 def _time(calls: dict[str, Call], device: torch.device) -> dict[str, float]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 import msgspec
@@ -36,13 +36,11 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            self._tokenizer = _load(path)
         except Exception as error:  # The library has no narrower type.
             raise InputError(
                 f"cannot read {path}: {error}\n  Save the model's fast tokenizer in its folder."
             ) from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._template = _chat_template(folder)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -90,6 +88,13 @@ class TextStream:
         cut = max(0, len(self._held) - keep)
         text, self._held = self._held[:cut], self._held[cut:]
         return text
+
+
+def _load(path: Path) -> Any:
+    """Load a tokenizer that neither cuts nor pads, with tokenizers 0.x or 1.x."""
+    settings = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def _chat_template(folder: Path) -> jinja2.Template | None:
