@@ -34,7 +34,8 @@ class HostSession:
         try:
             log = stack.enter_context(self.log.open("a"))
             try:
-                connection = dagger.Connection(dagger.Config(log_output=log))
+                # With its retries, the SDK would wait for ever for a session that cannot start.
+                connection = dagger.Connection(dagger.Config(log_output=log, retry=None))
                 self._client = await stack.enter_async_context(connection)
             except dagger.DaggerError as error:
                 raise ServiceError(
