@@ -81,11 +81,11 @@ class Llama:
         residual = torch.zeros_like(x)
         for layer, (keys, values) in zip(self.layers, cache.layers, strict=True):
             x = kernels.add_rms_norm(x, residual, layer.attention_norm, eps)
-            x = linear(self._attend(linear(x, *layer.qkv), batch, keys, values), *layer.output)
+            x = _project(self._attend(_project(x, *layer.qkv), batch, keys, values), *layer.output)
             x = kernels.add_rms_norm(x, residual, layer.mlp_norm, eps)
-            x = linear(kernels.silu_and_mul(linear(x, *layer.gate_up)), *layer.down)
+            x = _project(kernels.silu_and_mul(_project(x, *layer.gate_up)), *layer.down)
         last = batch.last_tokens
-        return linear(kernels.add_rms_norm(x[last], residual[last], self.norm, eps), self.head)
+        return _project(kernels.add_rms_norm(x[last], residual[last], self.norm, eps), self.head)
 
     def _attend(self, qkv: Tensor, batch: Batch, keys: Tensor, values: Tensor) -> Tensor:
         heads, kv_heads = self.config.num_attention_heads, self.config.kv_heads
@@ -101,6 +101,12 @@ class Llama:
                 0, kernels.paged_attention(q, keys, values, batch.page_table, batch.lengths)
             )
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)
+
+
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if len(x) == 1 and bias is None and x.is_cpu:  # OpenBLAS is twice as fast when told so.
+        return torch.mv(weight, x[0])[None]
+    return linear(x, weight, bias)
 
 
 def _attend_to_prompt(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
