@@ -3,6 +3,7 @@
 import configparser
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from kiln import process
@@ -39,6 +40,11 @@ def debian_mirrors() -> dict[str, str]:
     listing = process.run(["apt-get", "indextargets", "--format", "$(LABEL)\t$(REPO_URI)"])
     for line in listing.output.splitlines():
         label, _, uri = line.partition("\t")
+        # Debian's cloud images keep their mirrors in a file, one on each line.
+        if uri.startswith("mirror+file:"):
+            with suppress(OSError):
+                listed = Path(uri.removeprefix("mirror+file:")).read_text().split()
+                uri = next((word for word in listed if word.startswith("http")), uri)
         if label in names and uri.startswith(("http://", "https://")):
             found.setdefault(names[label], uri)
     chosen = {name: _first(name) for name in names.values() if _first(name)}
