@@ -2,7 +2,8 @@ description: Debian 13, GCC 14
 backend: cpu
 image: debian:13-slim
 python: 3.13
-packages: [ca-certificates, cmake, g++, git, make, ninja-build, python3-dev, python3-venv, sccache]
-python_packages: [build, hatchling, setuptools, wheel]
+packages: [ca-certificates, cmake, g++, git, make, ninja-build, python3-dev, python3-venv]
+# Debian's sccache is built without S3.
+python_packages: [build, hatchling, sccache==0.10.0, setuptools, wheel]
 runtime:
   packages: [ca-certificates, libgomp1, python3, python3-venv]
