@@ -1,19 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: rocm cuda cpu test test-unit test-dagger proof lint up down requirements reference
+.PHONY: rocm cuda cpu test test-unit test-dagger proof lint up down requirements reference s3-server
 
 # The main job, on the stack that needs package mirrors only. Pass options as ARGS="--push ...".
 rocm cuda cpu: up
 	$(BIN)/kiln build $@ --stack debian $(ARGS)
 
-test: up
+test: up s3-server
 	$(BIN)/pytest -m "not proof" $(ARGS)
 
-test-unit: .venv/installed
+test-unit: s3-server
 	$(BIN)/pytest tests/unit $(ARGS)
 
-test-dagger: up
+test-dagger: up s3-server
 	$(BIN)/pytest -m "dagger and not proof" --require-dagger $(ARGS)
 
 proof: up
@@ -29,6 +29,11 @@ up: .venv/installed
 
 down: .venv/installed
 	$(BIN)/kiln host down
+
+# Where this finds no way to get one, the tests end by saying that S3 was not tested.
+s3-server: .venv/installed
+	@test -x .venv/seaweedfs/bin/weed || command -v weed >/dev/null || ! command -v micromamba >/dev/null || \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/seaweedfs" --channel conda-forge seaweedfs=4.18
 
 requirements: .venv/installed
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \

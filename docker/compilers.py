@@ -1,12 +1,14 @@
-"""Sends every compiler through sccache, and sets how many run at once."""
+"""Sends every compiler through sccache, and says where that did not work."""
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from console import Console, StepError
@@ -18,50 +20,67 @@ _LAUNCHER = """#!/bin/sh
 [ -z "$KILN_IN_SCCACHE" ] || exec "$@"
 KILN_IN_SCCACHE=1 exec sccache "$@"
 """
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-def set_jobs(memory_per_job: int | None) -> int:
-    jobs = int(os.environ.get("KILN_JOBS") or len(os.sched_getaffinity(0)))
-    if memory_per_job:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        for limit in _CGROUP_LIMITS:
-            with suppress(OSError, ValueError):
-                memory = min(memory, int(Path(limit).read_text()))
-        jobs = max(1, min(jobs, memory // memory_per_job))
-    os.environ["KILN_JOBS"] = str(jobs)
-    os.environ.setdefault("MAX_JOBS", str(jobs))
-    os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(jobs))
-    return jobs
+# The section that holds a language's GPU code, and how sccache's names for it start.
+_GPU_SECTIONS = {b".hip_fatbin\0": "HIP", b".nv_fatbin\0": "CUDA"}
 
 
 @contextmanager
-def cached(console: Console, folder: Path) -> Iterator[dict[str, dict[str, int]]]:
+def cached(
+    console: Console, folder: Path, remote: Mapping[str, str]
+) -> Iterator[dict[str, dict[str, int]]]:
     """Run sccache for the block. Afterwards, the value holds each language's hits and misses."""
     counts: dict[str, dict[str, int]] = {}
     if not shutil.which("sccache"):
-        console.say("warning: the toolchain has no sccache, so nothing is cached")
+        console.warn("the toolchain has no sccache, so nothing is cached")
         yield counts
         return
-    os.environ.update(
-        SCCACHE_DIR=str(folder),
-        # Steps may share a network, so a port would not do.
-        SCCACHE_SERVER_UDS="/build/sccache.sock",
+    if remote and re.search(r"S3:\s+false", subprocess.getoutput("sccache --help")):
+        # It would ignore the settings, and fill a local cache without a word.
+        raise StepError("this sccache is built without S3: add sccache to python_packages")
+    # Steps may share a network, so a port would not do.
+    os.environ["SCCACHE_SERVER_UDS"] = "/build/sccache.sock"
+    server = {
         # One GPU source file can outlast the idle timer.
-        SCCACHE_IDLE_TIMEOUT="0",
-    )
-    started = subprocess.run(["sccache", "--start-server"], stdout=subprocess.DEVNULL)
-    if started.returncode:
-        raise StepError("sccache did not start")
+        "SCCACHE_IDLE_TIMEOUT": "0",
+        # The direct mode skips the preprocessor, and so misses a new header that hides another.
+        "SCCACHE_DIRECT": "false",
+        **(remote or {"SCCACHE_DIR": str(folder)}),
+    }
+    # Only the server is given the credentials. It outlives this call, so it must hold no pipe.
+    with tempfile.TemporaryFile("w+") as output:
+        command, env = ["sccache", "--start-server"], {**os.environ, **server}
+        if subprocess.run(command, env=env, stdout=output, stderr=output).returncode:
+            output.seek(0)
+            console.say(output.read())
+            raise StepError("sccache could not open its cache")
     _wrap_compilers()
     try:
         yield counts
-        stats = json.loads(subprocess.check_output(["sccache", "-s", "--stats-format=json"]))
+        stats = json.loads(subprocess.check_output(["sccache", "-s", "--stats-format=json"]))[
+            "stats"
+        ]
         for outcome in ("hits", "misses"):
-            for language, count in stats["stats"][f"cache_{outcome}"]["counts"].items():
+            for language, count in stats[f"cache_{outcome}"]["counts"].items():
                 counts.setdefault(language, {"hits": 0, "misses": 0})[outcome] = count
+        read_only = "SCCACHE_S3_NO_CREDENTIALS" in remote
+        if stats["cache_write_errors"] and not stats["cache_writes"] and not read_only:
+            console.warn(
+                f"sccache's cache is unwritable: all {stats['cache_write_errors']} writes failed"
+            )
     finally:
         subprocess.run(["sccache", "--stop-server"], capture_output=True)
+
+
+def warn_of_bypass(console: Console, counts: Mapping[str, object], objects: Iterable[Path]) -> None:
+    """Warn where these object files hold GPU code of a language that sccache never saw."""
+    unseen = {
+        s: lang for s, lang in _GPU_SECTIONS.items() if not any(n.startswith(lang) for n in counts)
+    }
+    for path in objects if shutil.which("sccache") else ():
+        content = path.read_bytes()
+        for section in [section for section in unseen if section in content]:
+            language = unseen.pop(section)
+            console.warn(f"{language} bypasses sccache: it saw no request for {path.name}")
 
 
 def _wrap_compilers() -> None:

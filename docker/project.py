@@ -58,7 +58,7 @@ def _install_missing(console: Console, requirements: Iterable[str], needs: Seque
         if _satisfied(requirement):
             continue
         if canonicalize_name(requirement.name) in ours:
-            console.say(f"warning: the project asks for {requirement}; it gets the stack's wheel")
+            console.warn(f"the project asks for {requirement}; it gets the stack's wheel")
         else:
             missing.append(str(requirement))
     if missing:

@@ -8,6 +8,7 @@ RUN --mount=target=/kiln \
     --mount=type=secret,id=kiln-settings \
     --mount=type=secret,id=kiln-ca \
     --mount=type=secret,id=kiln-secrets \
+    --mount=type=secret,id=kiln-grant \
     ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
 
 # A step that fails yields nothing, and BuildKit clips what it printed. Its whole log is in its cache.

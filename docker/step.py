@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import compilers
+import jobs
 import packing
 import project
 from console import Console, StepError
@@ -21,12 +22,12 @@ from console import Console, StepError
 SOURCE, NEEDS, OUT = Path("/in/source"), Path("/in/needs"), Path("/out")
 # Paths end up in binaries and in sccache's keys, so they are the same on every builder.
 BUILD, CACHE = Path("/build"), Path("/cache")
+AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
-def read_secrets(names: list[str]) -> dict[str, str]:
-    file = Path("/run/secrets/kiln-secrets")
-    given = json.loads(file.read_text() or "{}") if file.is_file() else {}
-    return {name: given[name] for name in names if name in given}
+def read_secret(name: str) -> dict[str, Any]:
+    file = Path("/run/secrets", name)
+    return dict(json.loads(file.read_text() or "{}")) if file.is_file() else {}
 
 
 def unpack(spec: dict[str, Any]) -> Path:
@@ -46,7 +47,7 @@ def files_in(folder: Path) -> dict[str, Path]:
     return {str(p.relative_to(folder)): p for p in sorted(folder.rglob("*")) if p.is_file()}
 
 
-def build(spec: dict[str, Any], console: Console) -> dict[str, Any]:
+def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict[str, Any]:
     made = BUILD / "out"
     made.mkdir(parents=True)
     os.environ.update(KILN_OUT=str(made), SOURCE_DATE_EPOCH=str(spec["epoch"]), PYTHONHASHSEED="0")
@@ -55,14 +56,23 @@ def build(spec: dict[str, Any], console: Console) -> dict[str, Any]:
     source = unpack(spec)
     needs = sorted(NEEDS.glob("*/wheels/*.whl"))
     project.install_needs(console, needs)
-    report: dict[str, Any] = {"jobs": compilers.set_jobs(spec["memory_per_job"])}
-    with compilers.cached(console, CACHE / "sccache") as report["sccache"]:
+    before = set(BUILD.rglob("*.o"))
+
+    def attempt() -> None:
         if spec["command"]:
             console.run(["sh", "-ec", spec["command"]], cwd=str(source))
         elif spec["output"] == "wheels":
             project.build_wheel(console, source, needs, made)
         else:
             project.build_cmake(console, source, made)
+
+    count = jobs.first_count(grant.get("jobs"), spec["memory_per_job"])
+    with compilers.cached(console, CACHE / "sccache", grant.get("sccache", {})) as counts:
+        count = jobs.run_with_retries(console, count, attempt)
+    # CMake compiles its probes, in folders of these names, without a launcher.
+    objects = [p for p in sorted(set(BUILD.rglob("*.o")) - before) if "CompilerId" not in str(p)]
+    compilers.warn_of_bypass(console, counts, filter(Path.is_file, objects))
+    report = {"jobs": count, "sccache": counts, "warnings": console.warnings}
     installed = {f"{each.name}=={each.version}" for each in metadata.distributions()}
     report["python_packages"] = sorted(installed)
 
@@ -82,14 +92,16 @@ def build(spec: dict[str, Any], console: Console) -> dict[str, Any]:
 
 def main() -> int:
     spec = json.loads(Path(__file__).with_name("step.json").read_text())
-    secrets = read_secrets(spec["secrets"])
+    given, grant = read_secret("kiln-secrets"), read_secret("kiln-grant")
+    secrets = {name: given[name] for name in spec["secrets"] if name in given}
+    keys = [value for name, value in grant.get("sccache", {}).items() if name in AWS_KEYS]
     passwords = re.findall(r"://[^/:@\s]*:([^/@\s]+)@", " ".join(os.environ.values()))
-    console = Console(CACHE / "build.log", [*secrets.values(), *passwords])
+    console = Console(CACHE / "build.log", [*secrets.values(), *keys, *passwords])
     os.environ.update(secrets)
     try:
         if missing := sorted(set(spec["secrets"]) - secrets.keys()):
             raise StepError(f"the secret {missing[0]} was not given")
-        report = build(spec, console)
+        report = build(spec, grant, console)
     except (StepError, OSError) as error:
         console.say(f"kiln: {error}")
         return 1

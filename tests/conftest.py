@@ -1,45 +1,70 @@
 import os
 
 import pytest
+import s3_server
 from hypothesis import settings
 
 from kiln.machine import engines
 
+# No test may act with the user's own cloud account or stores.
+for name in [
+    name for name in os.environ if name.startswith(("AWS_", "KILN_STORE", "KILN_SCCACHE"))
+]:
+    del os.environ[name]
 os.environ.update(
     DO_NOT_TRACK="1",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     HF_HUB_DISABLE_TELEMETRY="1",
     DAGGER_NO_NAG="1",
     NO_COLOR="1",
+    **s3_server.login("writer"),
 )
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
-DAGGER_NOTE = pytest.StashKey[str]()
+NOTES = pytest.StashKey[list]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-dagger", action="store_true", help="fail without a Dagger engine")
 
 
+def leave_out(config, items, unwanted):
+    config.hook.pytest_deselected(items=unwanted)
+    items[:] = [item for item in items if item not in unwanted]
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    on_dagger = [item for item in items if item.get_closest_marker("dagger")]
-    if not on_dagger:
-        return
-    if version := engines.find_dagger():
-        config.stash[DAGGER_NOTE] = f"Dagger: {len(on_dagger)} tests were for engine {version}."
-        return
-    if config.getoption("--require-dagger"):
-        pytest.exit(f"no Dagger engine answers. {engines.NO_DAGGER}", returncode=1)
-    config.hook.pytest_deselected(items=on_dagger)
-    items[:] = [item for item in items if item not in on_dagger]
-    config.stash[DAGGER_NOTE] = (
-        f"Dagger was NOT tested: no engine answers, so the {len(on_dagger)} tests of "
-        "`make test-dagger` were not run. Only Bake was tested."
-    )
+    notes = config.stash[NOTES] = []
+    on_s3 = [item for item in items if "s3" in item.fixturenames or item.get_closest_marker("s3")]
+    if on_s3 and not s3_server.find_weed():
+        how = "Put SeaweedFS's weed on PATH, or install micromamba and run make again."
+        if os.environ.get("CI"):
+            pytest.exit(f"there is no S3 server. {how}", returncode=1)
+        leave_out(config, items, on_s3)
+        notes.append(f"S3 was NOT tested: {len(on_s3)} tests were not run. {how}")
+    if on_dagger := [item for item in items if item.get_closest_marker("dagger")]:
+        if version := engines.find_dagger():
+            notes.append(f"Dagger: {len(on_dagger)} tests were for engine {version}.")
+        elif config.getoption("--require-dagger"):
+            pytest.exit(f"no Dagger engine answers. {engines.NO_DAGGER}", returncode=1)
+        else:
+            leave_out(config, items, on_dagger)
+            notes.append(
+                f"Dagger was NOT tested: no engine answers, so the {len(on_dagger)} tests of "
+                "`make test-dagger` were not run. Only Bake was tested."
+            )
 
 
 def pytest_unconfigure(config):
-    if note := config.stash.get(DAGGER_NOTE, None):
+    for note in config.stash.get(NOTES, []):
         print(note)
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with s3_server.serving(tmp_path_factory.mktemp("s3")) as server:
+        yield server

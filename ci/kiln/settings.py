@@ -18,6 +18,8 @@ class Settings:
     ca_bundle: str = field(default="", repr=False)
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     jobs: int | None = None
+    # The variables that put sccache on S3, credentials included.
+    sccache: Mapping[str, str] = field(default_factory=dict, repr=False)
     # Images that cannot be pulled here, and the reference by digest to use for each.
     stand_ins: Mapping[str, str] = field(default_factory=dict)
 

@@ -29,6 +29,9 @@ def stand_in():
         ("cpu --push 127.0.0.1:9/a --target beta", "makes no image to push"),
         ("cpu --out kiln.yaml", "is not a folder"),
         ("cpu --secret UNSET_VARIABLE", "no such variable is set"),
+        ("cpu --force bta", 'Did you mean "beta"?'),
+        ("cpu --memory lots", "not an amount of memory"),
+        ("cpu --sccache /tmp", "not an S3 address"),
         ("cpu --builder make", "is not one of"),
     ],
 )
@@ -68,7 +71,7 @@ def test_without_an_engine_a_build_says_how_to_get_one(project, stand_in, option
 
 def test_plan_needs_no_engine_and_prints_one_document(project):
     steps = {step["name"]: step for step in kiln_json("plan", "cpu", cwd=project)["steps"]}
-    assert steps["beta"].keys() == {"name", "key", "needs", "cached"}
+    assert steps["beta"].keys() >= {"name", "key", "needs", "cached"}
     assert (steps["beta"]["needs"], steps["beta"]["cached"]) == (["toolchain", "alpha"], False)
 
 

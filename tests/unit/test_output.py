@@ -7,15 +7,17 @@ from kiln.build.results import Results
 from kiln.plan.planner import Request, make_plan
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
-from kiln.store.directory import DirectoryStore, Record
+from kiln.store.protocol import Entry, Record
 
 
 def results_for(project, version):
     plan = make_plan(load(None, project), Lock(), Request("cpu", target="gamma"), {})
-    make_wheel(project / f"made/wheels/gamma-{version}-py3-none-any.whl", {})
+    folder = project / version
+    make_wheel(folder / f"wheels/gamma-{version}-py3-none-any.whl", {})
     record = Record(step="gamma", builder="bake", seconds=1, inputs={})
-    entry = DirectoryStore(project / "store").put(version, record, project / "made")
-    return Results(plan, "bake", {"gamma": entry})
+    results = Results(plan, "bake")
+    results.add("gamma", Entry(record.of(folder), folder))
+    return results
 
 
 def listing(out):

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 import anyio
 
 from kiln import resources
+from kiln.build.context import Context
 from kiln.build.results import Results
-from kiln.build.runner import Context
 from kiln.errors import KilnError
 from kiln.plan.steps import VENV, AssemblyStep
 from kiln.report import failure

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from kiln.build.results import Results, report_of
+from kiln.build.results import Results
 from kiln.plan.steps import BuildStep, ImageStep, Step
 from kiln.stack.lock import Lock
 
@@ -17,6 +17,8 @@ class StepReceipt(BaseModel):
     needs: list[str]
     # Whether this build found the step in the store.
     cached: bool
+    # If not, why it ran.
+    reasons: list[str] = []
     # What the key is the hash of.
     inputs: dict[str, Any]
     # The source, or the image that the step starts from.
@@ -24,6 +26,8 @@ class StepReceipt(BaseModel):
     # From here on, of the build that made the output, which may be an earlier one.
     builder: str | None = None
     seconds: float | None = None
+    jobs: int | None = None
+    warnings: list[str] = []
     outputs: dict[str, str] = {}
     sccache: dict[str, dict[str, int]] = {}
     python_packages: list[str] = []
@@ -116,17 +120,18 @@ def _step(step: Step, results: Results) -> StepReceipt:
         name=step.name,
         key=step.key,
         needs=list(step.needs),
-        cached=step.name not in results.ran,
+        cached=step.name not in results.reasons,
+        reasons=results.reasons.get(step.name, []),
         inputs=step.inputs,
     )
-    if entry := results.entries.get(step.name):
-        receipt.builder, receipt.seconds = entry.record.builder, entry.record.seconds
+    if record := results.records.get(step.name):
+        receipt.builder, receipt.seconds = record.builder, record.seconds
     if isinstance(step, ImageStep):
         receipt.source = f"image {step.image.name}"
-    if isinstance(step, BuildStep) and entry:
-        report = report_of(entry)
+    if isinstance(step, BuildStep):
         receipt.source = str(step.source)
-        receipt.outputs = {n: h for n, h in entry.record.files.items() if n != "report.json"}
-        receipt.sccache = report.get("sccache", {})
-        receipt.python_packages = report.get("python_packages", [])
+        if record:
+            noted = {"jobs", "warnings", "sccache", "python_packages"} & record.report.keys()
+            facts = {"outputs": record.files} | {name: record.report[name] for name in noted}
+            return receipt.model_copy(update=facts)
     return receipt

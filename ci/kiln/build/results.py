@@ -1,41 +1,50 @@
 """What a run of a plan has produced."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from packaging.utils import canonicalize_name
+
+from kiln.errors import KilnError
 from kiln.images.oci import Image
-from kiln.plan.steps import Plan
-from kiln.store.directory import Entry
-
-
-def wheel_of(entry: Entry) -> Path | None:
-    return next(
-        (entry.folder / name for name in entry.record.files if name.startswith("wheels/")), None
-    )
-
-
-def report_of(entry: Entry) -> dict[str, Any]:
-    """What the step's script noted. A prebuilt wheel ran none."""
-    path = entry.folder / "report.json"
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+from kiln.plan.steps import ImageStep, Plan
+from kiln.store.protocol import Entry, Record
 
 
 @dataclass
 class Results:
     plan: Plan
     builder: str
+    # Every output that is known, and those of them whose files are at hand.
+    records: dict[str, Record] = field(default_factory=dict)
     entries: dict[str, Entry] = field(default_factory=dict)
     images: dict[str, Image] = field(default_factory=dict)
-    # The steps that this run did, as opposed to finding them in the store.
-    ran: set[str] = field(default_factory=set)
+    # The steps that this run did, as opposed to finding them in a store, and why.
+    reasons: dict[str, list[str]] = field(default_factory=dict)
+
+    def add(self, step: str, entry: Entry) -> None:
+        self.records[step], self.entries[step] = entry.record, entry
+        if isinstance(self.plan.steps[step], ImageStep):
+            self.images[step] = Image.read_layout(entry.folder)
+        projects: dict[str, str] = {}
+        for name, wheel in self.wheels.items():
+            project = canonicalize_name(wheel.name.partition("-")[0])
+            if projects.setdefault(project, name) != name:
+                raise KilnError(
+                    f'"{projects[project]}" and "{name}" both yield a wheel of {project}',
+                    "Remove one, or keep them to different variants.",
+                )
 
     @property
     def wheels(self) -> dict[str, Path]:
         """Step -> its wheel, in the plan's order."""
-        found = {step.name: wheel_of(self.entries[step.name]) for step in self.plan.build_steps}
-        return {name: wheel for name, wheel in found.items() if wheel}
+        return {
+            step: entry.folder / name
+            for step in self.plan.steps
+            if (entry := self.entries.get(step))
+            for name in entry.record.files
+            if name.startswith("wheels/")
+        }
 
     @property
     def deliverable(self) -> dict[str, Image]:

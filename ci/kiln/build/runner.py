@@ -1,44 +1,33 @@
-"""Runs a plan: each step as soon as what it needs is there, unless the store holds it."""
+"""Runs a plan: each step as soon as its needs and the budget allow, unless a store holds it."""
 
+import json
 import shutil
 import time
-from contextlib import nullcontext
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from dataclasses import replace
 
 import anyio
 from anyio import to_thread
-from packaging.utils import canonicalize_name
 
-from kiln.build.results import Results, report_of, wheel_of
-from kiln.builders.protocol import Builder, ContainerError, Task
+from kiln.build.budget import Budget, path_lengths
+from kiln.build.context import Context
+from kiln.build.lookup import look_up
+from kiln.build.results import Results
+from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.errors import InputError, KilnError
 from kiln.files import link_or_copy
 from kiln.images.assemble import assemble, normalised
 from kiln.images.layers import WheelLayer, wheel_layers
-from kiln.images.oci import Image
 from kiln.plan.pending import is_stored, pending
 from kiln.plan.steps import AssemblyStep, BuildStep, ImageStep, Plan, Step
 from kiln.report import failure
-from kiln.report.progress import Progress
+from kiln.report.reasons import reasons
+from kiln.report.summary import outcome
 from kiln.settings import Settings
-from kiln.sources.fetcher import Fetcher
-from kiln.store.directory import DamagedEntryError, DirectoryStore, Record
-
-DEFAULT_PARALLEL = 4
-
-
-@dataclass(frozen=True)
-class Context:
-    """All that a build is handed. It touches nothing else."""
-
-    builder: Builder
-    store: DirectoryStore
-    fetcher: Fetcher
-    progress: Progress
-    work: Path
-    logs: Path
-    parallel: int = DEFAULT_PARALLEL
+from kiln.store import history
+from kiln.store.history import Past
+from kiln.store.layered import Stores
+from kiln.store.protocol import Entry, Record
 
 
 def require_secrets(plan: Plan, settings: Settings) -> None:
@@ -52,45 +41,55 @@ def require_secrets(plan: Plan, settings: Settings) -> None:
 
 
 async def run_plan(plan: Plan, context: Context) -> Results:
-    return await _Run(plan, context).run()
+    await to_thread.run_sync(context.stores.own.check_writable)
+    run = _Run(plan, context, await to_thread.run_sync(history.read, context.stores, plan))
+    try:
+        await run.run()
+    finally:
+        # After a failure too, so that the next plan compares with the steps that did finish.
+        with suppress(KilnError, OSError):
+            history.write(context.stores.own, plan, run.done)
+    return run.results
 
 
 class _Run:
-    def __init__(self, plan: Plan, context: Context) -> None:
+    def __init__(self, plan: Plan, context: Context, past: dict[str, Past]) -> None:
         self.plan = plan
         self.context = context
         self.progress = context.progress
+        self.past = past
+        self.done: dict[str, Past] = {}
         self.results = Results(plan, context.builder.name)
         self.finished = {name: anyio.Event() for name in plan.steps}
-        self.slots = anyio.CapacityLimiter(context.parallel)
+        # Known once the toolchain is there, which every step that compiles waits for.
+        self.budget: Budget | None = None
         self.layers: dict[str, list[WheelLayer]] = {}
         self.assembling = anyio.Lock()
 
-    async def run(self) -> Results:
-        steps = self.plan.steps.values()
-        self.context.store.create()
-        for step in steps:
-            if is_stored(self.plan, step):
-                await to_thread.run_sync(self._look_up, step)
-        todo = pending(self.plan, lambda step: step.name in self.results.entries)
-        containers = any(isinstance(step, ImageStep) and step.name in todo for step in steps)
+    async def run(self) -> None:
+        plan, results = self.plan, self.results
+        await look_up(results, self.context.stores, self.context.work, self._warn)
+        todo = pending(plan, lambda step: step.name in results.entries)
+        for name in todo:
+            why = (
+                ["forced"]
+                if name in plan.forced
+                else reasons(plan.steps[name], self.past.get(name))
+            )
+            results.reasons[name] = why
+        containers = any(isinstance(plan.steps[name], ImageStep) for name in todo)
         connection = self.context.builder.connect() if containers else nullcontext()
         async with connection, anyio.create_task_group() as tasks:
-            for step in steps:
-                tasks.start_soon(self._step, step, step.name in todo)
-        return self.results
+            for step in plan.steps.values():
+                tasks.start_soon(self._step, step)
 
-    def _look_up(self, step: Step) -> None:
-        try:
-            if entry := self.context.store.get(step.key):
-                self.results.entries[step.name] = entry
-        except DamagedEntryError as error:
-            self.progress.say(f"warning: {error.cause}, so {step.name} is built again")
-            self.context.store.discard(step.key)
+    def _warn(self, text: str) -> None:
+        self.progress.say(f"warning: {text}")
 
-    async def _step(self, step: Step, todo: bool) -> None:
-        if todo or isinstance(step, AssemblyStep):
-            task = Task(self.context.work / step.name, self.context.logs / f"{step.name}.log")
+    async def _step(self, step: Step) -> None:
+        name, results = step.name, self.results
+        if name in results.reasons or isinstance(step, AssemblyStep):
+            task = Task(self.context.work / name, self.context.logs / f"{name}.log")
             task.folder.mkdir()
             if isinstance(step, BuildStep):
                 # At once, so that the user can go on editing, and a bad download shows early.
@@ -98,18 +97,25 @@ class _Run:
                 await self.context.fetcher.fetch(step.source, target)
             for need in step.needs:
                 await self.finished[need].wait()
-            async with self.slots:
-                with self.progress.running(step.name):
-                    await self._perform(step, task)
-                    self._collect(step)
+            async with self._turn(step) as jobs:
+                self.progress.describe(name, ", ".join(results.reasons.get(name, [])))
+                with self.progress.running(name):
+                    await self._perform(step, replace(task, jobs=jobs))
+                    self.progress.describe(name, outcome(results, name))
         else:
-            self._collect(step)
-            self.progress.mark(
-                step.name, "stored" if step.name in self.results.entries else "not needed"
-            )
-        if todo:
-            self.results.ran.add(step.name)
-        self.finished[step.name].set()
+            self.progress.describe(name, outcome(results, name))
+            self.progress.mark(name, "stored" if name in results.records else "not needed")
+        record = results.records.get(name)
+        self.done.setdefault(name, Past.of(step, record.seconds if record else self._took(name)))
+        self.finished[name].set()
+
+    def _turn(self, step: Step) -> AbstractAsyncContextManager[int]:
+        if self.budget and isinstance(step, BuildStep) and not step.prebuilt:
+            return self.budget.claim(step)
+        return nullcontext(1)
+
+    def _took(self, name: str) -> float | None:
+        return self.past[name].seconds if name in self.past else None
 
     async def _perform(self, step: Step, task: Task) -> None:
         if isinstance(step, AssemblyStep):
@@ -122,16 +128,26 @@ class _Run:
             elif is_stored(self.plan, step):
                 normalised(await builder.export(step.image, task)).write_layout(task.out)
             else:
-                await builder.prepare(step.image, task)
-                return
+                self._set_budget(await builder.prepare(step.image, task))
         except ContainerError:
             raise failure.explain(f'step "{step.name}"', task.log) from None
         seconds = round(time.monotonic() - started, 1)
-        record = Record(step=step.name, builder=builder.name, seconds=seconds, inputs=step.inputs)
-        self.results.entries[step.name] = await to_thread.run_sync(
-            self.context.store.put, step.key, record, task.out
-        )
-        await to_thread.run_sync(shutil.rmtree, task.folder)
+        if is_stored(self.plan, step):
+            entry = await to_thread.run_sync(
+                self._keep, step, task, seconds, abandon_on_cancel=True
+            )
+            self.results.add(step.name, entry)
+        elif step.name not in self.past or self.past[step.name].key != step.key:
+            self.done[step.name] = Past.of(step, seconds)
+
+    def _set_budget(self, capacity: Capacity) -> None:
+        context = self.context
+        capacity = replace(capacity, memory=context.memory or capacity.memory)
+        lengths = path_lengths(self.plan, {name: self._took(name) for name in self.plan.steps})
+        self.budget = Budget(capacity, context.fetcher.settings.jobs, context.parallel, lengths)
+        for step in self.plan.build_steps:
+            if step.name in self.results.reasons and not step.prebuilt:
+                self.budget.require_room(step)
 
     async def _build(self, step: BuildStep, task: Task) -> None:
         if step.prebuilt:
@@ -140,42 +156,48 @@ class _Run:
         for need in step.sees:
             entry = self.results.entries[need]
             for name in entry.record.files:
-                if name.startswith(("wheels/", "files/")):
-                    link_or_copy(entry.folder / name, task.needs / need / name)
+                link_or_copy(entry.folder / name, task.needs / need / name)
         await self.context.builder.run(step, task)
         shutil.move(task.out / "build.log", task.log)
 
-    def _collect(self, step: Step) -> None:
-        """Take note of a finished step, whether it ran or was found in the store."""
-        entry = self.results.entries.get(step.name)
-        if entry and isinstance(step, ImageStep):
-            self.results.images[step.name] = Image.read_layout(entry.folder)
-        if image := self.results.images.get(step.name):
-            megabytes = sum(layer.size for layer in image.layers) / 1e6
-            self.progress.describe(step.name, f"{len(image.layers)} layers, {megabytes:.0f} MB")
-        elif entry and (wheel := wheel_of(entry)):
-            self._refuse_twin(step.name, wheel)
-            self.progress.describe(step.name, wheel.name)
-
-    def _refuse_twin(self, step: str, wheel: Path) -> None:
-        project = canonicalize_name(wheel.name.partition("-")[0])
-        for other, entry in self.results.entries.items():
-            twin = wheel_of(entry)
-            if other != step and twin and canonicalize_name(twin.name.partition("-")[0]) == project:
-                raise KilnError(
-                    f'"{other}" and "{step}" both yield a wheel of {project}',
-                    "Remove one, or keep them to different variants.",
+    def _keep(self, step: Step, task: Task, seconds: float) -> Entry:
+        """Store a step's output, and free the disk of all else in its folder."""
+        context, report = self.context, {}
+        if (file := task.out / "report.json").exists():
+            report = json.loads(file.read_bytes())
+            file.unlink()
+        for warning in report.get("warnings", []):
+            self._warn(f"{step.name}: {warning}")
+        output = task.out.rename(context.work / f"{step.name}--output")
+        shutil.rmtree(task.folder)
+        record = Record(
+            step=step.name,
+            builder=context.builder.name,
+            seconds=seconds,
+            inputs=step.inputs,
+            report=report,
+        )
+        entry = Entry(record.of(output), output)
+        if step.name in self.plan.forced and (
+            stored := Stores(context.stores.own).record(step.key)
+        ):
+            if stored.files != entry.record.files:
+                self._warn(
+                    f"{step.name} came out differently, and the store keeps what it had. To "
+                    f"replace that, first run: kiln store rm {step.key[:12]}"
                 )
+            return entry
+        return context.stores.put(step.key, entry, context.work, self._warn)
 
     async def _assemble(self, step: AssemblyStep) -> None:
+        results = self.results
         # The base and the runtime image share their layers, which are packed once.
         async with self.assembling:
             for name in step.wheels:
-                entry = self.results.entries[name]
-                if name not in self.layers and (wheel := wheel_of(entry)):
-                    kernels = report_of(entry).get("kernel_files", [])
+                if name not in self.layers:
+                    kernels = results.records[name].report.get("kernel_files", [])
                     self.layers[name] = await to_thread.run_sync(
-                        wheel_layers, wheel, step.python, kernels, self.context.work
+                        wheel_layers, results.wheels[name], step.python, kernels, self.context.work
                     )
         layers = [layer for name in step.wheels for layer in self.layers[name]]
-        self.results.images[step.name] = assemble(self.results.images["system"], layers, step)
+        results.images[step.name] = assemble(results.images["system"], layers, step)

@@ -1,6 +1,8 @@
 """Runs steps through `docker buildx bake`, one call for each."""
 
+import json
 import re
+import shlex
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -11,8 +13,9 @@ from anyio import to_thread
 from docker import DockerClient
 
 from kiln import process, resources
-from kiln.builders.bakefile import SECRETS_VARIABLE, Bakefile
-from kiln.builders.protocol import ContainerError, Task
+from kiln.builders import jobs
+from kiln.builders.bakefile import GRANT_VARIABLE, SECRETS_VARIABLE, Bakefile
+from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.images import daemon, oci
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
@@ -34,8 +37,24 @@ class BakeBuilder:
     async def connect(self) -> AsyncIterator[None]:
         yield
 
-    async def prepare(self, image: ImageRecipe, task: Task) -> None:
-        await self._image(image, task, {"type": "cacheonly"})
+    async def prepare(self, image: ImageRecipe, task: Task) -> Capacity:
+        bake = self._bakefile(image, task)
+        lines = [
+            "FROM toolchain AS probe",
+            f"RUN --network=none --mount=target=/kiln {shlex.join(jobs.PROBE_COMMAND)} >/capacity",
+            "FROM scratch",
+            "COPY --from=probe /capacity /",
+        ]
+        bake.inline(
+            "capacity",
+            "_common",
+            lines,
+            context=str(jobs.write_probe(task.folder / "probe")),
+            contexts={"toolchain": bake.image(image)},
+            output=["type=local,dest=out"],
+        )
+        await self._bake(bake, "capacity", task.log, {})
+        return Capacity(**json.loads((task.out / "capacity").read_bytes()))
 
     async def export(self, image: ImageRecipe, task: Task) -> oci.Image:
         # gzip would take longer than installing the packages did.
@@ -51,7 +70,12 @@ class BakeBuilder:
     async def run(self, step: BuildStep, task: Task) -> None:
         bake = self._bakefile(step.image, task)
         bake.step(step, task.source, str(task.needs), output=["type=local,dest=out"])
-        secrets = {SECRETS_VARIABLE: self.settings.granted(step.secrets)}
+        grant = {"type": "env", "id": "kiln-grant", "env": GRANT_VARIABLE}
+        bake.targets[bake.name(step.name)]["secret"].append(grant)
+        secrets = {
+            SECRETS_VARIABLE: self.settings.granted(step.secrets),
+            GRANT_VARIABLE: jobs.grant(task, self.settings.sccache),
+        }
         try:
             await self._bake(bake, step.name, task.log, secrets)
         except ContainerError:

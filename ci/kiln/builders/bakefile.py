@@ -12,6 +12,7 @@ from kiln.settings import Settings
 
 # A step's secrets reach Bake in this variable, as a JSON object, so that they never touch a disk.
 SECRETS_VARIABLE = "KILN_SECRETS"
+GRANT_VARIABLE = "KILN_GRANT"
 
 
 class Template(str):

@@ -1,19 +1,21 @@
 """Runs steps on a Dagger engine: through the SDK from the command line, or inside the module."""
 
+import json
 import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+from urllib.parse import urlsplit
 
 import dagger
 from anyio import to_thread
 
 from kiln.builders import jobs
-from kiln.builders.protocol import ContainerError, Task
+from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.images import oci
-from kiln.images.reference import Reference
+from kiln.images.reference import Reference, is_loopback
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
 
@@ -30,8 +32,8 @@ class Session(Protocol):
 
     def file(self, path: Path) -> dagger.File: ...
 
-    def loopback_registry(self, reference: Reference) -> dagger.Service:
-        """The way to a registry on the user's loopback, which is not the engine's."""
+    def loopback(self, host: str, port: int) -> dagger.Service:
+        """The way to a server on the user's loopback, which is not the engine's."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,11 @@ class DaggerBuilder:
         async with self.session.open():
             yield
 
-    async def prepare(self, image: ImageRecipe, task: Task) -> None:
+    async def prepare(self, image: ImageRecipe, task: Task) -> Capacity:
+        probe = self.session.directory(jobs.write_probe(task.folder / "probe"))
         with _logging_failure(task):
-            await self._image(image, task).sync()
+            container = self._image(image, task).with_mounted_directory("/kiln", probe)
+            return Capacity(**json.loads(await container.with_exec(jobs.PROBE_COMMAND).stdout()))
 
     async def export(self, image: ImageRecipe, task: Task) -> oci.Image:
         archive = task.folder / "image.tar"
@@ -66,9 +70,21 @@ class DaggerBuilder:
             container = await self._with_cache(step, task).sync()
         for path, folder in (("/in/source", task.source), ("/in/needs", task.needs)):
             container = container.with_mounted_directory(path, self.session.directory(folder))
+        sccache = dict(self.settings.sccache)
+        endpoint = urlsplit(sccache.get("SCCACHE_ENDPOINT", ""))
+        if is_loopback(host := endpoint.hostname or ""):
+            port = endpoint.port or 80
+            container = container.with_service_binding("sccache", self.session.loopback(host, port))
+            sccache["SCCACHE_ENDPOINT"] = f"{endpoint.scheme}://sccache:{port}"
+        own = {
+            "kiln-secrets": self.settings.granted(step.secrets),
+            "kiln-grant": jobs.grant(task, sccache),
+        }
+        # A name stands for one value in a session, and each step has values of its own.
+        secrets = {n: self.session.client.set_secret(f"{n}-{step.name}", v) for n, v in own.items()}
         try:
             with _logging_failure(task):
-                done = await self._exec(container, job, jobs.STEP_COMMAND, step).sync()
+                done = await self._exec(container, job, jobs.STEP_COMMAND, secrets).sync()
                 await done.directory("/out").export(str(task.out))
         except ContainerError as error:
             if isinstance(error.__cause__, dagger.ExecError):
@@ -97,12 +113,12 @@ class DaggerBuilder:
 
     def _image(self, image: ImageRecipe, task: Task) -> dagger.Container:
         base = Reference.parse(image.base)
-        service = self.session.loopback_registry(base) if base.on_loopback else None
+        service = self.session.loopback(base.host, base.port or 80) if base.on_loopback else None
         container = self.session.client.container(platform=dagger.Platform(image.platform))
         container = container.from_(image.base, registry_service=service).with_user("root")
         for index, layer in enumerate(image.layers):
             job = jobs.write_layer(layer, task.folder / f"layer-{index}")
-            container = self._exec(container, job, jobs.LAYER_COMMAND)
+            container = self._exec(container, job, jobs.LAYER_COMMAND, {})
         return container
 
     def _exec(
@@ -110,18 +126,14 @@ class DaggerBuilder:
         container: dagger.Container,
         job: Path,
         command: list[str],
-        step: BuildStep | None = None,
+        secrets: dict[str, dagger.Secret],
     ) -> dagger.Container:
         """The twin of a RUN in docker/: these mounts last for one command."""
         client = self.session.client
-        secrets = {
+        secrets = secrets | {
             name: client.set_secret(name, content)
             for name, content in self.settings.mounts().items()
         }
-        if step and step.secrets:
-            # A name stands for one value in a session, and each step has secrets of its own.
-            granted = self.settings.granted(step.secrets)
-            secrets["kiln-secrets"] = client.set_secret(f"kiln-secrets-{step.name}", granted)
         container = container.with_mounted_directory("/kiln", self.session.directory(job))
         for name, secret in secrets.items():
             container = container.with_mounted_secret(f"/run/secrets/{name}", secret)

@@ -4,21 +4,25 @@ Values from a stack travel in these files, so no shell, Dockerfile or template e
 """
 
 import json
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
 from kiln import resources
+from kiln.builders.protocol import Task
 from kiln.files import EPOCH
-from kiln.plan.steps import LAYER_FILES, STEP_FILES, BuildStep, Layer
+from kiln.plan.steps import LAYER_FILES, STEP_FILES, VENV, BuildStep, Layer
 from kiln.sources.kinds import ReleaseSource
 
 LAYER_COMMAND = ["sh", "/kiln/enter.sh", "sh", "/kiln/install.sh"]
+PROBE_COMMAND = [f"{VENV}/bin/python", "/kiln/capacity.py"]
 STEP_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
 
 
 def write_layer(layer: Layer, folder: Path) -> Path:
     files = {
         "python": layer.python,
+        **({"nonce": layer.nonce} if layer.nonce else {}),
         "packages": "\n".join(layer.packages),
         "requirements.txt": layer.requirements,
         **{f"setup-{index:04}.sh": command for index, command in enumerate(layer.setup)},
@@ -35,8 +39,19 @@ def write_step(step: BuildStep, folder: Path) -> Path:
         "secrets": step.secrets,
         "memory_per_job": step.memory_per_job,
         "epoch": EPOCH,
+        "nonce": step.nonce,
     }
     return write_job(folder, STEP_FILES, {"step.json": json.dumps(spec, indent=2, sort_keys=True)})
+
+
+def write_probe(folder: Path) -> Path:
+    """The job that measures the builder. It is never the same twice, so it is never cached."""
+    return write_job(folder, ("capacity.py",), {"nonce": uuid.uuid4().hex})
+
+
+def grant(task: Task, sccache: Mapping[str, str]) -> str:
+    """/run/secrets/kiln-grant: what a step is given that must stay out of every cache key."""
+    return json.dumps({"jobs": task.jobs, "sccache": sccache})
 
 
 def write_job(folder: Path, scripts: tuple[str, ...], files: Mapping[str, str]) -> Path:

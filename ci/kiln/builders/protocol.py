@@ -14,11 +14,20 @@ class ContainerError(Exception):
 
 
 @dataclass(frozen=True)
+class Capacity:
+    """What a container on the builder may use."""
+
+    cpus: int
+    memory: int
+
+
+@dataclass(frozen=True)
 class Task:
     """The folder in which a builder does one step. Nothing in it outlives the build."""
 
     folder: Path
     log: Path
+    jobs: int = 1
 
     @property
     def source(self) -> Path:
@@ -40,8 +49,8 @@ class Builder(Protocol):
     def connect(self) -> AbstractAsyncContextManager[None]:
         """Hold a connection to the engine. The other methods are called inside it."""
 
-    async def prepare(self, image: ImageRecipe, task: Task) -> None:
-        """Build an image into the engine's own cache."""
+    async def prepare(self, image: ImageRecipe, task: Task) -> Capacity:
+        """Build an image into the engine's own cache, and run docker/capacity.py in it."""
 
     async def export(self, image: ImageRecipe, task: Task) -> oci.Image:
         """Build an image, and bring it into the task's folder."""

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kiln.cli import bake, build, doctor, host, lock, plan
+from kiln.cli import bake, build, doctor, host, lock, plan, store
 from kiln.errors import KilnError, first_leaf
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 for command in (build.build, plan.plan, lock.lock, bake.bake, doctor.doctor):
     app.command()(command)
+app.add_typer(store.app, name="store")
 app.add_typer(host.app, name="host")
 
 

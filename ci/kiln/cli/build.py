@@ -49,6 +49,24 @@ def build(
         ),
     ] = None,
     store: common.Store = None,
+    read_stores: common.ReadStores = None,
+    sccache: Annotated[
+        str | None,
+        typer.Option(
+            metavar="S3",
+            envvar="KILN_SCCACHE",
+            help="Keep sccache's cache there, and not in the builder.",
+        ),
+    ] = None,
+    force: Annotated[
+        list[str] | None, typer.Option(metavar="STEP", help="Build this step even if it is stored.")
+    ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="The memory to plan for, as in 64GiB.  [default: the builder's]"
+        ),
+    ] = None,
     jobs: common.Jobs = None,
     parallel: Annotated[int, typer.Option(min=1, metavar="N", help="Steps at once.")] = 4,
     locked: common.Locked = False,
@@ -69,12 +87,29 @@ def build(
         push=push,
         secrets=dict(map(_read_secret, secret or [])),
         store=store,
+        read_stores=read_stores or (),
+        sccache=sccache,
+        force=force or (),
+        memory=_read_size(memory) if memory else None,
         jobs=jobs,
         parallel=parallel,
         locked=locked,
     )
     receipt = common.run(lambda: run_job(job))
     print(receipt.text() if as_json else summary(receipt, job.out), end="")
+
+
+def _read_size(text: str) -> int:
+    from pydantic import TypeAdapter, ValidationError
+
+    from kiln.stack.fields import Memory
+
+    try:
+        return int(TypeAdapter(Memory).validate_python(text))
+    except ValidationError:
+        raise InputError(
+            f"--memory {text} is not an amount of memory", "Write it as 64GiB."
+        ) from None
 
 
 def _read_secret(argument: str) -> tuple[str, str]:

@@ -39,7 +39,15 @@ Target = Annotated[
 ]
 Store = Annotated[
     str | None,
-    typer.Option(metavar="DIR", help="Where outputs are kept.  [default: the user's cache folder]"),
+    typer.Option(
+        metavar="DIR_OR_S3",
+        envvar="KILN_STORE",
+        help="Where outputs are kept.  [default: the user's cache folder]",
+    ),
+]
+ReadStores = Annotated[
+    list[str] | None,
+    typer.Option("--read-store", metavar="DIR_OR_S3", help="A further store, which is only read."),
 ]
 Jobs = Annotated[
     int | None,

@@ -14,32 +14,39 @@ def plan(
     platform: common.Platform = None,
     target: common.Target = None,
     store: common.Store = None,
+    read_stores: common.ReadStores = None,
     as_json: common.Json = False,
 ) -> None:
-    """Show a variant's steps, and which of them would run. Needs no engine and no network."""
-    from kiln.machine.state import HostState, open_store
+    """Show a variant's steps, and why each would run. Needs no engine."""
+    from kiln.machine.state import HostState, open_stores
     from kiln.plan.pending import pending
     from kiln.plan.planner import Request, make_plan
+    from kiln.report.reasons import reasons
+    from kiln.report.units import duration
     from kiln.stack.load import load
     from kiln.stack.lock import describe, read_locks
+    from kiln.store import history
 
     loaded = load(stack, source)
     request = Request(variant, gpu_archs, platform, target)
     made = make_plan(loaded, read_locks(loaded), request, HostState.load().stand_in_references())
-    opened = open_store(store)
-    todo = pending(made, lambda step: opened.holds(step.key))
+    stores = open_stores(store, read_stores)
+    todo = pending(made, lambda step: stores.record(step.key) is not None)
+    past = history.read(stores, made)
+    why = {name: reasons(made.steps[name], past.get(name)) for name in todo}
+    seconds = {name: past[name].seconds for name in past}
     if made.unlocked:
         common.say(f"warning: keys will change once `kiln lock` pins {describe(made.unlocked)}")
     if as_json:
         steps = [
             {"name": name, "key": step.key, "needs": step.needs, "cached": name not in todo}
+            | {"reasons": why.get(name, []), "last_seconds": seconds.get(name)}
             for name, step in made.steps.items()
         ]
         print(json.dumps({"steps": steps}, indent=2))
         return
     print(made)
-    width = max(map(len, made.steps), default=0)
     for name, step in made.steps.items():
-        needs = f"needs {', '.join(step.needs)}" if step.needs else ""
-        state = "to build" if name in todo else "cached"
-        print(f"  {name:<{width}}  {step.key[:12]}  {state:<8}  {needs}".rstrip())
+        took = f" (last took {duration(last)})" if (last := seconds.get(name)) else ""
+        state = ", ".join(why[name]) + took if name in todo else "cached"
+        print(f"  {step.key[:12]}  {name}: {state}")

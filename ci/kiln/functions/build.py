@@ -8,10 +8,11 @@ import dagger
 from dagger import Doc, function, object_type
 
 from kiln.build.check import check_image
+from kiln.build.context import Context
 from kiln.build.output import RECEIPT, write_output
 from kiln.build.receipt import make_receipt
 from kiln.build.results import Results
-from kiln.build.runner import Context, require_secrets, run_plan
+from kiln.build.runner import require_secrets, run_plan
 from kiln.builders.dagger import DaggerBuilder, run_in
 from kiln.builders.protocol import Task
 from kiln.errors import InputError
@@ -97,7 +98,7 @@ class Build:
             _require_image(plan)
             endpoint = None
             if reference.on_loopback:
-                service = _builder(context).session.loopback_registry(reference)
+                service = _builder(context).session.loopback(reference.host, reference.port or 80)
                 endpoint = await (await service.start()).endpoint()
             # Dagger's own publish stamps the time, and so never gives the same digest twice.
             async with Repository(

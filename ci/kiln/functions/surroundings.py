@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 import dagger
 from dagger import dag, function, object_type
 
-from kiln.build.runner import Context
+from kiln.build.context import Context
 from kiln.builders.dagger import DaggerBuilder
 from kiln.errors import InputError, KilnError, first_leaf
 from kiln.images.reference import Reference
@@ -20,6 +20,7 @@ from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
 from kiln.stack.load import LoadedStack, load
 from kiln.store.directory import DirectoryStore
+from kiln.store.layered import Stores
 
 # A function starts in an empty folder, and only files below it can be handed to the engine.
 _SCRATCH = Path.cwd()
@@ -63,7 +64,7 @@ class Surroundings:
         return loaded, Context(
             builder=DaggerBuilder(ModuleSession(self.registry), settings),
             # It lasts for one call. Between calls, it is Dagger's own cache that saves the work.
-            store=DirectoryStore(_SCRATCH / "store"),
+            stores=Stores(DirectoryStore(_SCRATCH / "store")),
             fetcher=Fetcher(settings, EngineGit(), lambda _: None, _SCRATCH / "downloads"),
             progress=Progress(),
             work=_SCRATCH / "work",
@@ -97,11 +98,11 @@ class ModuleSession:
     def file(self, path: Path) -> dagger.File:
         return Surroundings.file(path)
 
-    def loopback_registry(self, reference: Reference) -> dagger.Service:
+    def loopback(self, host: str, port: int) -> dagger.Service:
         if self.registry is None:
             raise InputError(
-                f"{reference.registry} is on your loopback, which a module cannot see",
-                f"Put --registry tcp://{reference.registry} before the function's name.",
+                f"{host}:{port} is on your loopback, which a module cannot see",
+                f"Put --registry tcp://{host}:{port} before the function's name.",
             )
         return self.registry
 

@@ -18,6 +18,13 @@ _REST = re.compile(
 )
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 @dataclass(frozen=True)
 class Reference:
     registry: str
@@ -66,10 +73,7 @@ class Reference:
 
     @property
     def on_loopback(self) -> bool:
-        try:
-            return ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host)
 
     def at(self, digest: str) -> "Reference":
         return replace(self, digest=digest)

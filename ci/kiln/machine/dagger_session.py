@@ -10,7 +10,6 @@ import anyio
 import dagger
 
 from kiln.errors import ServiceError
-from kiln.images.reference import Reference
 from kiln.machine import engines
 
 
@@ -54,9 +53,6 @@ class HostSession:
     def file(self, path: Path) -> dagger.File:
         return self.client.host().file(str(path))
 
-    def loopback_registry(self, reference: Reference) -> dagger.Service:
-        port = reference.port or 80
-        return self.client.host().service(
-            [dagger.PortForward(backend=port, frontend=port)],
-            host=reference.host,
-        )
+    def loopback(self, host: str, port: int) -> dagger.Service:
+        forward = dagger.PortForward(backend=port, frontend=port)
+        return self.client.host().service([forward], host=host)

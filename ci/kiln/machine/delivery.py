@@ -11,8 +11,8 @@ from docker.errors import DockerException
 from requests import RequestException
 
 from kiln.build.check import check_image
+from kiln.build.context import Context
 from kiln.build.results import Results
-from kiln.build.runner import Context
 from kiln.errors import ServiceError
 from kiln.images import daemon
 from kiln.images.reference import Reference

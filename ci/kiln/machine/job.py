@@ -1,21 +1,25 @@
 """The main job as the command line runs it, from the stack to the output folder."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kiln.build import output
+from kiln.build.context import DEFAULT_PARALLEL, Context
 from kiln.build.receipt import Receipt, make_receipt
-from kiln.build.runner import DEFAULT_PARALLEL, Context, require_secrets, run_plan
+from kiln.build.runner import require_secrets, run_plan
 from kiln.errors import InputError
 from kiln.images.reference import Reference
 from kiln.machine import wiring
 from kiln.machine.delivery import Delivery, deliver, open_repository
 from kiln.machine.mirrors import host_settings
-from kiln.machine.state import open_store
+from kiln.machine.state import open_stores
 from kiln.plan.locking import locked_plan
+from kiln.plan.pending import force
 from kiln.plan.planner import Request
 from kiln.report.progress import Progress
 from kiln.stack.load import LoadedStack
+from kiln.store.location import S3Location
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Job:
     push: str | None = None
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     store: str | None = None
+    read_stores: Sequence[str] = ()
+    sccache: str | None = None
+    force: Sequence[str] = ()
+    memory: int | None = None
     jobs: int | None = None
     parallel: int = DEFAULT_PARALLEL
     locked: bool = False
@@ -37,11 +45,16 @@ async def run_job(job: Job) -> Receipt:
     progress = Progress()
     tag = Reference.to_write(job.tag or f"localhost/{job.stack.stack.name}", "--tag")
     push = Reference.to_write(job.push, "--push") if job.push else None
-    store = open_store(job.store)
+    stores = open_stores(job.store, job.read_stores)
     output.check_writable(job.out)
     settings = host_settings(job.secrets, job.jobs)
+    if job.sccache:
+        from kiln.store.aws import sccache_env
+
+        settings = replace(settings, sccache=sccache_env(S3Location.parse(job.sccache)))
     fetcher = wiring.host_fetcher(settings)
     plan = await locked_plan(job.stack, job.request, fetcher, progress.say, frozen=job.locked)
+    plan = force(plan, job.force)
     require_secrets(plan, settings)
     if push and not plan.image_targets:
         raise InputError(
@@ -52,7 +65,7 @@ async def run_job(job: Job) -> Receipt:
     builder, reason = wiring.choose_builder(job.builder, settings, logs)
     progress.say(f"Building {plan} with {reason}")
     with wiring.work_folder() as work:
-        context = Context(builder, store, fetcher, progress, work, logs, job.parallel)
+        context = Context(builder, stores, fetcher, progress, work, logs, job.parallel, job.memory)
         if push:
             # A wrong address or login is better found now than after the build.
             async with open_repository(push, context) as repository:

@@ -1,6 +1,7 @@
 """Where kiln keeps its own files, and the record of what `kiln host up` set up."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -8,17 +9,15 @@ from pydantic import BaseModel, ValidationError
 
 from kiln.errors import InputError
 from kiln.files import write_text
-from kiln.store.directory import DirectoryStore
+from kiln.store.layered import Stores, open_store
 
 
 def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln"
 
 
-def open_store(location: str | None) -> DirectoryStore:
-    if location and "://" in location:
-        raise InputError(f"the store {location} is not a folder", "Name a folder with --store.")
-    return DirectoryStore(Path(location).absolute() if location else cache_dir() / "store")
+def open_stores(own: str | None, others: Sequence[str] | None = None) -> Stores:
+    return Stores(open_store(own or str(cache_dir() / "store")), [*map(open_store, others or ())])
 
 
 def host_dir() -> Path:

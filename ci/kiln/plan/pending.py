@@ -1,8 +1,11 @@
 """Which steps of a plan have work to do, given what a store holds."""
 
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
-from kiln.plan.steps import AssemblyStep, BuildStep, ImageStep, Plan, Step
+from kiln.errors import InputError, choices
+from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Plan, Step
 
 
 def is_stored(plan: Plan, step: Step) -> bool:
@@ -14,9 +17,37 @@ def is_stored(plan: Plan, step: Step) -> bool:
     return exported or isinstance(step, BuildStep)
 
 
+def is_delivered(plan: Plan, step: Step) -> bool:
+    """Whether the user gets a stored step's output. The kernels only feed the engine's wheel."""
+    return is_stored(plan, step) and (step.name != "kernels" or plan.target == "kernels")
+
+
 def pending(plan: Plan, held: Callable[[Step], bool]) -> set[str]:
     steps = plan.steps.values()
-    names = {step.name for step in steps if is_stored(plan, step) and not held(step)}
+    names = {step.name for step in steps if is_delivered(plan, step) and not held(step)}
+    names |= plan.forced
+    if "engine" in names and "kernels" in plan.steps and not held(plan.steps["kernels"]):
+        names.add("kernels")
     if any("toolchain" in plan.steps[name].needs for name in names):
         names.add("toolchain")
     return names | {s.name for s in steps if isinstance(s, AssemblyStep) and names & set(s.needs)}
+
+
+def force(plan: Plan, names: Collection[str]) -> Plan:
+    """The same plan and keys, with a nonce that gets these steps past the builder's cache."""
+    for name in names:
+        if name not in plan.steps:
+            raise InputError(f'--force: this build has no step "{name}"', choices(name, plan.steps))
+    nonce = uuid.uuid4().hex
+
+    def afresh(image: ImageRecipe) -> ImageRecipe:
+        return replace(image, layers=(replace(image.layers[0], nonce=nonce), *image.layers[1:]))
+
+    steps = dict(plan.steps)
+    for name, step in plan.steps.items():
+        if isinstance(step, ImageStep) and name in names:
+            steps[name] = replace(step, image=afresh(step.image))
+        elif isinstance(step, BuildStep):
+            image = afresh(step.image) if "toolchain" in names else step.image
+            steps[name] = replace(step, image=image, nonce=nonce if name in names else "")
+    return replace(plan, steps=steps, forced=frozenset(names))

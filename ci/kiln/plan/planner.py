@@ -152,19 +152,23 @@ class _Planner:
         sees = {need.name: need.key for need in needs}
         for need in needs:
             sees |= need.sees
+        env |= spec.env
+        threads = env.get("NVCC_THREADS", "") if self.toolchain.backend == "cuda" else ""
+        memory = (spec.memory_per_job or 0) * max(1, int(threads) if threads.isdecimal() else 1)
         machine = self.platform.partition("/")[2]
         return BuildStep(
             name=part.name,
             output="files" if part.name == "kernels" else "wheels",
             source=self.pins.source(part, python, self.platform),
             image=replace(toolchain, layers=toolchain.layers + self.pins.layers(python, spec)),
-            env=env | spec.env,
+            env=env,
             command=spec.build,
             secrets=spec.secrets,
             wanted=tuple(need.name for need in needs),
             sees=dict(sorted(sees.items())),
-            memory_per_job=int(spec.memory_per_job) if spec.memory_per_job else None,
+            memory_per_job=memory or None,
             cache=f"kiln-{self.loaded.stack.name}-{self.variant}-{machine}-{part.name}",
+            shared_layers=len(toolchain.layers),
         )
 
     def _base(self, system: ImageStep, components: dict[str, BuildStep]) -> AssemblyStep:

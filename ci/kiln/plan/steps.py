@@ -1,7 +1,7 @@
 """What a plan is made of. A step's key hashes all that can change its output."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal
 
@@ -16,8 +16,10 @@ STEP_FILES = (
     "step.Dockerfile",
     "enter.sh",
     "step.py",
+    "capacity.py",
     "compilers.py",
     "console.py",
+    "jobs.py",
     "packing.py",
     "project.py",
 )
@@ -40,13 +42,15 @@ class Layer:
     # A requirements file with hashes.
     requirements: str
     setup: tuple[str, ...]
+    # Set for a forced rebuild. It is in the builder's cache key, but not in kiln's.
+    nonce: str = ""
 
     @property
     def inputs(self) -> dict[str, Any]:
         return {
             "python": self.python,
             "packages": self.packages,
-            "requirements": sha256_json(self.requirements),
+            "python_packages": self.requirements and sha256_json(self.requirements),
             "setup": self.setup,
             "docker": _hashes(LAYER_FILES),
         }
@@ -104,9 +108,13 @@ class BuildStep:
     # The steps that it names, and the key of every step whose output it sees.
     wanted: tuple[str, ...]
     sees: dict[str, str]
+    # For one job, with all its nvcc threads.
     memory_per_job: int | None
     # Names its compiler cache, which outlives changes to its source.
     cache: str
+    # How many of its image's layers are the toolchain's. Any after them is its own.
+    shared_layers: int
+    nonce: str = ""
 
     @property
     def prebuilt(self) -> bool:
@@ -121,9 +129,14 @@ class BuildStep:
         source = {"source": self.source.pin or str(self.source)}
         if self.prebuilt:
             return source
+        shared, own = (
+            self.image.layers[: self.shared_layers],
+            self.image.layers[self.shared_layers :],
+        )
         return source | {
             "output": self.output,
-            "toolchain": sha256_json(self.image.inputs),
+            "toolchain": sha256_json(replace(self.image, layers=shared).inputs),
+            "additions": [layer.inputs for layer in own],
             "env": self.env,
             "build": self.command,
             "secrets": self.secrets,
@@ -184,6 +197,7 @@ class Plan:
     # The part of the lock that it used, and what the lock lacks.
     lock: Lock
     unlocked: Sequence[Want]
+    forced: frozenset[str] = frozenset()
 
     @property
     def build_steps(self) -> list[BuildStep]:

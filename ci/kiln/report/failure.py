@@ -22,6 +22,7 @@ _OUTAGE = re.compile(
     r"^E: Failed to fetch|Temporary failure (resolving|in name resolution)|NewConnectionError"
     r"|ReadTimeoutError|ProxyError|too many 5\d\d error|failed to do request"
     r"|Cannot connect to the Docker daemon|error reading from server: EOF"
+    r"|^kiln: sccache could not open its cache"
 )
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
 _SHOWN_LINES = 4
@@ -41,9 +42,14 @@ def first_error(log: str) -> tuple[int, str]:
 def explain(what: str, log: Path) -> KilnError:
     text = log.read_text(errors="replace") if log.exists() else ""
     rank, excerpt = first_error(text)
+    if "\nkiln: a compiler was killed for memory" in text:
+        return KilnError(
+            f"{what} was killed for memory, even with one job:\n{excerpt}",
+            f"Give the builder more memory. The full log is {log}",
+        )
     if rank > 0 and any(_OUTAGE.search(line) for line in text.splitlines()):
         return ServiceError(
-            f"{what} could not reach a mirror, a registry or the engine:\n{excerpt}",
+            f"{what} could not reach a mirror, a cache, a registry or the engine:\n{excerpt}",
             f"Check with `kiln doctor`, then try again. The full log is {log}",
         )
     return KilnError(f"{what} failed:\n{excerpt}", f"The full log is {log}")

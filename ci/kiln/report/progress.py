@@ -11,16 +11,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from kiln.report.units import duration
+
 State = Literal["waiting", "running", "done", "stored", "not needed", "failed", "stopped"]
 
 _STYLES = {"running": "bold yellow", "done": "green", "stored": "cyan", "failed": "bold red"}
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60}h {minutes % 60:02}m"
-    return f"{minutes}m {rest:02}s" if minutes else f"{seconds:.1f}s"
 
 
 @dataclass

@@ -79,7 +79,7 @@ class Compiled(Additions):
     build: f.Text | None = None
     """**A shell command** that replaces the default build, and writes to `$KILN_OUT`."""
     memory_per_job: f.Memory | None = None
-    """What one compiler process takes, such as `2GiB`. It lowers the job count to fit."""
+    """What one compiler takes, such as `2GiB`. A CUDA job counts it `NVCC_THREADS` times."""
     secrets: f.Variables = ()
     """Secrets that its build may read, as variables of these names."""
 

@@ -1,101 +1,98 @@
-"""A store in a folder: STORE/KEY holds entry.json and output/."""
+"""A store in a folder: v1/KEY holds entry.json and output/."""
 
 import shutil
-import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
-
-from kiln.errors import InputError, KilnError
-from kiln.files import sha256_file
+from kiln.errors import InputError
+from kiln.files import link_or_copy, replacing, write_text
+from kiln.store.protocol import LAYOUT, RECORD, DamagedEntryError, Entry, Record
 
 _CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# A store of kiln's build outputs.\n"
-
-
-class DamagedEntryError(KilnError):
-    pass
-
-
-class Record(BaseModel):
-    """entry.json: what a step was built from, and the hash of all that it made."""
-
-    format: Literal[1] = 1
-    step: str
-    builder: str
-    seconds: float
-    inputs: dict[str, Any]
-    files: dict[str, str] = {}
-
-
-@dataclass(frozen=True)
-class Entry:
-    record: Record
-    folder: Path
+_PARTIAL = ".partial-"
 
 
 @dataclass(frozen=True)
 class DirectoryStore:
     root: Path
 
-    def holds(self, key: str) -> bool:
-        return (self._path(key) / "entry.json").is_file()
+    @property
+    def location(self) -> str:
+        return str(self.root)
 
-    def get(self, key: str) -> Entry | None:
-        """The entry, verified against its hashes, or None for a miss."""
-        path = self._path(key)
-        if not path.exists():
-            return None
+    @property
+    def _top(self) -> Path:
+        return self.root / LAYOUT
+
+    def check_writable(self) -> None:
         try:
-            record = Record.model_validate_json((path / "entry.json").read_bytes())
-        except (FileNotFoundError, ValidationError) as error:
-            raise DamagedEntryError(f"{path} has no valid entry.json", "Delete it.") from error
-        found = _hashes(path / "output")
-        for name in sorted(record.files.keys() | found.keys()):
-            if record.files.get(name) != found.get(name):
-                raise DamagedEntryError(f"{path}: {name} is not what was stored", "Delete it.")
-        return Entry(record, path / "output")
-
-    def put(self, key: str, record: Record, output: Path) -> Entry:
-        """Move `output` in. The entry appears whole, and of two racing builds the first wins."""
-        with self._staging() as staging:
-            entry = Path(staging) / "entry"
-            entry.mkdir()
-            shutil.move(output, entry / "output")
-            record = record.model_copy(update={"files": _hashes(entry / "output")})
-            (entry / "entry.json").write_text(record.model_dump_json(indent=1))
-            try:
-                entry.rename(self._path(key))
-            except OSError:
-                if winner := self.get(key):
-                    return winner
-                raise
-        return Entry(record, self._path(key) / "output")
-
-    def discard(self, key: str) -> None:
-        with self._staging() as staging:
-            self._path(key).rename(Path(staging) / "entry")
-
-    def create(self) -> None:
-        """Make sure that the store can be written to, before hours go into a build."""
-        try:
-            self._path("").mkdir(parents=True, exist_ok=True)
-            (self._path("") / "CACHEDIR.TAG").write_text(_CACHE_TAG)
+            write_text(self._top / "CACHEDIR.TAG", _CACHE_TAG)
         except OSError as error:
             raise InputError(
                 f"the store {self.root} cannot be written to: {error.strerror}",
-                "Name another folder with --store.",
+                "Name another folder with --store, or only read this one with --read-store.",
             ) from error
 
-    def _path(self, key: str) -> Path:
-        return self.root / "v1" / key
+    def record(self, key: str) -> Record | None:
+        if not (self._top / key).exists():
+            return None
+        try:
+            return Record.parse((self._top / key / RECORD).read_bytes(), self.location, key)
+        except FileNotFoundError as error:
+            raise DamagedEntryError(self.location, key, f"{RECORD} is missing") from error
 
-    def _staging(self) -> tempfile.TemporaryDirectory[str]:
-        self.create()
-        return tempfile.TemporaryDirectory(prefix=".partial-", dir=self._path(""))
+    def fetch(self, key: str, record: Record, scratch: Path) -> Entry:
+        record.verify(self._top / key / "output", self.location, key)
+        return Entry(record, self._top / key / "output")
 
+    def put(self, key: str, entry: Entry) -> bool:
+        with self._staging() as staging:
+            for name in entry.record.files:
+                link_or_copy(entry.folder / name, staging / "output" / name)
+            write_text(staging / RECORD, entry.record.model_dump_json(indent=1))
+            try:
+                staging.rename(self._top / key)
+            except OSError:
+                if not (self._top / key).exists():
+                    raise
+                return False
+        return True
 
-def _hashes(folder: Path) -> dict[str, str]:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): sha256_file(path) for path in files}
+    def discard(self, key: str) -> None:
+        with self._staging() as staging, suppress(FileNotFoundError):
+            (self._top / key).rename(staging)
+
+    def keys(self) -> Iterator[str]:
+        return (path.name for path in sorted(self._top.glob("[0-9a-f]" * 64)))
+
+    def leftovers(self, before: datetime, *, delete: bool) -> int:
+        size = 0
+        for folder in self._top.glob(f"{_PARTIAL}*"):
+            if folder.stat().st_mtime < before.timestamp():
+                size += sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+                if delete:
+                    shutil.rmtree(folder)
+        return size
+
+    def notes(self) -> list[str]:
+        return [path.name for path in self._top.glob("notes/*.json")]
+
+    def read_note(self, name: str) -> bytes | None:
+        path = self._top / "notes" / name
+        return path.read_bytes() if path.exists() else None
+
+    def write_note(self, name: str, content: bytes) -> None:
+        with replacing(self._top / "notes" / name) as temporary:
+            temporary.write_bytes(content)
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        path = self._top / f"{_PARTIAL}{uuid.uuid4().hex}"
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,87 @@
+"""One memory budget for the whole graph. It sets job counts, and which steps overlap."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import anyio
+
+from kiln.builders.protocol import Capacity
+from kiln.errors import InputError
+from kiln.plan.steps import BuildStep, Plan
+
+# Left to the system, the engine and the linker.
+RESERVE = 0.15
+# For a step that does not say.
+DEFAULT_MEMORY_PER_JOB = 512 << 20
+_DEFAULT_SECONDS = 60.0
+# Steps that one event makes ready reach the queue within this time, and are then ranked together.
+_GATHERING = 0.05
+
+
+def path_lengths(plan: Plan, seconds: Mapping[str, float | None]) -> dict[str, float]:
+    """For each step, the time from its start to the end of the longest chain that waits on it."""
+    lengths: dict[str, float] = {}
+    for name in reversed(plan.steps):
+        after = [lengths[other] for other in lengths if name in plan.steps[other].needs]
+        lengths[name] = (seconds.get(name) or _DEFAULT_SECONDS) + max(after, default=0)
+    return lengths
+
+
+@dataclass
+class _Claim:
+    step: BuildStep
+    granted: anyio.Event
+    jobs: int = 0
+
+    @property
+    def cost(self) -> int:
+        return self.step.memory_per_job or DEFAULT_MEMORY_PER_JOB
+
+
+class Budget:
+    def __init__(
+        self, capacity: Capacity, jobs: int | None, parallel: int, lengths: Mapping[str, float]
+    ) -> None:
+        self._capacity = capacity
+        self._memory = int(capacity.memory * (1 - RESERVE))
+        self._most_jobs = jobs or capacity.cpus
+        self._parallel = parallel
+        self._lengths = lengths
+        self._claims: list[_Claim] = []
+
+    def require_room(self, step: BuildStep) -> None:
+        if step.memory_per_job and step.memory_per_job > self._capacity.memory:
+            raise InputError(
+                f'one job of "{step.name}" takes {step.memory_per_job / 1e9:.1f} GB, but the '
+                f"builder has {self._capacity.memory / 1e9:.1f} GB",
+                "Use a larger builder, or lower the step's memory_per_job or its NVCC_THREADS.",
+            )
+
+    @asynccontextmanager
+    async def claim(self, step: BuildStep) -> AsyncIterator[int]:
+        """Wait for the step's turn, and hold the memory for the job count that it is given."""
+        claim = _Claim(step, anyio.Event())
+        self._claims.append(claim)
+        try:
+            await anyio.sleep(_GATHERING)
+            self._grant()
+            await claim.granted.wait()
+            yield claim.jobs
+        finally:
+            self._claims.remove(claim)
+            self._grant()
+
+    def _grant(self) -> None:
+        waiting = [claim for claim in self._claims if not claim.jobs]
+        for claim in sorted(waiting, key=lambda claim: -self._lengths[claim.step.name]):
+            running = [other for other in self._claims if other.jobs]
+            alone = max(1, min(self._most_jobs, self._memory // claim.cost))
+            free = self._memory - sum(other.jobs * other.cost for other in running)
+            jobs = min(alone, free // claim.cost) if running else alone
+            # A step keeps its job count to its end, so it waits rather than start with few.
+            # Nothing overtakes it, or small steps could keep it waiting for ever.
+            if len(running) >= self._parallel or 2 * jobs < alone:
+                return
+            claim.jobs = jobs
+            claim.granted.set()

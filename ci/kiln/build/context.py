@@ -1,0 +1,24 @@
+"""All that a build is handed. It touches nothing else."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kiln.builders.protocol import Builder
+from kiln.report.progress import Progress
+from kiln.sources.fetcher import Fetcher
+from kiln.store.layered import Stores
+
+DEFAULT_PARALLEL = 4
+
+
+@dataclass(frozen=True)
+class Context:
+    builder: Builder
+    stores: Stores
+    fetcher: Fetcher
+    progress: Progress
+    work: Path
+    logs: Path
+    parallel: int = DEFAULT_PARALLEL
+    # Instead of what the builder reports.
+    memory: int | None = None

@@ -1,0 +1,98 @@
+"""Why a step would run: the inputs that differ from those of its latest build."""
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
+from typing import Any
+
+from kiln.plan.steps import Step
+from kiln.stack import archs
+from kiln.store.history import Past
+
+_SHOWN_FILES = 3
+_INSTALLED = ("python_packages", "setup")
+# Variables that follow from the GPU list, which is named once instead.
+_GPU_VARIABLES = {*archs.environment("rocm", []), *archs.environment("cuda", [])}
+
+
+def reasons(step: Step, past: Past | None) -> list[str]:
+    if past is None:
+        return ["first build"]
+    if past.key == step.key:
+        return ["other steps run in it" if step.name == "toolchain" else "not in the store"]
+    now = Past.of(step)
+    found: list[str] = []
+    for name in _differing(past.inputs, now.inputs):
+        old, new = past.inputs.get(name), now.inputs.get(name)
+        if name == "source" and past.files and now.files:
+            found += _files(now.folder, past.files, now.files)
+        elif name in ("source", "image"):
+            found.append(f"{name} {_short(old)} -> {_short(new)}")
+        elif name == "needs":
+            found += _needs(step, old or {}, new or {})
+        elif name in ("toolchain", "system"):
+            found.append(f"needs {name}")
+        elif name in ("layers", "additions"):
+            found += _layers(old or [], new or [])
+        elif name == "env":
+            found += _env(old or {}, new or {})
+        elif name == "docker":
+            found += _scripts(old or {}, new or {})
+        else:
+            found.append(f"{name} changed")
+    return list(dict.fromkeys(found))
+
+
+def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [name for name in {**new, **old} if old.get(name) != new.get(name)]
+
+
+def _verb(name: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    return "added" if name not in old else "removed" if name not in new else "changed"
+
+
+def _short(pin: object) -> str:
+    text = str(pin).removeprefix("sha256:")
+    return text[:8] if text.isalnum() else text
+
+
+def _files(folder: str, old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    names = sorted(_differing(old, new))
+    for name in names[:_SHOWN_FILES]:
+        yield f"{posixpath.normpath(posixpath.join(folder, name))} {_verb(name, old, new)}"
+    if len(names) > _SHOWN_FILES:
+        yield f"{len(names) - _SHOWN_FILES} more files"
+
+
+def _needs(step: Step, old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    names = _differing(old, new)
+    # A change far down shows in every key above it, so the nearest steps are named.
+    for name in [name for name in names if name in step.needs] or names:
+        yield f"needs {name}" if name in new else f"no longer needs {name}"
+
+
+def _env(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    gpus = old.get("KILN_GPU_ARCHS"), new.get("KILN_GPU_ARCHS")
+    if gpus[0] != gpus[1]:
+        yield f"GPU list {gpus[0]} -> {gpus[1]}"
+    for name in _differing(old, new):
+        if gpus[0] == gpus[1] or name not in _GPU_VARIABLES:
+            yield f"env {name} {_verb(name, old, new)}"
+
+
+def _scripts(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    return (f"kiln's docker/{name} changed" for name in _differing(old, new))
+
+
+def _layers(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> Iterator[str]:
+    for before, after in zip_longest(old, new, fillvalue=dict[str, Any]()):
+        for name in _differing(before, after):
+            if name == "packages":
+                was, now = set(before.get(name, ())), set(after.get(name, ()))
+                yield from (f"package {package} added" for package in sorted(now - was))
+                yield from (f"package {package} removed" for package in sorted(was - now))
+            elif name == "docker" and before and after:
+                yield from _scripts(before[name], after[name])
+            # Of a layer that came or went, only what it installs is news.
+            elif (before and after) or (name in _INSTALLED and (before or after)[name]):
+                yield f"{name} changed"

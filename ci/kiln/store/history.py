@@ -1,0 +1,67 @@
+"""The latest build of each step of a variant, kept as a note to explain the next by."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from kiln.plan.steps import BuildStep, Plan, Step
+from kiln.sources.kinds import FolderSource
+from kiln.store.layered import Stores
+from kiln.store.protocol import Store
+
+# Enough of a hash to tell an edit, and short enough for a tree of many thousand files.
+_FILE_HASH = 12
+
+
+class Past(BaseModel):
+    key: str
+    inputs: dict[str, Any]
+    # Of a folder source: its path, and for each file the kind and the end of the hash.
+    folder: str = ""
+    files: dict[str, str] = {}
+    seconds: float | None = None
+
+    @classmethod
+    def of(cls, step: Step, seconds: float | None = None) -> "Past":
+        folder, files = "", {}
+        if isinstance(step, BuildStep) and isinstance(step.source, FolderSource):
+            folder = step.source.path
+            files = {n: e[0] + e[-_FILE_HASH:] for n, e in step.source.tree.files.items()}
+        inputs = json.loads(json.dumps(step.inputs))
+        return cls(key=step.key, inputs=inputs, folder=folder, files=files, seconds=seconds)
+
+
+class History(BaseModel):
+    format: Literal[1] = 1
+    steps: dict[str, Past] = {}
+
+
+def read(stores: Stores, plan: Plan) -> dict[str, Past]:
+    steps: dict[str, Past] = {}
+    for store in stores:
+        steps = _read(store, _name(plan)) | steps
+    return steps
+
+
+def write(store: Store, plan: Plan, steps: Mapping[str, Past]) -> None:
+    before = _read(store, _name(plan))
+    if (after := before | dict(steps)) != before:
+        store.write_note(_name(plan), History(steps=after).model_dump_json().encode())
+
+
+def current_keys(store: Store) -> set[str]:
+    return {past.key for name in store.notes() for past in _read(store, name).values()}
+
+
+def _name(plan: Plan) -> str:
+    return f"{plan.stack}--{plan.variant}--{plan.platform.partition('/')[2]}.json"
+
+
+def _read(store: Store, name: str) -> dict[str, Past]:
+    try:
+        return History.model_validate_json(store.read_note(name) or "{}").steps
+    except ValidationError:
+        # A damaged note costs an explanation, and the next build replaces it.
+        return {}

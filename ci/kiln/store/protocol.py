@@ -1,0 +1,110 @@
+"""What a store keeps, and what is asked of one. Hit, miss and error are three outcomes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import AfterValidator, AwareDatetime, BaseModel, Field, ValidationError
+
+from kiln.errors import KilnError
+from kiln.files import sha256_file
+
+# Every path in a store starts with the version of its layout.
+LAYOUT = "v1"
+RECORD = "entry.json"
+
+
+class DamagedEntryError(KilnError):
+    def __init__(self, location: str, key: str, problem: str) -> None:
+        super().__init__(
+            f"entry {key[:12]} of {location} is damaged: {problem}",
+            "Remove it with: kiln store verify --repair",
+        )
+
+
+def _inside(name: str) -> str:
+    if {"", ".", ".."} & set(name.split("/")):
+        raise ValueError("a file lies outside its entry")
+    return name
+
+
+class Record(BaseModel):
+    """entry.json: what a step was built from, and the hash of all that it made."""
+
+    format: Literal[1] = 1
+    step: str
+    builder: str
+    seconds: float
+    created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
+    inputs: dict[str, Any]
+    # What the step's script noted.
+    report: dict[str, Any] = {}
+    files: dict[
+        Annotated[str, AfterValidator(_inside)], Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    ] = {}
+    size: int = 0
+
+    @classmethod
+    def parse(cls, content: bytes, location: str, key: str) -> "Record":
+        try:
+            return cls.model_validate_json(content)
+        except ValidationError as error:
+            raise DamagedEntryError(location, key, f"{RECORD} is not valid") from error
+
+    def of(self, folder: Path) -> "Record":
+        """This record, for the files in a folder."""
+        files = hashes(folder)
+        size = sum((folder / name).stat().st_size for name in files)
+        return self.model_copy(update={"files": files, "size": size})
+
+    def verify(self, folder: Path, location: str, key: str) -> None:
+        found = hashes(folder)
+        for name in sorted(self.files.keys() | found.keys()):
+            if self.files.get(name) != found.get(name):
+                raise DamagedEntryError(location, key, f"{name} is not what was stored")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A record, and a folder on this machine that holds its files. Nobody may change them."""
+
+    record: Record
+    folder: Path
+
+
+class Store(Protocol):
+    @property
+    def location(self) -> str: ...
+
+    def check_writable(self) -> None:
+        """Fail now, and not after hours of building."""
+
+    def record(self, key: str) -> Record | None:
+        """None is a miss. An outage or a refusal raises."""
+
+    def fetch(self, key: str, record: Record, scratch: Path) -> Entry:
+        """The verified files. A store that is not on this machine downloads them to `scratch`."""
+
+    def put(self, key: str, entry: Entry) -> bool:
+        """Add an entry, which appears whole or not at all. False if another was there first."""
+
+    def discard(self, key: str) -> None: ...
+
+    def keys(self) -> Iterator[str]: ...
+
+    def leftovers(self, before: datetime, *, delete: bool) -> int:
+        """The bytes that writes which began before that time left behind by dying or losing."""
+
+    def notes(self) -> list[str]: ...
+
+    def read_note(self, name: str) -> bytes | None:
+        """Notes may be replaced, unlike entries, and no output depends on one."""
+
+    def write_note(self, name: str, content: bytes) -> None: ...
+
+
+def hashes(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): sha256_file(path) for path in files}
