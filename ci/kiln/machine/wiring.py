@@ -4,7 +4,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kiln.builders.protocol import Builder
@@ -15,7 +15,7 @@ from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
 from kiln.sources.git import HostGit
 
-_KEPT_LOG_DAYS = 14
+_KEPT_DAYS = 14
 
 
 def host_fetcher(settings: Settings) -> Fetcher:
@@ -46,18 +46,23 @@ def choose_builder(name: str | None, settings: Settings, logs: Path) -> tuple[Bu
 
 def new_log_folder(label: str) -> Path:
     """Logs outlive a build, and stay out of its output folder."""
-    root = cache_dir() / "logs"
-    root.mkdir(parents=True, exist_ok=True)
-    for old in root.iterdir():
-        if time.time() - old.stat().st_mtime > _KEPT_LOG_DAYS * 86400:
-            shutil.rmtree(old, ignore_errors=True)
+    root = _pruned("logs")
     return Path(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-", dir=root))
 
 
 @contextmanager
 def work_folder() -> Iterator[Path]:
-    """Beside the default store, so that outputs are moved into it and not copied."""
-    root = cache_dir() / "work"
-    root.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as folder:
+    """Beside the default store, so that outputs are linked into it and not copied."""
+    with tempfile.TemporaryDirectory(dir=_pruned("work"), ignore_cleanup_errors=True) as folder:
         yield Path(folder)
+
+
+def _pruned(name: str) -> Path:
+    """A folder of the cache, less old logs and the work of builds that were killed long ago."""
+    root = cache_dir() / name
+    root.mkdir(parents=True, exist_ok=True)
+    for old in root.iterdir():
+        with suppress(FileNotFoundError):
+            if time.time() - old.stat().st_mtime > _KEPT_DAYS * 86400:
+                shutil.rmtree(old, ignore_errors=True)
+    return root
