@@ -11,6 +11,7 @@ import pytest
 from demo import BUILD_WHEEL, demo_project, one_step_project
 from support import ROOT, write
 
+from kiln.images import oci
 from kiln.machine import engines, setup
 
 pytestmark = pytest.mark.dagger
@@ -79,9 +80,9 @@ def test_publish_pushes_an_image_that_docker_runs(demo, registry, docker_client)
     assert docker_client.containers.run(f"{name}:cpu", network_mode="none", remove=True) == b"42\n"
     docker_client.images.remove(f"{name}:cpu")
     repository, digest = name.partition("/")[2], pushed.partition("@")[2]
-    assert httpx.head(
-        f"http://{registry}/v2/{repository}/blobs/{digest}", trust_env=False
-    ).is_success
+    url = f"http://{registry}/v2/{repository}/manifests/cpu"
+    manifest = httpx.get(url, headers={"Accept": oci.MANIFEST}, trust_env=False)
+    assert manifest.headers["Docker-Content-Digest"] == digest
 
 
 def test_a_bare_call_builds_and_a_failure_leads_to_its_log(tmp_path):
