@@ -113,8 +113,20 @@ def stop_all(state: HostState, say: Say) -> None:
         say("Stopped the registry")
     if _stop(state.engine):
         say("Stopped the private Docker engine")
+    if state.engine:
+        _release_data_root()
     state.engine = None
     state.save()
+
+
+def _release_data_root() -> None:
+    """dockerd mounts its folder onto itself, and once it was killed, no later one undoes that."""
+    data = (host_dir() / "docker").resolve()
+    for mount in Path("/proc/self/mountinfo").read_text().splitlines():
+        root, target = mount.split()[3:5]
+        # A disk that the user mounted there has / as its root.
+        if target == str(data) and root != "/" and target.endswith(root):
+            process.run(["umount", data])
 
 
 def _run_registry_container(port: int) -> str | None:
