@@ -114,19 +114,20 @@ def stop_all(state: HostState, say: Say) -> None:
     if _stop(state.engine):
         say("Stopped the private Docker engine")
     if state.engine:
-        _release_data_root()
+        _release_mounts()
     state.engine = None
     state.save()
 
 
-def _release_data_root() -> None:
-    """dockerd mounts its folder onto itself, and once it was killed, no later one undoes that."""
-    data = (host_dir() / "docker").resolve()
+def _release_mounts() -> None:
+    """Undo what dockerd leaves mounted: a network namespace and, after a kill, its own folder."""
+    home = host_dir().resolve()
     for mount in Path("/proc/self/mountinfo").read_text().splitlines():
         root, target = mount.split()[3:5]
         # A disk that the user mounted there has / as its root.
-        if target == str(data) and root != "/" and target.endswith(root):
-            process.run(["umount", data])
+        onto_itself = Path(target) == home / "docker" and root != "/" and target.endswith(root)
+        if onto_itself or Path(target).parent == home / "run" / "netns":
+            process.run(["umount", target])
 
 
 def _run_registry_container(port: int) -> str | None:
