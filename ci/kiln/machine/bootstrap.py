@@ -13,7 +13,7 @@ from kiln.errors import KilnError, ServiceError
 from kiln.files import EPOCH, sha256_file
 from kiln.images import oci
 from kiln.images.reference import Reference
-from kiln.images.registry import Repository
+from kiln.images.registry import Registries
 from kiln.machine import debian
 from kiln.machine.mirrors import host_settings
 from kiln.machine.state import HostState, host_dir
@@ -41,22 +41,22 @@ def ensure_base_image(state: HostState, say: Callable[[str], None]) -> None:
     mmdebstrap = debian.unpack(["mmdebstrap"], say)["mmdebstrap"]
     with tempfile.TemporaryDirectory(dir=host_dir()) as work:
         image = _bootstrap(mmdebstrap, Path(work) / "rootfs.tar")
-        anyio.run(_push, Reference(state.registry_address, _REPOSITORY, _SUITE), image)
+        anyio.run(_push, Reference(state.registry_address, _REPOSITORY, _SUITE), image, Path(work))
     state.stand_ins[str(BASE_IMAGE)] = f"{_REPOSITORY}@{image.digest}"
     state.save()
 
 
 async def exists(reference: Reference) -> bool:
     try:
-        async with Repository(reference, host_settings().tls()) as repository:
-            return await repository.resolve() is not None
+        async with Registries(host_settings().tls) as registries:
+            return await registries.resolve(reference) is not None
     except KilnError:
         return False
 
 
-async def _push(reference: Reference, image: oci.Image) -> None:
-    async with Repository(reference, host_settings().tls()) as repository:
-        await repository.push(image)
+async def _push(reference: Reference, image: oci.Image, work: Path) -> None:
+    async with Registries(host_settings().tls) as registries:
+        await registries.push(reference, image, work)
 
 
 def _bootstrap(mmdebstrap: Path, tar: Path) -> oci.Image:
@@ -76,7 +76,8 @@ def _bootstrap(mmdebstrap: Path, tar: Path) -> oci.Image:
             tar,
             f"deb [signed-by={debian.KEYRING}] {debian.mirror()} {_SUITE} main",
         ],
-        env={"SOURCE_DATE_EPOCH": str(EPOCH)},
+        # It looks for mmtarfilter, which was unpacked beside it, on PATH.
+        env={"SOURCE_DATE_EPOCH": str(EPOCH), "PATH": debian.search_path()},
     )
     if not result.ok:
         raise ServiceError(
