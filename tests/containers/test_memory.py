@@ -14,7 +14,7 @@ from kiln.report import failure
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 
-# gcc keeps this whole table in memory: about 370 MB for each file.
+# gcc keeps this whole table in memory: about 370 MB.
 HUNGRY = """
 #define A 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
 #define B A, A, A, A, A, A, A, A, A, A
@@ -22,7 +22,7 @@ HUNGRY = """
 #define D C, C, C, C, C, C, C, C, C, C
 #define E D, D, D, D, D, D, D, D, D, D
 #define F E, E, E, E, E, E, E, E, E, E
-int NAME[] = {F, F, F};
+int table[] = {F, F, F};
 """
 
 
@@ -62,12 +62,13 @@ def toolchain(build, tmp_path_factory):
     ).image
 
 
-def run_limited(docker_client, toolchain, folder, memory):
+def run_limited(docker_client, toolchain, folder, memory, jobs):
     """No builder limits one container, so the step's own script is run under Docker's limit."""
-    command = f'make -j"$MAX_JOBS" small.o one.o two.o; {BUILD_WHEEL}'
+    # Whether two compilers peak together is chance, so a file in memory stands for the other jobs.
+    others = "head -c $(( (MAX_JOBS - 1) * 160 ))M /dev/zero > /cache/others"
+    command = f"{others}; make small.o hungry.o; {BUILD_WHEEL}"
     one_step_project(folder, build=command)
-    files = {f"solo/{name}.c": HUNGRY.replace("NAME", name) for name in ("one", "two")}
-    write(folder, files | {"solo/small.c": "int small;"})
+    write(folder, {"solo/hungry.c": HUNGRY, "solo/small.c": "int small;"})
     step = make_plan(load(None, folder), Lock(), Request("cpu"), {}).steps["solo"]
     mounts = [
         f"{jobs.write_step(step, folder / 'job')}:/kiln:ro",
@@ -80,7 +81,7 @@ def run_limited(docker_client, toolchain, folder, memory):
         network_mode="none",
         mem_limit=memory,
         memswap_limit=memory,
-        environment={"KILN_JOBS": "3"},
+        environment={"KILN_JOBS": str(jobs)},
         volumes=mounts,
         tmpfs={"/cache": ""},
     )
@@ -93,15 +94,15 @@ def run_limited(docker_client, toolchain, folder, memory):
 def test_a_compiler_killed_for_memory_is_retried_with_fewer_jobs(
     docker_client, toolchain, tmp_path
 ):
-    code, log = run_limited(docker_client, toolchain, tmp_path, "600m")
+    code, log = run_limited(docker_client, toolchain, tmp_path, "600m", jobs=3)
     assert code == 0, log
-    assert "Killed signal terminated program cc1" in log
-    assert "warning: a compiler was killed for memory with 3 jobs; retried with 1" in log
+    assert "Killed signal terminated program cc1" in log, log
+    assert "warning: a compiler was killed for memory with 3 jobs; retried with 1" in log, log
     assert log.count("-o small.o") == 1
 
 
 def test_a_kill_with_one_job_is_named_as_such(docker_client, toolchain, tmp_path):
-    code, log = run_limited(docker_client, toolchain, tmp_path, "200m")
+    code, log = run_limited(docker_client, toolchain, tmp_path, "200m", jobs=1)
     (tmp_path / "log").write_text(log)
     assert code == 1
     assert "killed for memory, even with one job" in failure.explain("step", tmp_path / "log").cause
