@@ -8,7 +8,9 @@ from kiln.machine import engines
 
 # No test may act with the user's own cloud account or stores.
 for name in [
-    name for name in os.environ if name.startswith(("AWS_", "KILN_STORE", "KILN_SCCACHE"))
+    name
+    for name in os.environ
+    if name.startswith(("AWS_", "KILN_STORE", "KILN_IMAGE_STORE", "KILN_SCCACHE"))
 ]:
     del os.environ[name]
 os.environ.update(

@@ -19,7 +19,7 @@ components:
     needs: [alpha]
     env: {{BETA_TEXT: {json.dumps(HOSTILE)}}}
 engine:
-  source: {{path: engine}}
+  source: {{path: engine, verbatim: "*.py"}}
   needs: [beta]
   kernels: {{source: {{path: csrc}}}}
 runtime:

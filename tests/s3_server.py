@@ -1,28 +1,31 @@
-"""A real S3 server, SeaweedFS, on the loopback."""
+"""A real S3 server, SeaweedFS, on the loopback. The benchmark uses it too."""
 
 import json
 import shutil
 import socket
 import subprocess
+import sys
 import time
 import uuid
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
-from support import ROOT
 
 BUCKET = "kiln"
 RIGHTS = {"writer": ["Admin", "Read", "List", "Write"], "reader": ["Read", "List"]}
 
 
-def find_weed():
-    return shutil.which("weed", path=ROOT / ".venv/seaweedfs/bin") or shutil.which("weed")
+def find_weed() -> str | None:
+    return shutil.which("weed", path=Path(sys.prefix, "seaweedfs/bin")) or shutil.which("weed")
 
 
-def login(user):
+def login(user: str) -> dict[str, str]:
     return {"AWS_ACCESS_KEY_ID": f"{user}-id", "AWS_SECRET_ACCESS_KEY": f"{user}-canary-key"}
 
 
@@ -30,23 +33,23 @@ def login(user):
 class Server:
     endpoint: str
 
-    def __post_init__(self):
-        keys = {name.lower(): value for name, value in login("writer").items()}
+    def __post_init__(self) -> None:
+        keys: dict[str, Any] = {name.lower(): value for name, value in login("writer").items()}
         config = Config(retries={"max_attempts": 0}, read_timeout=10)
         self.client = boto3.client(
             "s3", endpoint_url=self.endpoint, region_name="us-east-1", config=config, **keys
         )
 
-    def new_url(self):
+    def new_url(self) -> str:
         return f"s3://{BUCKET}/{uuid.uuid4().hex}?endpoint={self.endpoint}"
 
-    def objects(self, url):
+    def objects(self, url: str) -> dict[str, Any]:
         prefix = url.partition("?")[0].removeprefix(f"s3://{BUCKET}/")
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)
         return {each["Key"]: each for page in pages for each in page.get("Contents", [])}
 
 
-def free_ports(count):
+def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         sockets = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
@@ -55,8 +58,8 @@ def free_ports(count):
 
 
 @contextmanager
-def serving(folder):
-    identities = [{"name": "anonymous", "actions": ["Read", "List"]}]
+def serving(folder: Path) -> Iterator[Server]:
+    identities: list[object] = [{"name": "anonymous", "actions": ["Read", "List"]}]
     for user, actions in RIGHTS.items():
         credentials = dict(zip(("accessKey", "secretKey"), login(user).values(), strict=True))
         identities.append({"name": user, "credentials": [credentials], "actions": actions})
@@ -67,7 +70,13 @@ def serving(folder):
         for kind in ("", ".grpc")
     ]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    command = [find_weed(), "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/users.json"]
+    command = [
+        str(find_weed()),
+        "server",
+        "-s3",
+        f"-dir={folder}",
+        f"-s3.config={folder}/users.json",
+    ]
     command += [
         "-ip=127.0.0.1",
         "-ip.bind=127.0.0.1",
@@ -87,7 +96,7 @@ def serving(folder):
         child.wait()
 
 
-def _wait_until_writable(server, folder):
+def _wait_until_writable(server: Server, folder: Path) -> None:
     deadline = time.monotonic() + 120
     while time.monotonic() < deadline:
         try:

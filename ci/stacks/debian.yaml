@@ -27,7 +27,7 @@ components:
       FLASH_ATTENTION_FORCE_BUILD: "TRUE"
 
 engine:
-  source: {path: engine, exclude: [/tests]}
+  source: {path: engine, exclude: [/tests], verbatim: ["*.py"]}
   needs: [msgspec]
   kernels:
     source: {path: csrc}

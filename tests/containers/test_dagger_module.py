@@ -9,7 +9,8 @@ import zipfile
 import httpx
 import pytest
 from demo import BUILD_WHEEL, demo_project, one_step_project
-from support import ROOT, write
+from s3_server import login
+from support import ROOT, kiln_json, write
 
 from kiln.images import oci
 from kiln.machine import engines, setup
@@ -123,3 +124,32 @@ def test_lock_pins_a_release_and_python_packages(tmp_path):
     lock = json.loads(call("lock", "--source", tmp_path, "contents"))
     assert list(lock["sdists"]["six==1.16.0"]) == ["six-1.16.0.tar.gz"]
     assert list(lock["python"]["3.13: idna==3.10"]) == ["idna==3.10"]
+
+
+def test_a_call_shares_its_stores_with_the_command_line(s3, registry, tmp_path):
+    command = f"gcc -c one.c; {BUILD_WHEEL}"
+    project = one_step_project(tmp_path / "project", build=command, env={"RUN": uuid.uuid4().hex})
+    write(project, {"solo/one.c": "int one;"})
+    (tmp_path / "aws").write_text("".join(f"{k}={v}\n" for k, v in login("writer").items()))
+    stores = [f"--store={s3.new_url()}", f"--image-store={registry}/{uuid.uuid4().hex}"]
+    sccache = s3.new_url()
+    access = [f"--aws=file://{tmp_path / 'aws'}", f"--storage={s3.endpoint.replace('http', 'tcp')}"]
+    arguments = [*stores, f"--sccache={sccache}", *access, "build-cpu", "--source", project]
+    first = json.loads(call(*arguments, "receipt", "contents"))
+    assert len([key for key in s3.objects(sccache) if "sccache_check" not in key]) == 1
+
+    push = f"--push={registry}/{uuid.uuid4().hex}"
+    second = kiln_json("build", "cpu", "--builder=bake", *stores, push, cwd=project)
+    assert all(step["cached"] for step in second["steps"])
+    assert second["images"]["runtime"]["stored"] == first["images"]["runtime"]["stored"]
+
+    write(project, {"solo/solo/new.py": ""})
+    third = json.loads(call(*arguments, "receipt", "contents"))
+    solo = next(step for step in third["steps"] if step["name"] == "solo")
+    assert solo["reasons"] == ["solo/solo/new.py added"]
+    assert solo["toolchain"] == first["images"]["toolchain"]["digest"]
+    assert solo["sccache"] == {"C/C++": {"hits": 1, "misses": 0}}
+
+
+def test_a_folder_is_refused_as_a_calls_store(demo):
+    assert "is a folder" in call("--store=here", "build-cpu", "--source", demo, ok=False)

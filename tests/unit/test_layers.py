@@ -19,7 +19,7 @@ FILES = {
 
 
 def files_of(layer):
-    content = zstandard.ZstdDecompressor().stream_reader(layer.layer.path.read_bytes()).read()
+    content = zstandard.ZstdDecompressor().stream_reader(layer.layer.file.read_bytes()).read()
     with tarfile.open(fileobj=io.BytesIO(content)) as tar:
         return {m.name: (m.mode, tar.extractfile(m).read()) for m in tar if m.isfile()}
 

@@ -5,7 +5,7 @@ import pytest
 from support import write
 
 from kiln.errors import InputError
-from kiln.images.registry import Login
+from kiln.images.connection import Login
 from kiln.machine.logins import docker_login
 from kiln.machine.mirrors import host_settings
 

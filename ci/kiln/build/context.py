@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.builders.protocol import Builder
+from kiln.images.registry import Registries
 from kiln.report.progress import Progress
 from kiln.sources.fetcher import Fetcher
+from kiln.store.images import ImageStore
 from kiln.store.layered import Stores
 
 DEFAULT_PARALLEL = 4
@@ -15,6 +17,7 @@ DEFAULT_PARALLEL = 4
 class Context:
     builder: Builder
     stores: Stores
+    images: ImageStore
     fetcher: Fetcher
     progress: Progress
     work: Path
@@ -22,3 +25,7 @@ class Context:
     parallel: int = DEFAULT_PARALLEL
     # Instead of what the builder reports.
     memory: int | None = None
+
+    @property
+    def registries(self) -> Registries:
+        return self.images.registries

@@ -26,6 +26,8 @@ class StepReceipt(BaseModel):
     # From here on, of the build that made the output, which may be an earlier one.
     builder: str | None = None
     seconds: float | None = None
+    # The digest of the toolchain image, if an image store kept it.
+    toolchain: str | None = None
     jobs: int | None = None
     warnings: list[str] = []
     outputs: dict[str, str] = {}
@@ -49,7 +51,10 @@ class LayerReceipt(BaseModel):
 class ImageReceipt(BaseModel):
     digest: str
     layers: list[LayerReceipt]
-    # Its name in the local Docker, and the reference that it was pushed to.
+    # Whether it, or the image on top of it, was started and passed its check.
+    checked: bool = False
+    # Its place in the image store, its name in the local Docker, and where it was pushed to.
+    stored: str | None = None
     loaded: str | None = None
     pushed: str | None = None
 
@@ -94,6 +99,8 @@ def make_receipt(results: Results, loaded: Mapping[str, str], pushed: Mapping[st
                 )
                 for layer, entry in zip(image.layers, image.config["history"], strict=True)
             ],
+            checked=name in results.checked,
+            stored=str(image.address) if image.address else None,
             loaded=loaded.get(name),
             pushed=pushed.get(name),
         )
@@ -126,6 +133,7 @@ def _step(step: Step, results: Results) -> StepReceipt:
     )
     if record := results.records.get(step.name):
         receipt.builder, receipt.seconds = record.builder, record.seconds
+        receipt.toolchain = record.toolchain
     if isinstance(step, ImageStep):
         receipt.source = f"image {step.image.name}"
     if isinstance(step, BuildStep):

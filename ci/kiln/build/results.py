@@ -7,7 +7,7 @@ from packaging.utils import canonicalize_name
 
 from kiln.errors import KilnError
 from kiln.images.oci import Image
-from kiln.plan.steps import ImageStep, Plan
+from kiln.plan.steps import ImageStep, Plan, Step
 from kiln.store.protocol import Entry, Record
 
 
@@ -18,9 +18,19 @@ class Results:
     # Every output that is known, and those of them whose files are at hand.
     records: dict[str, Record] = field(default_factory=dict)
     entries: dict[str, Entry] = field(default_factory=dict)
+    # Of steps that must run, the frames that a store had.
+    frames: dict[str, Entry] = field(default_factory=dict)
     images: dict[str, Image] = field(default_factory=dict)
+    # The images that have passed their check, in this build or an earlier one.
+    checked: set[str] = field(default_factory=set)
     # The steps that this run did, as opposed to finding them in a store, and why.
     reasons: dict[str, list[str]] = field(default_factory=dict)
+
+    def holds(self, step: Step) -> bool:
+        """Whether the output of a step, or of a step's frame, is at hand."""
+        if step is not self.plan.steps[step.name]:
+            return step.name in self.frames
+        return step.name in self.entries or step.name in self.images
 
     def add(self, step: str, entry: Entry) -> None:
         self.records[step], self.entries[step] = entry.record, entry

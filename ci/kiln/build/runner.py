@@ -1,33 +1,37 @@
 """Runs a plan: each step as soon as its needs and the budget allow, unless a store holds it."""
 
-import json
 import shutil
 import time
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import anyio
 from anyio import to_thread
 
+from kiln.build.assembly import Assembler
 from kiln.build.budget import Budget, path_lengths
 from kiln.build.context import Context
+from kiln.build.keeping import keep, take_report
 from kiln.build.lookup import look_up
 from kiln.build.results import Results
 from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.errors import InputError, KilnError
 from kiln.files import link_or_copy
-from kiln.images.assemble import assemble, normalised
-from kiln.images.layers import WheelLayer, wheel_layers
+from kiln.images.assemble import normalised
 from kiln.plan.pending import is_stored, pending
-from kiln.plan.steps import AssemblyStep, BuildStep, ImageStep, Plan, Step
+from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Plan, Step
 from kiln.report import failure
 from kiln.report.reasons import reasons
 from kiln.report.summary import outcome
 from kiln.settings import Settings
+from kiln.sources.kinds import FolderSource
 from kiln.store import history
 from kiln.store.history import Past
-from kiln.store.layered import Stores
 from kiln.store.protocol import Entry, Record
+from kiln.wheels import verbatim
 
 
 def require_secrets(plan: Plan, settings: Settings) -> None:
@@ -42,6 +46,7 @@ def require_secrets(plan: Plan, settings: Settings) -> None:
 
 async def run_plan(plan: Plan, context: Context) -> Results:
     await to_thread.run_sync(context.stores.own.check_writable)
+    await context.images.check_writable()
     run = _Run(plan, context, await to_thread.run_sync(history.read, context.stores, plan))
     try:
         await run.run()
@@ -60,16 +65,18 @@ class _Run:
         self.past = past
         self.done: dict[str, Past] = {}
         self.results = Results(plan, context.builder.name)
+        self.assembler = Assembler(self.results, context)
         self.finished = {name: anyio.Event() for name in plan.steps}
-        # Known once the toolchain is there, which every step that compiles waits for.
+        # These two are known once the toolchain is there, which every step that compiles waits for.
         self.budget: Budget | None = None
-        self.layers: dict[str, list[WheelLayer]] = {}
-        self.assembling = anyio.Lock()
+        self.toolchain: ImageRecipe | None = None
+        # Set when the image store holds the toolchain, which goes on beside the first compilers.
+        self.toolchain_kept = anyio.Event()
 
     async def run(self) -> None:
         plan, results = self.plan, self.results
-        await look_up(results, self.context.stores, self.context.work, self._warn)
-        todo = pending(plan, lambda step: step.name in results.entries)
+        await look_up(results, self.context)
+        todo = pending(plan, results.holds)
         for name in todo:
             why = (
                 ["forced"]
@@ -79,12 +86,9 @@ class _Run:
             results.reasons[name] = why
         containers = any(isinstance(plan.steps[name], ImageStep) for name in todo)
         connection = self.context.builder.connect() if containers else nullcontext()
-        async with connection, anyio.create_task_group() as tasks:
+        async with connection, anyio.create_task_group() as self.tasks:
             for step in plan.steps.values():
-                tasks.start_soon(self._step, step)
-
-    def _warn(self, text: str) -> None:
-        self.progress.say(f"warning: {text}")
+                self.tasks.start_soon(self._step, step)
 
     async def _step(self, step: Step) -> None:
         name, results = step.name, self.results
@@ -93,8 +97,7 @@ class _Run:
             task.folder.mkdir()
             if isinstance(step, BuildStep):
                 # At once, so that the user can go on editing, and a bad download shows early.
-                target = task.out / "wheels" if step.prebuilt else task.source
-                await self.context.fetcher.fetch(step.source, target)
+                await self._fetch(step, task)
             for need in step.needs:
                 await self.finished[need].wait()
             async with self._turn(step) as jobs:
@@ -103,14 +106,34 @@ class _Run:
                     await self._perform(step, replace(task, jobs=jobs))
                     self.progress.describe(name, outcome(results, name))
         else:
+            if isinstance(step, ImageStep) and name in results.entries:
+                await self._keep_image(step)
             self.progress.describe(name, outcome(results, name))
-            self.progress.mark(name, "stored" if name in results.records else "not needed")
+            stored = name in results.records or name in results.images
+            self.progress.mark(name, "stored" if stored else "not needed")
         record = results.records.get(name)
         self.done.setdefault(name, Past.of(step, record.seconds if record else self._took(name)))
         self.finished[name].set()
 
+    def _compiles(self, step: Step) -> bool:
+        """Whether a step runs a container in the toolchain."""
+        return (
+            isinstance(step, BuildStep)
+            and step.name in self.results.reasons
+            and not (step.prebuilt or step.name in self.results.frames)
+        )
+
+    async def _fetch(self, step: BuildStep, task: Task) -> None:
+        fetcher = self.context.fetcher
+        if step.prebuilt:
+            await fetcher.fetch(step.source, task.out / "wheels")
+        if self._compiles(step):
+            await fetcher.fetch((step.frame or step).source, task.source)
+        if step.frame and isinstance(step.source, FolderSource):
+            await to_thread.run_sync(step.source.verbatim_files.copy_to, task.verbatim)
+
     def _turn(self, step: Step) -> AbstractAsyncContextManager[int]:
-        if self.budget and isinstance(step, BuildStep) and not step.prebuilt:
+        if self.budget and isinstance(step, BuildStep) and self._compiles(step):
             return self.budget.claim(step)
         return nullcontext(1)
 
@@ -118,86 +141,117 @@ class _Run:
         return self.past[name].seconds if name in self.past else None
 
     async def _perform(self, step: Step, task: Task) -> None:
-        if isinstance(step, AssemblyStep):
-            await self._assemble(step)
-            return
-        builder, started = self.context.builder, time.monotonic()
+        started = time.monotonic()
         try:
-            if isinstance(step, BuildStep):
-                await self._build(step, task)
+            if isinstance(step, AssemblyStep):
+                await self.assembler.assemble(step)
+            elif isinstance(step, BuildStep):
+                self.results.add(step.name, await self._build(step, task, started))
+                await to_thread.run_sync(shutil.rmtree, task.folder)
             elif is_stored(self.plan, step):
-                normalised(await builder.export(step.image, task)).write_layout(task.out)
+                await self._export(step, task, started)
             else:
-                self._set_budget(await builder.prepare(step.image, task))
+                await self._prepare(step, task)
         except ContainerError:
             raise failure.explain(f'step "{step.name}"', task.log) from None
-        seconds = round(time.monotonic() - started, 1)
-        if is_stored(self.plan, step):
-            entry = await to_thread.run_sync(
-                self._keep, step, task, seconds, abandon_on_cancel=True
-            )
-            self.results.add(step.name, entry)
-        elif step.name not in self.past or self.past[step.name].key != step.key:
-            self.done[step.name] = Past.of(step, seconds)
+        is_new = step.name not in self.past or self.past[step.name].key != step.key
+        if isinstance(step, ImageStep) and is_new:
+            self.done[step.name] = Past.of(step, _since(started))
+
+    async def _export(self, step: ImageStep, task: Task, started: float) -> None:
+        image = normalised(await self.context.builder.export(step.image, task))
+        if self.context.images.own:
+            self.results.images[step.name] = image
+            await self._keep_image(step)
+        else:
+            image.write_layout(task.out)
+            self.results.add(step.name, await self._keep(step, task.out, started))
+            await to_thread.run_sync(shutil.rmtree, task.folder)
+
+    async def _keep_image(self, step: ImageStep) -> None:
+        context, images = self.context, self.results.images
+        images[step.name] = await context.images.put(
+            step.name, step.key, images[step.name], context.work
+        )
+
+    async def _prepare(self, step: ImageStep, task: Task) -> None:
+        stored = self.results.images.get(step.name)
+        self.toolchain = step.image
+        if stored:
+            self.toolchain = replace(step.image, base=str(stored.address), layers=())
+        self._set_budget(await self.context.builder.prepare(self.toolchain, task))
+        if self.context.images.own and not stored:
+            self.tasks.start_soon(self._keep_toolchain, step, task)
+        else:
+            self.toolchain_kept.set()
+
+    async def _keep_toolchain(self, step: ImageStep, task: Task) -> None:
+        task = replace(task, log=task.log.with_suffix(".export.log"))
+        try:
+            await self._export(step, task, time.monotonic())
+        except ContainerError:
+            raise failure.explain("the export of the toolchain", task.log) from None
+        self.toolchain_kept.set()
 
     def _set_budget(self, capacity: Capacity) -> None:
         context = self.context
         capacity = replace(capacity, memory=context.memory or capacity.memory)
         lengths = path_lengths(self.plan, {name: self._took(name) for name in self.plan.steps})
         self.budget = Budget(capacity, context.fetcher.settings.jobs, context.parallel, lengths)
-        for step in self.plan.build_steps:
-            if step.name in self.results.reasons and not step.prebuilt:
-                self.budget.require_room(step)
+        for step in filter(self._compiles, self.plan.build_steps):
+            self.budget.require_room(step)
 
-    async def _build(self, step: BuildStep, task: Task) -> None:
+    async def _build(self, step: BuildStep, task: Task, started: float) -> Entry:
         if step.prebuilt:
-            return
+            return await self._keep(step, task.out, started)
+        if step.frame is None:
+            return await self._compile(step, task, started)
+        if frame := self.results.frames.get(step.name):
+            # No compiler ran this time.
+            report = {k: v for k, v in frame.record.report.items() if k not in ("sccache", "jobs")}
+        else:
+            frame = await self._compile(step.frame, task, started)
+            report = frame.record.report
+        (name,) = frame.record.files
+        await to_thread.run_sync(
+            verbatim.fill, frame.folder / name, task.verbatim, step.verbatim, task.out / name
+        )
+        return await self._keep(
+            step, task.out, started, report=report, toolchain=frame.record.toolchain
+        )
+
+    async def _compile(self, step: BuildStep, task: Task, started: float) -> Entry:
         task.needs.mkdir()
         for need in step.sees:
             entry = self.results.entries[need]
             for name in entry.record.files:
                 link_or_copy(entry.folder / name, task.needs / need / name)
-        await self.context.builder.run(step, task)
+        assert self.toolchain is not None
+        await self.context.builder.run(step.on(self.toolchain), task)
         shutil.move(task.out / "build.log", task.log)
+        report = take_report(step, task.out, self.context)
+        if step.stand_ins:
+            (wheel,) = task.out.glob("wheels/*")
+            await to_thread.run_sync(verbatim.check_frame, wheel, step.stand_ins)
+        await self.toolchain_kept.wait()
+        image = self.results.images.get("toolchain")
+        return await self._keep(
+            step, task.out, started, report=report, toolchain=image and image.digest
+        )
 
-    def _keep(self, step: Step, task: Task, seconds: float) -> Entry:
-        """Store a step's output, and free the disk of all else in its folder."""
-        context, report = self.context, {}
-        if (file := task.out / "report.json").exists():
-            report = json.loads(file.read_bytes())
-            file.unlink()
-        for warning in report.get("warnings", []):
-            self._warn(f"{step.name}: {warning}")
-        output = task.out.rename(context.work / f"{step.name}--output")
-        shutil.rmtree(task.folder)
+    async def _keep(self, step: Step, output: Path, started: float, **facts: Any) -> Entry:
         record = Record(
             step=step.name,
-            builder=context.builder.name,
-            seconds=seconds,
+            builder=self.context.builder.name,
+            seconds=_since(started),
             inputs=step.inputs,
-            report=report,
+            **facts,
         )
-        entry = Entry(record.of(output), output)
-        if step.name in self.plan.forced and (
-            stored := Stores(context.stores.own).record(step.key)
-        ):
-            if stored.files != entry.record.files:
-                self._warn(
-                    f"{step.name} came out differently, and the store keeps what it had. To "
-                    f"replace that, first run: kiln store rm {step.key[:12]}"
-                )
-            return entry
-        return context.stores.put(step.key, entry, context.work, self._warn)
+        forced = step.name in self.plan.forced
+        return await to_thread.run_sync(
+            partial(keep, step, record, output, self.context, forced=forced), abandon_on_cancel=True
+        )
 
-    async def _assemble(self, step: AssemblyStep) -> None:
-        results = self.results
-        # The base and the runtime image share their layers, which are packed once.
-        async with self.assembling:
-            for name in step.wheels:
-                if name not in self.layers:
-                    kernels = results.records[name].report.get("kernel_files", [])
-                    self.layers[name] = await to_thread.run_sync(
-                        wheel_layers, results.wheels[name], step.python, kernels, self.context.work
-                    )
-        layers = [layer for name in step.wheels for layer in self.layers[name]]
-        results.images[step.name] = assemble(results.images["system"], layers, step)
+
+def _since(started: float) -> float:
+    return round(time.monotonic() - started, 1)

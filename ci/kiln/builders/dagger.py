@@ -15,6 +15,7 @@ from anyio import to_thread
 from kiln.builders import jobs
 from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.images import oci
+from kiln.images.connection import Logins
 from kiln.images.reference import Reference, is_loopback
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
@@ -40,6 +41,8 @@ class Session(Protocol):
 class DaggerBuilder:
     session: Session
     settings: Settings
+    # For a module, which has no Docker configuration for the engine to read.
+    logins: Logins | None = None
     name: str = "dagger"
 
     @asynccontextmanager
@@ -106,8 +109,9 @@ class DaggerBuilder:
 
     def container(self, image: oci.Image, folder: Path) -> dagger.Container:
         """Hand an assembled image to the engine."""
-        archive = folder / f"{uuid.uuid4().hex}.tar"
-        image.write_archive(archive, "localhost/kiln:latest")
+        archive = folder / f"image--{image.digest.removeprefix('sha256:')}.tar"
+        if not archive.exists():
+            image.write_archive(archive, "localhost/kiln:latest")
         platform = dagger.Platform(f"linux/{image.config['architecture']}")
         return self.session.client.container(platform=platform).import_(self.session.file(archive))
 
@@ -115,6 +119,9 @@ class DaggerBuilder:
         base = Reference.parse(image.base)
         service = self.session.loopback(base.host, base.port or 80) if base.on_loopback else None
         container = self.session.client.container(platform=dagger.Platform(image.platform))
+        if login := self.logins and self.logins(base.registry):
+            password = self.session.client.set_secret(f"login-{base.registry}", login.password)
+            container = container.with_registry_auth(base.registry, login.username, password)
         container = container.from_(image.base, registry_service=service).with_user("root")
         for index, layer in enumerate(image.layers):
             job = jobs.write_layer(layer, task.folder / f"layer-{index}")

@@ -34,6 +34,10 @@ class Task:
         return self.folder / "source"
 
     @property
+    def verbatim(self) -> Path:
+        return self.folder / "verbatim"
+
+    @property
     def needs(self) -> Path:
         return self.folder / "needs"
 

@@ -42,6 +42,9 @@ def build(
         str | None,
         typer.Option(metavar="REPO[:TAG]", help="Push the images there, once they have passed."),
     ] = None,
+    check: Annotated[
+        bool, typer.Option(help="Start a new image once, before it is named or pushed.")
+    ] = True,
     secret: Annotated[
         list[str] | None,
         typer.Option(
@@ -50,6 +53,8 @@ def build(
     ] = None,
     store: common.Store = None,
     read_stores: common.ReadStores = None,
+    image_store: common.ImageStore = None,
+    read_image_stores: common.ReadImageStores = None,
     sccache: Annotated[
         str | None,
         typer.Option(
@@ -88,7 +93,10 @@ def build(
         secrets=dict(map(_read_secret, secret or [])),
         store=store,
         read_stores=read_stores or (),
+        image_store=image_store,
+        read_image_stores=read_image_stores or (),
         sccache=sccache,
+        check=check,
         force=force or (),
         memory=_read_size(memory) if memory else None,
         jobs=jobs,

@@ -49,6 +49,18 @@ ReadStores = Annotated[
     list[str] | None,
     typer.Option("--read-store", metavar="DIR_OR_S3", help="A further store, which is only read."),
 ]
+ImageStore = Annotated[
+    str | None,
+    typer.Option(
+        metavar="REPO",
+        envvar="KILN_IMAGE_STORE",
+        help="A repository in which the toolchain and the other images are kept.",
+    ),
+]
+ReadImageStores = Annotated[
+    list[str] | None,
+    typer.Option("--read-image-store", metavar="REPO", help="A further one, which is only read."),
+]
 Jobs = Annotated[
     int | None,
     typer.Option(min=1, metavar="N", help="Compilers at once in a step.  [default: the CPUs]"),

@@ -1,5 +1,6 @@
 """What `build-rocm` returns. Nothing is built until a function asks for an output."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 import dagger
 from dagger import Doc, function, object_type
 
+from kiln.build.assembly import keep_checked
 from kiln.build.check import check_image
 from kiln.build.context import Context
 from kiln.build.output import RECEIPT, write_output
@@ -17,8 +19,8 @@ from kiln.builders.dagger import DaggerBuilder, run_in
 from kiln.builders.protocol import Task
 from kiln.errors import InputError
 from kiln.functions.surroundings import Surroundings, reporting, uncached
+from kiln.images.connection import Login
 from kiln.images.reference import Reference
-from kiln.images.registry import Login, Repository
 from kiln.plan.locking import locked_plan
 from kiln.plan.planner import Request
 from kiln.plan.steps import BuildStep, Plan
@@ -52,8 +54,7 @@ class Build:
         """The wheels, built without the images"""
         with reporting():
             plan, context = await self._plan(images=False)
-            results, _ = await _run(plan, context)
-            return _write(results, context).directory("wheels")
+            return _write(await _run(plan, context), context).directory("wheels")
 
     @uncached
     async def image(self) -> dagger.Container:
@@ -61,17 +62,14 @@ class Build:
         with reporting():
             plan, context = await self._plan()
             _require_image(plan)
-            _, container = await _run(plan, context)
-            assert container is not None
-            return container
+            return await _container(await _run(plan, context), context)
 
     @uncached
     async def output(self) -> dagger.Directory:
         """Build everything, and return wheels/ and receipt.json, as `kiln build` writes them"""
         with reporting():
             plan, context = await self._plan()
-            results, _ = await _run(plan, context)
-            return _write(results, context)
+            return _write(await _run(plan, context), context)
 
     @uncached
     async def receipt(self) -> dagger.File:
@@ -94,22 +92,16 @@ class Build:
         """Push the checked image, and return its reference with the digest"""
         with reporting():
             reference = Reference.to_write(address, "--address")
-            plan, context = await self._plan()
+            logins = {}
+            if password:
+                logins[reference.registry] = Login(username, await password.plaintext())
+            plan, context = await self._plan(logins=logins)
             _require_image(plan)
-            endpoint = None
-            if reference.on_loopback:
-                service = _builder(context).session.loopback(reference.host, reference.port or 80)
-                endpoint = await (await service.start()).endpoint()
+            reference = replace(reference, tag=reference.tag or plan.tag(plan.target))
+            await context.registries.check_push(reference)
+            image = (await _run(plan, context)).images[plan.target]
             # Dagger's own publish stamps the time, and so never gives the same digest twice.
-            async with Repository(
-                replace(reference, tag=reference.tag or plan.tag(plan.target)),
-                context.fetcher.settings.tls(),
-                Login(username, await password.plaintext()) if password else None,
-                endpoint=endpoint,
-            ) as repository:
-                await repository.check_push()
-                results, _ = await _run(plan, context)
-                return str(await repository.push(results.images[plan.target]))
+            return str(await context.registries.push(reference, image, context.work))
 
     @uncached
     async def log(self, step: Annotated[str, Doc("A component, kernels or engine")]) -> str:
@@ -123,8 +115,10 @@ class Build:
                 raise InputError(f'"{step}" has left no log on this engine', "Build it first.")
             return task.log.read_text(errors="replace")
 
-    async def _plan(self, *, images: bool = True) -> tuple[Plan, Context]:
-        loaded, context = await self.surroundings.open()
+    async def _plan(
+        self, *, images: bool = True, logins: Mapping[str, Login] | None = None
+    ) -> tuple[Plan, Context]:
+        loaded, context = await self.surroundings.open(logins)
         request = Request(self.variant, self.gpu_archs, self.platform, self.stop, images)
         plan = await locked_plan(loaded, request, context.fetcher, context.progress.say)
         require_secrets(plan, context.fetcher.settings)
@@ -141,17 +135,22 @@ def _require_image(plan: Plan) -> None:
         raise InputError(f'the step "{plan.target}" makes no image', "Ask for its wheels instead.")
 
 
-async def _run(plan: Plan, context: Context) -> tuple[Results, dagger.Container | None]:
-    """Run the plan, and check its image if it has one."""
+async def _run(plan: Plan, context: Context) -> Results:
+    """Run the plan, and check its image if it has one that is new."""
     context.progress.say(f"Building {plan}")
     with context.progress.showing(plan.steps):
         results = await run_plan(plan, context)
-        if not plan.image_targets:
-            return results, None
-        with context.progress.running("check"):
-            container = _builder(context).container(results.images[plan.target], context.work)
-            await check_image(results, partial(run_in, container), context)
-    return results, container
+        if plan.image_targets and plan.target not in results.checked:
+            with context.progress.running("check"):
+                container = await _container(results, context)
+                await check_image(results, partial(run_in, container), context)
+                await keep_checked(results, context)
+    return results
+
+
+async def _container(results: Results, context: Context) -> dagger.Container:
+    image = await context.registries.download(results.images[results.plan.target], context.work)
+    return _builder(context).container(image, context.work)
 
 
 def _write(results: Results, context: Context) -> dagger.Directory:

@@ -7,6 +7,7 @@ import dagger
 from dagger import DefaultPath, Doc, Ignore, function, object_type
 
 from kiln.functions.build import Build
+from kiln.functions.caches import Caches
 from kiln.functions.surroundings import Surroundings, reporting, uncached
 from kiln.plan.locking import lock_stack
 from kiln.stack.load import DEFAULT_STACK
@@ -30,7 +31,7 @@ Secrets = Annotated[
 @object_type
 @dataclass(kw_only=True)
 class Kiln:
-    """Builds a stack. The constructor's arguments are for machines behind a mirror or a proxy."""
+    """Builds a stack. The constructor's arguments name caches, mirrors and logins."""
 
     ca_bundle: Annotated[
         dagger.File | None, Doc("PEM certificates that the mirrors are trusted by")
@@ -45,6 +46,23 @@ class Kiln:
     registry: Annotated[
         dagger.Service | None,
         Doc("The way to a registry on your loopback, as in tcp://localhost:5000"),
+    ] = None
+    logins: Annotated[
+        dagger.Secret | None, Doc("REGISTRY=USER:PASSWORD lines, for the registries that ask")
+    ] = None
+    store: Annotated[str, Doc("s3://BUCKET/PREFIX, where each step's wheels are kept")] = ""
+    read_store: Annotated[list[str] | None, Doc("Further stores, which are only read")] = None
+    image_store: Annotated[
+        str, Doc("A repository in which the toolchain and the other images are kept")
+    ] = ""
+    read_image_store: Annotated[list[str] | None, Doc("Further ones, which are only read")] = None
+    sccache: Annotated[str, Doc("s3://BUCKET/PREFIX, for sccache's cache")] = ""
+    aws: Annotated[
+        dagger.Secret | None, Doc("NAME=value lines: AWS_ACCESS_KEY_ID and the like")
+    ] = None
+    storage: Annotated[
+        dagger.Service | None,
+        Doc("The way to an S3 server on your loopback, as in tcp://localhost:8333"),
     ] = None
 
     @function
@@ -118,4 +136,14 @@ class Kiln:
             mirrors=self.mirrors,
             stand_ins=self.stand_ins,
             registry=self.registry,
+            logins=self.logins,
+            caches=Caches(
+                store=self.store,
+                read_stores=self.read_store or [],
+                image_store=self.image_store,
+                read_image_stores=self.read_image_store or [],
+                sccache=self.sccache,
+                aws=self.aws,
+                storage=self.storage,
+            ),
         )

@@ -2,11 +2,12 @@
 
 import logging
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar, cast
+from urllib.parse import urlsplit
 
 import dagger
 from dagger import dag, function, object_type
@@ -14,13 +15,15 @@ from dagger import dag, function, object_type
 from kiln.build.context import Context
 from kiln.builders.dagger import DaggerBuilder
 from kiln.errors import InputError, KilnError, first_leaf
+from kiln.functions.caches import Caches
+from kiln.images.connection import Login
 from kiln.images.reference import Reference
+from kiln.images.registry import Registries
 from kiln.report.progress import Progress
 from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
 from kiln.stack.load import LoadedStack, load
-from kiln.store.directory import DirectoryStore
-from kiln.store.layered import Stores
+from kiln.store.images import ImageStore
 
 # A function starts in an empty folder, and only files below it can be handed to the engine.
 _SCRATCH = Path.cwd()
@@ -48,24 +51,33 @@ class Surroundings:
     mirrors: dagger.Secret | None
     stand_ins: str
     registry: dagger.Service | None
+    logins: dagger.Secret | None
+    caches: Caches
 
-    async def open(self) -> tuple[LoadedStack, Context]:
+    async def open(self, extra: Mapping[str, Login] | None = None) -> tuple[LoadedStack, Context]:
+        """`extra` holds further logins, by registry."""
         await self.source.export(str(_SCRATCH / "source"))
         loaded = load(self.stack, _SCRATCH / "source")
         stand_ins = _pairs(self.stand_ins.split(), "--stand-ins", r"\S+")
+        caches = self.caches
+        stores = await caches.open_stores(_SCRATCH / "store", await _variables(caches.aws, "--aws"))
         settings = Settings(
             env=await _variables(self.mirrors, "--mirrors"),
             ca_bundle=await self.ca_bundle.contents() if self.ca_bundle else "",
             secrets=await _variables(self.secrets, "--secrets"),
+            sccache=caches.sccache_env(),
             stand_ins={_image(name): _image(other) for name, other in stand_ins.items()},
         )
         for folder in (_SCRATCH / "work", _LOGS):
             folder.mkdir()
+        logins = {**await _logins(self.logins), **(extra or {})}
+        session = ModuleSession(self.registry, caches, settings.sccache.get("SCCACHE_ENDPOINT", ""))
+        registries = Registries(settings.tls, logins.get, session.tunnel)
         return loaded, Context(
-            builder=DaggerBuilder(ModuleSession(self.registry), settings),
-            # It lasts for one call. Between calls, it is Dagger's own cache that saves the work.
-            stores=Stores(DirectoryStore(_SCRATCH / "store")),
-            fetcher=Fetcher(settings, EngineGit(), lambda _: None, _SCRATCH / "downloads"),
+            builder=DaggerBuilder(session, settings, logins.get),
+            stores=stores,
+            images=ImageStore.open(registries, caches.image_store, caches.read_image_stores),
+            fetcher=Fetcher(settings, EngineGit(), logins.get, _SCRATCH / "downloads"),
             progress=Progress(),
             work=_SCRATCH / "work",
             logs=_LOGS,
@@ -83,6 +95,8 @@ class Surroundings:
 @dataclass(frozen=True)
 class ModuleSession:
     registry: dagger.Service | None
+    caches: Caches
+    sccache_endpoint: str
 
     @property
     def client(self) -> dagger.Client:
@@ -99,12 +113,18 @@ class ModuleSession:
         return Surroundings.file(path)
 
     def loopback(self, host: str, port: int) -> dagger.Service:
+        if port == urlsplit(self.sccache_endpoint).port:
+            return self.caches.service_for(self.sccache_endpoint)
         if self.registry is None:
             raise InputError(
                 f"{host}:{port} is on your loopback, which a module cannot see",
                 f"Put --registry tcp://{host}:{port} before the function's name.",
             )
         return self.registry
+
+    async def tunnel(self, reference: Reference) -> str:
+        service = await self.loopback(reference.host, reference.port or 80).start()
+        return await service.endpoint()
 
 
 class EngineGit:
@@ -162,10 +182,17 @@ def _image(text: str) -> str:
         raise InputError.of_value("--stand-ins", error) from None
 
 
-async def _variables(secret: dagger.Secret | None, option: str) -> dict[str, str]:
+async def _logins(secret: dagger.Secret | None) -> dict[str, Login]:
+    pairs = await _variables(secret, "--logins", r"[\w.:\[\]-]+")
+    return {registry: Login(*text.partition(":")[::2]) for registry, text in pairs.items()}
+
+
+async def _variables(
+    secret: dagger.Secret | None, option: str, name: str = r"[A-Za-z_]\w*"
+) -> dict[str, str]:
     lines = (await secret.plaintext()).lstrip("\ufeff").splitlines() if secret else []
     entries = [line for line in lines if line.strip() and not line.startswith("#")]
-    return _pairs(entries, option, r"[A-Za-z_]\w*")
+    return _pairs(entries, option, name)
 
 
 def _pairs(entries: list[str], option: str, name: str) -> dict[str, str]:

@@ -12,29 +12,42 @@ from docker.errors import APIError, DockerException, ImageLoadError
 
 from kiln.images.assemble import SYSTEM_LABEL
 from kiln.images.oci import Image
+from kiln.images.registry import Registries
 
 
 def temporary_name() -> str:
     return f"localhost/kiln-unfinished:{uuid.uuid4().hex}"
 
 
-def load(client: DockerClient, image: Image, system: Image | None, name: str, work: Path) -> None:
-    """Load an image. The layers of `system` are not sent if the engine holds them already."""
-    archive = work / f"{uuid.uuid4().hex}.tar"
+async def load(
+    client: DockerClient,
+    registries: Registries,
+    image: Image,
+    system: Image | None,
+    name: str,
+    work: Path,
+) -> None:
+    """Load an image. The layers of `system` are not fetched if the engine holds them already."""
 
-    def send(omit: Sequence[str]) -> None:
-        image.write_archive(archive, name, omit=omit)
-        with archive.open("rb") as stream:
-            for event in client.api.load_image(stream):  # type: ignore[no-untyped-call]
-                if "error" in event or "Error unpacking" in event.get("stream", ""):
-                    raise ImageLoadError(event.get("error") or event["stream"])
-        archive.unlink()
+    async def send(omit: Sequence[str]) -> None:
+        here = await registries.download(image, work, omit=omit)
+        await to_thread.run_sync(_send, client, here, name, omit, work)
 
     if system and client.api.images(filters={"label": f"{SYSTEM_LABEL}={system.digest}"}):
         with suppress(APIError, ImageLoadError):
-            send([layer.digest for layer in system.layers])
+            await send([layer.digest for layer in system.layers])
             return
-    send([])
+    await send([])
+
+
+def _send(client: DockerClient, image: Image, name: str, omit: Sequence[str], work: Path) -> None:
+    archive = work / f"{uuid.uuid4().hex}.tar"
+    image.write_archive(archive, name, omit=omit)
+    with archive.open("rb") as stream:
+        for event in client.api.load_image(stream):  # type: ignore[no-untyped-call]
+            if "error" in event or "Error unpacking" in event.get("stream", ""):
+                raise ImageLoadError(event.get("error") or event["stream"])
+    archive.unlink()
 
 
 def take(client: DockerClient, name: str, work: Path) -> Image:

@@ -4,7 +4,7 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +14,8 @@ from installer.exceptions import InstallerError
 from installer.sources import WheelFile
 
 from kiln.errors import KilnError
-from kiln.files import EPOCH, sha256_file
-from kiln.images.oci import Layer
+from kiln.files import EPOCH, sha256_file, sha256_json
+from kiln.images.oci import Image, Layer
 from kiln.plan.steps import VENV
 
 
@@ -45,6 +45,28 @@ def wheel_layers(
     ]
     shutil.rmtree(root)
     return layers
+
+
+def key(wheel: Mapping[str, str], python: str, kernels: Collection[str]) -> str:
+    """The hash of all that a wheel's layers depend on. `wheel` maps its name to its hash."""
+    return sha256_json([wheel, python, sorted(kernels), sha256_file(Path(__file__))])
+
+
+def as_image(layers: Sequence[WheelLayer], platform: str) -> Image:
+    """An image of these layers alone, which is the form that a registry keeps."""
+    os, _, architecture = platform.partition("/")
+    config = {
+        "architecture": architecture,
+        "os": os,
+        "rootfs": {"type": "layers", "diff_ids": [each.diff_id for each in layers]},
+        "history": [{"created_by": each.description} for each in layers],
+    }
+    return Image(config, tuple(each.layer for each in layers))
+
+
+def of_image(image: Image) -> list[WheelLayer]:
+    descriptions = [entry["created_by"] for entry in image.config["history"]]
+    return list(map(WheelLayer, image.layers, image.config["rootfs"]["diff_ids"], descriptions))
 
 
 def _install(wheel: Path, root: Path, site: str) -> None:

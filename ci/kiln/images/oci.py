@@ -1,11 +1,12 @@
-"""An OCI image whose blobs are files, and its forms on disk: a layout and an archive."""
+"""An OCI image, and its forms on disk: a layout and an archive."""
 
 import hashlib
 import io
 import json
+import re
 import tarfile
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -13,6 +14,7 @@ from typing import IO, Any
 import zstandard
 
 from kiln.files import canonical_json, link_or_copy, replacing, sha256_file
+from kiln.images.reference import Reference
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 INDEX = "application/vnd.oci.image.index.v1+json"
@@ -36,9 +38,12 @@ def _describe(media_type: str, content: bytes) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Layer:
-    path: Path
     digest: str
     media_type: str
+    size: int
+    # Where its bytes are: in a file, in an image of a registry, or in both.
+    path: Path | None = None
+    origin: Reference | None = None
 
     @classmethod
     def compress(cls, tar: Path) -> "Layer":
@@ -48,17 +53,47 @@ class Layer:
             # The output of zstd's threaded mode does not depend on the number of threads.
             zstandard.ZstdCompressor(level=3, threads=-1).copy_stream(source, target)
         tar.unlink()
-        return cls(path, f"sha256:{sha256_file(path)}", f"{LAYER}+zstd")
+        return cls(f"sha256:{sha256_file(path)}", f"{LAYER}+zstd", path.stat().st_size, path)
 
     @property
-    def size(self) -> int:
-        return self.path.stat().st_size
+    def file(self) -> Path:
+        assert self.path is not None, "the layer was not downloaded"
+        return self.path
+
+
+def parse_manifest(content: bytes) -> tuple[str, tuple[Layer, ...]]:
+    """The digest of an image's config, and its layers. Anything else raises ValueError."""
+    try:
+        manifest = json.loads(content)
+        config, *layers = (
+            Layer(str(each["digest"]), str(each["mediaType"]), int(each["size"]))
+            for each in (manifest["config"], *manifest["layers"])
+        )
+    except (KeyError, TypeError) as error:
+        raise ValueError("it is not the manifest of one image") from error
+    if not all(re.fullmatch("sha256:[0-9a-f]{64}", each.digest) for each in (config, *layers)):
+        raise ValueError("a digest is malformed")
+    return config.digest, tuple(layers)
 
 
 @dataclass(frozen=True)
 class Image:
     config: dict[str, Any]
     layers: tuple[Layer, ...]
+    # Where a registry holds it.
+    origin: Reference | None = None
+
+    def held_by(self, reference: Reference) -> "Image":
+        layers = tuple(replace(layer, origin=reference) for layer in self.layers)
+        return Image(self.config, layers, reference)
+
+    @property
+    def address(self) -> Reference | None:
+        return self.origin and self.origin.at(self.digest)
+
+    @property
+    def distinct_layers(self) -> list[Layer]:
+        return list({layer.digest: layer for layer in self.layers}.values())
 
     @cached_property
     def config_bytes(self) -> bytes:
@@ -119,8 +154,8 @@ class Image:
         (folder / "blobs" / "sha256").mkdir(parents=True)
         for name, content in self._documents(None).items():
             (folder / name).write_bytes(content)
-        for layer in {layer.digest: layer for layer in self.layers}.values():
-            link_or_copy(layer.path, folder / _blob_name(layer.digest))
+        for layer in self.distinct_layers:
+            link_or_copy(layer.file, folder / _blob_name(layer.digest))
 
     def write_archive(self, path: Path, name: str, *, omit: Collection[str] = ()) -> None:
         """Write a tar that OCI tools and `docker load` read, less the layers named in `omit`."""
@@ -138,9 +173,9 @@ class Image:
         with replacing(path) as temporary, tarfile.open(temporary, "w") as tar:
             for member, content in documents.items():
                 _add(tar, member, len(content), io.BytesIO(content))
-            for layer in {layer.digest: layer for layer in self.layers}.values():
+            for layer in self.distinct_layers:
                 if layer.digest not in omit:
-                    with layer.path.open("rb") as stream:
+                    with layer.file.open("rb") as stream:
                         _add(tar, _blob_name(layer.digest), layer.size, stream)
 
 
@@ -156,5 +191,5 @@ def _read_layer(folder: Path, digest: str) -> Layer:
         start = stream.read(4)
     for magic, suffix in _COMPRESSIONS.items():
         if start.startswith(magic):
-            return Layer(path, digest, LAYER + suffix)
+            return Layer(digest, LAYER + suffix, path.stat().st_size, path)
     return Layer.compress(path)

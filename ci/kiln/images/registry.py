@@ -1,18 +1,20 @@
-"""A client for the part of the OCI distribution API that kiln uses."""
+"""The part of the OCI distribution API that kiln uses."""
 
-import base64
-import re
+import json
 import ssl
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+import uuid
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
 import httpx
-from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
+from anyio import to_thread
 
-from kiln.errors import InputError, KilnError, ServiceError
+from kiln.errors import KilnError
+from kiln.files import sha256_file
 from kiln.images import oci
+from kiln.images.connection import Connection, Logins
 from kiln.images.reference import DOCKER_HUB, Reference
 
 _MANIFEST_TYPES = ", ".join(
@@ -23,165 +25,160 @@ _MANIFEST_TYPES = ", ".join(
         "application/vnd.docker.distribution.manifest.v2+json",
     ]
 )
-_PARALLEL_UPLOADS = 4
+_BLOBS_AT_ONCE = 8
+
+# The address at which this process reaches a registry that is on the user's loopback.
+Tunnel = Callable[[Reference], Awaitable[str]]
 
 
-@dataclass(frozen=True)
-class Login:
-    username: str
-    password: str
-
-    @property
-    def header(self) -> str:
-        return "Basic " + base64.b64encode(f"{self.username}:{self.password}".encode()).decode()
+class DamagedImageError(KilnError):
+    def __init__(self, where: object, problem: str) -> None:
+        super().__init__(
+            f"{where} is damaged: {problem}", "Delete it from the registry, and build again."
+        )
 
 
-Logins = Callable[[str], Login | None]
-
-
-class Repository:
-    """One repository of a registry. Use it as an async context manager."""
+class Registries:
+    """A client for any number of registries. Leaving its `async with` closes the connections."""
 
     def __init__(
         self,
-        reference: Reference,
-        tls: ssl.SSLContext,
-        login: Login | None = None,
-        *,
-        endpoint: str | None = None,
+        tls: Callable[[], ssl.SSLContext],
+        logins: Logins = lambda _: None,
+        tunnel: Tunnel | None = None,
     ) -> None:
-        """`endpoint` is a plain-HTTP address to call instead of the registry's own."""
-        self.reference = reference
-        host = reference.registry
-        if endpoint is None and reference.on_loopback:
-            endpoint = host
-        if host == DOCKER_HUB:
-            host = f"registry-1.{DOCKER_HUB}"
-        origin = f"http://{endpoint}" if endpoint else f"https://{host}"
-        self._url = httpx.URL(f"{origin}/v2/{reference.repository}/")
-        self._login = login
-        self._authorization: dict[str, str] = {}
-        self._client = httpx.AsyncClient(
-            verify=tls,
-            trust_env=endpoint is None,
-            follow_redirects=True,
-            timeout=httpx.Timeout(600, connect=10),
-        )
+        self._tls = tls
+        self._logins = logins
+        self._tunnel = tunnel
+        # One for the loopback, which no proxy serves, and one for the rest.
+        self._clients: dict[bool, httpx.AsyncClient] = {}
+        self._connections: dict[str, Connection] = {}
+        self._connecting = anyio.Lock()
+        self._transfers = anyio.Semaphore(_BLOBS_AT_ONCE)
 
-    async def __aenter__(self) -> "Repository":
+    async def __aenter__(self) -> "Registries":
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._client.aclose()
+        self._connections.clear()
+        while self._clients:
+            await self._clients.popitem()[1].aclose()
 
-    async def resolve(self) -> str | None:
-        """The digest that the reference points to, or None if the registry does not have it."""
-        name = self.reference.digest or self.reference.tag or "latest"
-        response = await self._request(
-            "GET", f"manifests/{name}", headers={"Accept": _MANIFEST_TYPES}, or_missing=True
-        )
-        return None if response.status_code == 404 else oci.digest_of(response.content)
+    async def resolve(self, reference: Reference) -> str | None:
+        """The digest that a reference points to, or None if the registry does not have it."""
+        manifest = await self._manifest(reference)
+        return None if manifest is None else oci.digest_of(manifest)
 
-    async def check_push(self) -> None:
+    async def check_push(self, reference: Reference) -> None:
         """Prove that a push is allowed, by opening an upload. Registries expire unused ones."""
-        await self._request("POST", "blobs/uploads/")
+        await (await self._to(reference)).request("POST", "blobs/uploads/")
 
-    async def push(self, image: oci.Image) -> Reference:
-        """Upload the blobs that are missing, and only then the manifest that moves the tag."""
-        blobs: dict[str, Path | bytes] = {layer.digest: layer.path for layer in image.layers}
-        blobs[oci.digest_of(image.config_bytes)] = image.config_bytes
-        limiter = anyio.CapacityLimiter(_PARALLEL_UPLOADS)
+    async def read(self, reference: Reference) -> oci.Image | None:
+        """An image that kiln pushed. Its layers stay where they are."""
+        if (manifest := await self._manifest(reference)) is None:
+            return None
+        try:
+            config, layers = oci.parse_manifest(manifest)
+            connection = await self._to(reference)
+            answer = await connection.request("GET", f"blobs/{config}", or_missing=True)
+            image = oci.Image(json.loads(answer.content), layers)
+            if image.manifest_bytes != manifest:
+                raise ValueError("kiln did not write it, or its config has changed")
+        except ValueError as error:
+            raise DamagedImageError(reference, str(error)) from error
+        return image.held_by(reference)
+
+    async def download(
+        self, image: oci.Image, work: Path, *, omit: Collection[str] = ()
+    ) -> oci.Image:
+        """The same image, with every layer on this machine but those named in `omit`."""
+        files: dict[str, Path] = {}
+
+        async def get(layer: oci.Layer) -> None:
+            async with self._transfers:
+                files[layer.digest] = await self._file(layer, work)
+
         async with anyio.create_task_group() as tasks:
-            for digest, blob in blobs.items():
-                tasks.start_soon(self._upload, digest, blob, limiter)
-        await self._request(
+            for layer in image.distinct_layers:
+                if layer.digest not in omit:
+                    tasks.start_soon(get, layer)
+        layers = (replace(each, path=files.get(each.digest, each.path)) for each in image.layers)
+        return replace(image, layers=tuple(layers))
+
+    async def push(self, reference: Reference, image: oci.Image, work: Path) -> Reference:
+        """Add the blobs that are missing, and only then the manifest that moves the tag."""
+        async with anyio.create_task_group() as tasks:
+            for layer in image.distinct_layers:
+                tasks.start_soon(self._add, reference, layer, work)
+            tasks.start_soon(self._add, reference, image.config_bytes, work)
+        await (await self._to(reference)).request(
             "PUT",
-            f"manifests/{self.reference.tag or image.digest}",
+            f"manifests/{reference.tag or image.digest}",
             headers={"Content-Type": oci.MANIFEST},
             body=image.manifest_bytes,
         )
-        return self.reference.at(image.digest)
+        return reference.at(image.digest)
 
-    async def _upload(self, digest: str, blob: Path | bytes, limit: anyio.CapacityLimiter) -> None:
-        async with limit:
-            if (await self._request("HEAD", f"blobs/{digest}", or_missing=True)).is_success:
+    async def _manifest(self, reference: Reference) -> bytes | None:
+        response = await (await self._to(reference)).request(
+            "GET",
+            f"manifests/{reference.digest or reference.tag or 'latest'}",
+            headers={"Accept": _MANIFEST_TYPES},
+            or_missing=True,
+        )
+        return None if response.status_code == 404 else response.content
+
+    async def _add(self, reference: Reference, blob: oci.Layer | bytes, work: Path) -> None:
+        digest = oci.digest_of(blob) if isinstance(blob, bytes) else blob.digest
+        origin = None if isinstance(blob, bytes) else blob.origin
+        connection, start = await self._to(reference), httpx.URL("blobs/uploads/")
+        if origin and origin.registry == reference.registry:
+            start = start.copy_with(params={"mount": digest, "from": origin.repository})
+        async with self._transfers:
+            if (await connection.request("HEAD", f"blobs/{digest}", or_missing=True)).is_success:
                 return
-            started = await self._request("POST", "blobs/uploads/")
-            target = started.url.join(started.headers["Location"]).copy_add_param("digest", digest)
-            await self._request(
-                "PUT", target, headers={"Content-Type": "application/octet-stream"}, body=blob
+            started = await connection.request("POST", start)
+            # A registry that does not mount the blob opens an upload instead.
+            if started.status_code == 201:
+                return
+            await connection.request(
+                "PUT",
+                started.url.join(started.headers["Location"]).copy_add_param("digest", digest),
+                headers={"Content-Type": "application/octet-stream"},
+                body=blob if isinstance(blob, bytes) else await self._file(blob, work),
             )
 
-    @retry(
-        retry=retry_if_exception_type(ServiceError),
-        stop=stop_after_attempt(3),
-        wait=wait_exponential(multiplier=0.5),
-        reraise=True,
-    )
-    async def _request(
-        self,
-        method: str,
-        path: str | httpx.URL,
-        *,
-        headers: dict[str, str] | None = None,
-        body: Path | bytes = b"",
-        or_missing: bool = False,
-    ) -> httpx.Response:
-        url = self._url.join(path)
-        try:
-            response = await self._send(method, url, headers or {}, body)
-            if response.status_code == 401:
-                await self._authorize(response.headers.get("WWW-Authenticate", ""))
-                response = await self._send(method, url, headers or {}, body)
-        except httpx.TransportError as error:
-            raise ServiceError(
-                f"the registry {self.reference.registry} cannot be reached: "
-                f"{str(error) or type(error).__name__}",
-                "Check its address and your proxy settings, then try again.",
-            ) from error
-        if not (response.is_success or (or_missing and response.status_code == 404)):
-            raise self._refusal(response)
-        return response
+    async def _file(self, layer: oci.Layer, work: Path) -> Path:
+        path = layer.path or work / f"layer--{layer.digest.removeprefix('sha256:')}"
+        if layer.path or path.exists():
+            return path
+        assert layer.origin is not None
+        partial, connection = work / uuid.uuid4().hex, await self._to(layer.origin)
+        answer = await connection.request(
+            "GET", f"blobs/{layer.digest}", save_as=partial, or_missing=True
+        )
+        found = await to_thread.run_sync(sha256_file, partial) if answer.is_success else None
+        if f"sha256:{found}" != layer.digest:
+            raise DamagedImageError(layer.origin, f"{layer.digest} is not what was stored")
+        return partial.replace(path)
 
-    async def _send(
-        self, method: str, url: httpx.URL, headers: dict[str, str], body: Path | bytes
-    ) -> httpx.Response:
-        # An upload may be sent on to another host, which must not see the credentials.
-        if url.netloc == self._url.netloc:
-            headers = headers | self._authorization
-        if isinstance(body, Path):
-            headers = headers | {"Content-Length": str(body.stat().st_size)}
-        content = _chunks(body) if isinstance(body, Path) else body
-        return await self._client.request(method, url, headers=headers, content=content)
+    async def _to(self, reference: Reference) -> Connection:
+        async with self._connecting:
+            if reference.name not in self._connections:
+                self._connections[reference.name] = await self._connect(reference)
+            return self._connections[reference.name]
 
-    async def _authorize(self, challenge: str) -> None:
-        basic = {"Authorization": self._login.header} if self._login else {}
-        fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
-        if not challenge.lower().startswith("bearer") or "realm" not in fields:
-            self._authorization = basic
-            return
-        query = {name: fields[name] for name in ("service", "scope") if name in fields}
-        response = await self._client.get(fields["realm"], params=query, headers=basic)
-        if not response.is_success:
-            raise self._refusal(response)
-        grant = response.json()
-        token = grant.get("token") or grant.get("access_token")
-        self._authorization = {"Authorization": f"Bearer {token}"}
-
-    def _refusal(self, response: httpx.Response) -> KilnError:
-        status = response.status_code
-        cause = f"{self.reference.name}: the registry answered {status} {response.text[:200]}"
-        cause = cause.strip()
-        if status in (401, 403):
-            return InputError(
-                cause, f"Check the name, and log in: docker login {self.reference.registry}"
+    async def _connect(self, reference: Reference) -> Connection:
+        host, local = reference.registry, reference.on_loopback
+        if local:
+            origin = f"http://{await self._tunnel(reference) if self._tunnel else host}"
+        else:
+            origin = f"https://registry-1.{host}" if host == DOCKER_HUB else f"https://{host}"
+        if local not in self._clients:
+            self._clients[local] = httpx.AsyncClient(
+                verify=self._tls(),
+                trust_env=not local,
+                follow_redirects=True,
+                timeout=httpx.Timeout(600, connect=10),
             )
-        if status == 429 or status >= 500:
-            return ServiceError(cause, "Try again later.")
-        return KilnError(cause, "Check that the repository exists and accepts OCI images.")
-
-
-async def _chunks(path: Path) -> AsyncIterator[bytes]:
-    async with await anyio.open_file(path, "rb") as stream:
-        while chunk := await stream.read(1 << 20):
-            yield chunk
+        return Connection(self._clients[local], origin, reference, self._logins(host))

@@ -3,21 +3,31 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 from anyio import to_thread
-from docker import DockerClient
-from docker.errors import DockerException
-from requests import RequestException
 
+from kiln.build.assembly import keep_checked
 from kiln.build.check import check_image
 from kiln.build.context import Context
 from kiln.build.results import Results
 from kiln.errors import ServiceError
-from kiln.images import daemon
 from kiln.images.reference import Reference
-from kiln.images.registry import Repository
-from kiln.machine import engines
+
+if TYPE_CHECKING:
+    from docker import DockerClient
+
+
+@dataclass(frozen=True)
+class Order:
+    """What is to become of the images."""
+
+    tag: Reference
+    push: Reference | None
+    # Whether they are wanted on this machine, which takes all their layers.
+    local: bool
+    check: bool
 
 
 @dataclass
@@ -29,51 +39,63 @@ class Delivery:
     archives: dict[str, Path] = field(default_factory=dict)
 
 
-async def deliver(
-    results: Results, context: Context, tag: Reference, push: Reference | None
-) -> Delivery:
+async def deliver(results: Results, context: Context, order: Order) -> Delivery:
     plan, progress, delivery = results.plan, context.progress, Delivery()
+    passed = plan.target in results.checked
+    order = replace(order, check=order.check and not passed)
+    if not order.check:
+        progress.mark("check", "stored" if passed else "skipped")
+    if order.check or order.local:
+        await _bring_here(results, context, order, delivery)
+    if order.check:
+        await keep_checked(results, context)
+    if push := order.push:
+        with progress.running("push"):
+            for step, image in results.deliverable.items():
+                target = replace(push, tag=plan.tag(step, push.tag))
+                pushed = await context.registries.push(target, image, context.work)
+                delivery.pushed[step] = str(pushed)
+    return delivery
+
+
+async def _bring_here(results: Results, context: Context, order: Order, delivery: Delivery) -> None:
+    # The Docker SDK takes long to import, and a build that only pushes does without it.
+    from docker.errors import DockerException
+    from requests import RequestException
+
+    from kiln.machine import engines
+
     if client := engines.find_docker():
         try:
-            delivery.loaded = await _load_and_check(client, results, context, tag)
+            with context.progress.running("check" if order.check else "load"):
+                delivery.loaded = await _load_and_check(client, results, context, order)
         except (DockerException, RequestException) as error:
             raise ServiceError(
                 f"Docker did not take the image: {error}", "Check its free space, and try again."
             ) from error
-    else:
+        return
+    if order.check:
         await _check_on_dagger(results, context)
-    if push:
-        with progress.running("push"):
-            for step, image in results.deliverable.items():
-                target = replace(push, tag=plan.tag(step, push.tag))
-                async with open_repository(target, context) as repository:
-                    delivery.pushed[step] = str(await repository.push(image))
-    elif not client:
+    if not order.push:
         for step, image in results.deliverable.items():
             archive = delivery.archives[f"{step}.tar"] = context.work / f"{step}.tar"
-            name = f"{tag.name}:{plan.tag(step, tag.tag)}"
-            await to_thread.run_sync(image.write_archive, archive, name)
-    return delivery
-
-
-def open_repository(reference: Reference, context: Context) -> Repository:
-    fetcher = context.fetcher
-    return Repository(reference, fetcher.settings.tls(), fetcher.logins(reference.registry))
+            whole = await context.registries.download(image, context.work)
+            name = f"{order.tag.name}:{results.plan.tag(step, order.tag.tag)}"
+            await to_thread.run_sync(whole.write_archive, archive, name)
 
 
 async def _load_and_check(
-    client: DockerClient, results: Results, context: Context, tag: Reference
+    client: "DockerClient", results: Results, context: Context, order: Order
 ) -> dict[str, str]:
     """An image gets its name only once it has passed, so a name never points to a broken one."""
-    plan = results.plan
+    from kiln.images import daemon
+
+    plan, tag, system = results.plan, order.tag, results.images.get("system")
     names = {step: daemon.temporary_name() for step in results.deliverable}
     try:
-        with context.progress.running("check"):
-            for step, image in results.deliverable.items():
-                system = results.images.get("system")
-                await to_thread.run_sync(
-                    daemon.load, client, image, system, names[step], context.work
-                )
+        for step, image in results.deliverable.items():
+            await daemon.load(client, context.registries, image, system, names[step], context.work)
+        if order.check:
             await check_image(results, partial(daemon.run, client, names[plan.target]), context)
         for step, name in names.items():
             client.api.tag(name, tag.name, plan.tag(step, tag.tag))
@@ -86,11 +108,13 @@ async def _load_and_check(
 
 async def _check_on_dagger(results: Results, context: Context) -> None:
     from kiln.builders.dagger import DaggerBuilder, run_in
+    from kiln.machine.wiring import LazyBuilder
 
-    builder = context.builder
+    builder = context.builder.real if isinstance(context.builder, LazyBuilder) else context.builder
     if not isinstance(builder, DaggerBuilder):
         raise ServiceError("Docker stopped answering", "Start it, and run the build again.")
     with context.progress.running("check"):
+        image = await context.registries.download(results.images[results.plan.target], context.work)
         async with builder.connect():
-            container = builder.container(results.images[results.plan.target], context.work)
+            container = builder.container(image, context.work)
             await check_image(results, partial(run_in, container), context)

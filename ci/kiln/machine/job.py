@@ -10,8 +10,9 @@ from kiln.build.receipt import Receipt, make_receipt
 from kiln.build.runner import require_secrets, run_plan
 from kiln.errors import InputError
 from kiln.images.reference import Reference
+from kiln.images.registry import Registries
 from kiln.machine import wiring
-from kiln.machine.delivery import Delivery, deliver, open_repository
+from kiln.machine.delivery import Delivery, Order, deliver
 from kiln.machine.mirrors import host_settings
 from kiln.machine.state import open_stores
 from kiln.plan.locking import locked_plan
@@ -19,6 +20,7 @@ from kiln.plan.pending import force
 from kiln.plan.planner import Request
 from kiln.report.progress import Progress
 from kiln.stack.load import LoadedStack
+from kiln.store.images import ImageStore
 from kiln.store.location import S3Location
 
 
@@ -33,7 +35,10 @@ class Job:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     store: str | None = None
     read_stores: Sequence[str] = ()
+    image_store: str | None = None
+    read_image_stores: Sequence[str] = ()
     sccache: str | None = None
+    check: bool = True
     force: Sequence[str] = ()
     memory: int | None = None
     jobs: int | None = None
@@ -53,6 +58,8 @@ async def run_job(job: Job) -> Receipt:
 
         settings = replace(settings, sccache=sccache_env(S3Location.parse(job.sccache)))
     fetcher = wiring.host_fetcher(settings)
+    registries = Registries(settings.tls, fetcher.logins)
+    images = ImageStore.open(registries, job.image_store, job.read_image_stores)
     plan = await locked_plan(job.stack, job.request, fetcher, progress.say, frozen=job.locked)
     plan = force(plan, job.force)
     require_secrets(plan, settings)
@@ -64,16 +71,19 @@ async def run_job(job: Job) -> Receipt:
     logs = wiring.new_log_folder(f"{plan.stack}-{plan.variant}")
     builder, reason = wiring.choose_builder(job.builder, settings, logs)
     progress.say(f"Building {plan} with {reason}")
+    order = Order(tag, push, local=bool(job.tag or not push), check=job.check)
     with wiring.work_folder() as work:
-        context = Context(builder, stores, fetcher, progress, work, logs, job.parallel, job.memory)
-        if push:
-            # A wrong address or login is better found now than after the build.
-            async with open_repository(push, context) as repository:
-                await repository.check_push()
+        context = Context(
+            builder, stores, images, fetcher, progress, work, logs, job.parallel, job.memory
+        )
         last = ["check", "push"] if push else ["check"] if plan.image_targets else []
-        with progress.showing([*plan.steps, *last]):
-            results = await run_plan(plan, context)
-            delivery = await deliver(results, context, tag, push) if last else Delivery()
+        async with registries:
+            if push:
+                # A wrong address or login is better found now than after the build.
+                await registries.check_push(push)
+            with progress.showing([*plan.steps, *last]):
+                results = await run_plan(plan, context)
+                delivery = await deliver(results, context, order) if last else Delivery()
         receipt = make_receipt(results, delivery.loaded, delivery.pushed)
         output.write_output(job.out, results, receipt, delivery.archives)
     return receipt

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from kiln import process
 from kiln.errors import InputError
+from kiln.images.connection import Login
 from kiln.images.reference import DOCKER_HUB
-from kiln.images.registry import Login
 
 
 def docker_login(registry: str) -> Login | None:

@@ -4,13 +4,17 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from kiln.builders.protocol import Builder
+from kiln.builders.protocol import Builder, Capacity, Task
 from kiln.errors import ServiceError
+from kiln.images.oci import Image
 from kiln.machine.logins import docker_login
 from kiln.machine.state import cache_dir
+from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
 from kiln.sources.git import HostGit
@@ -22,26 +26,54 @@ def host_fetcher(settings: Settings) -> Fetcher:
     return Fetcher(settings, HostGit(), docker_login, cache_dir() / "downloads")
 
 
+@dataclass
+class LazyBuilder:
+    """Finds its engine once a step must run, as each SDK takes long to import."""
+
+    name: str
+    settings: Settings
+    logs: Path
+
+    @cached_property
+    def real(self) -> Builder:
+        from kiln.machine import engines
+
+        if self.name == "dagger":
+            from kiln.builders.dagger import DaggerBuilder
+            from kiln.machine.dagger_session import HostSession
+
+            return DaggerBuilder(HostSession(self.logs / "dagger-session.log"), self.settings)
+
+        from kiln.builders.bake import BakeBuilder
+
+        client = engines.connect_docker()
+        if (buildx := engines.find_buildx()) is None:
+            raise ServiceError("Docker Buildx is missing or too old", engines.NO_BUILDX)
+        network = engines.build_network(client)
+        return BakeBuilder(buildx.command, buildx.env, client, network, self.settings)
+
+    def connect(self) -> AbstractAsyncContextManager[None]:
+        return self.real.connect()
+
+    async def prepare(self, image: ImageRecipe, task: Task) -> Capacity:
+        return await self.real.prepare(image, task)
+
+    async def export(self, image: ImageRecipe, task: Task) -> Image:
+        return await self.real.export(image, task)
+
+    async def run(self, step: BuildStep, task: Task) -> None:
+        await self.real.run(step, task)
+
+
 def choose_builder(name: str | None, settings: Settings, logs: Path) -> tuple[Builder, str]:
     """The builder, and a few words on why it was taken."""
-    # The Dagger SDK and the Docker SDK take long to import, and planning needs neither.
+    if name:
+        return LazyBuilder(str(name), settings, logs), name.capitalize()
     from kiln.machine import engines
 
-    version = None if name else engines.find_dagger()
-    if name == "dagger" or version:
-        from kiln.builders.dagger import DaggerBuilder
-        from kiln.machine.dagger_session import HostSession
-
-        builder = DaggerBuilder(HostSession(logs / "dagger-session.log"), settings)
-        return builder, f"Dagger, as its engine {version} answers" if version else "Dagger"
-
-    from kiln.builders.bake import BakeBuilder
-
-    client = engines.connect_docker()
-    if (buildx := engines.find_buildx()) is None:
-        raise ServiceError("Docker Buildx is missing or too old", engines.NO_BUILDX)
-    bake = BakeBuilder(buildx.command, buildx.env, client, engines.build_network(client), settings)
-    return bake, "Bake" if name else "Bake, as no Dagger engine answers"
+    if version := engines.find_dagger():
+        return LazyBuilder("dagger", settings, logs), f"Dagger, as its engine {version} answers"
+    return LazyBuilder("bake", settings, logs), "Bake, as no Dagger engine answers"
 
 
 def new_log_folder(label: str) -> Path:

@@ -60,6 +60,6 @@ def _placed(error: KilnError, want: Want, loaded: LoadedStack) -> KilnError:
     if isinstance(error, InputError):
         for part in loaded.parts():
             source = part.spec.source
-            if want.key in (source.sdist, source.wheel, f"{source.git}@{source.ref or 'HEAD'}"):
+            if want.key == source.release:
                 return part.node.find("source").error(error.cause, error.next_step)
     return error

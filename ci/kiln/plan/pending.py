@@ -11,7 +11,7 @@ from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Pla
 def is_stored(plan: Plan, step: Step) -> bool:
     """Whether a step's output belongs in the store.
 
-    Assembly takes seconds, and the toolchain stays in the builder unless it is what was asked for.
+    Assembly takes seconds, and the toolchain is too large for it, unless it is what was asked for.
     """
     exported = isinstance(step, ImageStep) and step.name in ("system", plan.target)
     return exported or isinstance(step, BuildStep)
@@ -23,12 +23,19 @@ def is_delivered(plan: Plan, step: Step) -> bool:
 
 
 def pending(plan: Plan, held: Callable[[Step], bool]) -> set[str]:
+    """`held` is asked about the plan's steps, and about their frames."""
     steps = plan.steps.values()
     names = {step.name for step in steps if is_delivered(plan, step) and not held(step)}
     names |= plan.forced
-    if "engine" in names and "kernels" in plan.steps and not held(plan.steps["kernels"]):
+
+    def compiles(step: BuildStep) -> bool:
+        only_filled = step.frame and step.name not in plan.forced and held(step.frame)
+        return step.name in names and not (step.prebuilt or only_filled)
+
+    compiling = {step.name for step in plan.build_steps if compiles(step)}
+    if "engine" in compiling and "kernels" in plan.steps and not held(plan.steps["kernels"]):
         names.add("kernels")
-    if any("toolchain" in plan.steps[name].needs for name in names):
+    if compiling:
         names.add("toolchain")
     return names | {s.name for s in steps if isinstance(s, AssemblyStep) and names & set(s.needs)}
 

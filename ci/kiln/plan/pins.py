@@ -58,7 +58,7 @@ class Pins:
     def source(self, part: Part, python: str, platform: str) -> PinnedSource:
         source = part.spec.source
         if source.git:
-            url, name = source.git, f"{source.git}@{source.ref or 'HEAD'}"
+            url, name = source.git, source.release
             if not re.match(r"[^/]*:", url):
                 url = str((self.loaded.folder_of(part.node.find("source")) / url).resolve())
             commit = self._ask(Want("git", name, (url, source.ref or "HEAD")))
@@ -75,7 +75,7 @@ class Pins:
                     "Choose another version, or build it from an sdist or git source.",
                 )
             return ReleaseSource("wheel", source.wheel, filename, files[filename])
-        return FolderSource(str(source.path), self._tree(part))
+        return FolderSource(str(source.path), self._tree(part), source.verbatim)
 
     def _tree(self, part: Part) -> tree.Tree:
         loaded = self.loaded

@@ -1,13 +1,13 @@
 """What a plan is made of. A step's key hashes all that can change its output."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal
 
 from kiln import resources
 from kiln.files import sha256_file, sha256_json
-from kiln.sources.kinds import PinnedSource, ReleaseSource
+from kiln.sources.kinds import FolderSource, PinnedSource, ReleaseSource
 from kiln.stack.lock import Lock, Want
 
 # The files of docker/ that each kind of container is given.
@@ -121,6 +121,28 @@ class BuildStep:
         return isinstance(self.source, ReleaseSource) and self.source.kind == "wheel"
 
     @property
+    def verbatim(self) -> Collection[str]:
+        return self.source.verbatim_files.files if isinstance(self.source, FolderSource) else ()
+
+    @property
+    def stand_ins(self) -> Collection[str]:
+        return self.source.tree.stand_ins if isinstance(self.source, FolderSource) else ()
+
+    @cached_property
+    def frame(self) -> "BuildStep | None":
+        """The same step, on stand-ins for its verbatim files. Editing those leaves its key."""
+        if not (isinstance(self.source, FolderSource) and self.verbatim):
+            return None
+        tree = self.source.tree.standing_in_for(self.verbatim)
+        return replace(self, source=FolderSource(self.source.path, tree))
+
+    def on(self, toolchain: ImageRecipe) -> "BuildStep":
+        """This step, for a builder that gets the toolchain in another way."""
+        layers = toolchain.layers + self.image.layers[self.shared_layers :]
+        image = replace(toolchain, layers=layers)
+        return replace(self, image=image, shared_layers=len(toolchain.layers))
+
+    @property
     def needs(self) -> tuple[str, ...]:
         return self.wanted if self.prebuilt else ("toolchain", *self.wanted)
 
@@ -133,7 +155,9 @@ class BuildStep:
             self.image.layers[: self.shared_layers],
             self.image.layers[self.shared_layers :],
         )
+        patterns = self.source.verbatim if isinstance(self.source, FolderSource) else ()
         return source | {
+            **({"verbatim": patterns} if patterns else {}),
             "output": self.output,
             "toolchain": sha256_json(replace(self.image, layers=shared).inputs),
             "additions": [layer.inputs for layer in own],
@@ -175,6 +199,9 @@ class AssemblyStep:
             "env": self.env,
             "labels": self.labels,
             "entrypoint": self.entrypoint,
+            # An image is kept under its key once it has passed these.
+            "check": self.check,
+            "docker": _hashes(("probe.py",)),
         }
 
     @cached_property

@@ -13,7 +13,9 @@ from rich.text import Text
 
 from kiln.report.units import duration
 
-State = Literal["waiting", "running", "done", "stored", "not needed", "failed", "stopped"]
+State = Literal[
+    "waiting", "running", "done", "stored", "not needed", "skipped", "failed", "stopped"
+]
 
 _STYLES = {"running": "bold yellow", "done": "green", "stored": "cyan", "failed": "bold red"}
 
@@ -41,6 +43,9 @@ class Progress:
 
     def say(self, text: str) -> None:
         self._console.print(Text(text), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
 
     @contextmanager
     def showing(self, steps: Iterable[str]) -> Iterator[None]:

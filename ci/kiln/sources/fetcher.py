@@ -8,8 +8,9 @@ from anyio import to_thread
 
 from kiln.errors import InputError
 from kiln.files import link_or_copy, sha256_file
+from kiln.images.connection import Logins
 from kiln.images.reference import Reference
-from kiln.images.registry import Logins, Repository
+from kiln.images.registry import Registries
 from kiln.settings import Settings
 from kiln.sources.git import Git
 from kiln.sources.index import Index
@@ -55,8 +56,8 @@ class Fetcher:
         return cached
 
     async def _digest(self, image: Reference) -> str:
-        async with Repository(image, self.settings.tls(), self.logins(image.registry)) as remote:
-            digest = await remote.resolve()
+        async with Registries(self.settings.tls, self.logins) as registries:
+            digest = await registries.resolve(image)
         if digest is None:
             raise InputError(f"the image {image} does not exist", "Correct its name or its tag.")
         return digest

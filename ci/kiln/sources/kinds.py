@@ -1,6 +1,7 @@
 """A step's source, pinned: a folder, a commit, or a file on the package index."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from kiln.files import sha256_json
 from kiln.sources.tree import Tree
@@ -10,8 +11,14 @@ from kiln.sources.tree import Tree
 class FolderSource:
     path: str
     tree: Tree
+    # Patterns for the files that reach the wheel unchanged, and that the build does not read.
+    verbatim: tuple[str, ...] = ()
 
-    @property
+    @cached_property
+    def verbatim_files(self) -> Tree:
+        return self.tree.matching(self.verbatim)
+
+    @cached_property
     def pin(self) -> str:
         return sha256_json(self.tree.files)
 

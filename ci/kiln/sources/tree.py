@@ -1,6 +1,7 @@
 """Lists, hashes and copies the files of a source folder."""
 
 import hashlib
+import json
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ _SKIPPED = {".git", ".kiln", "__pycache__"}
 _MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
 # Lists the files that a build wrote to its output folder, one on each line.
 OUTPUT_MARKER = ".kiln-output"
+STAND_IN_MARK = "kiln: this file is verbatim, so the build cannot read it"
 
 # Each set of patterns, with the folder that it applies below, the outermost first.
 _Rules = tuple[tuple[str, GitIgnoreSpec], ...]
@@ -24,8 +26,22 @@ _Rules = tuple[tuple[str, GitIgnoreSpec], ...]
 @dataclass(frozen=True)
 class Tree:
     folder: Path
-    # Relative path -> "file:SHA256", "program:SHA256" or "link:TARGET".
+    # Relative path -> "file:SHA256", "program:SHA256", "link:TARGET" or "stand-in:".
     files: dict[str, str]
+
+    def matching(self, patterns: Sequence[str]) -> "Tree":
+        """Only the plain files that these patterns match."""
+        names = GitIgnoreSpec.from_lines(patterns).match_files(self.files) if patterns else ()
+        files = {name: self.files[name] for name in map(str, names)}
+        return Tree(self.folder, {n: e for n, e in files.items() if e.startswith("file:")})
+
+    def standing_in_for(self, names: Collection[str]) -> "Tree":
+        """The same files, but that of these only the names count."""
+        return Tree(self.folder, self.files | dict.fromkeys(names, "stand-in:"))
+
+    @property
+    def stand_ins(self) -> list[str]:
+        return [name for name, entry in self.files.items() if entry == "stand-in:"]
 
     def copy_to(self, target: Path) -> None:
         """Copy exactly what was hashed, with modes that do not depend on the checkout's."""
@@ -37,12 +53,19 @@ class Tree:
             if kind == "link":
                 path.symlink_to(value)
                 continue
-            if _copy(self.folder / name, path) != value:
+            if kind == "stand-in":
+                path.write_bytes(stand_in(name))
+            elif _copy(self.folder / name, path) != value:
                 raise InputError(
                     f"{self.folder / name} changed after the build was planned",
                     "Run the build again.",
                 )
             path.chmod(0o755 if kind == "program" else 0o644)
+
+
+def stand_in(name: str) -> bytes:
+    """What a build finds in place of a verbatim file. It names the file, and fails if imported."""
+    return f"raise RuntimeError({json.dumps(f'{STAND_IN_MARK}: {name}')})\n".encode()
 
 
 def scan(folder: Path, project: Path, exclude: Sequence[str], skip: Collection[Path]) -> Tree:

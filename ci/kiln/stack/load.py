@@ -161,6 +161,11 @@ def _check_part(loaded: LoadedStack, part: Part) -> None:
             if _is_shipped(source.file)
             else "Correct the path. It is relative to the stack file.",
         )
+    if part.name == "kernels" and part.spec.source.verbatim:
+        raise source.find("verbatim").error(
+            "the kernels make no wheel, so their source has no verbatim files",
+            "Move `verbatim` to the engine's source.",
+        )
     if part.spec.source.wheel and (
         part.name == "kernels" or part.spec.build or getattr(part.spec, "kernels", None)
     ):

@@ -45,6 +45,13 @@ class Source(Model):
     """A prebuilt wheel on the package index, as `NAME==VERSION`."""
     exclude: f.Texts = ()
     """With `path`: patterns in .gitignore's syntax to leave out. `!PATTERN` lets files back in."""
+    verbatim: f.Texts = ()
+    """With `path`: patterns of files that the build only copies. Editing one runs no container."""
+
+    @property
+    def release(self) -> str:
+        """What the lock knows it by. A folder is not locked."""
+        return f"{self.git}@{self.ref or 'HEAD'}" if self.git else self.sdist or self.wheel or ""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -55,8 +62,9 @@ class Source(Model):
             )
         if self.ref and not self.git:
             raise ValueError("only a git source has a ref\nRemove ref, or use git.")
-        if self.exclude and not self.path:
-            raise ValueError("only a path source has exclude\nRemove exclude, or use path.")
+        for key in ("exclude", "verbatim"):
+            if getattr(self, key) and not self.path:
+                raise ValueError(f"only a path source has {key}\nRemove {key}, or use path.")
         return self
 
 

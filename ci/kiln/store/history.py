@@ -22,15 +22,20 @@ class Past(BaseModel):
     folder: str = ""
     files: dict[str, str] = {}
     seconds: float | None = None
+    # The key of its frame.
+    frame: str | None = None
 
     @classmethod
     def of(cls, step: Step, seconds: float | None = None) -> "Past":
-        folder, files = "", {}
+        folder, files, frame = "", {}, None
         if isinstance(step, BuildStep) and isinstance(step.source, FolderSource):
             folder = step.source.path
             files = {n: e[0] + e[-_FILE_HASH:] for n, e in step.source.tree.files.items()}
+            frame = step.frame.key if step.frame else None
         inputs = json.loads(json.dumps(step.inputs))
-        return cls(key=step.key, inputs=inputs, folder=folder, files=files, seconds=seconds)
+        return cls(
+            key=step.key, inputs=inputs, folder=folder, files=files, seconds=seconds, frame=frame
+        )
 
 
 class History(BaseModel):
@@ -52,7 +57,8 @@ def write(store: Store, plan: Plan, steps: Mapping[str, Past]) -> None:
 
 
 def current_keys(store: Store) -> set[str]:
-    return {past.key for name in store.notes() for past in _read(store, name).values()}
+    steps = [past for name in store.notes() for past in _read(store, name).values()]
+    return {key for past in steps for key in (past.key, past.frame) if key}
 
 
 def _name(plan: Plan) -> str:

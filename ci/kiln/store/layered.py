@@ -57,3 +57,17 @@ class Stores:
             return winner
         self.own.put(key, entry)
         return entry
+
+    def put_forced(
+        self, key: str, entry: Entry, scratch: Path, warn: Callable[[str], None]
+    ) -> Entry:
+        """Go on with a rebuilt entry even where the store has one, and say if the two differ."""
+        stored = Stores(self.own).record(key)
+        if stored is None:
+            return self.put(key, entry, scratch, warn)
+        if stored.files != entry.record.files:
+            warn(
+                f"{entry.record.step} came out differently, and the store keeps what it had. To "
+                f"replace that, first run: kiln store rm {key[:12]}"
+            )
+        return entry

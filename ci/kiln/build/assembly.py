@@ -1,0 +1,59 @@
+"""Makes a build's base and runtime images. A wheel is packed into layers once, for all builds."""
+
+import anyio
+from anyio import to_thread
+
+from kiln.build.context import Context
+from kiln.build.results import Results
+from kiln.images import layers
+from kiln.images.assemble import assemble
+from kiln.images.layers import WheelLayer
+from kiln.plan.steps import AssemblyStep
+
+
+class Assembler:
+    def __init__(self, results: Results, context: Context) -> None:
+        self._results = results
+        self._context = context
+        self._layers: dict[str, list[WheelLayer]] = {}
+        # The base and the runtime image share layers.
+        self._locks = {name: anyio.Lock() for name in results.plan.steps}
+
+    async def assemble(self, step: AssemblyStep) -> None:
+        results = self._results
+        async with anyio.create_task_group() as tasks:
+            for name in step.wheels:
+                tasks.start_soon(self._need_layers, name, step.python)
+        added = [layer for name in step.wheels for layer in self._layers[name]]
+        image = assemble(results.images["system"], added, step)
+        # Only an image that has passed its check is kept.
+        if place := await self._context.images.find(step.name, step.key, image):
+            image = image.held_by(place)
+            results.checked.add(step.name)
+        results.images[step.name] = image
+
+    async def _need_layers(self, name: str, python: str) -> None:
+        async with self._locks[name]:
+            if name not in self._layers:
+                self._layers[name] = await self._get_or_pack(name, python)
+
+    async def _get_or_pack(self, name: str, python: str) -> list[WheelLayer]:
+        context, record = self._context, self._results.records[name]
+        kernels = record.report.get("kernel_files", [])
+        key = layers.key(record.files, python, kernels)
+        if (image := await context.images.get("wheel", key, context.progress.warn)) is None:
+            packed = await to_thread.run_sync(
+                layers.wheel_layers, self._results.wheels[name], python, kernels, context.work
+            )
+            image = layers.as_image(packed, self._results.plan.platform)
+            image = await context.images.put("wheel", key, image, context.work)
+        return layers.of_image(image)
+
+
+async def keep_checked(results: Results, context: Context) -> None:
+    """Note that the images have passed, and keep them so that no build checks them again."""
+    for name, image in results.deliverable.items():
+        step = results.plan.steps[name]
+        if isinstance(step, AssemblyStep) and name not in results.checked:
+            results.images[name] = await context.images.put(name, step.key, image, context.work)
+            results.checked.add(name)

@@ -1,0 +1,1 @@
+"""Wheel files: reading them, and rewriting them without a build."""

@@ -1,0 +1,87 @@
+import importlib
+import json
+import runpy
+
+import pytest
+from demo import demo_project
+from hypothesis import given
+from hypothesis import strategies as st
+from support import kiln, make_wheel, write
+
+from kiln import resources
+from kiln.errors import KilnError
+from kiln.plan.planner import Request, make_plan
+from kiln.sources.tree import stand_in
+from kiln.stack.load import load
+from kiln.stack.lock import Lock
+from kiln.wheels import verbatim
+
+WHEEL = "tool-1.0-py3-none-any.whl"
+
+
+def engine(folder):
+    return make_plan(load(None, folder), Lock(), Request("cpu"), {}).steps["engine"]
+
+
+@pytest.mark.parametrize(
+    ("name", "same_frame"),
+    [("motor/__init__.py", True), ("motor/new.py", False), ("pyproject.toml", False)],
+)
+def test_only_an_edit_of_a_verbatim_file_keeps_the_frame(tmp_path, name, same_frame):
+    before = engine(demo_project(tmp_path))
+    after = engine(write(tmp_path, {f"engine/{name}": "# edited"}))
+    assert after.key != before.key
+    assert (after.frame.key == before.frame.key) == same_frame
+
+
+def test_the_build_cannot_import_a_verbatim_file(tmp_path):
+    engine(demo_project(tmp_path)).frame.source.tree.copy_to(tmp_path / "copy")
+    with pytest.raises(RuntimeError, match=r"verbatim.*motor/__init__\.py"):
+        runpy.run_path(tmp_path / "copy/motor/__init__.py")
+    assert "hatchling" in (tmp_path / "copy/pyproject.toml").read_text()
+
+
+@pytest.fixture(scope="module")
+def pack(tmp_path_factory):
+    """Packs a wheel as a step's container does."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(resources.DOCKER)
+        repack = importlib.import_module("packing").repack
+
+    def run(files):
+        folder = tmp_path_factory.mktemp("wheel")
+        return repack(make_wheel(folder / WHEEL, files), {}, folder / "packed")
+
+    return run
+
+
+@given(st.dictionaries(st.sampled_from(["a.py", "b, c.py", "é/d.py", "z.py"]), st.binary()))
+def test_a_filled_frame_has_the_bytes_of_a_plain_build(pack, tmp_path_factory, files):
+    source, fixed = tmp_path_factory.mktemp("source"), {"tool/lib.so": b"native" * 999}
+    for name, content in files.items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_bytes(content)
+    frame = pack(fixed | {f"tool/{name}": stand_in(name) for name in files})
+    verbatim.check_frame(frame, files)
+    verbatim.fill(frame, source, files, source / WHEEL)
+    plain = pack(fixed | {f"tool/{name}": content for name, content in files.items()})
+    assert (source / WHEEL).read_bytes() == plain.read_bytes()
+
+
+def test_a_build_that_changes_a_verbatim_file_is_refused(pack):
+    frame = pack({"tool/a.py": b"# generated\n" + stand_in("a.py")})
+    with pytest.raises(KilnError, match=r"tool/a\.py .* no plain copy"):
+        verbatim.check_frame(frame, ["a.py"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"source": {"sdist": "six==1.16.0", "verbatim": "*.py"}}, "only a path source"),
+        ({"kernels": {"source": {"path": "csrc", "verbatim": "*.py"}}}, "make no wheel"),
+    ],
+)
+def test_verbatim_is_refused_where_it_cannot_work(tmp_path, change, message):
+    stack = {"extends": "kiln.yaml", "engine": change}
+    write(demo_project(tmp_path), {"other.yaml": json.dumps(stack)})
+    assert message in kiln("plan", "cpu", "--stack", "other.yaml", cwd=tmp_path, code=2).stderr
