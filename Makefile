@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: rocm cuda cpu test test-unit test-dagger proof lint up down requirements reference s3-server
+.PHONY: rocm cuda cpu test test-unit test-dagger proof benchmark lint up down requirements reference s3-server
 
 # The main job, on the stack that needs package mirrors only. Pass options as ARGS="--push ...".
 rocm cuda cpu: up
@@ -18,6 +18,9 @@ test-dagger: up s3-server
 
 proof: up
 	$(BIN)/pytest -m proof $(ARGS)
+
+benchmark: s3-server
+	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Kiln against two baselines, and its figures at scale. docs/benchmark.md has the method."""
