@@ -51,7 +51,7 @@ def test_an_edit_changes_the_keys_of_what_depends_on_it(project, file, rebuilt):
 def test_comments_order_memory_and_the_checkouts_place_change_no_key(project, tmp_path_factory):
     # The engine's source now holds the stack file and the output folder.
     shutil.copytree(project / "engine", project, dirs_exist_ok=True)
-    edit(project, "{path: engine}", "{path: .}")
+    edit(project, "{path: engine,", "{path: .,")
     before = keys(project)
 
     elsewhere = shutil.copytree(project, tmp_path_factory.mktemp("other") / "checkout")
