@@ -62,7 +62,7 @@ def toolchain(build, tmp_path_factory):
     ).image
 
 
-def run_limited(docker_client, toolchain, folder, memory, jobs):
+def run_limited(docker_client, toolchain, folder, memory, count):
     """No builder limits one container, so the step's own script is run under Docker's limit."""
     # Whether two compilers peak together is chance, so a file in memory stands for the other jobs.
     others = "head -c $(( (MAX_JOBS - 1) * 160 ))M /dev/zero > /cache/others"
@@ -81,7 +81,7 @@ def run_limited(docker_client, toolchain, folder, memory, jobs):
         network_mode="none",
         mem_limit=memory,
         memswap_limit=memory,
-        environment={"KILN_JOBS": str(jobs)},
+        environment={"KILN_JOBS": str(count)},
         volumes=mounts,
         tmpfs={"/cache": ""},
     )
@@ -94,7 +94,7 @@ def run_limited(docker_client, toolchain, folder, memory, jobs):
 def test_a_compiler_killed_for_memory_is_retried_with_fewer_jobs(
     docker_client, toolchain, tmp_path
 ):
-    code, log = run_limited(docker_client, toolchain, tmp_path, "600m", jobs=3)
+    code, log = run_limited(docker_client, toolchain, tmp_path, "600m", count=3)
     assert code == 0, log
     assert "Killed signal terminated program cc1" in log, log
     assert "warning: a compiler was killed for memory with 3 jobs; retried with 1" in log, log
@@ -102,7 +102,7 @@ def test_a_compiler_killed_for_memory_is_retried_with_fewer_jobs(
 
 
 def test_a_kill_with_one_job_is_named_as_such(docker_client, toolchain, tmp_path):
-    code, log = run_limited(docker_client, toolchain, tmp_path, "200m", jobs=1)
+    code, log = run_limited(docker_client, toolchain, tmp_path, "200m", count=1)
     (tmp_path / "log").write_text(log)
     assert code == 1
     assert "killed for memory, even with one job" in failure.explain("step", tmp_path / "log").cause
