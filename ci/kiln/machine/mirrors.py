@@ -2,7 +2,8 @@
 
 import configparser
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from kiln.machine.state import HostState
 from kiln.settings import Settings
 
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy")
+_APT_LISTS = Path("/var/lib/apt/lists")
 _SYSTEM_CA_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
 
@@ -37,9 +39,7 @@ def debian_mirrors() -> dict[str, str]:
     """The archives that this machine's apt uses, unless the variables name others."""
     found: dict[str, str] = {}
     names = {"Debian": "KILN_DEBIAN_MIRROR", "Debian-Security": "KILN_DEBIAN_SECURITY_MIRROR"}
-    listing = process.run(["apt-get", "indextargets", "--format", "$(LABEL)\t$(REPO_URI)"])
-    for line in listing.output.splitlines():
-        label, _, uri = line.partition("\t")
+    for label, uri in _apt_archives():
         # Debian's cloud images keep their mirrors in a file, one on each line.
         if uri.startswith("mirror+file:"):
             with suppress(OSError):
@@ -49,6 +49,21 @@ def debian_mirrors() -> dict[str, str]:
             found.setdefault(names[label], uri)
     chosen = {name: _first(name) for name in names.values() if _first(name)}
     return chosen if names["Debian"] in chosen else found | chosen
+
+
+def _apt_archives() -> Iterator[tuple[str, str]]:
+    """The label and address of each. Asked for labels, apt would first parse every package list."""
+    options = ["-oDir::State::Lists=/nonexistent", "-oDir::State::status=/dev/null"]
+    options += ["-oDir::Cache::pkgcache=", "-oDir::Cache::srcpkgcache=", "--no-release-info"]
+    fields = "--format=$(FILENAME)\t$(METAKEY)\t$(REPO_URI)"
+    listing = process.run(["apt-get", "indextargets", *options, fields]).output
+    for file, key, uri in re.findall("(.*)\t(.*)\t(.*)", listing):
+        stem = Path(file).name.removesuffix(key.replace("/", "_"))
+        for name in ("InRelease", "Release"):
+            with suppress(OSError), (_APT_LISTS / f"{stem}{name}").open(errors="replace") as stream:
+                yield from (
+                    (label, uri) for label in re.findall("(?m)^Label: (.*)", stream.read(999))
+                )
 
 
 def _first(*variables: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from anyio import to_thread
 
@@ -13,9 +14,11 @@ from kiln.images.reference import Reference
 from kiln.images.registry import Registries
 from kiln.settings import Settings
 from kiln.sources.git import Git
-from kiln.sources.index import Index
 from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
 from kiln.stack.lock import Want
+
+if TYPE_CHECKING:
+    from kiln.sources.index import Index
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Fetcher:
 
     async def resolve(self, want: Want) -> object:
         """Today's answer to one of the lock's questions."""
-        index = Index(self.settings)
+        index = self._index()
         if want.section == "images":
             return await self._digest(Reference.parse(want.key))
         if want.section == "git":
@@ -52,7 +55,7 @@ class Fetcher:
     def _download(self, source: ReleaseSource) -> Path:
         cached = self.downloads / source.pin
         if not (cached.is_file() and sha256_file(cached) == source.pin):
-            Index(self.settings).download(source.release, source.filename, source.pin, cached)
+            self._index().download(source.release, source.filename, source.pin, cached)
         return cached
 
     async def _digest(self, image: Reference) -> str:
@@ -61,3 +64,9 @@ class Fetcher:
         if digest is None:
             raise InputError(f"the image {image} does not exist", "Correct its name or its tag.")
         return digest
+
+    def _index(self) -> "Index":
+        # Its libraries take long to import, and most builds download no release.
+        from kiln.sources.index import Index
+
+        return Index(self.settings)

@@ -9,6 +9,8 @@ from boto3.exceptions import Boto3Error
 from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ProfileNotFound
+from botocore.loaders import create_loader
+from botocore.session import get_session
 
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.store.location import S3Location
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _DEFAULT_REGION = "us-east-1"
+# Shared, as reading S3's description is most of what a new client costs.
+_MODELS = create_loader()
 _CREDENTIALS = "Give boto3 credentials, as with AWS_PROFILE, or add ?anonymous to read without."
 
 
@@ -31,7 +35,9 @@ def client(location: S3Location) -> "S3Client":
         response_checksum_validation="when_required",
     )
     with translating(location):
-        session = boto3.Session(region_name=location.region)
+        core = get_session()
+        core.register_component("data_loader", _MODELS)
+        session = boto3.Session(botocore_session=core, region_name=location.region)
         return session.client(
             "s3",
             endpoint_url=location.endpoint,
