@@ -1,5 +1,6 @@
 """A Docker engine, a registry and an S3 server of the benchmark's own, with metered traffic."""
 
+import compileall
 import os
 import shutil
 import sys
@@ -12,7 +13,7 @@ import httpx
 import s3_server
 from meter import Meter, metering
 
-from kiln import process
+from kiln import process, resources
 from kiln.errors import KilnError
 from kiln.images import oci
 from kiln.machine import setup
@@ -95,6 +96,8 @@ def rig_in(work: Path) -> Iterator[Rig]:
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         **s3_server.login("writer"),
     )
+    # As pip does when it installs kiln.
+    compileall.compile_dir(resources.PACKAGE, quiet=1)
     with ExitStack() as stack:
         stack.callback(setup.down, say)
         setup.up(say)

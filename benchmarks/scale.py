@@ -64,6 +64,7 @@ def _tree(folder: Path, count: int) -> Path:
         path = folder / "engine" / str(index // 600) / str(index // 20) / f"file_{index}.py"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(noise.randbytes(8000))
+    (folder / "engine/pyproject.toml").touch()
     (folder / "kiln.yaml").write_text(json.dumps(_STACK))
     shutil.copy(ROOT / ".gitignore", folder)
     return folder

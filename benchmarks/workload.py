@@ -9,13 +9,13 @@ PROJECT = Path(__file__).with_name("project")
 ROWS = ("cold", "nothing", "pin", "python", "kernel")
 COMPONENTS = ("brotli", "hiredis", "msgspec", "regex")
 LEAF, OLD_PIN, NEW_PIN = "hiredis", "3.1.0", "3.2.1"
-KERNEL_FILES, PYTHON_FILES = 8, 1000
+KERNEL_FILES, PYTHON_FILES = 24, 1000
 
 _KERNEL = """#include "top_k.h"
 
 extern "C" int revision_{index}() {{ return {revision}; }}
 extern "C" double top_{index}(int seed) {{
-  return all_widths<{first}>(seed, std::make_integer_sequence<int, 4>());
+  return all_widths<{first}>(seed, std::make_integer_sequence<int, 9>());
 }}
 """
 _MAIN = """import ctypes, pathlib
@@ -74,7 +74,7 @@ class Workload:
         (self.folder / "engine/motor/__main__.py").write_text(text)
 
     def _write_kernel(self, index: int) -> None:
-        text = _KERNEL.format(index=index, first=1 + 4 * index, revision=self.kernel_revision)
+        text = _KERNEL.format(index=index, first=1 + 9 * index, revision=self.kernel_revision)
         (self.folder / f"csrc/kernel_{index}.cpp").write_text(text)
 
 

@@ -4,7 +4,7 @@ variable "BASE_HASH" { default = "" }
 
 function "pushed" {
   params = [tag]
-  result = ["type=image,name=${REPOSITORY}:${tag},push=true,unpack=false,compression=zstd"]
+  result = ["type=image,name=${REPOSITORY}:${tag},push=true,unpack=false,compression=zstd,oci-mediatypes=true"]
 }
 
 target "_common" {
