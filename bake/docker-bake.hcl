@@ -44,6 +44,11 @@ target "_step" {
   target     = "output"
 }
 
+target "_stamp" {
+  inherits   = ["_common"]
+  dockerfile = "stamp.Dockerfile"
+}
+
 target "_wheel" {
   inherits   = ["_common"]
   dockerfile = "wheel.Dockerfile"

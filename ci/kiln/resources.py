@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).resolve().parent
+PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the folders under kiln/data; in a checkout they lie at the top.
-_ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent.parent
+_ROOT = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parent.parent
 
 STACKS = _ROOT / "ci" / "stacks"
 TOOLCHAINS = STACKS / "toolchains"
+GPUS = STACKS / "hardware" / "gpus.yaml"
 DOCKER = _ROOT / "docker"
 BAKE_FILE = _ROOT / "bake" / "docker-bake.hcl"
 

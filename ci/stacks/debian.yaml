@@ -37,6 +37,9 @@ engine:
       cmake --build /build/cmake &&
       cmake --install /build/cmake --strip
     memory_per_job: 1GiB
+    gpu_libraries: ember/lib/*
+    # torch brings it.
+    external_libraries: libgomp.so.1
 
 runtime:
   # Without OpenBLAS, torch gets the reference BLAS, which is many times slower.

@@ -82,6 +82,19 @@ def build(docker_client, store, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def refused(docker_client, store):
+    """Runs a build that must fail and write nothing, and returns its message."""
+
+    def run(project, builder, *options, variant="cpu", env=None):
+        arguments = ["--builder", builder, "--store", store(builder), "--out", "refused", *options]
+        message = kiln("build", variant, *arguments, cwd=project, code=1, env=env).stderr
+        assert not (project / "refused").exists()
+        return message
+
+    return run
+
+
+@pytest.fixture(scope="session")
 def debian(build):
     """debian(variant, builder) is the shipped stack's build, made once."""
 

@@ -35,11 +35,6 @@ def ran(built):
     return {step["name"] for step in built.receipt["steps"] if not step["cached"]}
 
 
-def fail(project, builder, store, *options, code=1, env=None):
-    arguments = ["--builder", builder, "--store", store(builder), "--out", "out", *options]
-    return kiln("build", "cpu", *arguments, cwd=project, code=code, env=env).stderr
-
-
 def test_the_receipt_has_the_hash_of_each_wheel_on_disk(demo, builder):
     on_disk = {
         p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in demo.out.glob("wheels/*")
@@ -63,7 +58,7 @@ def test_values_from_the_stack_stay_text(demo, run_in, docker_client):
 
 def test_the_entry_point_runs_the_engine_on_its_kernels(demo, docker_client):
     assert docker_client.containers.run(demo.image, network_mode="none", remove=True) == b"42\n"
-    assert demo.wheel("engine").name == "motor-1.0-py2.py3-none-linux_x86_64.whl"
+    assert demo.wheel("engine").name == "motor-1.0+cpu-py2.py3-none-manylinux_2_5_x86_64.whl"
 
 
 def test_each_wheel_has_a_layer_and_the_kernels_have_their_own(demo):
@@ -226,7 +221,7 @@ def test_a_secret_reaches_its_step_and_nothing_else(build, builder, store, tmp_p
         assert password.encode() not in content
 
 
-def test_a_failed_step_shows_the_first_error_and_keeps_its_whole_log(builder, store, tmp_path):
+def test_a_failed_step_shows_the_first_error_and_keeps_its_whole_log(builder, refused, tmp_path):
     # More output follows the error than either builder keeps.
     command = "gcc -c solo/bad.c || { seq 600000; exit 1; }"
     one_step_project(tmp_path, build=command)
@@ -234,35 +229,33 @@ def test_a_failed_step_shows_the_first_error_and_keeps_its_whole_log(builder, st
         tmp_path,
         {"solo/solo/bad.c": "int f(void) { return first; }\nint g(void) { return second; }\n"},
     )
-    message = fail(tmp_path, builder, store, "--target", "wheels")
+    message = refused(tmp_path, builder, "--target", "wheels")
     assert "[solo] failed" in message
     assert re.search(r"bad\.c:1:\d+: error: .first. undeclared", message)
     assert "second" not in message
     log = Path(re.search(r"The full log is (\S+)", message)[1]).read_text()
     assert "second" in log
     assert "".join(f"{n}\n" for n in range(1, 600001)) in log
-    assert not (tmp_path / "out").exists()
 
 
-def test_an_unknown_system_package_is_named(builder, store, tmp_path):
+def test_an_unknown_system_package_is_named(builder, refused, tmp_path):
     one_step_project(tmp_path, packages=["no-such-package"])
-    message = fail(tmp_path, builder, store, "--target", "wheels")
+    message = refused(tmp_path, builder, "--target", "wheels")
     assert "E: Unable to locate package no-such-package" in message
 
 
 def test_an_engine_that_does_not_import_fails_and_gets_no_name(
-    demo, builder, store, tmp_path, docker_client, registry
+    demo, builder, refused, tmp_path, docker_client, registry
 ):
     demo_project(tmp_path)
     write(tmp_path, {"engine/motor/__init__.py": "import left_out"})
     name = uuid.uuid4().hex
-    message = fail(tmp_path, builder, store, "--tag", name, "--push", f"{registry}/{name}")
+    message = refused(tmp_path, builder, "--tag", name, "--push", f"{registry}/{name}")
     assert "No module named 'left_out'" in message
     assert docker_client.images.list(name) == []
     assert (
         not httpx.get(f"http://{registry}/v2/{name}/tags/list", trust_env=False).json().get("tags")
     )
-    assert not (tmp_path / "out").exists()
 
 
 def processes_with(word):

@@ -66,6 +66,15 @@ def test_base_and_target_stop_early(demo):
     assert wheels("target", "--step", "beta") == ["alpha", "beta"]
 
 
+def test_a_version_is_given_and_a_dirty_one_is_no_release(demo):
+    listing = call(
+        "build-cpu", "--source", demo, "with-version", "--version=v2.0-3-gabc", "wheels", "entries"
+    )
+    assert "motor-2.1.dev3+cpu-" in listing
+    dirty = ["release", "--version=v2.0-0-gabc-dirty", "wheels", "entries"]
+    assert "a release needs a clean tree" in call("build-cpu", "--source", demo, *dirty, ok=False)
+
+
 def test_the_image_chains(demo):
     command = "python,-c,import motor; print(motor.triple(3))"
     assert (

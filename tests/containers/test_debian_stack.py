@@ -1,6 +1,7 @@
 """The shipped stack, with real sources and real compilers."""
 
 import json
+import re
 import zipfile
 
 import numpy as np
@@ -51,6 +52,7 @@ def test_every_hip_source_holds_every_requested_target(debian, builder):
     assert len(bundles) >= 2
     assert bundles == [{"gfx90a", "gfx942", "gfx1100"}] * len(bundles)
     assert compiled(built, "kernels", "HIP") >= len(bundles)
+    assert built.receipt["gpu_code"]["engine"] == dict.fromkeys(bundles[0], len(bundles))
 
 
 def test_the_rocm_images_hold_the_upstream_components(debian, builder, run_in):
@@ -58,7 +60,8 @@ def test_the_rocm_images_hold_the_upstream_components(debian, builder, run_in):
     code = "from importlib.metadata import version as v; print(v('amdsmi'), v('flash-attn'))"
     for image in ("base", "runtime"):
         loaded = built.receipt["images"][image]["loaded"]
-        assert run_in(loaded, "python", "-c", code) == "7.0.2 2.8.3\n"
+        found = run_in(loaded, "python", "-c", code)
+        assert re.fullmatch(r"7\.0\.2\+rocm57\.k\w{8} 2\.8\.3\+rocm57\.k\w{8}\n", found)
     names = zipfile.ZipFile(built.wheel("flash-attn")).namelist()
     assert any(name.startswith("flash_attn/flash_attn_triton_amd/") for name in names)
     assert "gfx942" in run_in(built.image, "ember", "info")

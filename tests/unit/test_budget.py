@@ -76,7 +76,7 @@ def test_a_step_that_cannot_fit_is_refused(plan):
 def test_a_path_is_as_long_as_the_slowest_chain_after_it(plan):
     seconds = dict.fromkeys(plan.steps, 1) | {"beta": 100, "gamma": 50}
     lengths = path_lengths(plan, seconds)
-    assert (lengths["alpha"], lengths["gamma"], lengths["kernels"]) == (103, 51, 3)
+    assert (lengths["alpha"], lengths["gamma"], lengths["kernels"]) == (103, 52, 3)
 
 
 @settings(max_examples=20)

@@ -37,7 +37,7 @@ def edit(project, old, new):
     ("file", "rebuilt"),
     [
         ("alpha/alpha.c", {"alpha", "beta", "base", "engine", "runtime"}),
-        ("gamma/gamma/__init__.py", {"gamma", "base", "runtime"}),
+        ("gamma/gamma/__init__.py", {"gamma", "base", "engine", "runtime"}),
         ("csrc/half.c", {"kernels", "engine", "runtime"}),
         ("engine/motor/__init__.py", {"engine", "runtime"}),
     ],

@@ -5,10 +5,13 @@ from anyio import to_thread
 
 from kiln.build.context import Context
 from kiln.build.results import Results
+from kiln.gates import image as gates
+from kiln.gates.leaks import Secrets
 from kiln.images import layers
 from kiln.images.assemble import assemble
 from kiln.images.layers import WheelLayer
 from kiln.plan.steps import AssemblyStep
+from kiln.stack.fields import PLATFORMS
 
 
 class Assembler:
@@ -20,14 +23,18 @@ class Assembler:
         self._locks = {name: anyio.Lock() for name in results.plan.steps}
 
     async def assemble(self, step: AssemblyStep) -> None:
-        results = self._results
+        results, context, plan = self._results, self._context, self._results.plan
+        libraries = {name: results.libraries(name) for name in step.wheels}
+        gates.check_abi(results.images["system"], libraries, PLATFORMS[plan.platform])
         async with anyio.create_task_group() as tasks:
             for name in step.wheels:
                 tasks.start_soon(self._need_layers, name, step.python)
         added = [layer for name in step.wheels for layer in self._layers[name]]
         image = assemble(results.images["system"], added, step)
+        gates.check_settings(step.name, image, Secrets.of(context.fetcher.settings))
+        await gates.check_size(plan, step.name, image, context.registries, context.work)
         # Only an image that has passed its check is kept.
-        if place := await self._context.images.find(step.name, step.key, image):
+        if place := await context.images.find(step.name, step.key, image):
             image = image.held_by(place)
             results.checked.add(step.name)
         results.images[step.name] = image
@@ -46,6 +53,8 @@ class Assembler:
                 layers.wheel_layers, self._results.wheels[name], python, kernels, context.work
             )
             image = layers.as_image(packed, self._results.plan.platform)
+            plan = self._results.plan
+            await gates.check_size(plan, f'"{name}"', image, context.registries, context.work)
             image = await context.images.put("wheel", key, image, context.work)
         return layers.of_image(image)
 

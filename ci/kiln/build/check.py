@@ -1,5 +1,6 @@
-"""Starts the finished image once, to prove that the engine imports."""
+"""Starts the finished image once, to prove that the engine imports and the packages agree."""
 
+import re
 from collections.abc import Awaitable, Callable, Sequence
 
 import anyio
@@ -8,6 +9,7 @@ from kiln import resources
 from kiln.build.context import Context
 from kiln.build.results import Results
 from kiln.errors import KilnError
+from kiln.gates.installed import Installed, check_installed
 from kiln.plan.steps import VENV, AssemblyStep
 from kiln.report import failure
 
@@ -17,15 +19,18 @@ RunInImage = Callable[[Sequence[str]], Awaitable[tuple[int, str]]]
 _TIME_LIMIT = 600
 
 
+def _script(name: str) -> str:
+    return (resources.DOCKER / name).read_text()
+
+
 async def check_image(results: Results, run: RunInImage, context: Context) -> None:
     step = results.plan.steps[results.plan.target]
     if not isinstance(step, AssemblyStep):
         return
-    probe = [f"{VENV}/bin/python", "-c", (resources.DOCKER / "probe.py").read_text()]
-    if "engine" in step.wheels:
-        probe.append(results.wheels["engine"].name)
+    python, wheels = [f"{VENV}/bin/python", "-c"], results.wheels
     log = context.logs / "check.log"
-    for command in filter(None, (probe, step.check)):
+
+    async def attempt(command: Sequence[str]) -> str:
         try:
             with anyio.fail_after(_TIME_LIMIT):
                 code, output = await run(command)
@@ -40,3 +45,13 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
                 "If a package is missing, add it to the stack's runtime.packages or "
                 f"runtime.python_packages. The full log is {log}",
             )
+        return output
+
+    # Apart, because what an import prints could land in the middle of the listing.
+    if "engine" in step.wheels:
+        await attempt([*python, _script("probe.py"), wheels["engine"].name])
+    output = await attempt([*python, _script("installed.py")])
+    installed = Installed.model_validate_json(re.findall("(?m)^kiln-installed (.*)", output)[0])
+    check_installed(installed, [wheels[name] for name in step.wheels], step.conflicts)
+    if step.check:
+        await attempt(step.check)

@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from kiln.binaries import coverage
 from kiln.build.results import Results
 from kiln.plan.steps import BuildStep, ImageStep, Step
 from kiln.stack.lock import Lock
+from kiln.wheels import metadata as wheel_metadata
 
 
 class StepReceipt(BaseModel):
@@ -38,6 +40,8 @@ class StepReceipt(BaseModel):
 class WheelReceipt(BaseModel):
     step: str
     filename: str
+    name: str
+    version: str
     sha256: str
     size: int
 
@@ -68,9 +72,15 @@ class Receipt(BaseModel):
     gpu_archs: list[str]
     target: str
     builder: str
+    # Of the checkout, where there is one.
+    commit: str | None = None
+    dirty: bool | None = None
+    release: bool = False
     lock: Lock
     steps: list[StepReceipt]
     wheels: list[WheelReceipt]
+    # Step -> GPU target -> the pieces of code for it in that step's wheel.
+    gpu_code: dict[str, dict[str, int]]
     images: dict[str, ImageReceipt]
 
     def text(self) -> str:
@@ -83,6 +93,8 @@ def make_receipt(results: Results, loaded: Mapping[str, str], pushed: Mapping[st
         WheelReceipt(
             step=name,
             filename=wheel.name,
+            name=(about := wheel_metadata.read(wheel)).name,
+            version=str(about.version),
             sha256=results.entries[name].record.files[f"wheels/{wheel.name}"],
             size=wheel.stat().st_size,
         )
@@ -115,9 +127,13 @@ def make_receipt(results: Results, loaded: Mapping[str, str], pushed: Mapping[st
         gpu_archs=list(plan.gpu_archs),
         target=plan.target,
         builder=results.builder,
+        commit=plan.revision.commit,
+        dirty=None if plan.revision.changes is None else bool(plan.revision.changes),
+        release=plan.release,
         lock=plan.lock,
         steps=[_step(step, results) for step in plan.steps.values()],
         wheels=wheels,
+        gpu_code={name: coverage.counts(results.libraries(name)) for name in results.wheels},
         images=images,
     )
 

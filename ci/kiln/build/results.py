@@ -1,14 +1,25 @@
 """What a run of a plan has produced."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from kiln.binaries.library import Code, Library
 from kiln.errors import KilnError
 from kiln.images.oci import Image
 from kiln.plan.steps import ImageStep, Plan, Step
 from kiln.store.protocol import Entry, Record
+
+
+def libraries_in(report: Mapping[str, Any]) -> list[Library]:
+    """What was measured of an output before it was stored."""
+    return [
+        Library(**each | {"gpu_code": {t: Code(**code) for t, code in each["gpu_code"].items()}})
+        for each in report.get("libraries", [])
+    ]
 
 
 @dataclass
@@ -55,6 +66,9 @@ class Results:
             for name in entry.record.files
             if name.startswith("wheels/")
         }
+
+    def libraries(self, step: str) -> list[Library]:
+        return libraries_in(self.records[step].report)
 
     @property
     def deliverable(self) -> dict[str, Image]:

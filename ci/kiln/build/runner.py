@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +14,15 @@ from anyio import to_thread
 from kiln.build.assembly import Assembler
 from kiln.build.budget import Budget, path_lengths
 from kiln.build.context import Context
+from kiln.build.finishing import Finisher, Report
 from kiln.build.keeping import keep, take_report
 from kiln.build.lookup import look_up
 from kiln.build.results import Results
 from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.errors import InputError, KilnError
 from kiln.files import link_or_copy
+from kiln.gates import image as image_gates
+from kiln.gates.leaks import Secrets
 from kiln.images.assemble import normalised
 from kiln.plan.pending import is_stored, pending
 from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Plan, Step
@@ -31,7 +34,6 @@ from kiln.sources.kinds import FolderSource
 from kiln.store import history
 from kiln.store.history import Past
 from kiln.store.protocol import Entry, Record
-from kiln.wheels import verbatim
 
 
 def require_secrets(plan: Plan, settings: Settings) -> None:
@@ -66,6 +68,7 @@ class _Run:
         self.done: dict[str, Past] = {}
         self.results = Results(plan, context.builder.name)
         self.assembler = Assembler(self.results, context)
+        self.finisher = Finisher(self.results, context)
         self.finished = {name: anyio.Event() for name in plan.steps}
         # These two are known once the toolchain is there, which every step that compiles waits for.
         self.budget: Budget | None = None
@@ -76,6 +79,7 @@ class _Run:
     async def run(self) -> None:
         plan, results = self.plan, self.results
         await look_up(results, self.context)
+        await to_thread.run_sync(self.finisher.recheck)
         todo = pending(plan, results.holds)
         for name in todo:
             why = (
@@ -98,12 +102,13 @@ class _Run:
             if isinstance(step, BuildStep):
                 # At once, so that the user can go on editing, and a bad download shows early.
                 await self._fetch(step, task)
-            for need in step.needs:
-                await self.finished[need].wait()
-            async with self._turn(step) as jobs:
+            first = step.frame if isinstance(step, BuildStep) and self._compiles(step) else None
+            await self._wait_for(first or step)
+            async with AsyncExitStack() as turn:
+                jobs = await turn.enter_async_context(self._turn(step))
                 self.progress.describe(name, ", ".join(results.reasons.get(name, [])))
                 with self.progress.running(name):
-                    await self._perform(step, replace(task, jobs=jobs))
+                    await self._perform(step, replace(task, jobs=jobs), turn)
                     self.progress.describe(name, outcome(results, name))
         else:
             if isinstance(step, ImageStep) and name in results.entries:
@@ -114,6 +119,10 @@ class _Run:
         record = results.records.get(name)
         self.done.setdefault(name, Past.of(step, record.seconds if record else self._took(name)))
         self.finished[name].set()
+
+    async def _wait_for(self, step: Step) -> None:
+        for need in step.needs:
+            await self.finished[need].wait()
 
     def _compiles(self, step: Step) -> bool:
         """Whether a step runs a container in the toolchain."""
@@ -129,7 +138,7 @@ class _Run:
             await fetcher.fetch(step.source, task.out / "wheels")
         if self._compiles(step):
             await fetcher.fetch((step.frame or step).source, task.source)
-        if step.frame and isinstance(step.source, FolderSource):
+        if step.verbatim and isinstance(step.source, FolderSource):
             await to_thread.run_sync(step.source.verbatim_files.copy_to, task.verbatim)
 
     def _turn(self, step: Step) -> AbstractAsyncContextManager[int]:
@@ -140,13 +149,13 @@ class _Run:
     def _took(self, name: str) -> float | None:
         return self.past[name].seconds if name in self.past else None
 
-    async def _perform(self, step: Step, task: Task) -> None:
+    async def _perform(self, step: Step, task: Task, turn: AsyncExitStack) -> None:
         started = time.monotonic()
         try:
             if isinstance(step, AssemblyStep):
                 await self.assembler.assemble(step)
             elif isinstance(step, BuildStep):
-                self.results.add(step.name, await self._build(step, task, started))
+                self.results.add(step.name, await self._build(step, task, turn))
                 await to_thread.run_sync(shutil.rmtree, task.folder)
             elif is_stored(self.plan, step):
                 await self._export(step, task, started)
@@ -160,6 +169,13 @@ class _Run:
 
     async def _export(self, step: ImageStep, task: Task, started: float) -> None:
         image = normalised(await self.context.builder.export(step.image, task))
+        secrets = Secrets.of(self.context.fetcher.settings)
+        if step.name == "system":
+            image = await to_thread.run_sync(image_gates.check_system, self.plan, image, secrets)
+            registries = self.context.registries
+            await image_gates.check_size(self.plan, step.name, image, registries, task.folder)
+        else:
+            await to_thread.run_sync(image_gates.check_toolchain, image, secrets)
         if self.context.images.own:
             self.results.images[step.name] = image
             await self._keep_image(step)
@@ -201,9 +217,11 @@ class _Run:
         for step in filter(self._compiles, self.plan.build_steps):
             self.budget.require_room(step)
 
-    async def _build(self, step: BuildStep, task: Task, started: float) -> Entry:
+    async def _build(self, step: BuildStep, task: Task, turn: AsyncExitStack) -> Entry:
+        started = time.monotonic()
         if step.prebuilt:
-            return await self._keep(step, task.out, started)
+            report = await to_thread.run_sync(self.finisher.finish, step, task, Report())
+            return await self._keep(step, task.out, started, report=report)
         if step.frame is None:
             return await self._compile(step, task, started)
         if frame := self.results.frames.get(step.name):
@@ -211,11 +229,12 @@ class _Run:
             report = {k: v for k, v in frame.record.report.items() if k not in ("sccache", "jobs")}
         else:
             frame = await self._compile(step.frame, task, started)
-            report = frame.record.report
-        (name,) = frame.record.files
-        await to_thread.run_sync(
-            verbatim.fill, frame.folder / name, task.verbatim, step.verbatim, task.out / name
-        )
+            report, took = frame.record.report, time.monotonic() - started
+            # The steps that it pins may be waiting for its memory.
+            await turn.aclose()
+            await self._wait_for(step)
+            started = time.monotonic() - took
+        report = await to_thread.run_sync(self.finisher.fill, step, frame, task, report)
         return await self._keep(
             step, task.out, started, report=report, toolchain=frame.record.toolchain
         )
@@ -230,9 +249,7 @@ class _Run:
         await self.context.builder.run(step.on(self.toolchain), task)
         shutil.move(task.out / "build.log", task.log)
         report = take_report(step, task.out, self.context)
-        if step.stand_ins:
-            (wheel,) = task.out.glob("wheels/*")
-            await to_thread.run_sync(verbatim.check_frame, wheel, step.stand_ins)
+        report = await to_thread.run_sync(self.finisher.finish, step, task, report)
         await self.toolchain_kept.wait()
         image = self.results.images.get("toolchain")
         return await self._keep(

@@ -69,10 +69,12 @@ class Bakefile:
             )
         return link
 
-    def step(self, step: BuildStep, source: Path, needs: str, **attributes: Any) -> str:
+    def step(
+        self, step: BuildStep, source: Path, needs: str, suffix: str = "", **attributes: Any
+    ) -> str:
         secret = [{"type": "env", "id": "kiln-secrets", "env": SECRETS_VARIABLE}]
         return self.add(
-            step.name,
+            step.name + suffix,
             "_step",
             description=f"{step.source} at {step.source.pin}",
             context=str(jobs.write_step(step, self.folder / "steps" / step.name)),

@@ -58,10 +58,22 @@ def _add_step(bake: Bakefile, step: BuildStep, source: Path) -> None:
         lines = ["FROM scratch", "COPY . /wheels/"]
         bake.inline(step.name, "_common", lines, context=str(source), description=description)
         return
+    empty = str(bake.folder / "empty")
     outputs = {name: "files" if name == "kernels" else "wheels" for name in step.sees}
     copies = {name: (f"/{output}", f"/{name}/{output}") for name, output in outputs.items()}
-    needs = _gather(bake, f"{step.name}--needs", copies) if copies else str(bake.folder / "empty")
-    bake.step(step, source, needs)
+    needs = _gather(bake, f"{step.name}--needs", copies) if copies else empty
+    if step.stamp is None:
+        bake.step(step, source, needs)
+        return
+    pinned = {name: ("/wheels", f"/{name}/wheels") for name in step.pins}
+    contexts = {
+        "toolchain": bake.link("toolchain"),
+        "built": bake.step(step, source, needs, suffix="--built"),
+        "pinned": _gather(bake, f"{step.name}--pins", pinned) if pinned else empty,
+    }
+    context = jobs.write_stamp(step.stamp, step.key, bake.folder / "stamps" / step.name)
+    description = f"{step.source} at {step.source.pin}"
+    bake.add(step.name, "_stamp", context=str(context), contexts=contexts, description=description)
 
 
 def _add_image(bake: Bakefile, plan: Plan, step: AssemblyStep) -> None:

@@ -6,6 +6,7 @@ Values from a stack travel in these files, so no shell, Dockerfile or template e
 import json
 import uuid
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 from kiln import resources
@@ -13,6 +14,8 @@ from kiln.builders.protocol import Task
 from kiln.files import EPOCH
 from kiln.plan.steps import LAYER_FILES, STEP_FILES, VENV, BuildStep, Layer
 from kiln.sources.kinds import ReleaseSource
+from kiln.wheels import tags
+from kiln.wheels.stamp import Stamp
 
 LAYER_COMMAND = ["sh", "/kiln/enter.sh", "sh", "/kiln/install.sh"]
 PROBE_COMMAND = [f"{VENV}/bin/python", "/kiln/capacity.py"]
@@ -44,6 +47,19 @@ def write_step(step: BuildStep, folder: Path) -> Path:
     return write_job(folder, STEP_FILES, {"step.json": json.dumps(spec, indent=2, sort_keys=True)})
 
 
+def write_stamp(stamp: Stamp, key: str, folder: Path) -> Path:
+    """For plain Bake, which has no kiln: the part of it that stamps a wheel."""
+    package = resources.PACKAGE
+    code = [*package.glob("binaries/*.py"), *package.glob("wheels/*.py")]
+    code += [package / name for name in ("__init__.py", "errors.py", "resources.py")]
+    files = {f"kiln/{path.relative_to(package)}": path.read_text("utf-8") for path in code}
+    files["auditwheel/__init__.py"] = ""
+    files[f"auditwheel/policy/{tags.table().name}"] = tags.table().read_text("utf-8")
+    return write_job(
+        folder, ("stamp.Dockerfile",), files | {"stamp.json": json.dumps([asdict(stamp), key])}
+    )
+
+
 def write_probe(folder: Path) -> Path:
     """The job that measures the builder. It is never the same twice, so it is never cached."""
     return write_job(folder, ("capacity.py",), {"nonce": uuid.uuid4().hex})
@@ -59,6 +75,7 @@ def write_job(folder: Path, scripts: tuple[str, ...], files: Mapping[str, str]) 
     folder.chmod(0o755)
     contents = {name: (resources.DOCKER / name).read_bytes() for name in scripts}
     for name, content in (contents | {name: text.encode() for name, text in files.items()}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
         # Modes are in the builders' cache keys, and the umask is the user's.
         (folder / name).chmod(0o644)

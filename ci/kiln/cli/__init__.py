@@ -1,12 +1,13 @@
 """The command line. Commands import the core when they run, which keeps --help quick."""
 
+import gc
 import os
 import sys
 from typing import Annotated
 
 import typer
 
-from kiln.cli import bake, build, doctor, host, lock, plan, store
+from kiln.cli import bake, build, doctor, host, inspect, lock, pin, plan, store
 from kiln.errors import KilnError, first_leaf
 
 app = typer.Typer(
@@ -15,7 +16,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (build.build, plan.plan, lock.lock, bake.bake, doctor.doctor):
+for command in (
+    build.build,
+    plan.plan,
+    lock.lock,
+    bake.bake,
+    inspect.inspect,
+    pin.pin,
+    doctor.doctor,
+):
     app.command()(command)
 app.add_typer(store.app, name="store")
 app.add_typer(host.app, name="host")
@@ -43,6 +52,8 @@ def _root(
 
 
 def main() -> None:
+    # Imports make many objects and no garbage, and collecting among them slows a short command.
+    gc.set_threshold(50_000)
     try:
         app(prog_name="kiln")
     except Exception as raised:
@@ -54,3 +65,5 @@ def main() -> None:
             raise
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+    finally:
+        gc.freeze()

@@ -12,6 +12,7 @@ def bake(
     source: common.Source = Path(),
     gpu_archs: common.GpuArchs = None,
     platform: common.Platform = None,
+    version: common.Version = None,
     jobs: common.Jobs = None,
     locked: common.Locked = False,
     as_json: common.Json = False,
@@ -24,6 +25,7 @@ def bake(
     from kiln.builders.bakegraph import render_graph
     from kiln.files import write_text
     from kiln.machine import engines
+    from kiln.machine.checkout import revision_of
     from kiln.machine.mirrors import host_settings
     from kiln.machine.wiring import host_fetcher
     from kiln.plan.locking import locked_plan
@@ -33,7 +35,8 @@ def bake(
 
     loaded = load(stack, source)
     fetcher = host_fetcher(host_settings(jobs=jobs))
-    request = Request(variant, gpu_archs, platform)
+    revision = revision_of(loaded, version, with_changes=False)
+    request = Request(variant, gpu_archs, platform, revision=revision)
     network = engines.build_network(engines.find_docker())
 
     async def render() -> str:

@@ -27,6 +27,11 @@ def build(
     gpu_archs: common.GpuArchs = None,
     platform: common.Platform = None,
     target: common.Target = None,
+    version: common.Version = None,
+    release: Annotated[
+        bool,
+        typer.Option("--release", help="Refuse a dirty tree, a gap in the lock and direct URLs."),
+    ] = False,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="For wheels/ and receipt.json.  [default: dist/VARIANT]"),
@@ -78,14 +83,17 @@ def build(
     as_json: common.Json = False,
 ) -> None:
     """Build a variant's wheels and images."""
+    from kiln.machine.checkout import revision_of
     from kiln.machine.job import Job, run_job
     from kiln.plan.planner import Request
     from kiln.report.summary import summary
     from kiln.stack.load import load
 
+    loaded = load(stack, source)
+    revision = revision_of(loaded, version)
     job = Job(
-        stack=load(stack, source),
-        request=Request(variant, gpu_archs, platform, target),
+        stack=loaded,
+        request=Request(variant, gpu_archs, platform, target, revision=revision, release=release),
         out=out or Path("dist", variant),
         builder=builder,
         tag=tag,

@@ -37,6 +37,10 @@ Target = Annotated[
     str | None,
     typer.Option(metavar="STEP", help="Stop at base, at wheels (no images), or at any step."),
 ]
+Version = Annotated[
+    str | None,
+    typer.Option("--version", metavar="VERSION", help="The engine's.  [default: from git's tags]"),
+]
 Store = Annotated[
     str | None,
     typer.Option(

@@ -17,6 +17,7 @@ def plan(
     gpu_archs: common.GpuArchs = None,
     platform: common.Platform = None,
     target: common.Target = None,
+    version: common.Version = None,
     store: common.Store = None,
     read_stores: common.ReadStores = None,
     image_store: common.ImageStore = None,
@@ -24,6 +25,7 @@ def plan(
     as_json: common.Json = False,
 ) -> None:
     """Show a variant's steps, and why each would run. Needs no engine."""
+    from kiln.machine.checkout import revision_of
     from kiln.machine.state import HostState, open_stores
     from kiln.plan.pending import pending
     from kiln.plan.planner import Request, make_plan
@@ -34,7 +36,8 @@ def plan(
     from kiln.store import history
 
     loaded = load(stack, source)
-    request = Request(variant, gpu_archs, platform, target)
+    revision = revision_of(loaded, version, with_changes=False)
+    request = Request(variant, gpu_archs, platform, target, revision=revision)
     made = make_plan(loaded, read_locks(loaded), request, HostState.load().stand_in_references())
     stores = open_stores(store, read_stores)
     images = _stored_images(made, image_store, read_image_stores or [])

@@ -23,9 +23,11 @@ from kiln.images.connection import Login
 from kiln.images.reference import Reference
 from kiln.plan.locking import locked_plan
 from kiln.plan.planner import Request
+from kiln.plan.revision import NO_REVISION, Revision
 from kiln.plan.steps import BuildStep, Plan
 
 Step = Annotated[str, Doc("toolchain, system, a component, base, kernels, engine or runtime")]
+Version = Annotated[str, Doc("1.2.3, or what `git describe --tags --long --dirty` prints")]
 
 
 @object_type
@@ -38,6 +40,18 @@ class Build:
     gpu_archs: str | None
     platform: str | None
     stop: str | None = None
+    described: str | None = None
+    is_release: bool = False
+
+    @function
+    def with_version(self, version: Version) -> "Build":
+        """Give the engine this version. A module cannot ask git for it"""
+        return replace(self, described=version)
+
+    @function
+    def release(self, version: Version) -> "Build":
+        """The same, and refuse a dirty tree, a gap in the lock and direct URLs"""
+        return replace(self, described=version, is_release=True)
 
     @function
     def base(self) -> "Build":
@@ -119,7 +133,16 @@ class Build:
         self, *, images: bool = True, logins: Mapping[str, Login] | None = None
     ) -> tuple[Plan, Context]:
         loaded, context = await self.surroundings.open(logins)
-        request = Request(self.variant, self.gpu_archs, self.platform, self.stop, images)
+        revision = NO_REVISION if self.described is None else Revision.parse(self.described)
+        request = Request(
+            self.variant,
+            self.gpu_archs,
+            self.platform,
+            self.stop,
+            images,
+            revision,
+            self.is_release,
+        )
         plan = await locked_plan(loaded, request, context.fetcher, context.progress.say)
         require_secrets(plan, context.fetcher.settings)
         return plan, context

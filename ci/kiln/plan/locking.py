@@ -26,7 +26,7 @@ async def locked_plan(
     plan = make_plan(loaded, read_locks(loaded), request, stand_ins)
     if not plan.unlocked:
         return plan
-    if frozen:
+    if frozen or request.release:
         raise InputError(
             f"{shown(loaded.lock_file)} does not pin {describe(plan.unlocked)}",
             "Run `kiln lock`, and commit the result.",

@@ -1,5 +1,6 @@
 """Stack + lock + source hashes -> steps."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
@@ -8,15 +9,19 @@ from packaging.requirements import Requirement
 
 from kiln.errors import InputError, choices
 from kiln.plan.pins import Pins
+from kiln.plan.revision import NO_REVISION, Revision, reads_version, version_of_ref
 from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Layer, Plan, Step
 from kiln.stack import archs
 from kiln.stack.document import shown
+from kiln.stack.fields import PLATFORMS
 from kiln.stack.load import LoadedStack, Part, arch_problem
 from kiln.stack.lock import Lock, Want
-from kiln.stack.model import Additions, Component
+from kiln.stack.model import Additions, Compiled, Component, Engine, Toolchain
+from kiln.wheels.stamp import Stamp
 
 # The library through which docker/project.py calls a project's build back end.
 _FRONT_END = "build"
+_VERSION_VARIABLES = ("KILN_VERSION", "SETUPTOOLS_SCM_PRETEND_VERSION")
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,15 @@ class Request:
     target: str | None = None
     # Without images, only the wheels on the way to the target are built.
     images: bool = True
+    revision: Revision = NO_REVISION
+    release: bool = False
 
 
 def make_plan(
     loaded: LoadedStack, lock: Lock, request: Request, stand_ins: Mapping[str, str]
 ) -> Plan:
+    if request.release:
+        request.revision.require_clean()
     planner = _Planner(loaded, Pins(loaded, lock, dict(stand_ins)), request)
     steps = planner.steps()
     target = request.target or "runtime"
@@ -57,6 +66,9 @@ def make_plan(
         steps={name: step for name, step in steps.items() if name in wanted},
         lock=lock.only(planner.pins.asked),
         unlocked=[want for want in planner.pins.asked if lock.get(want) is None],
+        checks=loaded.stack.checks_of(request.variant),
+        revision=request.revision,
+        release=request.release,
     )
 
 
@@ -78,6 +90,7 @@ class _Planner:
         self.loaded = loaded
         self.pins = pins
         self.variant = request.variant
+        self.revision = request.revision
         self.toolchain = loaded.toolchains[self.variant]
         self.gpu_archs = self._gpu_archs(request.gpu_archs)
         platforms = variants[self.variant].platforms
@@ -117,6 +130,8 @@ class _Planner:
             built[name] = self._build(parts[name], toolchain.image, needs)
         engine = {name: built.pop(name) for name in ("kernels", "engine") if name in built}
         base = self._base(system, built)
+        if engine:
+            engine["engine"] = replace(engine["engine"], pins=base.wheels)
         wheels = base.wheels | ({"engine": engine["engine"].key} if engine else {})
         spec = self.loaded.stack.runtime
         runtime = replace(
@@ -156,6 +171,17 @@ class _Planner:
         threads = env.get("NVCC_THREADS", "") if self.toolchain.backend == "cuda" else ""
         memory = (spec.memory_per_job or 0) * max(1, int(threads) if threads.isdecimal() else 1)
         machine = self.platform.partition("/")[2]
+        specs: list[Toolchain | Compiled] = [*self.toolchain.chain, spec]
+        excused = dict(spec.missing_gpu_archs)
+        # The engine's wheel holds its kernels.
+        if kernels := spec.kernels if isinstance(spec, Engine) else None:
+            specs.append(kernels)
+            for pattern, listed in kernels.missing_gpu_archs.items():
+                excused[pattern] = excused.get(pattern, ()) + listed
+        external = tuple(pattern for each in specs for pattern in each.external_libraries)
+        stamp = self._stamp(part, external)
+        if stamp and stamp.version and reads_version(self.loaded, part):
+            env = dict.fromkeys(_VERSION_VARIABLES, stamp.version) | env
         return BuildStep(
             name=part.name,
             output="files" if part.name == "kernels" else "wheels",
@@ -169,6 +195,25 @@ class _Planner:
             memory_per_job=memory or None,
             cache=f"kiln-{self.loaded.stack.name}-{self.variant}-{machine}-{part.name}",
             shared_layers=len(toolchain.layers),
+            stamp=stamp,
+            pins=dict(sorted(sees.items())),
+            missing_gpu_archs=excused,
+            gpu_libraries=spec.gpu_libraries + (kernels.gpu_libraries if kernels else ()),
+            external_libraries=external,
+        )
+
+    def _stamp(self, part: Part, external: tuple[str, ...]) -> Stamp | None:
+        source, is_engine = part.spec.source, part.name == "engine"
+        if source.wheel or part.name == "kernels":
+            return None
+        is_default = is_engine and self.variant == self.loaded.stack.default_variant
+        local = self.toolchain.local_version or re.sub("[-_]", ".", self.variant)
+        return Stamp(
+            is_engine=is_engine,
+            version=(self.revision.version or version_of_ref(source.ref)) if is_engine else None,
+            local="" if is_default else local,
+            machine=PLATFORMS[self.platform],
+            external_libraries=external,
         )
 
     def _base(self, system: ImageStep, components: dict[str, BuildStep]) -> AssemblyStep:
@@ -188,4 +233,5 @@ class _Planner:
             wheels={name: step.key for name, step in components.items()},
             env=env,
             labels=labels | stack.runtime.labels,
+            conflicts=stack.checks_of(self.variant).conflicts,
         )

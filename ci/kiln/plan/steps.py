@@ -1,14 +1,17 @@
 """What a plan is made of. A step's key hashes all that can change its output."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, Literal
 
 from kiln import resources
 from kiln.files import sha256_file, sha256_json
+from kiln.plan.revision import Revision
 from kiln.sources.kinds import FolderSource, PinnedSource, ReleaseSource
 from kiln.stack.lock import Lock, Want
+from kiln.stack.model import Checks
+from kiln.wheels.stamp import Stamp
 
 # The files of docker/ that each kind of container is given.
 LAYER_FILES = ("layer.Dockerfile", "enter.sh", "install.sh")
@@ -114,6 +117,13 @@ class BuildStep:
     cache: str
     # How many of its image's layers are the toolchain's. Any after them is its own.
     shared_layers: int
+    # What is written into its wheel once that is built, and the key of each step that it may pin.
+    stamp: Stamp | None = None
+    pins: dict[str, str] = field(default_factory=dict)
+    # These three only judge an output, so that here they are in no key.
+    missing_gpu_archs: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    gpu_libraries: tuple[str, ...] = ()
+    external_libraries: tuple[str, ...] = ()
     nonce: str = ""
 
     @property
@@ -130,11 +140,16 @@ class BuildStep:
 
     @cached_property
     def frame(self) -> "BuildStep | None":
-        """The same step, on stand-ins for its verbatim files. Editing those leaves its key."""
-        if not (isinstance(self.source, FolderSource) and self.verbatim):
+        """The part of this step that takes a container, if its output is kept too.
+
+        It has no stamp and stand-ins for verbatim files, so its key outlasts a change to those.
+        """
+        if not (self.stamp and (self.verbatim or self.stamp.is_engine)):
             return None
-        tree = self.source.tree.standing_in_for(self.verbatim)
-        return replace(self, source=FolderSource(self.source.path, tree))
+        source = self.source
+        if isinstance(source, FolderSource):
+            source = FolderSource(source.path, source.tree.standing_in_for(self.verbatim))
+        return replace(self, source=source, stamp=None, pins={})
 
     def on(self, toolchain: ImageRecipe) -> "BuildStep":
         """This step, for a builder that gets the toolchain in another way."""
@@ -144,7 +159,10 @@ class BuildStep:
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return self.wanted if self.prebuilt else ("toolchain", *self.wanted)
+        if self.prebuilt:
+            return self.wanted
+        pinned = self.pins if self.frame else ()
+        return tuple(dict.fromkeys(("toolchain", *self.wanted, *pinned)))
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -158,6 +176,7 @@ class BuildStep:
         patterns = self.source.verbatim if isinstance(self.source, FolderSource) else ()
         return source | {
             **({"verbatim": patterns} if patterns else {}),
+            **({"stamp": asdict(self.stamp), "pins": self.pins} if self.stamp else {}),
             "output": self.output,
             "toolchain": sha256_json(replace(self.image, layers=shared).inputs),
             "additions": [layer.inputs for layer in own],
@@ -184,6 +203,7 @@ class AssemblyStep:
     wheels: dict[str, str]
     env: dict[str, str]
     labels: dict[str, str]
+    conflicts: dict[str, tuple[str, ...]]
     entrypoint: tuple[str, ...] = ()
     check: tuple[str, ...] = ()
 
@@ -201,7 +221,8 @@ class AssemblyStep:
             "entrypoint": self.entrypoint,
             # An image is kept under its key once it has passed these.
             "check": self.check,
-            "docker": _hashes(("probe.py",)),
+            "conflicts": self.conflicts,
+            "docker": _hashes(("installed.py", "probe.py")),
         }
 
     @cached_property
@@ -224,6 +245,9 @@ class Plan:
     # The part of the lock that it used, and what the lock lacks.
     lock: Lock
     unlocked: Sequence[Want]
+    checks: Checks
+    revision: Revision
+    release: bool
     forced: frozenset[str] = frozenset()
 
     @property

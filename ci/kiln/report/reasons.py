@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from kiln.plan.steps import Step
+from kiln.plan.steps import BuildStep, Step
 from kiln.stack import archs
 from kiln.store.history import Past
 
@@ -30,6 +30,12 @@ def reasons(step: Step, past: Past | None) -> list[str]:
             found.append(f"{name} {_short(old)} -> {_short(new)}")
         elif name == "needs":
             found += _needs(step, old or {}, new or {})
+        elif name == "pins":
+            found += _pins(
+                now.inputs.get("needs", {}) | past.inputs.get("needs", {}), old or {}, new or {}
+            )
+        elif name == "stamp":
+            found += _stamp(old or {}, new or {})
         elif name in ("toolchain", "system"):
             found.append(f"needs {name}")
         elif name in ("layers", "additions"):
@@ -67,8 +73,24 @@ def _files(folder: str, old: dict[str, str], new: dict[str, str]) -> Iterator[st
 def _needs(step: Step, old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
     names = _differing(old, new)
     # A change far down shows in every key above it, so the nearest steps are named.
-    for name in [name for name in names if name in step.needs] or names:
+    direct = step.wanted if isinstance(step, BuildStep) else step.needs
+    for name in [name for name in names if name in direct] or names:
         yield f"needs {name}" if name in new else f"no longer needs {name}"
+
+
+def _pins(needs: dict[str, str], old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    for name in _differing(old, new):
+        if name not in needs:
+            yield f"pins {name}" if name in new else f"no longer pins {name}"
+
+
+def _stamp(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for name in _differing(old, new):
+        if name in ("version", "local"):
+            label = "version" if name == "version" else "local version"
+            yield f"{label} {old.get(name) or 'none'} -> {new.get(name) or 'none'}"
+        elif name == "external_libraries":
+            yield f"{name} changed"
 
 
 def _env(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:

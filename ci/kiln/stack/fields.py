@@ -74,6 +74,12 @@ def _positive(size: ByteSize) -> ByteSize:
     return size
 
 
+def _budget(size: ByteSize) -> ByteSize:
+    if size < 1000:
+        raise ValueError(f"{int(size)} bytes is too small a budget\nAdd a unit, as in 500MB.")
+    return size
+
+
 def _parsed(parse: Callable[[str], object]) -> AfterValidator:
     return AfterValidator(lambda text: str(parse(text)))
 
@@ -117,9 +123,25 @@ GitRef = Annotated[
 Release = Annotated[str, AfterValidator(_release)]
 ImageName = Annotated[str, _parsed(Reference.parse)]
 Memory = Annotated[ByteSize, AfterValidator(_positive)]
+Budget = Annotated[ByteSize, AfterValidator(_budget)]
+Glibc = Annotated[
+    str,
+    _matching(r"2\.(?:1[7-9]|[2-9][0-9])", "a glibc version", "Write 2.17 or later, as in 2.35."),
+]
+LocalVersion = Annotated[
+    str, _matching(r"[a-z0-9]+(?:\.[a-z0-9]+)*", "a local version", "Write it as in cu130.")
+]
+Distribution = Annotated[
+    str,
+    _matching(r"[A-Za-z0-9][A-Za-z0-9._-]*", "a package's name", "Write it without a version."),
+    AfterValidator(canonicalize_name),
+]
 
 Names = Annotated[tuple[Name, ...], BeforeValidator(_words)]
 Variables = Annotated[tuple[Variable, ...], BeforeValidator(_words), AfterValidator(_sorted)]
+Distributions = Annotated[
+    tuple[Distribution, ...], BeforeValidator(_words), AfterValidator(_sorted)
+]
 Platforms = Annotated[tuple[Platform, ...], BeforeValidator(_words)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
 SystemPackages = Annotated[

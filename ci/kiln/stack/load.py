@@ -79,6 +79,11 @@ def load(name: str | None, workdir: Path) -> LoadedStack:
     )
     for key, variant in stack.variants.items():
         _check_variant(loaded, key, variant.gpu_archs)
+    if stack.default_variant not in (None, *stack.variants):
+        raise root.find("default_variant").error(
+            f'the stack has no variant "{stack.default_variant}"',
+            choices(str(stack.default_variant), stack.variants),
+        )
     for part in loaded.parts():
         _check_part(loaded, part)
     _check_graph(loaded)

@@ -90,6 +90,12 @@ class Compiled(Additions):
     """What one compiler takes, such as `2GiB`. A CUDA job counts it `NVCC_THREADS` times."""
     secrets: f.Variables = ()
     """Secrets that its build may read, as variables of these names."""
+    gpu_libraries: f.Texts = ()
+    """Patterns of paths in its wheel. In a GPU variant, each must match a library with GPU code."""
+    missing_gpu_archs: dict[f.Line, f.GpuArchs] = Field(default_factory=dict)
+    """For a pattern of paths in its wheel, the architectures that those libraries may lack."""
+    external_libraries: f.Texts = ()
+    """More patterns like the toolchain's. `!PATTERN` takes back one that this wheel provides."""
 
 
 class Component(Compiled):
@@ -154,8 +160,29 @@ class Toolchain(Additions):
     """The platforms that it exists for. The default is all."""
     env: dict[f.Variable, f.Text] = Field(default_factory=dict)
     """Variables for every step that it builds."""
+    local_version: f.LocalVersion | None = None
+    """What follows `+` in its wheels' versions. The default is the variant's name."""
+    external_libraries: f.Texts = ()
+    """Patterns of libraries that users get elsewhere. A wheel may link to one, but not hold it."""
     runtime: ToolchainRuntime = ToolchainRuntime()
     """What the system image needs."""
+
+
+class Checks(Model):
+    """Limits that every build is held to. A variant's keys replace the stack's."""
+
+    manylinux: f.Glibc | None = None
+    """The newest manylinux tag that a wheel may need, as its glibc version: `2.35`."""
+    wheel_size: f.Budget | None = None
+    """The most that a wheel may weigh, such as `500MB`."""
+    image_size: f.Budget | None = None
+    """The same for the compressed layers of the base or runtime image, together."""
+    layer_size: f.Budget | None = None
+    """The same for any one of those layers."""
+    conflicts: dict[f.Distribution, f.Distributions] = Field(default_factory=dict)
+    """For a package in the image, the requirements of its own that may go unmet."""
+    foreign_binaries: f.Texts = ()
+    """Patterns of paths, in a wheel or the system image, that may be for another CPU."""
 
 
 class Variant(Model):
@@ -167,6 +194,8 @@ class Variant(Model):
     """What to compile for: `[gfx90a, gfx942]`, `"gfx90a;gfx942"` or `"8.0 9.0a 10.0+PTX"`."""
     platforms: f.Platforms = ("linux/amd64",)
     """The platforms that it is built for. A build takes the first, unless told another."""
+    checks: Checks = Checks()
+    """Limits for this variant alone."""
 
     @model_validator(mode="before")
     @classmethod
@@ -187,9 +216,17 @@ class Stack(Model):
     """The stack's name, which its local images carry."""
     variants: dict[f.Name, Variant] = Field(min_length=1)
     """The variants, by name."""
+    default_variant: f.Name | None = None
+    """The variant whose engine has no local version, and pins the public base wheels."""
     components: dict[f.Name, Component] = Field(default_factory=dict)
     """The base wheels, by name."""
     engine: Engine | None = None
     """The engine, if there is one."""
     runtime: StackRuntime = StackRuntime()
     """The runtime image."""
+    checks: Checks = Checks()
+    """Limits for all variants."""
+
+    def checks_of(self, variant: str) -> Checks:
+        own = self.variants[variant].checks
+        return self.checks.model_copy(update={k: getattr(own, k) for k in own.model_fields_set})

@@ -14,6 +14,7 @@ _SECTIONS: dict[str, type[model.Model]] = {
     "`engine.kernels`": model.Kernels,
     "`source`": model.Source,
     "`runtime`": model.StackRuntime,
+    "`checks`, `variants.NAME.checks`": model.Checks,
 }
 
 

@@ -23,6 +23,7 @@ class ResolvedToolchain:
     python: str
     gpu_archs: tuple[str, ...]
     platforms: tuple[str, ...]
+    local_version: str | None
     # The definitions, the most basic first. Each adds a layer to both images.
     chain: tuple[Toolchain, ...]
 
@@ -64,5 +65,6 @@ def resolve(toolchain: Toolchain, node: Node) -> ResolvedToolchain:
         python=last("python"),
         gpu_archs=last("gpu_archs") or (),
         platforms=last("platforms") or tuple(PLATFORMS),
+        local_version=last("local_version"),
         chain=tuple(chain),
     )

@@ -21,11 +21,12 @@ def check_frame(frame: Path, names: Collection[str]) -> None:
                 )
 
 
-def fill(frame: Path, folder: Path, names: Collection[str], target: Path) -> None:
-    """Put the files of `folder` wherever the build put their stand-ins."""
+def fill(frame: Path, folder: Path, names: Collection[str], target: Path) -> set[str]:
+    """Put the files of `folder` wherever the build put their stand-ins, and return where."""
     with ZipFile(frame) as archive:
         real = {member: (folder / name).read_bytes() for member, name in _copies(archive, names)}
     rewrite(frame, real, target)
+    return set(real)
 
 
 def _copies(archive: ZipFile, names: Collection[str]) -> Iterator[tuple[str, str]]:

@@ -5,5 +5,7 @@ python: 3.13
 packages: [ca-certificates, cmake, g++, git, make, ninja-build, python3-dev, python3-venv]
 # Debian's sccache is built without S3.
 python_packages: [build, hatchling, sccache==0.10.0, setuptools, wheel]
+# The stack's torch is the only one that a process may load.
+external_libraries: [libtorch*, libc10*]
 runtime:
   packages: [ca-certificates, libgomp1, python3, python3-venv]

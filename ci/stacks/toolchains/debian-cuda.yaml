@@ -10,5 +10,9 @@ setup:
   - ln -s /opt/venv/lib/python3.13/site-packages/nvidia/cu13 /usr/local/cuda
   - ln -s lib /usr/local/cuda/lib64
   - ln -s libcudart.so.13 /usr/local/cuda/lib/libcudart.so
+local_version: cu130
+external_libraries:
+  [libcuda.so*, libcudart.so*, libcublas*, libcudnn*, libcufft*, libcurand*, libcusolver*,
+   libcusparse*, libnccl*, libnvJitLink*, libnvidia-*, libnvrtc*]
 env:
   CUDA_HOME: /usr/local/cuda

@@ -7,5 +7,10 @@ packages: [hipcc, libamdhip64-dev]
 env:
   # CMake's HIP language takes the compiler behind hipcc.
   HIPCXX: /usr/bin/clang++-17
+local_version: rocm57
+external_libraries:
+  [libamdhip64*, libamd_comgr*, libhsa-runtime64*, libhipblas*, libhipfft*, libhiprand*, libhiprtc*,
+   libhipsolver*, libhipsparse*, librocblas*, librocfft*, librocrand*, librocsolver*, librocsparse*,
+   librccl*, libMIOpen*]
 runtime:
   packages: [libamdhip64-5]

@@ -1,0 +1,63 @@
+"""Which libraries lack code for a GPU. Each is judged alone, since a union would hide a gap."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from kiln.binaries import targets
+from kiln.binaries.library import Library, in_order
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A library with GPU code, or all loose code objects, of which a program picks its GPU's."""
+
+    name: str
+    paths: list[str]
+    targets: list[str]
+    is_loose: bool = False
+
+
+def units(libraries: Sequence[Library]) -> Iterator[Unit]:
+    for each in libraries:
+        if each.machine and each.gpu_code:
+            yield Unit(each.path, [each.path], list(each.gpu_code))
+    if loose := [each for each in libraries if not each.machine]:
+        more = f" and {len(loose) - 1} more code objects" if len(loose) > 1 else ""
+        held = in_order({target for each in loose for target in each.gpu_code})
+        yield Unit(loose[0].path + more, [each.path for each in loose], held, is_loose=True)
+
+
+def gaps(
+    libraries: Sequence[Library], asked: Sequence[str], excused: Mapping[str, Collection[str]]
+) -> Iterator[str]:
+    """`excused` maps a pattern for paths to the entries of `asked` that those may lack."""
+
+    def is_excused(path: str, arch: str) -> bool:
+        spellings = {arch, arch.removesuffix("+PTX")}
+        return any(fnmatchcase(path, p) and spellings & {*archs} for p, archs in excused.items())
+
+    # Loose code for the other vendor is never picked, so it is only data.
+    vendors = set(map(targets.is_amd, asked))
+    relevant = [e for e in libraries if e.machine or vendors & {*map(targets.is_amd, e.gpu_code)}]
+    for unit in units(relevant):
+        due = [arch for arch in asked if not all(is_excused(path, arch) for path in unit.paths)]
+        # A cubin does not record that it is for a family.
+        held = [*unit.targets, *(f"{target}f" for target in unit.targets if unit.is_loose)]
+        if missing := targets.lacking(due, held):
+            yield f"{unit.name} lacks {' '.join(missing)}: it holds {' '.join(unit.targets)}"
+
+
+def loaded_on(gpu: str, libraries: Sequence[Library]) -> dict[str, str | None]:
+    """For each library with code for this GPU's vendor, the code that the GPU would load."""
+    return {
+        unit.name: targets.best_for(gpu, unit.targets)
+        for unit in units(libraries)
+        if targets.is_amd(gpu) in map(targets.is_amd, unit.targets)
+    }
+
+
+def counts(libraries: Sequence[Library]) -> dict[str, int]:
+    """How many pieces of code there are for each target."""
+    held = in_order({target for each in libraries for target in each.gpu_code})
+    return {t: sum(e.gpu_code[t].count for e in libraries if t in e.gpu_code) for t in held}

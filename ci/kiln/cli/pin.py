@@ -1,0 +1,29 @@
+"""kiln pin"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kiln.cli import common
+
+
+def pin(
+    file: Annotated[Path, typer.Argument(metavar="REQUIREMENTS", help="A requirements file.")],
+    wheels: Annotated[Path, typer.Option(metavar="DIR", help="A build's output, or any wheels.")],
+    public: Annotated[
+        bool, typer.Option("--public", help="Pin the public versions, without their local parts.")
+    ] = False,
+    release: Annotated[
+        bool, typer.Option("--release", help="Refuse a requirement that stays a direct URL.")
+    ] = False,
+) -> None:
+    """Print a requirements file with these wheels pinned. Those that it lacks are added."""
+    from kiln.wheels import folder, requirements
+    from kiln.wheels.pins import Pinner
+
+    text = requirements.read(file)
+    pinner = Pinner(
+        folder.base_wheels(wheels), lambda text: common.say(f"warning: {text}"), public=public
+    )
+    print("".join(requirements.pinned(text, pinner, release=release)), end="")

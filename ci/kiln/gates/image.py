@@ -1,0 +1,116 @@
+"""The gates for an image that need no container."""
+
+import io
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+from anyio import to_thread
+
+from kiln.binaries import elf
+from kiln.binaries.library import FAMILIES, Library, newest, numbered
+from kiln.binaries.region import Region
+from kiln.errors import KilnError
+from kiln.gates.leaks import Secrets, leak
+from kiln.gates.sizes import over_budget
+from kiln.gates.wheel import foreign, symbol_needed
+from kiln.images.files import files_of
+from kiln.images.oci import Image
+from kiln.images.registry import Registries
+from kiln.plan.steps import Plan
+from kiln.stack.fields import PLATFORMS
+from kiln.wheels import tags
+
+# The newest symbol versions that the system image has, so that no later build needs its layers.
+ABI_LABEL = "kiln.abi"
+
+_RUNTIME_LIBRARY = re.compile(
+    r"(/usr)?(/local)?/lib(64)?(/[\w-]+-gnu)?/lib(c\.so\.6|c-[0-9.]+\.so|stdc\+\+\.so[0-9.]+)"
+)
+_ALSO_RUNS = {"x86_64": "i686", "aarch64": "armv7l"}
+_CONFIGURATION = ("/etc/", "/root/", "/home/")
+
+
+def check_toolchain(image: Image, secrets: Secrets) -> None:
+    for layer in image.distinct_layers if secrets.values else ():
+        for path, _, content in files_of(layer):
+            secrets.refuse_in(content, f"{path} of the toolchain image")
+
+
+def check_system(plan: Plan, image: Image, secrets: Secrets) -> Image:
+    """Read every layer, files that a later one deletes included. Returns it with its ABI label."""
+    machine, defined = PLATFORMS[plan.platform], dict[str, list[str]]()
+    strict = secrets.also(b"SCCACHE_", "a setting of sccache")
+    check_settings("system", image, secrets)
+    for path, size, content in chain.from_iterable(map(files_of, image.layers)):
+        where, start = f"{path} of the system image", content.read(20)
+        cpu = elf.cpu_of(start)
+        is_foreign = cpu not in (None, machine, _ALSO_RUNS[machine])
+        if is_foreign and not tags.matches(path, plan.checks.foreign_binaries):
+            raise foreign(where, str(cpu), plan.platform)
+        if path.endswith("/sccache/config"):
+            raise leak(where, "a setting of sccache")
+        defined.pop(path.replace("/.wh.", "/"), None)
+        if cpu == machine and _RUNTIME_LIBRARY.fullmatch(path):
+            defined[path] = _versions_defined(start, size, content)
+        else:
+            (strict if path.startswith(_CONFIGURATION) else secrets).refuse_in(
+                content, where, start
+            )
+    abi = " ".join(f"{name}_{number}" for name, number in newest(chain(*defined.values())).items())
+    settings = image.config.get("config") or {}
+    labels = (settings.get("Labels") or {}) | {ABI_LABEL: abi}
+    return Image(image.config | {"config": settings | {"Labels": labels}}, image.layers)
+
+
+def check_settings(name: str, image: Image, secrets: Secrets) -> None:
+    where, settings = f"the {name} image's configuration", image.config.get("config") or {}
+    texts = [*(settings.get("Env") or []), *(settings.get("Labels") or {}).values()]
+    secrets.refuse_in(io.BytesIO("\n".join([*texts, repr(settings)]).encode()), where)
+    for variable in settings.get("Env") or []:
+        if variable.startswith("SCCACHE_"):
+            raise leak(where, f"the setting {variable.partition('=')[0]}")
+
+
+def check_abi(system: Image, wheels: Mapping[str, Sequence[Library]], machine: str) -> None:
+    label = system.config["config"]["Labels"].get(ABI_LABEL, "")
+    offered = dict(filter(None, map(numbered, label.split())))
+    for step, libraries in wheels.items():
+        for need in tags.system_needs([each for each in libraries if each.machine == machine]):
+            family, number = numbered(need[1]) or ("", ())
+            if family in FAMILIES and number > offered.get(family, ()):
+                has = f"{family}_{'.'.join(map(str, offered[family]))}" if family in offered else ""
+                raise KilnError(
+                    f'"{step}": {symbol_needed(*need)}, but the runtime image has {has or "none"}',
+                    "Give the runtime a system as new as the toolchain's, with its libstdc++.",
+                )
+
+
+async def check_size(
+    plan: Plan, name: str, image: Image, registries: Registries, work: Path
+) -> None:
+    layers, checks = image.distinct_layers, plan.checks
+    largest = max(layers, key=lambda layer: layer.size)
+    for subject, judged, key, budget in (
+        (f"the largest layer of the {name} image", [largest], "layer_size", checks.layer_size),
+        (f"the {name} image", layers, "image_size", checks.image_size),
+    ):
+        if budget and (found := sum(layer.size for layer in judged)) > budget:
+            here = await registries.download(Image({}, tuple(judged)), work)
+            raise over_budget(subject, found, key, budget, await to_thread.run_sync(_sizes, here))
+
+
+def _sizes(image: Image) -> dict[str, int]:
+    return {path: size for layer in image.layers for path, size, _ in files_of(layer)}
+
+
+def _versions_defined(start: bytes, size: int, content: IO[bytes]) -> list[str]:
+    with tempfile.TemporaryFile() as copy:
+        copy.write(start)
+        shutil.copyfileobj(content, copy)
+        copy.flush()
+        return list(elf.Elf(Region(copy.fileno(), 0, size)).versions_defined())

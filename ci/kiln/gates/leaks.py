@@ -1,0 +1,63 @@
+"""The secrets and settings of a build, which nothing that it makes may hold."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO
+from urllib.parse import unquote
+
+from kiln.errors import KilnError
+from kiln.settings import Settings
+
+# A shorter value turns up in any large file by chance.
+_SHORTEST = 8
+_CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_PLACES = ("SCCACHE_BUCKET", "SCCACHE_ENDPOINT")
+
+
+@dataclass(frozen=True)
+class Secrets:
+    # A value -> what to call it, since it must never be shown.
+    values: dict[bytes, str] = field(repr=False)
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Secrets":
+        found = {value.strip(): what for value, what in _known(settings)}
+        return cls({v.encode(): what for v, what in found.items() if len(v) >= _SHORTEST})
+
+    def also(self, value: bytes, what: str) -> "Secrets":
+        return Secrets(self.values | {value: what})
+
+    def refuse_in(self, stream: IO[bytes], where: str, start: bytes = b"") -> None:
+        """`start` is what was read of the stream already."""
+        if not self.values:
+            return
+        overlap, window = max(map(len, self.values)), start
+        while True:
+            chunk = stream.read(1 << 20)
+            window = window[-max(overlap, len(start)) :] + chunk
+            for value, what in self.values.items():
+                if value in window:
+                    raise leak(where, what)
+            if not chunk:
+                return
+
+
+def leak(where: str, what: str) -> KilnError:
+    return KilnError(
+        f"{where} holds {what}",
+        "Keep the build from writing it there. The builder's own cache may still hold it.",
+    )
+
+
+def _known(settings: Settings) -> Iterator[tuple[str, str]]:
+    for name, value in settings.secrets.items():
+        yield value, f"the secret {name}"
+    for name, value in settings.sccache.items():
+        if name in _CREDENTIALS:
+            yield value, f"sccache's {name}"
+        elif name in _PLACES:
+            yield f"{name}={value}", f"the setting {name}"
+    for name, value in settings.env.items():
+        for password in re.findall(r"://[^/:@\s]*:([^/@\s]+)@", value):
+            yield from ((form, f"the password in {name}") for form in (password, unquote(password)))

@@ -1,0 +1,62 @@
+"""Asks git which revision a project is at."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from kiln import process
+from kiln.plan.revision import NO_REVISION, Revision, version_of_ref
+from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
+from kiln.stack.load import LoadedStack
+
+
+def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = True) -> Revision:
+    """The engine's folder gives the version and the commit. Changes count in any source's."""
+    folders = {p.name: loaded.source_folder(p) for p in loaded.parts() if p.spec.source.path}
+    folder = folders.get("engine", loaded.project)
+    told = Revision.parse(given) if given is not None else NO_REVISION
+    # The second fails for a folder that merely lies inside another project's checkout.
+    head = process.run(["git", "rev-parse", "HEAD", "HEAD:./"], cwd=folder)
+    if not head.ok:
+        return told
+    version = told.version or (_described(folder) if "engine" in folders else None)
+    revision = Revision(version, head.output.split()[0])
+    if not with_changes:
+        return revision
+    tops = {
+        _git(each, "rev-parse", "--show-toplevel") for each in (loaded.project, *folders.values())
+    }
+    changes = [name for top in sorted(filter(None, tops)) for name in _changes(Path(top))]
+    return replace(revision, changes=(*changes, *(told.changes or ())))
+
+
+def _described(folder: Path) -> str | None:
+    options = ["--tags", "--long", "--match=v[0-9]*", "--match=[0-9]*.*"]
+    while text := _git(folder, "describe", *options):
+        tag = text.rsplit("-", 2)[0]
+        if version_of_ref(tag):
+            return Revision.parse(text).version
+        # A tag that is a second name for another is shown by a name that excludes nothing.
+        if f"--exclude={tag}" in options:
+            break
+        options.append(f"--exclude={tag}")
+    return None
+
+
+def _changes(top: Path) -> list[str]:
+    options = ["--porcelain", "-z", "--no-renames", "--untracked-files=all"]
+    status = process.run(["git", "--no-optional-locks", "status", *options], cwd=top)
+    if not status.ok:
+        return [f"a checkout that git cannot read ({status.complaint})"]
+    names = [entry[3:] for entry in status.output.split("\0") if entry]
+    outputs = {
+        (marker.parent / name).as_posix()
+        for marker in map(Path, names)
+        if marker.name == OUTPUT_MARKER
+        for name in (OUTPUT_MARKER, *written_by_kiln(top / marker.parent))
+    }
+    return [name for name in names if name not in outputs]
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    done = process.run(["git", *arguments], cwd=folder)
+    return done.output.strip() if done.ok else ""

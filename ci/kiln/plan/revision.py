@@ -1,0 +1,85 @@
+"""The engine's version and commit, from what `git describe` says or the user gives."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from kiln.errors import InputError, KilnError
+from kiln.stack.load import LoadedStack, Part
+
+_DESCRIBED = re.compile(r"(?P<tag>.+?)(?:-(?P<distance>[0-9]+)-g(?P<commit>[0-9a-f]+))?(-dirty)?")
+
+
+@dataclass(frozen=True)
+class Revision:
+    # Without one, the engine keeps the version that its project gives it.
+    version: str | None = None
+    commit: str | None = None
+    # What differs from the commit, or None if nobody can tell.
+    changes: tuple[str, ...] | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Revision":
+        """Read a version, or the output of `git describe --tags --long --dirty`."""
+        found = _DESCRIBED.fullmatch(text.strip())
+        tag = _public(found["tag"]) if found else None
+        if found is None or tag is None:
+            raise InputError(
+                f'--version "{text}" is not a public version',
+                "Write it as 1.2.3, with no + part, or pass what `git describe --tags` prints.",
+            )
+        version = _after(tag, int(found["distance"] or 0))
+        return cls(version, found["commit"], ("the tree",) if found[4] else ())
+
+    def require_clean(self) -> None:
+        if self.changes is None:
+            raise KilnError(
+                "a release needs a commit, and the source is not in a git checkout",
+                'Build from one, or pass --version "$(git describe --tags --long --dirty)".',
+            )
+        if self.changes:
+            more = f" and {len(self.changes) - 3} more" if len(self.changes) > 3 else ""
+            raise KilnError(
+                f"a release needs a clean tree, but {', '.join(self.changes[:3])}{more} changed",
+                "Commit or stash the changes.",
+            )
+
+
+NO_REVISION = Revision()
+
+
+def version_of_ref(ref: str | None) -> str | None:
+    """The version that a tag such as v1.2 stands for. A commit's id is none, even if all digits."""
+    version = _public(ref) if ref and ("." in ref or ref.startswith("v")) else None
+    return str(version) if version else None
+
+
+def reads_version(loaded: LoadedStack, part: Part) -> bool:
+    """Whether a build must be told its version. One that is written in pyproject.toml is replaced
+    in the wheel instead, so that a new commit needs no container."""
+    if not part.spec.source.path:
+        return True
+    try:
+        text = (loaded.source_folder(part) / "pyproject.toml").read_text(encoding="utf-8")
+        return "version" not in tomllib.loads(text)["project"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return True
+
+
+def _public(text: str) -> Version | None:
+    try:
+        version = Version(text)
+    except InvalidVersion:
+        return None
+    return None if version.local else version
+
+
+def _after(tag: Version, distance: int) -> str:
+    """The version of a commit this far after a tag: one that sorts between it and the next."""
+    if not distance:
+        return str(tag)
+    if tag.dev is not None:
+        return f"{str(tag).rpartition('.')[0]}.dev{tag.dev + distance}"
+    return re.sub("[0-9]+$", lambda last: str(int(last[0]) + 1), str(tag)) + f".dev{distance}"

@@ -1,0 +1,108 @@
+"""Gives a wheel its version, its pins and its measured tag.
+
+Plain Bake runs this file in the toolchain, so all that it imports must work with Python 3.10 and
+`packaging` alone.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from zipfile import ZipFile
+
+from packaging.version import Version
+
+from kiln.binaries import contents
+from kiln.binaries.library import Library
+from kiln.errors import KilnError
+from kiln.wheels import metadata, tags
+from kiln.wheels.pins import Pinner
+from kiln.wheels.rewrite import rewrite
+
+
+@dataclass(frozen=True)
+class Stamp:
+    is_engine: bool
+    # Instead of the project's own. For the engine only.
+    version: str | None
+    # The variant's part of a version. The default variant's engine has none.
+    local: str
+    machine: str
+    external_libraries: Sequence[str]
+
+
+def stamp(
+    wheel: Path,
+    libraries: Sequence[Library],
+    spec: Stamp,
+    key: str,
+    pinned: Sequence[Path],
+    pinned_libraries: Collection[str],
+    folder: Path,
+    warn: Callable[[str], None],
+) -> Path:
+    """Write the stamped wheel to `folder`."""
+    about = metadata.read(wheel)
+    with ZipFile(wheel) as archive:
+        description = archive.read(f"{about.folder}/WHEEL").decode()
+    version = _version(about.version, spec, key)
+
+    pinner = Pinner(pinned, warn, public=spec.is_engine and not spec.local)
+    requires = [pinner.pin(text) or text for text in about.requires]
+    if spec.is_engine:
+        # A marker could leave a platform without the wheel that the engine was built with.
+        requires += [pin for pin in pinner.all() if pin not in map(_without_extras, requires)]
+
+    name, _, *build, pythons, abis, platform = wheel.stem.split("-")
+    fields = {}
+    if platform != "any" or any(each.machine == spec.machine for each in libraries):
+        platform, problem = tags.measure(
+            libraries, spec.machine, spec.external_libraries, pinned_libraries
+        )
+        if problem:
+            warn(f"its tag is {platform}, which an index may refuse: {problem}")
+        triples = [f"{py}-{abi}-{platform}" for py in pythons.split(".") for abi in abis.split(".")]
+        fields = {"Tag": triples, "Root-Is-Purelib": ["false"]}
+
+    replaced = {
+        f"{about.folder}/WHEEL": metadata.with_fields(description, fields),
+        f"{about.folder}/METADATA": metadata.with_fields(
+            about.text, {"Version": [version], "Requires-Dist": requires}
+        ),
+    }
+    old = about.folder.removesuffix(".dist-info")
+    renamed = {f"{old}.{kind}/": f"{name}-{version}.{kind}/" for kind in ("dist-info", "data")}
+    target = folder / f"{'-'.join([name, version, *build, pythons, abis, platform])}.whl"
+    rewrite(wheel, replaced, target, renamed)
+    return target
+
+
+def _without_extras(requirement: str) -> str:
+    return re.sub(r"\[.*?\]", "", requirement)
+
+
+def _version(own: Version, spec: Stamp, key: str) -> str:
+    if spec.is_engine:
+        public = spec.version or own.public
+        return str(Version(f"{public}+{spec.local}" if spec.local else public))
+    # Vendors' indices have +cu130 and +cpu too, so the step's key makes the version ours.
+    parts = [own.local, spec.local, f"k{key[:8]}"]
+    return str(Version(f"{own.public}+{'.'.join(filter(None, parts))}"))
+
+
+def _main(job: Path, wheels: Path, needs: Path, out: Path) -> None:
+    (wheel,) = wheels.glob("*.whl")
+    pinned = sorted(needs.glob("*/wheels/*.whl"))
+    held = {name for each in pinned for name in tags.names_of(contents.of_wheel(each, gpu=False))}
+    libraries = contents.of_wheel(wheel, gpu=False)
+    spec, key = json.loads(job.read_bytes())
+    stamp(wheel, libraries, Stamp(**spec), key, pinned, held, out, print)
+
+
+if __name__ == "__main__":
+    try:
+        _main(*map(Path, sys.argv[1:]))
+    except KilnError as error:
+        sys.exit(f"error: {error}")
