@@ -49,3 +49,7 @@ runtime:
   check: [python, -m, ember, info]
   labels:
     org.opencontainers.image.description: The ember inference engine on Debian 13
+
+checks:
+  # Debian's torch pins another sympy than Debian ships, and uses setuptools only to compile.
+  conflicts: {torch: [setuptools, sympy]}

@@ -40,7 +40,8 @@ def test_another_builder_on_another_runner_takes_all_from_s3(build, builder, s3,
     write(project, {"gamma/gamma/new.py": ""})
     third = build(project, "bake", *stores, "--target", "wheels")
     assert ran(third)["gamma"] == ["gamma/gamma/new.py added"]
-    assert ran(third).keys() == {"toolchain", "gamma"}
+    assert ran(third).keys() == {"toolchain", "gamma", "engine"}
+    assert ran(third)["engine"] == ["pins gamma"]
     assert s3.objects(url) == before
 
 
