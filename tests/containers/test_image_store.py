@@ -112,7 +112,7 @@ def test_a_step_runs_in_the_stored_toolchain_on_either_builder(shared, builder, 
     for other in dict.fromkeys(("bake", builder)):
         write(demo_project(tmp_path), {"gamma/gamma/new.py": f"# {uuid.uuid4()}"})
         built = shared.build(tmp_path, "--no-check", builder=other)
-        assert ran(built) == {"toolchain", "gamma", "base", "runtime"}
+        assert ran(built) == {"toolchain", "gamma", "base", "engine", "runtime"}
         assert step(built, "gamma")["toolchain"] == shared.first["images"]["toolchain"]["digest"]
     assert {tag for tag in shared.tags() if "-wheel-" not in tag} == tags
 
