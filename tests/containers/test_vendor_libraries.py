@@ -19,7 +19,7 @@ pytestmark = pytest.mark.proof
 RELEASES = [
     "nvidia-cuda-cuobjdump==13.2.51",
     "nvidia-cublas==13.1.0.3",
-    "nvidia-curand-cu12==10.3.2.106",
+    "nvidia-curand-cu12==10.3.10.19",
     "bitsandbytes==0.50.2",
 ]
 
@@ -53,7 +53,7 @@ def test_cuda_libraries_hold_what_cuobjdump_lists(vendor):
     assert len(paths) == 10
     for path in paths:
         listing = re.findall(
-            r"Fatbin (elf|ptx) code:\n=+\narch = sm_(\w+)", output(cuobjdump, "--all-fatbin", path)
+            r"Fatbin (elf|ptx) code:\n=+\narch = sm_(\w+)", output(cuobjdump, path)
         )
         listed = Counter(f"{'sm' if kind == 'elf' else 'compute'}_{arch}" for kind, arch in listing)
         (library,) = contents.of_path(path)
