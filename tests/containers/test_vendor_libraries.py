@@ -50,7 +50,9 @@ def test_cuda_libraries_hold_what_cuobjdump_lists(vendor):
     cuobjdump = vendor / "nvidia/cu13/bin/cuobjdump"
     cuobjdump.chmod(0o755)
     paths = [*vendor.glob("nvidia/*/lib/libcu*.so.*"), *vendor.glob("bitsandbytes/*_cuda*.so")]
-    assert len(paths) == 10
+    # cuobjdump 13 aborts on what CUDA 12.1 compiled.
+    paths.remove(vendor / "bitsandbytes/libbitsandbytes_cuda121.so")
+    assert len(paths) == 9
     for path in paths:
         listing = re.findall(
             r"Fatbin (elf|ptx) code:\n=+\narch = sm_(\w+)", output(cuobjdump, path)
