@@ -1,2 +1,2 @@
-extends: debian
+extends: release
 name: ember

@@ -104,6 +104,8 @@ def _wrap_compilers() -> None:
         env.setdefault("CUDACXX", str(shutil.which("nvcc", path=search)))
         env.setdefault("PYTORCH_NVCC", wrappers["nvcc"])
     env["CMAKE_CUDA_COMPILER_LAUNCHER"] = env["CMAKE_HIP_COMPILER_LAUNCHER"] = launcher
+    # For a recent hipcc that is called by its path, as torch calls it.
+    env["HIP_CLANG_LAUNCHER"] = launcher
     env["PATH"] = os.pathsep.join([str(_WRAPPERS), env["PATH"]])
 
 

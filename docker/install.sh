@@ -1,6 +1,6 @@
 #!/bin/sh
 # Adds one layer to a toolchain or system image, as the files beside it describe:
-# packages, python, requirements.txt and setup-*.sh.
+# before-*.sh, packages, python, requirements.txt and setup-*.sh.
 set -eu
 job=/kiln
 work=$(mktemp -d)
@@ -18,6 +18,13 @@ use_mirrors() {
     echo "Dir::Etc::SourceList \"/dev/null\";" >>"$APT_CONFIG"
 }
 
+run_scripts() {
+    for script in "$job/$1"-*.sh; do
+        if [ -f "$script" ]; then sh -e "$script"; fi
+    done
+}
+
+run_scripts before
 if [ -s $job/packages ]; then
     # apt's sources, lists and downloads stay outside the image, and so do the mirrors' names.
     export APT_CONFIG="$work/apt.conf" DEBIAN_FRONTEND=noninteractive
@@ -37,7 +44,8 @@ EOF
     fi
     (use_mirrors)
     apt-get update --error-on=any
-    xargs -a $job/packages apt-get install --yes --no-install-recommends
+    xargs -a $job/packages apt-get install --yes --no-install-recommends \
+        --allow-change-held-packages
     unset APT_CONFIG
 fi
 
@@ -57,7 +65,5 @@ if [ -s $job/requirements.txt ]; then
     python -m pip install --no-deps --require-hashes --requirement $job/requirements.txt
 fi
 
-for script in "$job"/setup-*.sh; do
-    if [ -f "$script" ]; then sh -e "$script"; fi
-done
+run_scripts setup
 rm -rf "$work"

@@ -19,7 +19,9 @@ def install_needs(console: Console, wheels: Sequence[Path]) -> None:
         console.run([*_PIP, "--no-index", "--no-deps", "--force-reinstall", *map(str, wheels)])
 
 
-def build_wheel(console: Console, source: Path, needs: Sequence[Path], out: Path) -> None:
+def build_wheel(
+    console: Console, source: Path, needs: Sequence[Path], out: Path, *, online: bool
+) -> None:
     """Build without isolation, so that an extension compiles against the stack's own wheels."""
 
     def runner(
@@ -29,8 +31,8 @@ def build_wheel(console: Console, source: Path, needs: Sequence[Path], out: Path
 
     try:
         builder = ProjectBuilder(source, runner=runner)
-        _install_missing(console, builder.build_system_requires, needs)
-        _install_missing(console, builder.get_requires_for_build("wheel"), needs)
+        _install_missing(console, builder.build_system_requires, needs, online)
+        _install_missing(console, builder.get_requires_for_build("wheel"), needs, online)
         builder.build("wheel", out)
     except BuildBackendException as error:
         raise StepError(f"the project's build back end failed: {error.exception}") from error
@@ -49,18 +51,27 @@ def build_cmake(console: Console, source: Path, out: Path) -> None:
     console.run(["cmake", "--install", "/build/cmake", "--strip"])
 
 
-def _install_missing(console: Console, requirements: Iterable[str], needs: Sequence[Path]) -> None:
+def _install_missing(
+    console: Console, requirements: Iterable[str], needs: Sequence[Path], online: bool
+) -> None:
     ours = {canonicalize_name(w.name.split("-")[0]): w.name.split("-")[1] for w in needs}
     missing = []
     for requirement in map(Requirement, sorted(requirements)):
         if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
             continue
-        if _satisfied(requirement):
+        if _satisfied(requirement, online):
             continue
         if canonicalize_name(requirement.name) in ours:
             console.warn(f"the project asks for {requirement}; it gets the stack's wheel")
+        elif not online and (version := _version(requirement.name)):
+            console.warn(f"the project asks for {requirement}; it gets {version}")
         else:
             missing.append(str(requirement))
+    if missing and not online:
+        raise StepError(
+            f"the project asks for {', '.join(missing)}: add that to python_packages, "
+            "or set network: true"
+        )
     if missing:
         # The constraints keep pip from replacing a wheel of the stack with a public one.
         constraints = Path("/build/constraints.txt")
@@ -69,9 +80,16 @@ def _install_missing(console: Console, requirements: Iterable[str], needs: Seque
         invalidate_caches()
 
 
-def _satisfied(requirement: Requirement) -> bool:
-    try:
-        version = metadata.version(requirement.name)
-    except metadata.PackageNotFoundError:
+def _satisfied(requirement: Requirement, online: bool) -> bool:
+    """Only pip can tell whether extras are there. Offline, the lock has seen to them."""
+    version = _version(requirement.name)
+    if version is None or (requirement.extras and online):
         return False
-    return not requirement.extras and requirement.specifier.contains(version, prereleases=True)
+    return requirement.specifier.contains(version, prereleases=True)
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None

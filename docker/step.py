@@ -1,7 +1,7 @@
 """One build step, inside its container.
 
-It reads step.json beside it, /in/source and /in/needs/STEP. It leaves /out, holding wheels/ or
-files/, and report.json.
+It reads step.json beside it, /in/source and /in/needs/STEP. It leaves /out, holding report.json and
+one of wheels/, prefix/ and files/.
 """
 
 import json
@@ -9,17 +9,19 @@ import os
 import re
 import shutil
 import sys
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import compilers
 import jobs
 import packing
+import prefixes
 import project
+import sources
+import surroundings
 from console import Console, StepError
 
-SOURCE, NEEDS, OUT = Path("/in/source"), Path("/in/needs"), Path("/out")
+NEEDS, OUT = Path("/in/needs"), Path("/out")
 # Paths end up in binaries and in sccache's keys, so they are the same on every builder.
 BUILD, CACHE = Path("/build"), Path("/cache")
 AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -28,19 +30,6 @@ AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 def read_secret(name: str) -> dict[str, Any]:
     file = Path("/run/secrets", name)
     return dict(json.loads(file.read_text() or "{}")) if file.is_file() else {}
-
-
-def unpack(spec: dict[str, Any]) -> Path:
-    source = BUILD / "src"
-    if spec["archive"]:
-        shutil.unpack_archive(SOURCE / spec["archive"], BUILD / "unpacked")
-        entries = list((BUILD / "unpacked").iterdir())
-        (entries[0] if len(entries) == 1 else BUILD / "unpacked").rename(source)
-    else:
-        shutil.copytree(SOURCE, source, symlinks=True)
-    for path in (source, *source.rglob("*")):
-        os.utime(path, (spec["epoch"], spec["epoch"]), follow_symlinks=False)
-    return source
 
 
 def files_in(folder: Path) -> dict[str, Path]:
@@ -53,7 +42,8 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
     os.environ.update(KILN_OUT=str(made), SOURCE_DATE_EPOCH=str(spec["epoch"]), PYTHONHASHSEED="0")
     # scikit-build-core would otherwise build in a random folder.
     os.environ.update({"SKBUILD_BUILD_DIR": str(BUILD / "skbuild"), **spec["env"]})
-    source = unpack(spec)
+    source = sources.lay_out(console, spec, BUILD)
+    prefixes.install(NEEDS, spec["prefixes"])
     needs = sorted(NEEDS.glob("*/wheels/*.whl"))
     project.install_needs(console, needs)
     before = set(BUILD.rglob("*.o"))
@@ -62,7 +52,7 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
         if spec["command"]:
             console.run(["sh", "-ec", spec["command"]], cwd=str(source))
         elif spec["output"] == "wheels":
-            project.build_wheel(console, source, needs, made)
+            project.build_wheel(console, source, needs, made, online=spec["network"])
         else:
             project.build_cmake(console, source, made)
 
@@ -73,9 +63,11 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
     objects = [p for p in sorted(set(BUILD.rglob("*.o")) - before) if "CompilerId" not in str(p)]
     compilers.warn_of_bypass(console, counts, filter(Path.is_file, objects))
     report = {"jobs": count, "sccache": counts, "warnings": console.warnings}
-    installed = {f"{each.name}=={each.version}" for each in metadata.distributions()}
-    report["python_packages"] = sorted(installed)
+    report |= surroundings.describe()
 
+    if spec["prefix"]:
+        prefixes.pack(made, spec["prefix"], spec["epoch"], OUT)
+        return report
     if spec["output"] == "files":
         if not files_in(made):
             raise StepError("the build wrote nothing to $KILN_OUT")

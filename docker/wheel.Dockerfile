@@ -1,8 +1,10 @@
-# For plain Bake: adds a step's wheel to an image, as a layer of its own.
+# For plain Bake: adds a step's wheel or install prefix to an image, as a layer of its own.
 FROM system AS install
 RUN --network=none --mount=from=step,target=/in \
-    /opt/venv/bin/python -m pip install --no-index --no-deps --no-cache-dir --no-compile \
-        --ignore-installed --root /layer /in/wheels/*.whl
+    if [ -d /in/prefix ]; then mkdir /layer && tar -xf /in/prefix/files.tar -C /layer; else \
+        /opt/venv/bin/python -m pip install --no-index --no-deps --no-cache-dir --no-compile \
+            --ignore-installed --root /layer /in/wheels/*.whl; \
+    fi
 
 FROM parent
 COPY --link --from=install /layer /

@@ -8,6 +8,8 @@ import textwrap
 import zipfile
 from pathlib import Path
 
+from kiln.machine import engines
+
 ROOT = Path(__file__).resolve().parent.parent
 KILN = [sys.executable, "-m", "kiln"]
 
@@ -28,6 +30,20 @@ def kiln(*arguments, cwd=ROOT, env=None, code=0):
 
 def kiln_json(*arguments, **options):
     return json.loads(kiln(*arguments, "--json", **options).stdout)
+
+
+def buildx_bake(project, *arguments, env=None):
+    buildx = engines.find_buildx()
+    files = ["-f", ROOT / "bake/docker-bake.hcl", "-f", "graph.json"]
+    done = subprocess.run(
+        [*buildx.command, "bake", "--allow=network.host", *files, *arguments],
+        cwd=project,
+        env={**os.environ, **buildx.env, **(env or {})},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def write(folder, files):

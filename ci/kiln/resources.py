@@ -8,11 +8,12 @@ _ROOT = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parent.pare
 
 STACKS = _ROOT / "ci" / "stacks"
 TOOLCHAINS = STACKS / "toolchains"
+RECIPES = STACKS / "recipes"
 GPUS = STACKS / "hardware" / "gpus.yaml"
 DOCKER = _ROOT / "docker"
 BAKE_FILE = _ROOT / "bake" / "docker-bake.hcl"
 
 
 def shipped(folder: Path) -> dict[str, Path]:
-    """The stacks or toolchains in a folder, by name."""
+    """The stacks, toolchains or recipes in a folder, by name."""
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

@@ -9,6 +9,8 @@ from kiln.errors import InputError
 
 # BuildKit refuses a larger secret.
 _SECRET_LIMIT = 500 * 1024
+# What the variables that hold a named index's address start with.
+INDEX_VARIABLE = "KILN_INDEX_"
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Settings:
 
     def mounts(self) -> dict[str, str]:
         """The files that every container finds in /run/secrets."""
-        env = {**self.env, "KILN_JOBS": str(self.jobs or "")}
+        env = {name: url for name, url in self.env.items() if not name.startswith(INDEX_VARIABLE)}
+        env["KILN_JOBS"] = str(self.jobs or "")
         files = {
             "kiln-settings": "".join(f"{name}={value}\n" for name, value in env.items() if value),
             "kiln-ca": self.ca_bundle,

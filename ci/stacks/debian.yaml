@@ -10,7 +10,7 @@ variants:
 components:
   msgspec:
     source: {sdist: msgspec==0.23.0}
-    python_packages: [setuptools-scm]
+    provides: msgspec
   amdsmi:
     source: {sdist: amdsmi==7.0.2}
     variants: [rocm]
@@ -27,24 +27,13 @@ components:
       FLASH_ATTENTION_FORCE_BUILD: "TRUE"
 
 engine:
-  source: {path: engine, exclude: [/tests], verbatim: ["*.py"]}
+  recipe: ember
   needs: [msgspec]
-  kernels:
-    source: {path: csrc}
-    build: >-
-      cmake -B /build/cmake -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX="$KILN_OUT"
-      -DEMBER_BACKEND="$KILN_BACKEND" -DCMAKE_HIP_ARCHITECTURES="$KILN_GPU_ARCHS" &&
-      cmake --build /build/cmake &&
-      cmake --install /build/cmake --strip
-    memory_per_job: 1GiB
-    gpu_libraries: ember/lib/*
-    # torch brings it.
-    external_libraries: libgomp.so.1
 
 runtime:
   # Without OpenBLAS, torch gets the reference BLAS, which is many times slower.
   packages: [libopenblas0-openmp, python3-torch]
-  python_packages: [einops, huggingface-hub, safetensors, starlette, tokenizers, uvicorn]
+  python_packages: [einops]
   entrypoint: [ember, serve]
   check: [python, -m, ember, info]
   labels:

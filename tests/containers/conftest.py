@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from docker.errors import APIError
-from support import ROOT, kiln
+from support import ROOT, buildx_bake, kiln
 
 from kiln.machine import engines, services
 from kiln.machine.state import HostState
@@ -92,6 +92,23 @@ def refused(docker_client, store):
         return message
 
     return run
+
+
+@pytest.fixture
+def plain_bake(docker_client):
+    """Builds what `kiln bake cpu` prints, and returns the namespace of its images."""
+    name = f"localhost/{uuid.uuid4().hex}"
+
+    def run(project, **env):
+        (project / "graph.json").write_text(kiln("bake", "cpu", cwd=project).stdout)
+        buildx_bake(project, env={"KILN_REGISTRY": name, **env})
+        return name
+
+    yield run
+    for image in docker_client.images.list(f"{name}/*"):
+        for tag in image.tags:
+            if tag.startswith(name):
+                docker_client.images.remove(tag)
 
 
 @pytest.fixture(scope="session")

@@ -125,13 +125,20 @@ def test_secrets_reach_the_step(tmp_path):
 def test_bad_input_is_refused_with_its_place(tmp_path):
     write(tmp_path, {"kiln.yaml": "name: x\nvariant: {}\n"})
     assert 'kiln.yaml:2: unknown key "variant"' in call("build-cpu", "--source", tmp_path, ok=False)
-    assert "asks for gfx950" in call("build-rocm", "--gpu-archs", "gfx950", ok=False)
+    quick = ["--stack", "debian", "--gpu-archs", "gfx950"]
+    assert "asks for gfx950" in call("build-rocm", *quick, ok=False)
+
+
+def test_the_default_call_says_how_long_it_takes_and_takes_use():
+    message = call("build-rocm", "--use", "gdrcopy", ok=False)
+    assert message.index("six hours") < message.index('variant "rocm" does not have "gdrcopy"')
 
 
 def test_lock_pins_a_release_and_python_packages(tmp_path):
     one_step_project(tmp_path, source={"sdist": "six==1.16.0"}, python_packages=["idna==3.10"])
     lock = json.loads(call("lock", "--source", tmp_path, "contents"))
     assert list(lock["sdists"]["six==1.16.0"]) == ["six-1.16.0.tar.gz"]
+    assert lock["requirements"] == {"six-1.16.0.tar.gz: pyproject.toml": []}
     assert list(lock["python"]["3.13: idna==3.10"]) == ["idna==3.10"]
 
 

@@ -10,6 +10,7 @@ from support import kiln, python_project, write
 
 from kiln.builders import jobs
 from kiln.plan.planner import Request, make_plan
+from kiln.plan.steps import MAIN_SOURCE
 from kiln.report import failure
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
@@ -72,7 +73,7 @@ def run_limited(docker_client, toolchain, folder, memory, count):
     step = make_plan(load(None, folder), Lock(), Request("cpu"), {}).steps["solo"]
     mounts = [
         f"{jobs.write_step(step, folder / 'job')}:/kiln:ro",
-        f"{folder / 'solo'}:/in/source:ro",
+        f"{folder / 'solo'}:/in/source/{MAIN_SOURCE}:ro",
     ]
     container = docker_client.containers.run(
         toolchain,

@@ -2,47 +2,31 @@
 
 import hashlib
 import json
-import os
-import subprocess
-import uuid
 
+import anyio
+import production
 import pytest
 from demo import HOSTILE, demo_project
-from support import ROOT, kiln
+from support import ROOT, buildx_bake, kiln
 
-from kiln.machine import engines
-
-
-def buildx_bake(project, *arguments, env=None):
-    buildx = engines.find_buildx()
-    files = ["-f", ROOT / "bake/docker-bake.hcl", "-f", "graph.json"]
-    done = subprocess.run(
-        [*buildx.command, "bake", "--allow=network.host", *files, *arguments],
-        cwd=project,
-        env={**os.environ, **buildx.env, **(env or {})},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from kiln.builders.bakegraph import render_graph
+from kiln.settings import Settings
 
 
-@pytest.fixture
-def namespace(docker_client):
-    name = f"localhost/{uuid.uuid4().hex}"
-    yield name
-    for image in docker_client.images.list(f"{name}/*"):
-        for tag in image.tags:
-            if tag.startswith(name):
-                docker_client.images.remove(tag)
+class NoSources:
+    """Upstream's repositories are out of reach, and a graph's validity does not depend on them."""
+
+    settings = Settings()
+
+    async def fetch_all(self, sources, target):
+        target.mkdir(parents=True)
 
 
 def test_the_graph_gives_kilns_wheels_and_a_working_image(
-    tmp_path, build, docker_client, run_in, namespace
+    tmp_path, build, docker_client, run_in, plain_bake
 ):
     project = demo_project(tmp_path)
-    (project / "graph.json").write_text(kiln("bake", "cpu", cwd=project).stdout)
-    buildx_bake(project, env={"KILN_REGISTRY": namespace, "KILN_REVISION": "abc123"})
+    namespace = plain_bake(project, KILN_REVISION="abc123")
 
     wheels = (project / "dist/cpu/wheels").iterdir()
     hashes = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in wheels}
@@ -68,3 +52,15 @@ def test_the_rocm_graph_is_valid_and_shows_its_pins(tmp_path):
     (sha256,) = lock["sdists"]["amdsmi==7.0.2"].values()
     assert resolved["target"]["rocm-amdsmi"]["description"] == f"sdist amdsmi==7.0.2 at {sha256}"
     assert resolved["target"]["rocm-amdsmi--built"]["dockerfile"] == "step.Dockerfile"
+
+
+@pytest.mark.parametrize(("stack", "variant", "platform"), production.BUILDS)
+def test_every_production_variant_renders_to_a_valid_graph(tmp_path, stack, variant, platform):
+    plan = production.plan(stack, variant, platform)
+    graph = anyio.run(render_graph, plan, NoSources(), tmp_path / "bake", "default")
+    (tmp_path / "graph.json").write_text(graph)
+    targets = json.loads(buildx_bake(tmp_path, "--print"))["target"].values()
+    assert {tuple(target["platforms"]) for target in targets} == {(platform,)}
+    networks = [t["network"] for t in targets if t.get("dockerfile") == "step.Dockerfile"]
+    wanted = ["default" if s.network else "none" for s in plan.build_steps if not s.prebuilt]
+    assert sorted(networks) == sorted(wanted)

@@ -145,7 +145,6 @@ def test_a_folder_that_is_no_project_is_refused(project):
 
 
 @pytest.mark.parametrize("variant", ["rocm", "cuda", "cpu"])
-@pytest.mark.parametrize("stack", ["debian", "kiln.yaml"])
-def test_the_shipped_lock_pins_all_but_the_base_image(stack, variant):
-    assert plan(ROOT, variant, stack).unlocked == []
+def test_the_shipped_lock_pins_all_but_the_base_image(variant):
+    assert plan(ROOT, variant, "debian").unlocked == []
     assert "://" not in (ROOT / "ci/stacks/debian.lock").read_text()

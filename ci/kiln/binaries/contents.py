@@ -1,6 +1,7 @@
 """Finds the libraries in a wheel, a folder or a single file."""
 
 import shutil
+import tarfile
 import tempfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -47,14 +48,26 @@ def of_wheel(path: Path, only: Collection[str] | None = None, *, gpu: bool = Tru
             if only is not None and member.filename not in only:
                 continue
             with archive.open(member) as stream:
-                start = stream.read(library.START)
-                if library.may_be_binary(member.filename, start):
-                    # An ELF file's table of contents is at its end, and a zip's member has no seek.
-                    with tempfile.TemporaryFile() as copy:
-                        copy.write(start)
-                        shutil.copyfileobj(stream, copy, 1 << 20)
-                        found.append(_read(member.filename, copy, gpu=gpu))
+                found.append(_of_member(member.filename, stream, gpu=gpu))
     return [each for each in found if each]
+
+
+def of_tar(path: Path) -> list[Library]:
+    with tarfile.open(path) as archive:
+        streams = ((f"/{m.name}", archive.extractfile(m)) for m in archive if m.isfile())
+        found = [_of_member(name, stream, gpu=True) for name, stream in streams if stream]
+    return [each for each in found if each]
+
+
+def _of_member(name: str, stream: IO[bytes], *, gpu: bool) -> Library | None:
+    start = stream.read(library.START)
+    if not library.may_be_binary(name, start):
+        return None
+    # An ELF file's table of contents is at its end, and a zip's member has no seek.
+    with tempfile.TemporaryFile() as copy:
+        copy.write(start)
+        shutil.copyfileobj(stream, copy, 1 << 20)
+        return _read(name, copy, gpu=gpu)
 
 
 def of_folder(folder: Path) -> list[Library]:

@@ -29,12 +29,19 @@ def units(libraries: Sequence[Library]) -> Iterator[Unit]:
 
 
 def gaps(
-    libraries: Sequence[Library], asked: Sequence[str], excused: Mapping[str, Collection[str]]
+    libraries: Sequence[Library],
+    asked: Sequence[str],
+    excused: Mapping[str, Collection[str]],
+    *,
+    exact: bool = True,
 ) -> Iterator[str]:
-    """`excused` maps a pattern for paths to the entries of `asked` that those may lack."""
+    """`excused` maps a pattern for paths to the entries of `asked` that those may lack.
+
+    Unless `exact`, any code that the GPU would load counts.
+    """
 
     def is_excused(path: str, arch: str) -> bool:
-        spellings = {arch, arch.removesuffix("+PTX")}
+        spellings = {"*", arch, arch.removesuffix("+PTX")}
         return any(fnmatchcase(path, p) and spellings & {*archs} for p, archs in excused.items())
 
     # Loose code for the other vendor is never picked, so it is only data.
@@ -42,6 +49,8 @@ def gaps(
     relevant = [e for e in libraries if e.machine or vendors & {*map(targets.is_amd, e.gpu_code)}]
     for unit in units(relevant):
         due = [arch for arch in asked if not all(is_excused(path, arch) for path in unit.paths)]
+        if not exact:
+            due = [a for a in due if not targets.best_for(targets.gpu_of(a), unit.targets)]
         # A cubin does not record that it is for a family.
         held = [*unit.targets, *(f"{target}f" for target in unit.targets if unit.is_loose)]
         if missing := targets.lacking(due, held):

@@ -27,6 +27,11 @@ def gpu_named(text: str) -> str:
             f'"{text}" is not a GPU that kiln knows\n'
             f"{choices(name, products)} Its architecture works too, as sm_120 or gfx1151."
         )
+    return gpu_of(arch)
+
+
+def gpu_of(arch: str) -> str:
+    """The GPU that an entry of a GPU list is for."""
     return arch if is_amd(arch) else f"sm_{archs.processor(arch).replace('.', '').rstrip('af')}"
 
 

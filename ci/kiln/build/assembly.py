@@ -1,5 +1,7 @@
 """Makes a build's base and runtime images. A wheel is packed into layers once, for all builds."""
 
+from functools import partial
+
 import anyio
 from anyio import to_thread
 
@@ -28,7 +30,7 @@ class Assembler:
         gates.check_abi(results.images["system"], libraries, PLATFORMS[plan.platform])
         async with anyio.create_task_group() as tasks:
             for name in step.wheels:
-                tasks.start_soon(self._need_layers, name, step.python)
+                tasks.start_soon(self._need_layers, name, step)
         added = [layer for name in step.wheels for layer in self._layers[name]]
         image = assemble(results.images["system"], added, step)
         gates.check_settings(step.name, image, Secrets.of(context.fetcher.settings))
@@ -39,18 +41,21 @@ class Assembler:
             results.checked.add(step.name)
         results.images[step.name] = image
 
-    async def _need_layers(self, name: str, python: str) -> None:
+    async def _need_layers(self, name: str, step: AssemblyStep) -> None:
         async with self._locks[name]:
             if name not in self._layers:
-                self._layers[name] = await self._get_or_pack(name, python)
+                self._layers[name] = await self._get_or_pack(name, step)
 
-    async def _get_or_pack(self, name: str, python: str) -> list[WheelLayer]:
+    async def _get_or_pack(self, name: str, step: AssemblyStep) -> list[WheelLayer]:
         context, record = self._context, self._results.records[name]
         kernels = record.report.get("kernel_files", [])
-        key = layers.key(record.files, python, kernels)
+        key = layers.key(record.files, step.python, kernels)
         if (image := await context.images.get("wheel", key, context.progress.warn)) is None:
+            (file,) = (self._results.entries[name].folder / each for each in record.files)
             packed = await to_thread.run_sync(
-                layers.wheel_layers, self._results.wheels[name], python, kernels, context.work
+                partial(layers.prefix_layers, file, step.prefixes[name], context.work)
+                if name in step.prefixes
+                else partial(layers.wheel_layers, file, step.python, kernels, context.work)
             )
             image = layers.as_image(packed, self._results.plan.platform)
             plan = self._results.plan

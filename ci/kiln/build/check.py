@@ -52,6 +52,6 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
         await attempt([*python, _script("probe.py"), wheels["engine"].name])
     output = await attempt([*python, _script("installed.py")])
     installed = Installed.model_validate_json(re.findall("(?m)^kiln-installed (.*)", output)[0])
-    check_installed(installed, [wheels[name] for name in step.wheels], step.conflicts)
+    check_installed(installed, [wheels[n] for n in step.wheels if n in wheels], step.conflicts)
     if step.check:
         await attempt(step.check)

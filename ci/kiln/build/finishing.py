@@ -13,7 +13,7 @@ from kiln.builders.protocol import Task
 from kiln.errors import InputError, KilnError
 from kiln.gates import wheel as gates
 from kiln.gates.leaks import Secrets
-from kiln.plan.steps import BuildStep
+from kiln.plan.steps import PREFIX_FILE, BuildStep
 from kiln.store.protocol import Entry
 from kiln.wheels import tags, verbatim
 from kiln.wheels.stamp import stamp
@@ -41,7 +41,7 @@ class Finisher:
 
     def finish(self, step: BuildStep, task: Task, report: Report) -> Report:
         """Gate the output in `task.out`, and stamp it there if the step says so."""
-        if step.output == "files":
+        if step.output != "wheels":
             return report | {"libraries": list(map(asdict, self._check_files(step, task.out)))}
         (wheel,) = task.out.glob("wheels/*")
         if step.stand_ins:
@@ -65,10 +65,13 @@ class Finisher:
         return self._stamp(step, wheel, libraries, task, report)
 
     def _check_files(self, step: BuildStep, out: Path) -> list[Library]:
-        for path in filter(Path.is_file, sorted((out / "files").rglob("*"))):
+        for path in filter(Path.is_file, sorted((out / step.output).rglob("*"))):
             with path.open("rb") as stream:
                 self._secrets.refuse_in(stream, f'{path.name} of "{step.name}"')
-        libraries = _built(step, lambda: contents.of_folder(out / "files"))
+        if step.prefix:
+            libraries = _built(step, lambda: contents.of_tar(out / PREFIX_FILE))
+        else:
+            libraries = _built(step, lambda: contents.of_folder(out / "files"))
         gates.check_libraries(self._plan, step, libraries)
         return libraries
 

@@ -9,6 +9,7 @@ from kiln.build.receipt import Receipt
 from kiln.build.results import Results
 from kiln.errors import InputError
 from kiln.files import write_text
+from kiln.plan.steps import PREFIX_FILE
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
 
 RECEIPT = "receipt.json"
@@ -27,11 +28,14 @@ def check_writable(out: Path) -> None:
 
 def write_output(out: Path, results: Results, receipt: Receipt, archives: dict[str, Path]) -> None:
     """Copy everything beside its place first. Only renames follow, and the receipt's is last."""
-    files = {f"wheels/{wheel.name}": wheel for wheel in results.wheels.values()} | archives
+    files = {f"wheels/{wheel.name}": wheel for wheel in results.delivered.values()} | archives
     if results.plan.target == "kernels":
         entry = results.entries["kernels"]
         made = [name for name in entry.record.files if name.startswith("files/")]
         files |= {f"kernels/{name.removeprefix('files/')}": entry.folder / name for name in made}
+    for step in results.plan.build_steps:
+        if step.prefix and step.name == results.plan.target:
+            files[f"{step.name}.tar"] = results.entries[step.name].folder / PREFIX_FILE
     (out / "wheels").mkdir(parents=True, exist_ok=True)
     earlier = written_by_kiln(out)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as folder:

@@ -12,6 +12,8 @@ from kiln.plan.steps import BuildStep, ImageStep, Step
 from kiln.stack.lock import Lock
 from kiln.wheels import metadata as wheel_metadata
 
+_NOTED = {"jobs", "warnings", "sccache", "network", "python_packages", "system_packages"}
+
 
 class StepReceipt(BaseModel):
     name: str
@@ -28,13 +30,16 @@ class StepReceipt(BaseModel):
     # From here on, of the build that made the output, which may be an earlier one.
     builder: str | None = None
     seconds: float | None = None
-    # The digest of the toolchain image, if an image store kept it.
+    # The digest of the toolchain image if an image store kept it, else that of its packages.
     toolchain: str | None = None
+    # "off", or why it was on.
+    network: str | None = None
     jobs: int | None = None
     warnings: list[str] = []
     outputs: dict[str, str] = {}
     sccache: dict[str, dict[str, int]] = {}
     python_packages: list[str] = []
+    system_packages: list[str] = []
 
 
 class WheelReceipt(BaseModel):
@@ -78,6 +83,8 @@ class Receipt(BaseModel):
     release: bool = False
     lock: Lock
     steps: list[StepReceipt]
+    # The components that were left out, and why.
+    skipped: dict[str, str] = {}
     wheels: list[WheelReceipt]
     # Step -> GPU target -> the pieces of code for it in that step's wheel.
     gpu_code: dict[str, dict[str, int]]
@@ -98,7 +105,7 @@ def make_receipt(results: Results, loaded: Mapping[str, str], pushed: Mapping[st
             sha256=results.entries[name].record.files[f"wheels/{wheel.name}"],
             size=wheel.stat().st_size,
         )
-        for name, wheel in results.wheels.items()
+        for name, wheel in results.delivered.items()
     ]
     images = {
         name: ImageReceipt(
@@ -132,6 +139,7 @@ def make_receipt(results: Results, loaded: Mapping[str, str], pushed: Mapping[st
         release=plan.release,
         lock=plan.lock,
         steps=[_step(step, results) for step in plan.steps.values()],
+        skipped=plan.skipped,
         wheels=wheels,
         gpu_code={name: coverage.counts(results.libraries(name)) for name in results.wheels},
         images=images,
@@ -155,7 +163,7 @@ def _step(step: Step, results: Results) -> StepReceipt:
     if isinstance(step, BuildStep):
         receipt.source = str(step.source)
         if record:
-            noted = {"jobs", "warnings", "sccache", "python_packages"} & record.report.keys()
+            noted = _NOTED & record.report.keys()
             facts = {"outputs": record.files} | {name: record.report[name] for name in noted}
             return receipt.model_copy(update=facts)
     return receipt

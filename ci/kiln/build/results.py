@@ -67,6 +67,12 @@ class Results:
             if name.startswith("wheels/")
         }
 
+    @property
+    def delivered(self) -> dict[str, Path]:
+        """The wheels that the user gets. One that is for the image only must be the target."""
+        kept = {self.plan.target, *(step.name for step in self.plan.build_steps if step.is_public)}
+        return {step: wheel for step, wheel in self.wheels.items() if step in kept}
+
     def libraries(self, step: str) -> list[Library]:
         return libraries_in(self.records[step].report)
 

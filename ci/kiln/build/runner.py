@@ -15,7 +15,7 @@ from kiln.build.assembly import Assembler
 from kiln.build.budget import Budget, path_lengths
 from kiln.build.context import Context
 from kiln.build.finishing import Finisher, Report
-from kiln.build.keeping import keep, take_report
+from kiln.build.keeping import keep, packages_digest, take_report
 from kiln.build.lookup import look_up
 from kiln.build.results import Results
 from kiln.builders.protocol import Capacity, ContainerError, Task
@@ -137,7 +137,7 @@ class _Run:
         if step.prebuilt:
             await fetcher.fetch(step.source, task.out / "wheels")
         if self._compiles(step):
-            await fetcher.fetch((step.frame or step).source, task.source)
+            await fetcher.fetch_all((step.frame or step).sources, task.source)
         if step.verbatim and isinstance(step.source, FolderSource):
             await to_thread.run_sync(step.source.verbatim_files.copy_to, task.verbatim)
 
@@ -252,9 +252,8 @@ class _Run:
         report = await to_thread.run_sync(self.finisher.finish, step, task, report)
         await self.toolchain_kept.wait()
         image = self.results.images.get("toolchain")
-        return await self._keep(
-            step, task.out, started, report=report, toolchain=image and image.digest
-        )
+        toolchain = image.digest if image else packages_digest(report)
+        return await self._keep(step, task.out, started, report=report, toolchain=toolchain)
 
     async def _keep(self, step: Step, output: Path, started: float, **facts: Any) -> Entry:
         record = Record(

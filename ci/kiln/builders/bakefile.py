@@ -73,6 +73,8 @@ class Bakefile:
         self, step: BuildStep, source: Path, needs: str, suffix: str = "", **attributes: Any
     ) -> str:
         secret = [{"type": "env", "id": "kiln-secrets", "env": SECRETS_VARIABLE}]
+        if not (step.network or self.settings.sccache):
+            attributes["network"] = "none"
         return self.add(
             step.name + suffix,
             "_step",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kiln.builders import jobs
 from kiln.builders.bakefile import Bakefile, Template
-from kiln.plan.steps import VENV, AssemblyStep, BuildStep, ImageStep, Plan
+from kiln.plan.steps import MAIN_SOURCE, VENV, AssemblyStep, BuildStep, ImageStep, Plan
 from kiln.sources.fetcher import Fetcher
 
 
@@ -22,12 +22,12 @@ async def render_graph(plan: Plan, fetcher: Fetcher, folder: Path, network: str)
             )
         elif isinstance(step, BuildStep):
             source = folder / "sources" / step.name
-            await fetcher.fetch(step.source, source)
-            _add_step(bake, step, source)
+            await fetcher.fetch_all(step.sources, source)
+            _add_step(bake, plan, step, source)
         else:
             _add_image(bake, plan, step)
 
-    wheels = [step.name for step in plan.build_steps if step.output == "wheels"]
+    wheels = [step.name for step in plan.build_steps if step.is_public]
     outputs = ["base", "runtime", "check"]
     if wheels:
         output = [Template(f"type=local,dest=${{KILN_OUT}}/{plan.variant}")]
@@ -52,14 +52,16 @@ def _gather(
     return bake.inline(name, "_common", ["FROM scratch", *lines], contexts=contexts, **attributes)
 
 
-def _add_step(bake: Bakefile, step: BuildStep, source: Path) -> None:
+def _add_step(bake: Bakefile, plan: Plan, step: BuildStep, source: Path) -> None:
     if step.prebuilt:
         description = f"{step.source} at {step.source.pin}"
         lines = ["FROM scratch", "COPY . /wheels/"]
-        bake.inline(step.name, "_common", lines, context=str(source), description=description)
+        bake.inline(
+            step.name, "_common", lines, context=str(source / MAIN_SOURCE), description=description
+        )
         return
     empty = str(bake.folder / "empty")
-    outputs = {name: "files" if name == "kernels" else "wheels" for name in step.sees}
+    outputs = {each.name: each.output for each in plan.build_steps if each.name in step.sees}
     copies = {name: (f"/{output}", f"/{name}/{output}") for name, output in outputs.items()}
     needs = _gather(bake, f"{step.name}--needs", copies) if copies else empty
     if step.stamp is None:
@@ -86,6 +88,9 @@ def _add_image(bake: Bakefile, plan: Plan, step: AssemblyStep) -> None:
     # Passed as arguments, the values are never read as Dockerfile syntax.
     for name in step.env:
         lines += [f"ARG KILN_ENV_{name}", f"ENV {name}=$KILN_ENV_{name}"]
+    for prefix in step.prefixes.values():
+        libraries = f"{prefix}/lib${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+        lines.append(f"ENV PATH=$PATH:{prefix}/bin LD_LIBRARY_PATH={libraries}")
     if step.entrypoint:
         lines.append(f"ENTRYPOINT {json.dumps(step.entrypoint)}")
     bake.inline(

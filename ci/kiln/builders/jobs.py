@@ -12,7 +12,7 @@ from pathlib import Path
 from kiln import resources
 from kiln.builders.protocol import Task
 from kiln.files import EPOCH
-from kiln.plan.steps import LAYER_FILES, STEP_FILES, VENV, BuildStep, Layer
+from kiln.plan.steps import LAYER_FILES, MAIN_SOURCE, STEP_FILES, VENV, BuildStep, Extra, Layer
 from kiln.sources.kinds import ReleaseSource
 from kiln.wheels import tags
 from kiln.wheels.stamp import Stamp
@@ -28,6 +28,7 @@ def write_layer(layer: Layer, folder: Path) -> Path:
         **({"nonce": layer.nonce} if layer.nonce else {}),
         "packages": "\n".join(layer.packages),
         "requirements.txt": layer.requirements,
+        **{f"before-{index:04}.sh": text for index, text in enumerate(layer.before_packages)},
         **{f"setup-{index:04}.sh": command for index, command in enumerate(layer.setup)},
     }
     return write_job(folder, LAYER_FILES, files)
@@ -36,7 +37,12 @@ def write_layer(layer: Layer, folder: Path) -> Path:
 def write_step(step: BuildStep, folder: Path) -> Path:
     spec = {
         "output": step.output,
-        "archive": step.source.filename if isinstance(step.source, ReleaseSource) else None,
+        "source": _source(MAIN_SOURCE, Extra(step.source, step.subdirectory)),
+        "inputs": [_source(name, extra) for name, extra in step.extras.items()],
+        "patches": [name for name, _ in step.patches],
+        "network": step.network,
+        "prefix": step.prefix,
+        "prefixes": step.prefixes,
         "command": step.command,
         "env": step.env,
         "secrets": step.secrets,
@@ -44,7 +50,18 @@ def write_step(step: BuildStep, folder: Path) -> Path:
         "epoch": EPOCH,
         "nonce": step.nonce,
     }
-    return write_job(folder, STEP_FILES, {"step.json": json.dumps(spec, indent=2, sort_keys=True)})
+    patches = {f"{index}.patch": content for index, (_, content) in enumerate(step.patches)}
+    text = json.dumps(spec, indent=2, sort_keys=True)
+    return write_job(folder, STEP_FILES, {"step.json": text, **patches})
+
+
+def _source(name: str, extra: Extra) -> dict[str, object]:
+    return {
+        "name": name,
+        "archive": extra.source.filename if isinstance(extra.source, ReleaseSource) else None,
+        "subdirectory": extra.subdirectory,
+        "named_in": extra.named_in,
+    }
 
 
 def write_stamp(stamp: Stamp, key: str, folder: Path) -> Path:
@@ -70,13 +87,13 @@ def grant(task: Task, sccache: Mapping[str, str]) -> str:
     return json.dumps({"jobs": task.jobs, "sccache": sccache})
 
 
-def write_job(folder: Path, scripts: tuple[str, ...], files: Mapping[str, str]) -> Path:
+def write_job(folder: Path, scripts: tuple[str, ...], files: Mapping[str, str | bytes]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o755)
     contents = {name: (resources.DOCKER / name).read_bytes() for name in scripts}
-    for name, content in (contents | {name: text.encode() for name, text in files.items()}).items():
+    for name, content in {**contents, **files}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
         # Modes are in the builders' cache keys, and the umask is the user's.
         (folder / name).chmod(0o644)
     return folder

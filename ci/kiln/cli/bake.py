@@ -16,6 +16,7 @@ def bake(
     jobs: common.Jobs = None,
     locked: common.Locked = False,
     as_json: common.Json = False,
+    use: common.Use = None,
 ) -> None:
     """Print a variant's whole graph, for plain `docker buildx bake`.
 
@@ -33,7 +34,7 @@ def bake(
     from kiln.stack.document import shown
     from kiln.stack.load import load
 
-    loaded = load(stack, source)
+    loaded = load(stack, source, use or (), variant, platform)
     fetcher = host_fetcher(host_settings(jobs=jobs))
     revision = revision_of(loaded, version, with_changes=False)
     request = Request(variant, gpu_archs, platform, revision=revision)

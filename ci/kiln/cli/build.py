@@ -81,6 +81,7 @@ def build(
     parallel: Annotated[int, typer.Option(min=1, metavar="N", help="Steps at once.")] = 4,
     locked: common.Locked = False,
     as_json: common.Json = False,
+    use: common.Use = None,
 ) -> None:
     """Build a variant's wheels and images."""
     from kiln.machine.checkout import revision_of
@@ -89,7 +90,7 @@ def build(
     from kiln.report.summary import summary
     from kiln.stack.load import load
 
-    loaded = load(stack, source)
+    loaded = load(stack, source, use or (), variant, platform)
     revision = revision_of(loaded, version)
     job = Job(
         stack=loaded,

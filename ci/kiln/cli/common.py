@@ -23,6 +23,14 @@ Source = Annotated[
         metavar="DIR", help="The project's folder: --stack and a shipped stack's paths start there."
     ),
 ]
+Use = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME[=SOURCE]",
+        help="Turn an optional component on, or switch one or the engine to ref:REF, path:DIR, "
+        "git:URL#REF, sdist:NAME==VERSION or wheel:NAME==VERSION@INDEX.",
+    ),
+]
 GpuArchs = Annotated[
     str | None,
     typer.Option(

@@ -23,6 +23,7 @@ def plan(
     image_store: common.ImageStore = None,
     read_image_stores: common.ReadImageStores = None,
     as_json: common.Json = False,
+    use: common.Use = None,
 ) -> None:
     """Show a variant's steps, and why each would run. Needs no engine."""
     from kiln.machine.checkout import revision_of
@@ -35,7 +36,7 @@ def plan(
     from kiln.stack.lock import describe, read_locks
     from kiln.store import history
 
-    loaded = load(stack, source)
+    loaded = load(stack, source, use or (), variant, platform)
     revision = revision_of(loaded, version, with_changes=False)
     request = Request(variant, gpu_archs, platform, target, revision=revision)
     made = make_plan(loaded, read_locks(loaded), request, HostState.load().stand_in_references())
@@ -46,16 +47,18 @@ def plan(
     why = {name: reasons(made.steps[name], past.get(name)) for name in todo}
     seconds = {name: past[name].seconds for name in past}
     if made.unlocked:
-        common.say(f"warning: keys will change once `kiln lock` pins {describe(made.unlocked)}")
+        more = f"; and {len(made.unlocked) - 3} more" if len(made.unlocked) > 3 else ""
+        lacking = describe(made.unlocked[:3]) + more
+        common.say(f"warning: keys will change once `kiln lock` pins {lacking}")
     if as_json:
         steps = [
             {"name": name, "key": step.key, "needs": step.needs, "cached": name not in todo}
             | {"reasons": why.get(name, []), "last_seconds": seconds.get(name)}
             for name, step in made.steps.items()
         ]
-        print(json.dumps({"steps": steps}, indent=2))
+        print(json.dumps({"steps": steps, "skipped": made.skipped}, indent=2))
         return
-    print(made)
+    print("\n".join([str(made), *made.skips]))
     for name, step in made.steps.items():
         took = f" (last took {duration(last)})" if (last := seconds.get(name)) else ""
         state = ", ".join(why[name]) + took if name in todo else "cached"

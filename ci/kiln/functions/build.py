@@ -132,7 +132,7 @@ class Build:
     async def _plan(
         self, *, images: bool = True, logins: Mapping[str, Login] | None = None
     ) -> tuple[Plan, Context]:
-        loaded, context = await self.surroundings.open(logins)
+        loaded, context = await self.surroundings.open(logins, self.variant, self.platform)
         revision = NO_REVISION if self.described is None else Revision.parse(self.described)
         request = Request(
             self.variant,
@@ -143,6 +143,8 @@ class Build:
             revision,
             self.is_release,
         )
+        if loaded.stack.notice:
+            context.progress.say(loaded.stack.notice.strip())
         plan = await locked_plan(loaded, request, context.fetcher, context.progress.say)
         require_secrets(plan, context.fetcher.settings)
         return plan, context
@@ -160,7 +162,7 @@ def _require_image(plan: Plan) -> None:
 
 async def _run(plan: Plan, context: Context) -> Results:
     """Run the plan, and check its image if it has one that is new."""
-    context.progress.say(f"Building {plan}")
+    context.progress.say("\n".join([f"Building {plan}", *plan.skips]))
     with context.progress.showing(plan.steps):
         results = await run_plan(plan, context)
         if plan.image_targets and plan.target not in results.checked:

@@ -26,6 +26,10 @@ Platform = Annotated[str | None, Doc("One of the variant's platforms, by default
 Secrets = Annotated[
     dagger.Secret | None, Doc("NAME=value lines, for the steps whose `secrets` list those names")
 ]
+Use = Annotated[
+    list[str] | None,
+    Doc("NAME turns an optional component on, and NAME=ref:REF and the like switch a source"),
+]
 
 
 @object_type
@@ -73,9 +77,10 @@ class Kiln:
         gpu_archs: GpuArchs = None,
         platform: Platform = None,
         secrets: Secrets = None,
+        use: Use = None,
     ) -> Build:
         """Build the rocm variant, for AMD's GPUs"""
-        return self.build("rocm", source, stack, gpu_archs, platform, secrets)
+        return self.build("rocm", source, stack, gpu_archs, platform, secrets, use)
 
     @function
     def build_cuda(
@@ -85,9 +90,10 @@ class Kiln:
         gpu_archs: GpuArchs = None,
         platform: Platform = None,
         secrets: Secrets = None,
+        use: Use = None,
     ) -> Build:
         """Build the cuda variant, for NVIDIA's GPUs"""
-        return self.build("cuda", source, stack, gpu_archs, platform, secrets)
+        return self.build("cuda", source, stack, gpu_archs, platform, secrets, use)
 
     @function
     def build_cpu(
@@ -97,9 +103,10 @@ class Kiln:
         gpu_archs: GpuArchs = None,
         platform: Platform = None,
         secrets: Secrets = None,
+        use: Use = None,
     ) -> Build:
         """Build the cpu variant"""
-        return self.build("cpu", source, stack, gpu_archs, platform, secrets)
+        return self.build("cpu", source, stack, gpu_archs, platform, secrets, use)
 
     @function
     def build(
@@ -110,28 +117,40 @@ class Kiln:
         gpu_archs: GpuArchs = None,
         platform: Platform = None,
         secrets: Secrets = None,
+        use: Use = None,
     ) -> Build:
         """Build any variant of a stack"""
-        surroundings = self._surroundings(source, stack, secrets)
+        surroundings = self._surroundings(source, stack, secrets, use)
         return Build(
             surroundings=surroundings, variant=variant, gpu_archs=gpu_archs, platform=platform
         )
 
     @uncached
-    async def lock(self, source: Source, stack: Stack = DEFAULT_STACK) -> dagger.File:
+    async def lock(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        use: Use = None,
+        update: Annotated[list[str] | None, Doc("Steps or images whose pins are to move")] = None,
+    ) -> dagger.File:
         """The stack's lock, with whatever it lacked pinned"""
         with reporting():
-            loaded, context = await self._surroundings(source, stack, None).open()
-            await lock_stack(loaded, context.fetcher, context.progress.say)
+            loaded, context = await self._surroundings(source, stack, None, use).open()
+            await lock_stack(loaded, context.fetcher, context.progress.say, update or ())
             return Surroundings.file(loaded.lock_file)
 
     def _surroundings(
-        self, source: dagger.Directory, stack: str, secrets: dagger.Secret | None
+        self,
+        source: dagger.Directory,
+        stack: str,
+        secrets: dagger.Secret | None,
+        use: list[str] | None,
     ) -> Surroundings:
         return Surroundings(
             source=source,
             stack=stack,
             secrets=secrets,
+            uses=use or [],
             ca_bundle=self.ca_bundle,
             mirrors=self.mirrors,
             stand_ins=self.stand_ins,

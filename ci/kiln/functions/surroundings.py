@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,9 @@ from kiln.images.registry import Registries
 from kiln.report.progress import Progress
 from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
-from kiln.stack.load import LoadedStack, load
+from kiln.sources.kinds import GitSource
+from kiln.stack.load import load
+from kiln.stack.loaded import LoadedStack
 from kiln.store.images import ImageStore
 
 # A function starts in an empty folder, and only files below it can be handed to the engine.
@@ -53,11 +56,17 @@ class Surroundings:
     registry: dagger.Service | None
     logins: dagger.Secret | None
     caches: Caches
+    uses: list[str]
 
-    async def open(self, extra: Mapping[str, Login] | None = None) -> tuple[LoadedStack, Context]:
+    async def open(
+        self,
+        extra: Mapping[str, Login] | None = None,
+        variant: str | None = None,
+        platform: str | None = None,
+    ) -> tuple[LoadedStack, Context]:
         """`extra` holds further logins, by registry."""
         await self.source.export(str(_SCRATCH / "source"))
-        loaded = load(self.stack, _SCRATCH / "source")
+        loaded = load(self.stack, _SCRATCH / "source", self.uses, variant, platform)
         stand_ins = _pairs(self.stand_ins.split(), "--stand-ins", r"\S+")
         caches = self.caches
         stores = await caches.open_stores(_SCRATCH / "store", await _variables(caches.aws, "--aws"))
@@ -135,9 +144,18 @@ class EngineGit:
             repository = dag.git(url)
             return await (repository.head() if ref == "HEAD" else repository.ref(ref)).commit()
 
-    async def checkout(self, url: str, commit: str, target: Path) -> None:
-        with _git_errors(url):
-            await dag.git(url).commit(commit).tree(discard_git_dir=True).export(str(target))
+    async def checkout(self, source: GitSource, target: Path) -> None:
+        with _git_errors(source.url):
+            tree = dag.git(source.url).commit(source.pin).tree(discard_git_dir=True)
+            await tree.export(str(target))
+        # The engine fetches every submodule. git leaves an empty folder for one that it skips.
+        if source.submodules is not None and (listing := target / ".gitmodules").is_file():
+            for path in re.findall(r"(?m)^\s*path\s*=\s*(.*\S)", listing.read_text("utf-8")):
+                folder = (target / path).resolve()
+                kept = any(folder.is_relative_to(target / name) for name in source.submodules)
+                if not kept and folder.is_dir() and target in folder.parents:
+                    shutil.rmtree(folder)
+                    folder.mkdir()
 
 
 @contextmanager
@@ -147,7 +165,8 @@ def _git_errors(url: str) -> Iterator[None]:
     except dagger.QueryError as error:
         raise InputError(
             f"git failed for {url}: {error}",
-            "Check the URL and the ref. A module cannot see a repository on your disk.",
+            "Check the URL and the ref. A module cannot see a repository on your disk, nor "
+            "complete a commit's id.",
         ) from error
 
 

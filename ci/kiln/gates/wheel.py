@@ -22,7 +22,11 @@ def check_libraries(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -
         is_foreign = each.machine not in (None, machine)
         if is_foreign and not tags.matches(each.path, plan.checks.foreign_binaries):
             raise foreign(f"{subject}: {each.path}", str(each.machine), plan.platform)
-    if gaps := list(coverage.gaps(libraries, plan.gpu_archs, step.missing_gpu_archs)):
+    # A prebuilt wheel was never given the list, so it only has to run on those GPUs.
+    found = coverage.gaps(
+        libraries, step.gpu_archs, step.missing_gpu_archs, exact=not step.prebuilt
+    )
+    if gaps := list(found):
         raise KilnError(
             "\n".join(f"{subject}: {gap}" for gap in gaps),
             "Make its build follow $KILN_GPU_ARCHS, or declare the gap in its missing_gpu_archs.",
@@ -35,9 +39,9 @@ def check_libraries(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -
                 "See in its log why it was built for the CPU, or correct gpu_libraries.",
             )
     own = [each for each in libraries if each.machine == machine]
-    if plan.checks.manylinux:
+    if plan.checks.manylinux and not (step.prefix or step.image_only):
         _check_ceiling(subject, own, machine, plan.checks.manylinux)
-    for each in [] if step.prebuilt else own:
+    for each in [] if step.prebuilt or step.prefix else own:
         # auditwheel gives a library that it copies in a hash after its name.
         names = {re.sub(r"-[0-9a-f]{8}(?=\.)", "", name) for name in each.names}
         if any(tags.matches(name, step.external_libraries) for name in names):
@@ -48,6 +52,8 @@ def check_libraries(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -
 
 
 def check_wheel(plan: Plan, step: BuildStep, wheel: Path) -> None:
+    if step.image_only:
+        return
     budget, size = plan.checks.wheel_size, wheel.stat().st_size
     if budget and size > budget:
         with open_wheel(wheel) as archive:

@@ -28,7 +28,11 @@ def assemble(system: Image, layers: Sequence[WheelLayer], step: AssemblyStep) ->
     settings = dict(system.config.get("config") or {})
     env = dict(variable.split("=", 1) for variable in settings.get("Env") or [])
     env |= {"VIRTUAL_ENV": VENV, "PATH": f"{VENV}/bin:{env.get('PATH', _DEFAULT_PATH)}"}
-    settings["Env"] = [f"{name}={value}" for name, value in sorted((env | step.env).items())]
+    env |= step.env
+    for prefix in step.prefixes.values():
+        env["PATH"] += f":{prefix}/bin"
+        env["LD_LIBRARY_PATH"] = f"{prefix}/lib:{env.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+    settings["Env"] = [f"{name}={value}" for name, value in sorted(env.items())]
     settings["Labels"] = (
         (settings.get("Labels") or {}) | step.labels | {SYSTEM_LABEL: system.digest}
     )

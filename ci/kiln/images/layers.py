@@ -14,7 +14,7 @@ from installer.exceptions import InstallerError
 from installer.sources import WheelFile
 
 from kiln.errors import KilnError
-from kiln.files import EPOCH, sha256_file, sha256_json
+from kiln.files import EPOCH, link_or_copy, sha256_file, sha256_json
 from kiln.images.oci import Image, Layer
 from kiln.plan.steps import VENV
 
@@ -45,6 +45,13 @@ def wheel_layers(
     ]
     shutil.rmtree(root)
     return layers
+
+
+def prefix_layers(tar: Path, prefix: str, work: Path) -> list[WheelLayer]:
+    """The step has already packed its files in a normal form."""
+    copy = Path(tempfile.mkdtemp(dir=work), tar.name)
+    link_or_copy(tar, copy)
+    return [WheelLayer(Layer.compress(copy), f"sha256:{sha256_file(tar)}", prefix)]
 
 
 def key(wheel: Mapping[str, str], python: str, kernels: Collection[str]) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from kiln import process
 from kiln.plan.revision import NO_REVISION, Revision, version_of_ref
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
-from kiln.stack.load import LoadedStack
+from kiln.stack.loaded import LoadedStack
 
 
 def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = True) -> Revision:

@@ -19,7 +19,7 @@ from kiln.plan.locking import locked_plan
 from kiln.plan.pending import force
 from kiln.plan.planner import Request
 from kiln.report.progress import Progress
-from kiln.stack.load import LoadedStack
+from kiln.stack.loaded import LoadedStack
 from kiln.store.images import ImageStore
 from kiln.store.location import S3Location
 
@@ -60,6 +60,8 @@ async def run_job(job: Job) -> Receipt:
     fetcher = wiring.host_fetcher(settings)
     registries = Registries(settings.tls, fetcher.logins)
     images = ImageStore.open(registries, job.image_store, job.read_image_stores)
+    if job.stack.stack.notice:
+        progress.say(job.stack.stack.notice.strip())
     plan = await locked_plan(job.stack, job.request, fetcher, progress.say, frozen=job.locked)
     plan = force(plan, job.force)
     require_secrets(plan, settings)
@@ -70,7 +72,7 @@ async def run_job(job: Job) -> Receipt:
 
     logs = wiring.new_log_folder(f"{plan.stack}-{plan.variant}")
     builder, reason = wiring.choose_builder(job.builder, settings, logs)
-    progress.say(f"Building {plan} with {reason}")
+    progress.say("\n".join([f"Building {plan} with {reason}", *plan.skips]))
     order = Order(tag, push, local=bool(job.tag or not push), check=job.check)
     with wiring.work_folder() as work:
         context = Context(

@@ -10,7 +10,7 @@ from pathlib import Path
 from kiln import process
 from kiln.errors import InputError
 from kiln.machine.state import HostState
-from kiln.settings import Settings
+from kiln.settings import INDEX_VARIABLE, Settings
 
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy")
 _APT_LISTS = Path("/var/lib/apt/lists")
@@ -25,6 +25,7 @@ def host_settings(secrets: Mapping[str, str] | None = None, jobs: int | None = N
         "PIP_TRUSTED_HOST": _first("PIP_TRUSTED_HOST") or pip.get("trusted-host", ""),
         **{name: _first(name, name.upper()) for name in _PROXIES},
         **debian_mirrors(),
+        **{name: url for name, url in os.environ.items() if name.startswith(INDEX_VARIABLE)},
     }
     return Settings(
         env={name: " ".join(value.split()) for name, value in env.items() if value},

@@ -1,29 +1,62 @@
-"""Fills the gaps in a lock. A pin that exists is never moved."""
+"""Fills the gaps in a lock. A pin moves only when it is told to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 
-from kiln.errors import InputError, KilnError, ServiceError
+from kiln.errors import InputError, KilnError, ServiceError, choices
 from kiln.plan.planner import Request, all_wants, make_plan
 from kiln.plan.steps import Plan
 from kiln.sources.fetcher import Fetcher
 from kiln.stack.document import shown
-from kiln.stack.load import LoadedStack
+from kiln.stack.loaded import LoadedStack
 from kiln.stack.lock import Lock, Want, describe, read_locks
 
 Say = Callable[[str], None]
 
 
-async def lock_stack(loaded: LoadedStack, fetcher: Fetcher, say: Say) -> Lock:
-    """Pin everything that any variant needs, and write the stack's lock."""
-    return await _fill(loaded, all_wants(loaded, fetcher.settings.stand_ins), fetcher, say)
+async def lock_stack(
+    loaded: LoadedStack, fetcher: Fetcher, say: Say, update: Collection[str] = ()
+) -> Lock:
+    """Pin all that any variant needs, move the pins of `update`, and write the stack's lock."""
+    stand_ins, lock = fetcher.settings.stand_ins, read_locks(loaded)
+    owners = all_wants(loaded, lock, stand_ins)
+    names = {name for want in owners for name in _names(want, owners)}
+    for name in update:
+        if name not in names:
+            raise InputError(f'--update: nothing of "{name}" is locked', choices(name, names))
+    stale = {want for want in owners if _names(want, owners) & {*update}}
+    await _fill(loaded, lock, lambda: all_wants(loaded, lock, stand_ins), fetcher, say, stale)
+    # Asked with no stand-ins, so that a digest pinned on another machine is kept.
+    lock = lock.only(all_wants(loaded, lock, {}))
+    lock.write(loaded.lock_file)
+    return lock
+
+
+async def drift(loaded: LoadedStack, fetcher: Fetcher) -> list[str]:
+    """What the lock lacks, and each ref, tag and release that has changed since it was pinned."""
+    lock, found = read_locks(loaded), []
+    for want in all_wants(loaded, lock, fetcher.settings.stand_ins):
+        if (pinned := lock.get(want)) is None:
+            found.append(f"{describe([want])} is not pinned")
+        elif want.section not in ("python", "requirements"):
+            try:
+                now = await fetcher.resolve(want)
+            except InputError as error:
+                found.append(f"{describe([want])} is gone: {error.cause}")
+                continue
+            if isinstance(now, dict):
+                changed = [name for name in pinned if now.get(name) != pinned[name]]
+                found += [f"{describe([want])}: {name} has changed or is gone" for name in changed]
+            elif now != pinned:
+                found.append(f"{describe([want])} has moved: {pinned} -> {now}")
+    return found
 
 
 async def locked_plan(
     loaded: LoadedStack, request: Request, fetcher: Fetcher, say: Say, *, frozen: bool = False
 ) -> Plan:
     """A plan with every pin in place. Those that are missing are resolved, unless `frozen`."""
-    stand_ins = fetcher.settings.stand_ins
-    plan = make_plan(loaded, read_locks(loaded), request, stand_ins)
+    stand_ins, lock = fetcher.settings.stand_ins, read_locks(loaded)
+    plan = make_plan(loaded, lock, request, stand_ins)
     if not plan.unlocked:
         return plan
     if frozen or request.release:
@@ -31,25 +64,45 @@ async def locked_plan(
             f"{shown(loaded.lock_file)} does not pin {describe(plan.unlocked)}",
             "Run `kiln lock`, and commit the result.",
         )
-    return make_plan(loaded, await _fill(loaded, plan.unlocked, fetcher, say), request, stand_ins)
+
+    def wants() -> list[Want]:
+        nonlocal plan
+        plan = make_plan(loaded, lock, request, stand_ins)
+        return [*plan.lock.wants(), *plan.unlocked]
+
+    await _fill(loaded, lock, wants, fetcher, say, set())
+    return plan
 
 
-async def _fill(loaded: LoadedStack, wants: Sequence[Want], fetcher: Fetcher, say: Say) -> Lock:
-    # Asked with no stand-ins, so that a digest pinned on another machine is kept.
-    lock = read_locks(loaded).only(all_wants(loaded, {}))
-    failures: list[KilnError] = []
-    for want in wants:
-        if lock.get(want) is None:
+async def _fill(
+    loaded: LoadedStack,
+    lock: Lock,
+    wants: Callable[[], Iterable[Want]],
+    fetcher: Fetcher,
+    say: Say,
+    stale: set[Want],
+) -> None:
+    """An answer can raise more questions: a commit has requirements, and those have hashes."""
+    failures: dict[Want, KilnError] = {}
+    asked = list(wants())
+    while todo := [w for w in asked if w not in failures and (w in stale or lock.get(w) is None)]:
+        for want in todo:
             say(f"Locking {describe([want])}")
+            stale.discard(want)
             try:
                 lock.set(want, await fetcher.resolve(want))
             except KilnError as error:
-                failures.append(_placed(error, want, loaded))
-    # What did resolve is kept, so that a second try has less to do.
-    lock.write(loaded.lock_file)
+                failures[want] = _placed(error, want, loaded)
+        # What did resolve is kept, so that a second try has less to do.
+        Lock.read(loaded.lock_file).updated(lock.only(asked)).write(loaded.lock_file)
+        asked = list(wants())
     if failures:
-        raise min(failures, key=lambda error: error.exit_code)
-    return lock
+        raise min(failures.values(), key=lambda error: error.exit_code)
+
+
+def _names(want: Want, owners: Mapping[Want, set[str]]) -> set[str]:
+    """What `--update` knows a pin by: the steps that use it, or an image's name."""
+    return owners[want] | ({want.key} if want.section == "images" else set())
 
 
 def _placed(error: KilnError, want: Want, loaded: LoadedStack) -> KilnError:
@@ -59,7 +112,7 @@ def _placed(error: KilnError, want: Want, loaded: LoadedStack) -> KilnError:
         return ServiceError(error.cause, f"{error.next_step} {hint}")
     if isinstance(error, InputError):
         for part in loaded.parts():
-            source = part.spec.source
-            if want.key == source.release:
-                return part.node.find("source").error(error.cause, error.next_step)
+            for spec, node in part.sources():
+                if want.key == spec.source.release:
+                    return node.find("source").error(error.cause, error.next_step)
     return error

@@ -1,19 +1,22 @@
 """Applies a lock to the parts of a stack, and notes each question that it asks of it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 
 from kiln.plan.steps import Layer
-from kiln.sources import tree
-from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
+from kiln.sources import declared, tree
+from kiln.sources.kinds import FolderSource, GitSource, NoSource, PinnedSource, ReleaseSource
+from kiln.stack.document import Node
 from kiln.stack.fields import PLATFORMS
-from kiln.stack.load import LoadedStack, Part
+from kiln.stack.loaded import LoadedStack
 from kiln.stack.lock import Lock, Want
-from kiln.stack.model import Additions
+from kiln.stack.model import Additions, Checkout, Compiled, Sourced
 
 _NEWEST_GLIBC = 45
 
@@ -23,79 +26,93 @@ class Pins:
     loaded: LoadedStack
     lock: Lock
     stand_ins: dict[str, str]
-    asked: list[Want] = field(default_factory=list)
+    # Each question, and the steps that ask it.
+    asked: dict[Want, set[str]] = field(default_factory=dict)
+    # Whether a folder's files are hashed. What the lock is asked does not depend on them.
+    hashing: bool = True
 
-    def _ask(self, want: Want) -> Any:
-        if want not in self.asked:
-            self.asked.append(want)
+    def _ask(self, step: str, want: Want) -> Any:
+        self.asked.setdefault(want, set()).add(step)
         return self.lock.get(want)
 
-    def image(self, name: str) -> str:
+    def image(self, step: str, name: str) -> str:
         """A stand-in is this machine's own, so it wins over the lock and is never written to it."""
         if name in self.stand_ins or "@" in name:
             return self.stand_ins.get(name, name)
-        digest = self._ask(Want("images", name))
+        digest = self._ask(step, Want("images", name))
         return f"{name}@{digest}" if digest else name
 
-    def layers(self, python: str, *additions: Additions) -> tuple[Layer, ...]:
-        return tuple(
-            Layer(python, each.packages, self._requirements(python, each), each.setup)
-            for each in additions
-            if each.packages or each.python_packages or each.setup
-        )
+    def layer(
+        self,
+        step: str,
+        additions: Additions,
+        *,
+        bounds: Sequence[str] = (),
+        provided: Sequence[str] = (),
+        complete: bool = True,
+    ) -> tuple[Layer, ...]:
+        """One layer, or none if it would add nothing. Only a `complete` list is asked about."""
+        python, wanted = self.loaded.toolchain.python, additions.python_packages
+        text = "\n".join(wanted)
+        if wanted and complete:
+            clauses = {f"{python}:": wanted, "within": bounds, "without": provided}
+            key = " ".join(f"{word} {', '.join(texts)}" for word, texts in clauses.items() if texts)
+            want = Want("python", key, (python, *wanted), None, (*bounds,), (*provided,))
+            if (pins := self._ask(step, want)) is not None:
+                lines = ([name, *hashes] for name, hashes in sorted(pins.items()))
+                text = "".join(" --hash=sha256:".join(line) + "\n" for line in lines)
+        layer = Layer(python, additions.packages, text, additions.setup, additions.before_packages)
+        return (layer,) if layer.packages or text or layer.setup or layer.before_packages else ()
 
-    def _requirements(self, python: str, additions: Additions) -> str:
-        wanted = additions.python_packages
-        if not wanted:
-            return ""
-        pins = self._ask(Want("python", f"{python}: {', '.join(wanted)}", (python, *wanted)))
-        if pins is None:
-            return "\n".join(wanted)
-        return "".join(
-            " --hash=sha256:".join([name, *hashes]) + "\n" for name, hashes in sorted(pins.items())
-        )
+    def declared(self, step: str, source: PinnedSource, file: str) -> list[str] | None:
+        """The requirements in a file of a source, unless the lock lacks them."""
+        if isinstance(source, FolderSource):
+            return declared.requirements(declared.in_folder(source.tree.folder), file, source)
+        if isinstance(source, NoSource):
+            return []
+        if not source.pin:
+            return None
+        name = source.pin if isinstance(source, GitSource) else source.filename
+        listed = self._ask(step, Want("requirements", f"{name}: {file}", (file,), source))
+        return None if listed is None else list(listed)
 
-    def source(self, part: Part, python: str, platform: str) -> PinnedSource:
-        source = part.spec.source
+    def source(self, step: str, spec: Sourced, node: Node) -> PinnedSource:
+        source, node = spec.source, node.find("source")
         if source.git:
             url, name = source.git, source.release
             if not re.match(r"[^/]*:", url):
-                url = str((self.loaded.folder_of(part.node.find("source")) / url).resolve())
-            commit = self._ask(Want("git", name, (url, source.ref or "HEAD")))
-            return GitSource(name, url, commit or "")
+                url = str(self.loaded.path_of(node.find("git")))
+            commit = self._ask(step, Want("git", name, (url, source.ref or "HEAD")))
+            return GitSource(name, url, commit or "", spec.submodules)
+        if source.path:
+            more = spec.checkout if isinstance(spec, Compiled) else Checkout()
+            folder = self.loaded.path_of(node.find("path"))
+            found = self._tree(folder, source.exclude + more.exclude)
+            return FolderSource(source.path, found, source.verbatim + more.verbatim)
+        indexes = self.loaded.stack.indexes
+        index = (source.index, indexes.get(source.index, "")) if source.index else ()
         if source.sdist:
-            files = self._ask(Want("sdists", source.sdist)) or {"": ""}
-            return ReleaseSource("sdist", source.sdist, min(files), files[min(files)])
-        if source.wheel:
-            if not (files := self._ask(Want("wheels", source.wheel))):
-                return ReleaseSource("wheel", source.wheel, "", "")
-            if not (filename := _best_wheel(list(files), python, platform)):
-                raise part.node.find("source").error(
-                    f"{source.wheel} has no wheel for Python {python} on {platform}",
-                    "Choose another version, or build it from an sdist or git source.",
-                )
-            return ReleaseSource("wheel", source.wheel, filename, files[filename])
-        return FolderSource(str(source.path), self._tree(part), source.verbatim)
+            files = self._ask(step, Want("sdists", source.release, index)) or {"": ""}
+            return ReleaseSource("sdist", source.sdist, min(files), files[min(files)], index)
+        if not source.wheel:
+            return NoSource()
+        if not (files := self._ask(step, Want("wheels", source.release, index))):
+            return ReleaseSource("wheel", source.wheel, "", "", index)
+        python, platform = self.loaded.toolchain.python, self.loaded.platform
+        if not (filename := _best_wheel(list(files), python, platform)):
+            raise node.error(
+                f"{source.wheel} has no wheel for Python {python} on {platform}",
+                "Choose another version, or build it from an sdist or git source.",
+            )
+        return ReleaseSource("wheel", source.wheel, filename, files[filename], index)
 
-    def _tree(self, part: Part) -> tree.Tree:
+    def _tree(self, folder: Path, exclude: Sequence[str]) -> tree.Tree:
         loaded = self.loaded
+        if not self.hashing:
+            return tree.Tree(folder, {})
         # A comment in the stack must not rebuild the project that it lies in.
         skip = {loaded.lock_file, *loaded.files, *(f.with_suffix(".lock") for f in loaded.files)}
-        found = tree.scan(
-            loaded.source_folder(part), loaded.project, part.spec.source.exclude, skip
-        )
-        has_project = bool({"pyproject.toml", "setup.py"} & found.files.keys())
-        expected, present = (
-            ("CMakeLists.txt", "CMakeLists.txt" in found.files)
-            if part.name == "kernels"
-            else ("pyproject.toml or setup.py", has_project)
-        )
-        if not present and not part.spec.build:
-            raise part.node.find("source").error(
-                f'the source of "{part.name}" has no {expected}',
-                "Correct the path, check its .gitignore, or give a `build` command.",
-            )
-        return found
+        return tree.scan(folder, loaded.project, exclude, skip)
 
 
 def _best_wheel(filenames: list[str], python: str, platform: str) -> str | None:

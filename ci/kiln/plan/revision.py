@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from packaging.version import InvalidVersion, Version
 
 from kiln.errors import InputError, KilnError
-from kiln.stack.load import LoadedStack, Part
+from kiln.stack.loaded import LoadedStack, Part
 
 _DESCRIBED = re.compile(r"(?P<tag>.+?)(?:-(?P<distance>[0-9]+)-g(?P<commit>[0-9a-f]+))?(-dirty)?")
 
@@ -62,7 +62,9 @@ def reads_version(loaded: LoadedStack, part: Part) -> bool:
     if not part.spec.source.path:
         return True
     try:
-        text = (loaded.source_folder(part) / "pyproject.toml").read_text(encoding="utf-8")
+        text = (loaded.source_folder(part) / part.spec.subdirectory / "pyproject.toml").read_text(
+            encoding="utf-8"
+        )
         return "version" not in tomllib.loads(text)["project"]
     except (OSError, ValueError, KeyError, TypeError):
         return True

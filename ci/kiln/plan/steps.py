@@ -3,12 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
+from hashlib import sha256
 from typing import Any, Literal
 
 from kiln import resources
 from kiln.files import sha256_file, sha256_json
 from kiln.plan.revision import Revision
-from kiln.sources.kinds import FolderSource, PinnedSource, ReleaseSource
+from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
 from kiln.stack.lock import Lock, Want
 from kiln.stack.model import Checks
 from kiln.wheels.stamp import Stamp
@@ -24,11 +25,18 @@ STEP_FILES = (
     "console.py",
     "jobs.py",
     "packing.py",
+    "prefixes.py",
     "project.py",
+    "sources.py",
+    "surroundings.py",
 )
 
 # Both images keep their Python packages here.
 VENV = "/opt/venv"
+# The folder of a step's own source, beside those of its inputs. No variable has this name.
+MAIN_SOURCE = "main-source"
+# What the step of an install prefix yields.
+PREFIX_FILE = "prefix/files.tar"
 
 
 @cache
@@ -45,6 +53,7 @@ class Layer:
     # A requirements file with hashes.
     requirements: str
     setup: tuple[str, ...]
+    before_packages: tuple[str, ...] = ()
     # Set for a forced rebuild. It is in the builder's cache key, but not in kiln's.
     nonce: str = ""
 
@@ -55,6 +64,7 @@ class Layer:
             "packages": self.packages,
             "python_packages": self.requirements and sha256_json(self.requirements),
             "setup": self.setup,
+            "before_packages": self.before_packages,
             "docker": _hashes(LAYER_FILES),
         }
 
@@ -98,11 +108,27 @@ class ImageStep:
 
 
 @dataclass(frozen=True)
+class Extra:
+    """A further source of a step."""
+
+    source: PinnedSource
+    subdirectory: str
+    # A file of the step's own source, and the ref that it must hold.
+    named_in: tuple[str, str] | None = None
+
+
+def _identity(source: PinnedSource) -> str:
+    pin = source.pin or str(source)
+    chosen = source.submodules if isinstance(source, GitSource) else None
+    return pin if chosen is None else f"{pin} with the submodules [{', '.join(sorted(chosen))}]"
+
+
+@dataclass(frozen=True)
 class BuildStep:
-    """One container that turns a source into a wheel, or into files for the engine's wheel."""
+    """One container that turns a source into a wheel, an install prefix or kernels."""
 
     name: str
-    output: Literal["wheels", "files"]
+    output: Literal["wheels", "prefix", "files"]
     source: PinnedSource
     image: ImageRecipe
     env: dict[str, str]
@@ -120,7 +146,17 @@ class BuildStep:
     # What is written into its wheel once that is built, and the key of each step that it may pin.
     stamp: Stamp | None = None
     pins: dict[str, str] = field(default_factory=dict)
-    # These three only judge an output, so that here they are in no key.
+    subdirectory: str = "."
+    # Each patch's name and content, and each further source by its variable.
+    patches: tuple[tuple[str, bytes], ...] = ()
+    extras: dict[str, Extra] = field(default_factory=dict)
+    network: bool = False
+    # The folder that it fills, if it is an install prefix, and those of the steps that it sees.
+    prefix: str | None = None
+    prefixes: dict[str, str] = field(default_factory=dict)
+    image_only: bool = False
+    # These four only judge an output, so that here they are in no key.
+    gpu_archs: tuple[str, ...] = ()
     missing_gpu_archs: dict[str, tuple[str, ...]] = field(default_factory=dict)
     gpu_libraries: tuple[str, ...] = ()
     external_libraries: tuple[str, ...] = ()
@@ -129,6 +165,15 @@ class BuildStep:
     @property
     def prebuilt(self) -> bool:
         return isinstance(self.source, ReleaseSource) and self.source.kind == "wheel"
+
+    @property
+    def sources(self) -> dict[str, PinnedSource]:
+        return {MAIN_SOURCE: self.source} | {k: extra.source for k, extra in self.extras.items()}
+
+    @property
+    def is_public(self) -> bool:
+        """Whether it makes a wheel that users install."""
+        return self.output == "wheels" and not self.image_only
 
     @property
     def verbatim(self) -> Collection[str]:
@@ -166,7 +211,7 @@ class BuildStep:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        source = {"source": self.source.pin or str(self.source)}
+        source = {"source": _identity(self.source)}
         if self.prebuilt:
             return source
         shared, own = (
@@ -178,6 +223,14 @@ class BuildStep:
             **({"verbatim": patterns} if patterns else {}),
             **({"stamp": asdict(self.stamp), "pins": self.pins} if self.stamp else {}),
             "output": self.output,
+            "prefix": self.prefix,
+            "subdirectory": self.subdirectory,
+            "patches": [sha256(content).hexdigest() for _, content in self.patches],
+            "inputs": {
+                name: [_identity(extra.source), extra.subdirectory, extra.named_in]
+                for name, extra in self.extras.items()
+            },
+            "network": self.network,
             "toolchain": sha256_json(replace(self.image, layers=shared).inputs),
             "additions": [layer.inputs for layer in own],
             "env": self.env,
@@ -204,6 +257,8 @@ class AssemblyStep:
     env: dict[str, str]
     labels: dict[str, str]
     conflicts: dict[str, tuple[str, ...]]
+    # Of those steps, the ones that are install prefixes, with their folders.
+    prefixes: dict[str, str] = field(default_factory=dict)
     entrypoint: tuple[str, ...] = ()
     check: tuple[str, ...] = ()
 
@@ -248,7 +303,13 @@ class Plan:
     checks: Checks
     revision: Revision
     release: bool
+    # The components that this build leaves out, and why.
+    skipped: dict[str, str] = field(default_factory=dict)
     forced: frozenset[str] = frozenset()
+
+    @property
+    def skips(self) -> list[str]:
+        return [f"Skipping {name}: {reason}" for name, reason in self.skipped.items()]
 
     @property
     def build_steps(self) -> list[BuildStep]:

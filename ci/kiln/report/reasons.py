@@ -10,7 +10,7 @@ from kiln.stack import archs
 from kiln.store.history import Past
 
 _SHOWN_FILES = 3
-_INSTALLED = ("python_packages", "setup")
+_INSTALLED = ("before_packages", "python_packages", "setup")
 # Variables that follow from the GPU list, which is named once instead.
 _GPU_VARIABLES = {*archs.environment("rocm", []), *archs.environment("cuda", [])}
 
@@ -42,6 +42,9 @@ def reasons(step: Step, past: Past | None) -> list[str]:
             found += _layers(old or [], new or [])
         elif name == "env":
             found += _env(old or {}, new or {})
+        elif name == "inputs":
+            old, new = old or {}, new or {}
+            found += [f"input {each} {_verb(each, old, new)}" for each in _differing(old, new)]
         elif name == "docker":
             found += _scripts(old or {}, new or {})
         else:
@@ -116,5 +119,5 @@ def _layers(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> Iterator[st
             elif name == "docker" and before and after:
                 yield from _scripts(before[name], after[name])
             # Of a layer that came or went, only what it installs is news.
-            elif (before and after) or (name in _INSTALLED and (before or after)[name]):
+            elif (before and after) or (name in _INSTALLED and (before or after).get(name)):
                 yield f"{name} changed"

@@ -23,6 +23,8 @@ def summary(receipt: Receipt, out: Path) -> str:
     rows = [("wheel", str(out / "wheels" / wheel.filename)) for wheel in receipt.wheels]
     if receipt.target == "kernels":
         rows.append(("kernels", str(out / "kernels")))
+    if any(step.name == receipt.target and step.inputs.get("prefix") for step in receipt.steps):
+        rows.append(("prefix", str(out / f"{receipt.target}.tar")))
     for step, image in receipt.images.items():
         places = [place for place in (image.loaded, image.pushed) if place]
         if not places and (out / f"{step}.tar").exists():

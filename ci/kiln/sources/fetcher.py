@@ -1,7 +1,9 @@
 """Brings a pinned source into a folder, and resolves what a lock lacks."""
 
 import re
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +15,7 @@ from kiln.images.connection import Logins
 from kiln.images.reference import Reference
 from kiln.images.registry import Registries
 from kiln.settings import Settings
+from kiln.sources import declared
 from kiln.sources.git import Git
 from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
 from kiln.stack.lock import Want
@@ -34,28 +37,48 @@ class Fetcher:
         if isinstance(source, FolderSource):
             await to_thread.run_sync(source.tree.copy_to, target)
         elif isinstance(source, GitSource):
-            await self.git.checkout(source.url, source.pin, target)
-        else:
+            await self.git.checkout(source, target)
+        elif isinstance(source, ReleaseSource):
             cached = await to_thread.run_sync(self._download, source, abandon_on_cancel=True)
             link_or_copy(cached, target / source.filename)
+        else:
+            target.mkdir(parents=True)
+
+    async def fetch_all(self, sources: Mapping[str, PinnedSource], target: Path) -> None:
+        for name, source in sources.items():
+            await self.fetch(source, target / name)
 
     async def resolve(self, want: Want) -> object:
         """Today's answer to one of the lock's questions."""
-        index = self._index()
         if want.section == "images":
             return await self._digest(Reference.parse(want.key))
         if want.section == "git":
             url, ref = want.arguments
             return ref if re.fullmatch("[0-9a-f]{40}", ref) else await self.git.resolve(url, ref)
+        if want.section == "requirements":
+            return await self._declared(want.source, *want.arguments)
         if want.section == "python":
-            python, *requirements = want.arguments
-            return await to_thread.run_sync(index.resolve, python, requirements)
-        return await to_thread.run_sync(index.files, want.key, want.section.removesuffix("s"))
+            python, *wanted = want.arguments
+            resolve = self._index().resolve
+            return await to_thread.run_sync(resolve, python, wanted, want.bounds, want.provided)
+        release, kind = want.key.partition(" ")[0], want.section.removesuffix("s")
+        return await to_thread.run_sync(self._index(*want.arguments).files, release, kind)
+
+    async def _declared(self, source: PinnedSource | None, file: str) -> list[str]:
+        if isinstance(source, ReleaseSource):
+            archive = await to_thread.run_sync(self._download, source, abandon_on_cancel=True)
+            read = await to_thread.run_sync(declared.in_archive, archive, source.filename)
+            return declared.requirements(read, file, source)
+        assert isinstance(source, GitSource)
+        with tempfile.TemporaryDirectory() as work:
+            folder = Path(work).resolve() / "source"
+            await self.git.checkout(replace(source, submodules=()), folder)
+            return declared.requirements(declared.in_folder(folder), file, source)
 
     def _download(self, source: ReleaseSource) -> Path:
         cached = self.downloads / source.pin
         if not (cached.is_file() and sha256_file(cached) == source.pin):
-            self._index().download(source.release, source.filename, source.pin, cached)
+            self._index(*source.index).download(source.release, source.filename, source.pin, cached)
         return cached
 
     async def _digest(self, image: Reference) -> str:
@@ -65,8 +88,8 @@ class Fetcher:
             raise InputError(f"the image {image} does not exist", "Correct its name or its tag.")
         return digest
 
-    def _index(self) -> "Index":
+    def _index(self, *named: str) -> "Index":
         # Its libraries take long to import, and most builds download no release.
         from kiln.sources.index import Index
 
-        return Index(self.settings)
+        return Index(self.settings, *named)

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from anyio import to_thread
 
 from kiln import process
 from kiln.errors import InputError, ServiceError
+from kiln.sources.kinds import GitSource
 
 _UNREACHABLE = re.compile(
     r"Could not resolve|Failed to connect|Connection (refused|reset|timed out)|error: (429|5\d\d)"
@@ -21,7 +23,7 @@ class Git(Protocol):
     async def resolve(self, url: str, ref: str) -> str:
         """The commit that a branch or tag points to."""
 
-    async def checkout(self, url: str, commit: str, target: Path) -> None:
+    async def checkout(self, source: GitSource, target: Path) -> None:
         """Write the files of a commit and its submodules, without git's own."""
 
 
@@ -33,11 +35,27 @@ class HostGit:
         for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}"):
             if commit := commits.get(f"{name}^{{}}") or commits.get(name):
                 return commit
-        raise InputError(
-            f'{url} has no branch or tag "{ref}"', "Correct the ref. Write a commit id in full."
-        )
+        if re.fullmatch("[0-9a-f]{7,39}", ref):
+            return await self._in_full(url, ref)
+        raise InputError(f'{url} has no branch or tag "{ref}"', "Correct the ref.")
 
-    async def checkout(self, url: str, commit: str, target: Path) -> None:
+    async def _in_full(self, url: str, start: str) -> str:
+        """No server completes a commit's id, so this takes the history, without the files."""
+        with tempfile.TemporaryDirectory() as folder:
+            await _git(
+                url, None, "clone", "--quiet", "--bare", "--filter=tree:0", "--", url, folder
+            )
+            commits = (await _git(url, Path(folder), "rev-list", "--all")).split()
+        found = [commit for commit in commits if commit.startswith(start)]
+        if len(found) != 1:
+            raise InputError(
+                f'{len(found) or "no"} commits of {url} start with "{start}"',
+                "Write the commit's id in full.",
+            )
+        return found[0]
+
+    async def checkout(self, source: GitSource, target: Path) -> None:
+        url, commit = source.url, source.pin
         target.mkdir(parents=True)
         await _git(url, target, "init", "--quiet")
         await _git(url, target, "remote", "add", "--", "origin", url)
@@ -47,7 +65,9 @@ class HostGit:
             # Some servers hand out only what a ref points to.
             await _git(url, target, "fetch", "--quiet", "--tags", "origin")
         await _git(url, target, "checkout", "--quiet", "--detach", commit)
-        await _git(url, target, "submodule", "update", "--quiet", "--init", "--recursive")
+        if source.submodules != ():
+            update = ("submodule", "update", "--quiet", "--init", "--recursive")
+            await _git(url, target, *update, "--", *(source.submodules or ()))
         for path in list(target.rglob(".git")):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 

@@ -20,17 +20,26 @@ from pypi_simple import (
 from kiln import process
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.files import replacing, sha256_file
-from kiln.settings import Settings
+from kiln.settings import INDEX_VARIABLE, Settings
 
 _TIMEOUT = 180
 _CHECK_MIRROR = "Check pip's index-url, your proxy and your CA bundle, then try again."
 
 
 class Index:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, name: str = "", address: str = "") -> None:
+        """Without a name, it is this machine's own."""
         self._settings = settings
         self._main = settings.env.get("PIP_INDEX_URL", PYPI_SIMPLE_ENDPOINT)
         self._extra = settings.env.get("PIP_EXTRA_INDEX_URL", "").split()
+        if name:
+            variable = INDEX_VARIABLE + re.sub("[-.]", "_", name.upper())
+            self._main, self._extra = settings.env.get(variable, address), []
+            if not self._main:
+                raise InputError(
+                    f'the index "{name}" has no address',
+                    f"Add it to the stack's `indexes`, or set {variable}.",
+                )
 
     def files(self, release: str, kind: str) -> dict[str, str]:
         """The names and hashes of a release's files of one kind: "sdist" or "wheel"."""
@@ -62,17 +71,32 @@ class Index:
                     "Find out why the file changed. To accept it, remove its entry from the lock.",
                 )
 
-    def resolve(self, python: str, requirements: Sequence[str]) -> dict[str, list[str]]:
-        """Pin requirements and their dependencies, for any platform: requirement -> hashes."""
+    def resolve(
+        self,
+        python: str,
+        requirements: Sequence[str],
+        bounds: Sequence[str],
+        provided: Sequence[str],
+    ) -> dict[str, list[str]]:
+        """Pin requirements and their dependencies, for any platform: requirement -> hashes.
+
+        What is `provided` is left out, with all that only it would bring.
+        """
         command = [_uv(), "pip", "compile", "-", "--no-config", "--quiet", "--universal"]
         command += ["--python-version", python, "--generate-hashes", "--no-header", "--no-annotate"]
         # Reading the metadata of a source release would run its code outside a container.
         command += ["--only-binary", ":all:", "--no-python-downloads"]
-        with self._ca_file() as ca_file:
+        never = [f"{name}; sys_platform == 'never'" for name in provided]
+        with self._ca_file() as ca_file, tempfile.TemporaryDirectory() as work:
+            for option, lines in (("constraints", bounds), ("overrides", never)):
+                if lines:
+                    Path(work, option).write_text("\n".join(lines), encoding="utf-8")
+                    command += [f"--{option}", option]
+            command += [f"--no-emit-package={name}" for name in provided]
             env = self._proxies() | {"UV_DEFAULT_INDEX": self._main}
             env |= {"UV_INDEX": " ".join(self._extra)} if self._extra else {}
             env |= {"SSL_CERT_FILE": ca_file} if ca_file else {}
-            result = process.run(command, env=env, stdin="\n".join(requirements))
+            result = process.run(command, env=env, cwd=Path(work), stdin="\n".join(requirements))
         if not result.ok:
             cause = f"{', '.join(requirements)} cannot be resolved: {result.complaint}"
             if "No solution" in result.errors:

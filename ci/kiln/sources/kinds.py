@@ -32,6 +32,8 @@ class GitSource:
     url: str
     # The commit. It is empty, like a release's hash, while the lock lacks it.
     pin: str
+    # None stands for all.
+    submodules: tuple[str, ...] | None = None
 
     def __str__(self) -> str:
         return f"git {self.name}"
@@ -43,9 +45,21 @@ class ReleaseSource:
     release: str
     filename: str
     pin: str
+    # The name of its index, and the address that the stack gives, unless it is this machine's own.
+    index: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.kind} {self.release}"
 
 
-PinnedSource = FolderSource | GitSource | ReleaseSource
+@dataclass(frozen=True)
+class NoSource:
+    """For a build that takes all it needs from the toolchain."""
+
+    pin: str = "none"
+
+    def __str__(self) -> str:
+        return "the toolchain"
+
+
+PinnedSource = FolderSource | GitSource | ReleaseSource | NoSource

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import Literal
 
 Backend = Literal["cpu", "cuda", "rocm"]
@@ -41,6 +42,16 @@ def normalise(text: str | Iterable[str]) -> tuple[str, ...]:
 def processor(arch: str) -> str:
     """The architecture without the options that any compiler for it accepts."""
     return arch.removesuffix(_PTX).partition(":")[0]
+
+
+def supported(archs: Sequence[str], patterns: Sequence[str]) -> tuple[str, ...]:
+    """Those that match a pattern. One whose processor alone matches loses its PTX."""
+
+    def matches(arch: str) -> bool:
+        return any(fnmatchcase(arch, pattern) for pattern in patterns)
+
+    kept = [arch for arch in archs if matches(arch) or matches(processor(arch))]
+    return tuple(arch if matches(arch) else arch.removesuffix(_PTX) for arch in kept)
 
 
 def environment(backend: Backend, archs: Sequence[str]) -> dict[str, str]:

@@ -58,22 +58,9 @@ class Node:
         return node
 
     def error(self, cause: str, next_step: str) -> InputError:
-        return InputError(f"{shown(self.file)}:{self.line}: {cause}", next_step)
-
-    def over(self, base: "Node") -> "Node":
-        """This node laid over another: mappings merge, null removes, and the rest replaces."""
-        if not (isinstance(self.value, dict) and isinstance(base.value, dict)):
-            return self
-        merged = dict(base.value)
-        for key, node in self.value.items():
-            if key in merged and node.value is None:
-                del merged[key]
-            # Half of one source and half of another is no source.
-            elif key in merged and key != "source":
-                merged[key] = node.over(merged[key])
-            else:
-                merged[key] = node
-        return replace(self, value=merged)
+        # What came from an option has no line, and the option's name for a file.
+        place = f"{shown(self.file)}:{self.line}" if self.line else self.file.name
+        return InputError(f"{place}: {cause}", next_step)
 
 
 def read(path: Path) -> Node:

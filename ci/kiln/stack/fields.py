@@ -1,5 +1,6 @@
 """The kinds of value that a stack holds. A validator's second line is the next step."""
 
+import posixpath
 import re
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -68,6 +69,22 @@ def _git_url(text: str) -> str:
     return text
 
 
+def _index_url(text: str) -> str:
+    # The text is not quoted back, as it may hold a password.
+    if not re.fullmatch(r"https?://[^\s/@]+(?:/\S*)?", text):
+        raise ValueError(
+            "this is not an http or https address without a login\n"
+            "Write it as for pip's --index-url. One with a login belongs in $KILN_INDEX_NAME."
+        )
+    return text
+
+
+def _inside(text: str) -> str:
+    if not re.fullmatch(r"[^\0\r\n/-][^\0\r\n]*", text) or ".." in text.split("/"):
+        raise ValueError(f"{text!r} is not a path inside the source\nWrite it as python/kernels.")
+    return posixpath.normpath(text)
+
+
 def _positive(size: ByteSize) -> ByteSize:
     if size < 1024 * 1024:
         raise ValueError(f"{int(size)} bytes is too little memory\nAdd a unit, as in 2GiB.")
@@ -118,7 +135,7 @@ GitUrl = Annotated[
     AfterValidator(_git_url),
 ]
 GitRef = Annotated[
-    str, _matching(r"\w[\w./+@-]*", "a git ref", "Name a branch, a tag or a whole commit id.")
+    str, _matching(r"\w[\w./+@-]*", "a git ref", "Name a branch, a tag or a commit.")
 ]
 Release = Annotated[str, AfterValidator(_release)]
 ImageName = Annotated[str, _parsed(Reference.parse)]
@@ -136,6 +153,11 @@ Distribution = Annotated[
     _matching(r"[A-Za-z0-9][A-Za-z0-9._-]*", "a package's name", "Write it without a version."),
     AfterValidator(canonicalize_name),
 ]
+InnerPath = Annotated[str, AfterValidator(_inside)]
+Prefix = Annotated[
+    str, _matching(r"(?:/\w[\w.+-]*){2,}", "an install prefix", "Write it as /opt/NAME.")
+]
+IndexUrl = Annotated[str, AfterValidator(_index_url)]
 
 Names = Annotated[tuple[Name, ...], BeforeValidator(_words)]
 Variables = Annotated[tuple[Variable, ...], BeforeValidator(_words), AfterValidator(_sorted)]
@@ -143,6 +165,10 @@ Distributions = Annotated[
     tuple[Distribution, ...], BeforeValidator(_words), AfterValidator(_sorted)
 ]
 Platforms = Annotated[tuple[Platform, ...], BeforeValidator(_words)]
+Backends = Annotated[tuple[archs.Backend, ...], BeforeValidator(_words)]
+Words = Annotated[tuple[Line, ...], BeforeValidator(_words)]
+Lines = Annotated[tuple[Line, ...], BeforeValidator(_one_or_many)]
+InnerPaths = Annotated[tuple[InnerPath, ...], BeforeValidator(_one_or_many)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
 SystemPackages = Annotated[
     tuple[SystemPackage, ...], BeforeValidator(_words), AfterValidator(_sorted)
@@ -151,6 +177,11 @@ Requirements = Annotated[
     tuple[Annotated[str, AfterValidator(_requirement)], ...],
     BeforeValidator(_one_or_many),
     AfterValidator(_sorted),
+]
+GpuArchsOrAny = Annotated[
+    tuple[str, ...],
+    BeforeValidator(_one_or_many),
+    AfterValidator(lambda texts: texts if texts == ("*",) else archs.normalise(texts)),
 ]
 GpuArchs = Annotated[
     tuple[str, ...], BeforeValidator(_one_or_many), AfterValidator(archs.normalise)

@@ -1,112 +1,134 @@
-"""Finds a stack, lays it over the ones it extends, and refuses what cannot be built."""
+"""Finds a stack, and lays it over the ones it extends and the recipes it names."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from graphlib import CycleError, TopologicalSorter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
 from pathlib import Path
+from typing import get_args
 
 from kiln import resources
 from kiln.errors import InputError, choices
-from kiln.stack import document, toolchains
+from kiln.stack import document, layering, soundness, toolchains, use
+from kiln.stack.archs import Backend
 from kiln.stack.document import Node, shown
-from kiln.stack.model import Compiled, Stack
+from kiln.stack.fields import PLATFORMS
+from kiln.stack.loaded import LoadedStack, is_shipped
+from kiln.stack.model import Stack
+from kiln.stack.recipes import with_recipes
 from kiln.stack.toolchains import ResolvedToolchain
 from kiln.stack.validate import validate
 
 DEFAULT_STACK = "kiln.yaml"
-# The steps and targets that are not components.
-RESERVED = ("toolchain", "system", "kernels", "engine", "base", "runtime", "wheels", "check")
 
 
-@dataclass(frozen=True)
-class Part:
-    """A component, the kernels or the engine, with its place in the file."""
+def load(
+    name: str | None,
+    workdir: Path,
+    uses: Sequence[str] = (),
+    variant: str | None = None,
+    platform: str | None = None,
+) -> LoadedStack:
+    """Load a stack by its path from `workdir`, or by its shipped name.
 
-    name: str
-    spec: Compiled
-    node: Node
-
-
-@dataclass(frozen=True)
-class LoadedStack:
-    stack: Stack
-    root: Node
-    # The stack file, then each that it extends.
-    files: tuple[Path, ...]
-    # The folder that the paths of a shipped stack start from.
-    project: Path
-    lock_file: Path
-    toolchains: dict[str, ResolvedToolchain]
-
-    def parts(self) -> Iterator[Part]:
-        for name, component in self.stack.components.items():
-            yield Part(name, component, self.root.find("components", name))
-        if engine := self.stack.engine:
-            if engine.kernels:
-                yield Part("kernels", engine.kernels, self.root.find("engine", "kernels"))
-            yield Part("engine", engine, self.root.find("engine"))
-
-    def folder_of(self, node: Node) -> Path:
-        """The folder that a relative path in this node starts from."""
-        return self.project if _is_shipped(node.file) else node.file.parent
-
-    def source_folder(self, part: Part) -> Path:
-        base = self.folder_of(part.node.find("source", "path"))
-        return (base / str(part.spec.source.path)).resolve()
-
-
-def load(name: str | None, workdir: Path) -> LoadedStack:
-    """Load a stack by its path from `workdir`, or by its shipped name."""
+    It comes as `variant` sees it, by default the first. `uses` are the arguments of `--use`.
+    """
     workdir = workdir.resolve()
     name = name or DEFAULT_STACK
     file = _locate(name, workdir)
     if file is None:
         raise InputError(f"there is no stack {name} in {workdir}", _how_to_name(name))
-    files, root = _read_chain(file)
-    stack = validate(Stack, root)
-    by_name = _is_shipped(file) and not (workdir / name).is_file()
-    own = [path for path in files if not _is_shipped(path)]
-    loaded = LoadedStack(
-        stack=stack,
-        root=root,
-        files=tuple(files),
-        project=own[-1].parent if own else workdir,
-        lock_file=workdir / f"{file.stem}.lock" if by_name else file.with_suffix(".lock"),
-        toolchains={
-            key: toolchains.resolve(variant.toolchain, root.find("variants", key, "toolchain"))
-            for key, variant in stack.variants.items()
-        },
-    )
-    for key, variant in stack.variants.items():
-        _check_variant(loaded, key, variant.gpu_archs)
-    if stack.default_variant not in (None, *stack.variants):
-        raise root.find("default_variant").error(
-            f'the stack has no variant "{stack.default_variant}"',
-            choices(str(stack.default_variant), stack.variants),
-        )
-    for part in loaded.parts():
-        _check_part(loaded, part)
-    _check_graph(loaded)
-    return loaded
+    by_name = is_shipped(file) and not (workdir / name).is_file()
+    lock_file = workdir / f"{file.stem}.lock" if by_name else file.with_suffix(".lock")
+    return _Chain(_read_chain(file), workdir, lock_file, uses).select(variant, platform)
 
 
-def arch_problem(toolchain: ResolvedToolchain, gpu_archs: Sequence[str]) -> tuple[str, str] | None:
-    """Why the toolchain cannot compile this list, and what to do about it."""
-    if not gpu_archs and toolchain.backend != "cpu":
-        example = " ".join(toolchain.gpu_archs[-2:]) or "the GPUs that you build for"
-        return "names no GPU architecture", f"Set gpu_archs, for example to {example}."
-    for arch in gpu_archs:
-        if not toolchain.can_compile(arch):
-            known = f" It compiles: {' '.join(toolchain.gpu_archs)}" if toolchain.gpu_archs else ""
-            return (
-                f"asks for {arch}, which {toolchain} cannot compile",
-                f"Remove it from the list, or choose another toolchain.{known}",
+@dataclass(frozen=True)
+class _Chain:
+    # The stack's own document, then each that it extends.
+    documents: list[Node]
+    workdir: Path
+    lock_file: Path
+    uses: Sequence[str]
+
+    @cached_property
+    def outline(self) -> tuple[Node, Stack]:
+        """Only the variants, which say what each `when` is then held against."""
+        root = self._laid((), None)
+        # A mistyped key stays, as it is a better lead than the lack of the key that was meant.
+        later = Stack.model_fields.keys() - {"format", "name", "variants"}
+        kept = {key: node for key, node in root.entries.items() if key not in later}
+        root = layering.settled(replace(root, value=kept))
+        return root, validate(Stack, root)
+
+    def select(self, variant: str | None, platform: str | None) -> LoadedStack:
+        outline, variants = self.outline[0], self.outline[1].variants
+        variant = next(iter(variants)) if variant is None else variant
+        if variant not in variants:
+            raise outline.find("variants").error(
+                f'the stack has no variant "{variant}"', choices(variant, variants)
             )
-    return None
+        platforms = variants[variant].platforms
+        if platform and platform not in platforms:
+            raise InputError(
+                f'variant "{variant}" is not declared for the platform {platform}',
+                f"Choose from {', '.join(platforms)}, or add it to the variant's platforms in "
+                f"{shown(self.documents[0].file)}.",
+            )
+        platform = platform or next(iter(platforms), "")
+        toolchain = _toolchains(*self.outline)[variant]
+        words = {variant, platform, toolchain.backend, *toolchain.names}
+        known = {
+            *variants,
+            *PLATFORMS,
+            *get_args(Backend),
+            *resources.shipped(resources.TOOLCHAINS),
+        }
+        root = self._laid(words, known)
+        parts = [*root.entries.get("components", replace(root, value=None)).entries]
+        parts += ["engine"] if "engine" in root.entries else []
+        if self.uses:
+            root = _at(root, layering.over(use.document(self.uses, parts, self.workdir), root))
+        root, recipes = with_recipes(root, partial(layering.chosen, words=words, known=known))
+        stack = validate(Stack, root)
+        if variant not in stack.variants:
+            raise outline.find("variants", variant).error(
+                f'a `when` removes the variant "{variant}"', "Shorten its platforms instead."
+            )
+        own = [each.file for each in self.documents if not is_shipped(each.file)]
+        loaded = LoadedStack(
+            stack=stack,
+            root=root,
+            files=(*(each.file for each in self.documents), *recipes),
+            project=own[-1].parent if own else self.workdir,
+            lock_file=self.lock_file,
+            toolchains=_toolchains(root, stack),
+            variant=variant,
+            platform=platform,
+            used=frozenset(argument.partition("=")[0] for argument in self.uses),
+            select=self.select,
+        )
+        soundness.check(loaded)
+        return loaded
+
+    def _laid(self, words: Collection[str], known: Collection[str] | None) -> Node:
+        layers = [layering.chosen(each, words, known) for each in self.documents]
+        return reduce(lambda base, top: layering.over(top, base), reversed(layers))
 
 
-def _is_shipped(file: Path) -> bool:
-    return file.is_relative_to(resources.STACKS)
+def _at(place: Node, node: Node) -> Node:
+    """`node`, with the file and line of `place` wherever both have a mapping that is no source."""
+    entries = {
+        key: _at(place.entries[key], each) if key in place.entries and key != "source" else each
+        for key, each in node.entries.items()
+    }
+    return replace(place, value=entries) if entries and place.entries else node
+
+
+def _toolchains(root: Node, stack: Stack) -> dict[str, ResolvedToolchain]:
+    return {
+        name: toolchains.resolve(variant.toolchain, root.find("variants", name, "toolchain"))
+        for name, variant in stack.variants.items()
+    }
 
 
 def _locate(name: str, folder: Path) -> Path | None:
@@ -121,85 +143,14 @@ def _how_to_name(name: str) -> str:
     return f"Name a stack file, or a shipped stack. {choices(name, shipped)}"
 
 
-def _read_chain(file: Path) -> tuple[list[Path], Node]:
-    files, documents = [file], [document.read(file)]
+def _read_chain(file: Path) -> list[Node]:
+    documents = [document.read(file)]
     while (parent := documents[-1].entries.get("extends")) and parent.value is not None:
         name = str(parent.plain())
-        found = _locate(name, files[-1].parent) if "\0" not in name else None
+        found = _locate(name, documents[-1].file.parent) if "\0" not in name else None
         if found is None:
             raise parent.error(f"there is no stack {name} to extend", _how_to_name(name))
-        if found in files:
+        if found in [each.file for each in documents]:
             raise parent.error(f"{shown(found)} extends itself", "Remove one `extends`.")
-        files.append(found)
         documents.append(document.read(found))
-    root = documents.pop()
-    while documents:
-        root = documents.pop().over(root)
-    return files, root
-
-
-def _check_variant(loaded: LoadedStack, name: str, gpu_archs: Sequence[str]) -> None:
-    node, toolchain = loaded.root.find("variants", name), loaded.toolchains[name]
-    if problem := arch_problem(toolchain, gpu_archs):
-        raise node.find("gpu_archs").error(f'variant "{name}" {problem[0]}', problem[1])
-    platforms = loaded.stack.variants[name].platforms
-    if not platforms or not set(platforms) <= set(toolchain.platforms):
-        raise node.find("platforms").error(
-            f'variant "{name}" must list platforms that {toolchain} exists for',
-            f"Choose from: {', '.join(toolchain.platforms)}.",
-        )
-
-
-def _check_part(loaded: LoadedStack, part: Part) -> None:
-    for index, need in enumerate(part.spec.needs):
-        if need not in loaded.stack.components:
-            raise part.node.find("needs", index).error(
-                f'"{part.name}" needs "{need}", which is not a component',
-                choices(need, loaded.stack.components),
-            )
-    source = part.node.find("source")
-    if part.spec.source.path and not (folder := loaded.source_folder(part)).is_dir():
-        raise source.find("path").error(
-            f'the source of "{part.name}" is missing: {shown(folder)} is not a folder',
-            "A shipped stack's paths start from the project's folder: run kiln there, or name it "
-            "with --source."
-            if _is_shipped(source.file)
-            else "Correct the path. It is relative to the stack file.",
-        )
-    if part.name == "kernels" and part.spec.source.verbatim:
-        raise source.find("verbatim").error(
-            "the kernels make no wheel, so their source has no verbatim files",
-            "Move `verbatim` to the engine's source.",
-        )
-    if part.spec.source.wheel and (
-        part.name == "kernels" or part.spec.build or getattr(part.spec, "kernels", None)
-    ):
-        raise source.error(
-            f'"{part.name}" has something to build, but its source is a prebuilt wheel',
-            "Use a path, git or sdist source, or remove `build` and `kernels`.",
-        )
-
-
-def _check_graph(loaded: LoadedStack) -> None:
-    components = loaded.stack.components
-    for name, component in components.items():
-        node = loaded.root.find("components", name)
-        if name in RESERVED:
-            raise node.error(
-                f'a component cannot be named "{name}"',
-                f"Rename it. These names belong to kiln's own steps: {', '.join(RESERVED)}.",
-            )
-        for index, variant in enumerate(component.variants):
-            if variant not in loaded.stack.variants:
-                raise node.find("variants", index).error(
-                    f'"{name}" names the unknown variant "{variant}"',
-                    choices(variant, loaded.stack.variants),
-                )
-    try:
-        TopologicalSorter({name: spec.needs for name, spec in components.items()}).prepare()
-    except CycleError as error:
-        cycle = error.args[1][::-1]
-        raise loaded.root.find("components", cycle[0], "needs").error(
-            f"the components need each other in a cycle: {' -> '.join(cycle)}",
-            "Remove one of these needs.",
-        ) from None
+    return list(map(layering.with_matrices, documents))

@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from textwrap import shorten
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from packaging.requirements import Requirement
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from kiln import resources
 from kiln.errors import InputError
 from kiln.files import write_text
+from kiln.sources.kinds import PinnedSource
 from kiln.stack.document import shown
-from kiln.stack.load import LoadedStack
+from kiln.stack.loaded import LoadedStack
 
 FORMAT = 1
 
@@ -21,7 +24,8 @@ Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}([0-9a-f]{24})?$")]
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._+!-]*$")]
 Pinned = Annotated[str, Field(pattern=r"^[A-Za-z0-9][^\n\r@]*$")]
-Section = Literal["images", "git", "sdists", "wheels", "python"]
+Declared = Annotated[str, AfterValidator(lambda text: str(Requirement(text)))]
+Section = Literal["images", "git", "sdists", "wheels", "requirements", "python"]
 
 
 @dataclass(frozen=True)
@@ -30,12 +34,20 @@ class Want:
 
     section: Section
     key: str
-    # For git, where to fetch from and the ref; for Python, the version and then the requirements.
+    # For git, where to fetch from and the ref. For a release, its index's name and address.
+    # For requirements, the file of `source`. For Python, the version and then the requirements.
     arguments: tuple[str, ...] = ()
+    source: PinnedSource | None = field(default=None, compare=False)
+    # For Python: limits on what is brought in, and what must not be.
+    bounds: tuple[str, ...] = ()
+    provided: tuple[str, ...] = ()
 
 
 def describe(wants: Iterable[Want]) -> str:
-    return "; ".join(f"{want.section.removesuffix('s')} {want.key}" for want in wants)
+    return "; ".join(
+        shorten(f"{want.section.removesuffix('s')} {want.key}", 200, placeholder=" ...")
+        for want in wants
+    )
 
 
 class Lock(BaseModel):
@@ -46,6 +58,8 @@ class Lock(BaseModel):
     git: dict[str, Commit] = {}
     sdists: dict[str, Annotated[dict[FileName, Sha256], Field(min_length=1)]] = {}
     wheels: dict[str, Annotated[dict[FileName, Sha256], Field(min_length=1)]] = {}
+    # What a pinned source asks for, so that planning need not fetch it.
+    requirements: dict[str, list[Declared]] = {}
     python: dict[str, dict[Pinned, list[Sha256]]] = {}
 
     def get(self, want: Want) -> Any:
@@ -60,6 +74,16 @@ class Lock(BaseModel):
             if (answer := self.get(want)) is not None:
                 subset.set(want, answer)
         return subset
+
+    def wants(self) -> list[Want]:
+        return [
+            Want(section, key) for section in get_args(Section) for key in getattr(self, section)
+        ]
+
+    def updated(self, other: "Lock") -> "Lock":
+        for section in get_args(Section):
+            getattr(self, section).update(getattr(other, section))
+        return self
 
     def write(self, path: Path) -> None:
         write_text(path, json.dumps(self.model_dump(), indent=1, sort_keys=True) + "\n")
@@ -93,6 +117,5 @@ def read_locks(loaded: LoadedStack) -> Lock:
         merged.python |= Lock.read(path.with_suffix(".lock")).python
     inherited = [file.with_suffix(".lock") for file in reversed(loaded.files)]
     for path in dict.fromkeys([*inherited, loaded.lock_file]):
-        for section, answers in Lock.read(path).model_dump(exclude={"format"}).items():
-            getattr(merged, section).update(answers)
+        merged.updated(Lock.read(path))
     return merged

@@ -36,13 +36,15 @@ class Source(Model):
     path: f.Line | None = None
     """A folder, relative to the stack file."""
     git: f.GitUrl | None = None
-    """A git repository, with its submodules."""
+    """A git repository."""
     ref: f.GitRef | None = None
-    """With `git`: a branch, tag or commit. The default is the repository's HEAD."""
+    """With `git`: a branch, tag or commit, by default HEAD. Alone, it changes an inherited one."""
     sdist: f.Release | None = None
     """A source release on the package index, as `NAME==VERSION`."""
     wheel: f.Release | None = None
     """A prebuilt wheel on the package index, as `NAME==VERSION`."""
+    index: f.Name | None = None
+    """With `sdist` or `wheel`: one of the stack's `indexes`, instead of this machine's own."""
     exclude: f.Texts = ()
     """With `path`: patterns in .gitignore's syntax to leave out. `!PATTERN` lets files back in."""
     verbatim: f.Texts = ()
@@ -51,24 +53,33 @@ class Source(Model):
     @property
     def release(self) -> str:
         """What the lock knows it by. A folder is not locked."""
-        return f"{self.git}@{self.ref or 'HEAD'}" if self.git else self.sdist or self.wheel or ""
+        if self.git:
+            return f"{self.git}@{self.ref or 'HEAD'}"
+        return (self.sdist or self.wheel or "") + (f" from {self.index}" if self.index else "")
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
+        if self.ref and not self.git:
+            raise ValueError("only a git source has a ref\nRemove ref, or use git.")
         if sum(bool(kind) for kind in (self.path, self.git, self.sdist, self.wheel)) != 1:
             raise ValueError(
                 "a source needs exactly one of path, git, sdist and wheel\n"
                 "Write, for example, source: {path: src}"
             )
-        if self.ref and not self.git:
-            raise ValueError("only a git source has a ref\nRemove ref, or use git.")
+        if self.index and not (self.sdist or self.wheel):
+            raise ValueError("only an sdist or a wheel has an index\nRemove index.")
         for key in ("exclude", "verbatim"):
             if getattr(self, key) and not self.path:
                 raise ValueError(f"only a path source has {key}\nRemove {key}, or use path.")
         return self
 
 
+NO_SOURCE = Source.model_construct()
+
+
 class Additions(Model):
+    before_packages: f.Texts = ()
+    """**Shell commands** that run first, as to add a source to apt."""
     packages: f.SystemPackages = ()
     """System packages to install with apt."""
     python_packages: f.Requirements = ()
@@ -77,9 +88,62 @@ class Additions(Model):
     """**Shell commands**, run after those are installed."""
 
 
-class Compiled(Additions):
-    source: Source
-    """Where its code comes from."""
+class Runtime(Additions):
+    """What the system image holds, beneath the wheels."""
+
+    env: dict[f.Variable, f.Line] = Field(default_factory=dict)
+    """Variables of the base and runtime images."""
+
+
+class PartRuntime(Runtime):
+    """What a component or the engine needs in the image. Steps that need it get the packages."""
+
+    requirements: f.InnerPaths = ()
+    """Requirements files in its source, which are added to `python_packages`."""
+
+
+class Checkout(Model):
+    """Keys that a source gets whenever it is a `path`, as with `--use NAME=path:DIR`."""
+
+    exclude: f.Texts = ()
+    """As in a source."""
+    verbatim: f.Texts = ()
+    """As in a source."""
+
+
+class Sourced(Model):
+    source: Source = NO_SOURCE
+    """Where its code comes from. Only a component with `build`, or kernels, may leave it out."""
+    subdirectory: f.InnerPath = "."
+    """The folder of the source that counts."""
+    submodules: f.InnerPaths | None = None
+    """The submodules to fetch of a git source. The default is all, and `[]` is none."""
+
+
+class Input(Sourced):
+    """A further source that a build would otherwise download. The variable names its folder."""
+
+    named_in: f.InnerPath | None = None
+    """A file of the main source that must hold this one's ref, so that the two cannot drift."""
+
+
+class Compiled(Sourced, Additions):
+    recipe: f.Line | None = None
+    """A shipped recipe's name, or a file with any of these keys, which these are laid over."""
+    patches: f.Lines = ()
+    """Files for `git apply`, relative to the file that names them."""
+    inputs: dict[f.Variable, Input] = Field(default_factory=dict)
+    """Further sources, each by the variable that its build finds it in."""
+    checkout: Checkout = Checkout()
+    """What applies if its source is a folder."""
+    network: bool = False
+    """Whether its build may use the network."""
+    supported_gpu_archs: f.Words = ()
+    """Patterns such as `gfx9*`. It gets those of the list that match. With none, it is skipped."""
+    requirements: f.InnerPaths = ()
+    """Requirements files in its source, which are added to `python_packages`."""
+    without: f.Distributions = ()
+    """Packages to leave out of the requirements that kiln reads from its source."""
     needs: f.Names = ()
     """Components whose wheels, with all that they need, are installed before it builds."""
     env: dict[f.Variable, f.Text] = Field(default_factory=dict)
@@ -92,35 +156,43 @@ class Compiled(Additions):
     """Secrets that its build may read, as variables of these names."""
     gpu_libraries: f.Texts = ()
     """Patterns of paths in its wheel. In a GPU variant, each must match a library with GPU code."""
-    missing_gpu_archs: dict[f.Line, f.GpuArchs] = Field(default_factory=dict)
-    """For a pattern of paths in its wheel, the architectures that those libraries may lack."""
+    missing_gpu_archs: dict[f.Line, f.GpuArchsOrAny] = Field(default_factory=dict)
+    """For a pattern of paths in its wheel, the architectures that those may lack. `"*"` is any."""
     external_libraries: f.Texts = ()
     """More patterns like the toolchain's. `!PATTERN` takes back one that this wheel provides."""
 
 
-class Component(Compiled):
-    """A base wheel. By default it is built as a standard Python project."""
+class Installed(Compiled):
+    runtime: PartRuntime = PartRuntime()
+    """What it needs to run."""
+    provides: f.Distributions = ()
+    """Its distribution's name. No requirement then brings a public package of that name."""
+
+
+class Component(Installed):
+    """A base wheel or an install prefix. By default it is built as a standard Python project."""
 
     variants: f.Names = ()
     """The variants that have it. The default is all. In the others, a need of it is dropped."""
+    backends: f.Backends = ()
+    """The same, by the variant's back end: `cpu`, `cuda` or `rocm`."""
+    optional: bool = False
+    """Whether it is left out unless `--use NAME` asks for it."""
+    image_only: bool = False
+    """Whether its wheel only goes into the image. It is then neither delivered nor pinned."""
+    prefix: f.Prefix | None = None
+    """Instead of a wheel, `build` fills this folder below `$KILN_OUT`, for the image."""
 
 
 class Kernels(Compiled):
-    """The engine's native code. By default it is configured, built and installed by CMake."""
+    """The engine's native code. By default it has the engine's source, and is built by CMake."""
 
 
-class Engine(Compiled):
+class Engine(Installed):
     """The project that is built last, and that the runtime image is for."""
 
     kernels: Kernels | None = None
     """Native code that is compiled in a step of its own. Its output is added to the wheel."""
-
-
-class Runtime(Additions):
-    """What the system image holds, beneath the wheels."""
-
-    env: dict[f.Variable, f.Line] = Field(default_factory=dict)
-    """Variables of the base and runtime images."""
 
 
 class ToolchainRuntime(Runtime):
@@ -214,6 +286,10 @@ class Stack(Model):
     """A shipped stack's name or another stack file, which this one is laid over."""
     name: f.Name
     """The stack's name, which its local images carry."""
+    notice: f.Text | None = None
+    """What kiln says before it builds, such as how long that takes."""
+    indexes: dict[f.Name, f.IndexUrl] = Field(default_factory=dict)
+    """Package indices that a source may name. `$KILN_INDEX_NAME` adds or replaces one."""
     variants: dict[f.Name, Variant] = Field(min_length=1)
     """The variants, by name."""
     default_variant: f.Name | None = None

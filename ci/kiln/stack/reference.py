@@ -13,6 +13,9 @@ _SECTIONS: dict[str, type[model.Model]] = {
     "`engine`": model.Engine,
     "`engine.kernels`": model.Kernels,
     "`source`": model.Source,
+    "`inputs.VARIABLE`": model.Input,
+    "`checkout`": model.Checkout,
+    "`components.NAME.runtime`, `engine.runtime`": model.PartRuntime,
     "`runtime`": model.StackRuntime,
     "`checks`, `variants.NAME.checks`": model.Checks,
 }

@@ -1,6 +1,8 @@
 """Resolves a variant's toolchain, with the shipped ones that it extends."""
 
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from kiln import resources
@@ -27,6 +29,11 @@ class ResolvedToolchain:
     # The definitions, the most basic first. Each adds a layer to both images.
     chain: tuple[Toolchain, ...]
 
+    @property
+    def names(self) -> set[str]:
+        """The shipped toolchains that it is or extends."""
+        return {link.extends for link in self.chain if link.extends}
+
     def can_compile(self, arch: str) -> bool:
         if self.gpu_archs:
             return archs.processor(arch) in self.gpu_archs
@@ -34,6 +41,11 @@ class ResolvedToolchain:
 
     def __str__(self) -> str:
         return f'toolchain "{self.name}"' + (f" ({self.description})" if self.description else "")
+
+
+@cache
+def _shipped(file: Path) -> Toolchain:
+    return validate(Toolchain, document.read(file))
 
 
 def resolve(toolchain: Toolchain, node: Node) -> ResolvedToolchain:
@@ -44,7 +56,7 @@ def resolve(toolchain: Toolchain, node: Node) -> ResolvedToolchain:
             raise node.find("extends").error(
                 f'no shipped toolchain is named "{parent}"', choices(parent, shipped)
             )
-        chain.insert(0, validate(Toolchain, document.read(shipped[parent])))
+        chain.insert(0, _shipped(shipped[parent]))
 
     def last(key: str) -> Any:
         return next((value for link in reversed(chain) if (value := getattr(link, key))), None)

@@ -39,7 +39,7 @@ class Record(BaseModel):
     seconds: float
     created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     inputs: dict[str, Any]
-    # The digest of the image that it was built in, if an image store kept that.
+    # The digest of the image that it was built in, or of its packages if it was never exported.
     toolchain: str | None = None
     # What the step's script noted.
     report: dict[str, Any] = {}

@@ -7,7 +7,7 @@ gpu_archs: >-
 python_packages: ["cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.*"]
 setup:
   # NVIDIA's wheels lack the names that build systems look for.
-  - ln -s /opt/venv/lib/python3.13/site-packages/nvidia/cu13 /usr/local/cuda
+  - ln -s /opt/venv/lib/python3*/site-packages/nvidia/cu13 /usr/local/cuda
   - ln -s lib /usr/local/cuda/lib64
   - ln -s libcudart.so.13 /usr/local/cuda/lib/libcudart.so
 local_version: cu130

@@ -1,0 +1,131 @@
+"""What is installed for a step and in the system image: what the stack and the sources ask for."""
+
+import posixpath
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from packaging.requirements import Requirement
+
+from kiln.plan.pins import Pins
+from kiln.plan.steps import Layer
+from kiln.sources import declared
+from kiln.sources.kinds import PinnedSource
+from kiln.stack.loaded import Part
+from kiln.stack.model import Additions, Installed
+
+
+@dataclass(frozen=True)
+class Installs:
+    pins: Pins
+    parts: dict[str, Part]
+    sources: dict[str, PinnedSource]
+
+    def for_step(
+        self, part: Part, sees: Collection[str], below: Sequence[Layer]
+    ) -> tuple[Layer, ...]:
+        """A layer for the steps that it sees, which others may share, and then its own."""
+        spec, seen = part.spec, [self.parts[name] for name in sees]
+        provided = _provided(seen)
+        chain = self.pins.loaded.toolchain.chain
+        limits = [text for link in chain for text in link.python_packages if _is_capped(text)]
+        wanted, complete = self._to_run(seen, provided)
+        packages = [name for each in _installed(seen) for name in each.runtime.packages]
+        theirs = Additions.model_construct(packages=_set(packages), python_packages=_set(wanted))
+        shared = self.pins.layer(
+            part.name, theirs, bounds=limits, provided=provided, complete=complete
+        )
+
+        named = [*provided, *sees, *_names(spec.python_packages)]
+        lists = [self._declared(part, f, named) for f in (declared.PYPROJECT, *spec.requirements)]
+        building = [text for listed in lists for text in listed or ()]
+        present = _versions([*below, *shared])
+        missing = [text for text in building if not _is_met(text, present or {})]
+        # What is there already stays below its limit, unless this step asks for another version.
+        limits += [text for text in (*wanted, *building) if _is_capped(text)]
+        asked = _names([*spec.python_packages, *(t for t in missing if Requirement(t).specifier)])
+        return shared + self.pins.layer(
+            part.name,
+            spec.model_copy(update={"python_packages": _set([*spec.python_packages, *missing])}),
+            bounds=_set(text for text in limits if Requirement(text).name not in asked),
+            provided=provided,
+            complete=complete and None not in lists and present is not None,
+        )
+
+    def for_system(self, stack: Additions) -> tuple[Layer, ...]:
+        """One layer, so that all these Python packages are resolved together."""
+        parts = list(self.parts.values())
+        provided = _provided(parts)
+        wanted, complete = self._to_run(parts, provided)
+        runtimes: list[Additions] = [*(each.runtime for each in _installed(parts)), stack]
+        merged = Additions.model_construct(
+            before_packages=tuple(text for each in runtimes for text in each.before_packages),
+            packages=_set(name for each in runtimes for name in each.packages),
+            python_packages=_set([*wanted, *stack.python_packages]),
+            setup=tuple(text for each in runtimes for text in each.setup),
+        )
+        return self.pins.layer("system", merged, provided=provided, complete=complete)
+
+    def _to_run(self, parts: Sequence[Part], provided: Sequence[str]) -> tuple[list[str], bool]:
+        """The Python packages that these need, and whether the lock knows them all."""
+        wanted: list[str] = []
+        complete = True
+        for part in parts:
+            if not isinstance(spec := part.spec, Installed):
+                continue
+            wanted += spec.runtime.python_packages
+            for file in [declared.METADATA] if spec.source.wheel else spec.runtime.requirements:
+                listed = self._declared(part, file, [*provided, *self.parts])
+                complete &= listed is not None
+                wanted += listed or ()
+        return wanted, complete
+
+    def _declared(self, part: Part, file: str, left_out: Collection[str]) -> list[str] | None:
+        if file != declared.METADATA:
+            file = posixpath.normpath(posixpath.join(part.spec.subdirectory, file))
+        listed = self.pins.declared(part.name, self.sources[part.name], file)
+        if listed is None:
+            return None
+        kept = [t for t in listed if Requirement(t).name not in (*left_out, *part.spec.without)]
+        for requirement in map(Requirement, kept):
+            if requirement.url:
+                raise part.node.find("source").error(
+                    f'{file} of "{part.name}" asks for {requirement.name} by URL',
+                    "Make that a component, or list it in `without`.",
+                )
+        return kept
+
+
+def _installed(parts: Iterable[Part]) -> list[Installed]:
+    return [part.spec for part in parts if isinstance(part.spec, Installed)]
+
+
+def _provided(parts: Iterable[Part]) -> tuple[str, ...]:
+    specs = _installed(parts)
+    prebuilt = _names(spec.source.wheel for spec in specs if spec.source.wheel)
+    return _set([*prebuilt, *(name for spec in specs for name in spec.provides)])
+
+
+def _names(requirements: Iterable[str]) -> list[str]:
+    return [Requirement(text).name for text in requirements]
+
+
+def _set(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(texts)))
+
+
+def _versions(layers: Sequence[Layer]) -> dict[str, str] | None:
+    """The Python packages that these layers install, unless the lock lacks them."""
+    lines = [line for layer in layers for line in layer.requirements.splitlines()]
+    if not all(" --hash=" in line for line in lines):
+        return None
+    return {line.partition("==")[0]: line.split("==")[1].split()[0] for line in lines}
+
+
+def _is_met(text: str, present: dict[str, str]) -> bool:
+    requirement = Requirement(text)
+    version = None if requirement.extras else present.get(requirement.name)
+    return bool(version and requirement.specifier.contains(version, prereleases=True))
+
+
+def _is_capped(text: str) -> bool:
+    return any(each.operator in ("<", "<=", "~=") for each in Requirement(text).specifier)

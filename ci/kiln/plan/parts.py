@@ -1,0 +1,138 @@
+"""Makes the step of one component, of the kernels or of the engine."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from kiln.plan.installs import Installs
+from kiln.plan.revision import Revision, reads_version, version_of_ref
+from kiln.plan.steps import BuildStep, Extra, ImageRecipe
+from kiln.sources.kinds import FolderSource, PinnedSource
+from kiln.stack import archs
+from kiln.stack.document import shown
+from kiln.stack.fields import PLATFORMS
+from kiln.stack.loaded import LoadedStack, Part
+from kiln.stack.model import Compiled, Component, Engine, Toolchain
+from kiln.wheels.stamp import Stamp
+
+_SCM_VERSION = "SETUPTOOLS_SCM_PRETEND_VERSION"
+
+
+def build_step(
+    installs: Installs,
+    part: Part,
+    toolchain: ImageRecipe,
+    wanted: Sequence[str],
+    built: Mapping[str, BuildStep],
+    gpu_archs: tuple[str, ...],
+    revision: Revision,
+) -> BuildStep:
+    """`built` holds the steps that it names in `wanted`, and all that those see."""
+    loaded, spec, source = installs.pins.loaded, part.spec, installs.sources[part.name]
+    if installs.pins.hashing:
+        _require_project(part, source)
+    sees = sorted({name for need in wanted for name in (need, *built[need].sees)})
+    specs: list[Toolchain | Compiled] = [*loaded.toolchain.chain, spec]
+    env = archs.environment(loaded.toolchain.backend, gpu_archs)
+    env |= {name: value for each in specs for name, value in each.env.items()}
+    threads = env.get("NVCC_THREADS", "") if loaded.toolchain.backend == "cuda" else ""
+    memory = (spec.memory_per_job or 0) * max(1, int(threads) if threads.isdecimal() else 1)
+    excused = dict(spec.missing_gpu_archs)
+    # The engine's wheel holds its kernels.
+    if kernels := spec.kernels if isinstance(spec, Engine) else None:
+        specs.append(kernels)
+        gpu_archs = built["kernels"].gpu_archs
+        for pattern, listed in kernels.missing_gpu_archs.items():
+            excused[pattern] = excused.get(pattern, ()) + listed
+    external = tuple(pattern for each in specs for pattern in each.external_libraries)
+    prefix = spec.prefix if isinstance(spec, Component) else None
+    stamp = None if prefix else _stamp(loaded, part, revision, external)
+    prebuilt = bool(spec.source.wheel)
+    own = () if prebuilt else installs.for_step(part, sees, toolchain.layers)
+    machine = loaded.platform.partition("/")[2]
+    return BuildStep(
+        name=part.name,
+        output="files" if part.name == "kernels" else "prefix" if prefix else "wheels",
+        source=source,
+        image=replace(toolchain, layers=toolchain.layers + own),
+        env=_version_variables(loaded, part, stamp) | env,
+        command=spec.build,
+        secrets=() if prebuilt else spec.secrets,
+        wanted=tuple(wanted),
+        sees={name: built[name].key for name in sees},
+        memory_per_job=memory or None,
+        cache=f"kiln-{loaded.stack.name}-{loaded.variant}-{machine}-{part.name}",
+        shared_layers=len(toolchain.layers),
+        stamp=stamp,
+        pins={name: built[name].key for name in sees if built[name].is_public},
+        subdirectory=spec.subdirectory,
+        patches=() if prebuilt else tuple(_patches(part)),
+        extras={} if prebuilt else dict(_extras(installs, part)),
+        network=spec.network,
+        prefix=prefix,
+        prefixes={name: folder for name in sees if (folder := built[name].prefix)},
+        image_only=isinstance(spec, Component) and spec.image_only,
+        gpu_archs=gpu_archs,
+        missing_gpu_archs=excused,
+        gpu_libraries=spec.gpu_libraries + (kernels.gpu_libraries if kernels else ()),
+        external_libraries=external,
+    )
+
+
+def _require_project(part: Part, source: PinnedSource) -> None:
+    if part.spec.build or not isinstance(source, FolderSource):
+        return
+    expected = ["CMakeLists.txt"] if part.name == "kernels" else ["pyproject.toml", "setup.py"]
+    paths = [posixpath.normpath(f"{part.spec.subdirectory}/{name}") for name in expected]
+    if not source.tree.files.keys() & paths:
+        raise part.node.find("source").error(
+            f'the source of "{part.name}" has no {" or ".join(paths)}',
+            "Correct the path, check its .gitignore, or give a `build` command.",
+        )
+
+
+def _stamp(
+    loaded: LoadedStack, part: Part, revision: Revision, external: tuple[str, ...]
+) -> Stamp | None:
+    source, is_engine = part.spec.source, part.name == "engine"
+    if source.wheel or part.name == "kernels":
+        return None
+    is_default = is_engine and loaded.variant == loaded.stack.default_variant
+    local = loaded.toolchain.local_version or re.sub("[-_]", ".", loaded.variant)
+    return Stamp(
+        is_engine=is_engine,
+        version=(revision.version or version_of_ref(source.ref)) if is_engine else None,
+        local="" if is_default else local,
+        machine=PLATFORMS[loaded.platform],
+        external_libraries=external,
+    )
+
+
+def _version_variables(loaded: LoadedStack, part: Part, stamp: Stamp | None) -> dict[str, str]:
+    """A source comes without .git, so a build cannot ask git for its version."""
+    if stamp and stamp.is_engine:
+        version = stamp.version if reads_version(loaded, part) else None
+    else:
+        version = version_of_ref(part.spec.source.ref) if stamp else None
+    return dict.fromkeys(("KILN_VERSION", _SCM_VERSION), version) if version else {}
+
+
+def _patches(part: Part) -> Iterator[tuple[str, bytes]]:
+    for index, name in enumerate(part.spec.patches):
+        node = part.node.find("patches", index)
+        file = node.file.parent / name
+        try:
+            yield file.name, file.read_bytes()
+        except OSError as error:
+            raise node.error(
+                f"the patch {shown(file)} cannot be read: {error.strerror}",
+                "Correct the path. It is relative to the file that names it.",
+            ) from None
+
+
+def _extras(installs: Installs, part: Part) -> Iterator[tuple[str, Extra]]:
+    for variable, each in part.spec.inputs.items():
+        source = installs.pins.source(part.name, each, part.node.find("inputs", variable))
+        named_in = (each.named_in, each.source.ref) if each.named_in and each.source.ref else None
+        yield variable, Extra(source, each.subdirectory, named_in)

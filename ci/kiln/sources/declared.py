@@ -1,0 +1,110 @@
+"""Reads the Python requirements that a source declares, without running any of its code."""
+
+import posixpath
+import re
+import tarfile
+import tomllib
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from kiln.errors import InputError
+
+PYPROJECT, METADATA = "pyproject.toml", "METADATA"
+# Stands for a requirement's URL, which a lock does not hold.
+DIRECT = "direct:"
+
+_LARGEST = 1 << 20
+_MOST_INCLUDES = 8
+
+# A path -> the text of that file, if there is one.
+Read = Callable[[str], str | None]
+
+
+def requirements(read: Read, file: str, subject: object) -> list[str]:
+    """Those of a pyproject.toml's build system, of a wheel's METADATA or of a requirements file."""
+    try:
+        if posixpath.basename(file) == PYPROJECT:
+            lines = tomllib.loads(read(file) or "").get("build-system", {}).get("requires", [])
+        elif file == METADATA:
+            headers = (read(file) or "").replace("\r\n", "\n").partition("\n\n")[0]
+            found = re.findall(r"(?mi)^Requires-Dist:(.*)", headers)
+            lines = [line for line in found if not re.search(r"\bextra\s*==", line)]
+        else:
+            lines = list(_lines(read, file, 0))
+        return sorted({_normal(line.strip()) for line in lines})
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"the requirements in {file} of {subject} cannot be read: {error}",
+            "Mend that file, or choose another version of the source.",
+        ) from None
+
+
+def in_folder(folder: Path) -> Read:
+    def read(name: str) -> str | None:
+        file = folder / name
+        return _text(file.read_bytes()) if file.is_file() else None
+
+    return read
+
+
+def in_archive(archive: Path, name: str) -> Read:
+    """Paths start in a source release's one folder, and in a wheel's .dist-info."""
+    try:
+        files = dict(_members(archive, name))
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise InputError(
+            f"{name} cannot be unpacked: {str(error).splitlines()[0]}", "Choose another release."
+        ) from None
+    return lambda path: _text(files[path]) if path in files else None
+
+
+def _members(archive: Path, name: str) -> Iterator[tuple[str, bytes]]:
+    wanted = (
+        r"[^/]*\.dist-info/(METADATA)" if name.endswith(".whl") else r"[^/]+/(.*\.(?:toml|txt|in))"
+    )
+    if name.endswith((".whl", ".zip")):
+        with zipfile.ZipFile(archive) as zipped:
+            for entry in zipped.namelist():
+                if found := re.fullmatch(wanted, entry):
+                    with zipped.open(entry) as stream:
+                        yield found[1], stream.read(_LARGEST)
+        return
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            found = re.fullmatch(wanted, member.name.removeprefix("./"))
+            if found and member.isfile() and (content := tar.extractfile(member)):
+                yield found[1], content.read(_LARGEST)
+
+
+def _text(content: bytes) -> str:
+    return content.decode("utf-8-sig", errors="replace")
+
+
+def _lines(read: Read, file: str, depth: int) -> Iterator[str]:
+    if (text := read(file)) is None:
+        raise ValueError(f"there is no {file}")
+    if depth > _MOST_INCLUDES:
+        raise ValueError(f"{file} includes itself")
+    for line in re.sub(r"\\\r?\n", " ", text).splitlines():
+        line = re.sub(r"(^|\s)(#|--hash).*", "", line).strip()
+        if found := re.fullmatch(r"(?:-r|--requirement)[\s=]*(\S+)", line):
+            included = posixpath.normpath(posixpath.join(posixpath.dirname(file), found[1]))
+            yield from _lines(read, included, depth + 1)
+        # pip's other options name indices, which are this machine's to choose.
+        elif line and not line.startswith("-"):
+            yield line
+
+
+def _normal(line: str) -> str:
+    try:
+        requirement = Requirement(line)
+    except InvalidRequirement:
+        raise ValueError(f"{re.sub('://.*', '://...', line)!r} is no requirement") from None
+    requirement.name = canonicalize_name(requirement.name)
+    requirement.url = requirement.url and DIRECT
+    return str(requirement)

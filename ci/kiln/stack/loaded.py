@@ -1,0 +1,78 @@
+"""A stack as one variant sees it on one platform."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kiln import resources
+from kiln.stack.document import Node
+from kiln.stack.model import Compiled, Component, Sourced, Stack
+from kiln.stack.toolchains import ResolvedToolchain
+
+
+@dataclass(frozen=True)
+class Part:
+    """A component, the kernels or the engine, with its place in the file."""
+
+    name: str
+    spec: Compiled
+    node: Node
+
+    def sources(self) -> Iterator[tuple[Sourced, Node]]:
+        """Its own and those of its inputs. A prebuilt wheel has no use for inputs."""
+        yield self.spec, self.node
+        for variable, each in {} if self.spec.source.wheel else self.spec.inputs.items():
+            yield each, self.node.find("inputs", variable)
+
+
+@dataclass(frozen=True)
+class LoadedStack:
+    stack: Stack
+    root: Node
+    # The stack file, each that it extends, and then the recipes.
+    files: tuple[Path, ...]
+    # The folder that the paths of a shipped stack start from.
+    project: Path
+    lock_file: Path
+    toolchains: dict[str, ResolvedToolchain]
+    variant: str
+    platform: str
+    # The parts that `--use` names.
+    used: frozenset[str]
+    # The same stack for another variant, on a platform or on its first.
+    select: Callable[[str, str | None], "LoadedStack"]
+
+    @property
+    def toolchain(self) -> ResolvedToolchain:
+        return self.toolchains[self.variant]
+
+    def parts(self) -> Iterator[Part]:
+        for name, component in self.stack.components.items():
+            if self._has(component):
+                yield Part(name, component, self.root.find("components", name))
+        if engine := self.stack.engine:
+            if engine.kernels:
+                yield Part("kernels", engine.kernels, self.root.find("engine", "kernels"))
+            yield Part("engine", engine, self.root.find("engine"))
+
+    def _has(self, component: Component) -> bool:
+        backend = self.toolchain.backend
+        return (
+            not component.optional
+            and self.variant in (component.variants or [self.variant])
+            and backend in (component.backends or [backend])
+        )
+
+    def folder_of(self, node: Node) -> Path:
+        """The folder that a relative path in this node starts from."""
+        return self.project if is_shipped(node.file) else node.file.parent
+
+    def source_folder(self, part: Part) -> Path:
+        return self.path_of(part.node.find("source", "path"))
+
+    def path_of(self, node: Node) -> Path:
+        return (self.folder_of(node) / str(node.value)).resolve()
+
+
+def is_shipped(file: Path) -> bool:
+    return file.is_relative_to(resources.STACKS)

@@ -1,0 +1,37 @@
+backends: [cuda, rocm]
+image_only: true
+when:
+  cuda:
+    source: {wheel: nixl==1.4.1}
+    optional: true
+  rocm:
+    source: {git: "https://github.com/ai-dynamo/nixl.git", ref: 231d56753047c989062a5cb2ac703a1ad761c7d2}
+    provides: nixl-rocm
+    needs: [torch, ucx]
+    packages:
+      [libaio-dev, libcpprest-dev, libgrpc++-dev, libibverbs-dev, libprotobuf-dev, librdmacm-dev,
+       protobuf-compiler-grpc]
+    python_packages: [auditwheel, meson, meson-python, patchelf, pyyaml, tomlkit]
+    # Meson downloads its subprojects.
+    network: true
+    # The plug-ins are not in the wheel that Meson makes, so they come from an installed copy.
+    build: |
+      options="-Ducx_path=/usr/local/ucx -Dwheel_variant=rocm -Dbuild_tests=false -Dbuild_examples=false"
+      libraries="/build/nixl/lib/$(uname -m)-linux-gnu"
+      export LD_LIBRARY_PATH="$libraries:$libraries/plugins:$LD_LIBRARY_PATH"
+      [ -d /build/meson ] || meson setup /build/meson --prefix=/build/nixl $options
+      ninja -C /build/meson -j "$KILN_JOBS" install
+      python contrib/tomlutil.py --wheel-name nixl-rocm pyproject.toml
+      python -m build --wheel --no-isolation --skip-dependency-check --outdir /build/plain \
+        $(printf -- '-Csetup-args=%s ' $options)
+      auditwheel repair /build/plain/*.whl --wheel-dir "$KILN_OUT" --plat "manylinux_2_35_$(uname -m)" \
+        --exclude 'libamdhip64*' --exclude 'libcore*' --exclude 'libpull*' --exclude 'libhsa-runtime64*'
+      python contrib/wheel_add_ucx_plugins.py --ucx-plugins-dir /usr/local/ucx/lib/ucx \
+        --nixl-plugins-dir "$libraries/plugins" "$KILN_OUT"/*.whl
+    memory_per_job: 2GiB
+    runtime:
+      python_packages: [numpy]
+      env:
+        HSA_ENABLE_IPC_MODE_LEGACY: "1"
+        UCX_RMA_PPLN_ENABLE: y
+        UCX_ROCM_COPY_SIGPOOL_MAX_ELEMS: inf

@@ -1,0 +1,29 @@
+source: {git: "https://github.com/pytorch/pytorch.git", ref: v2.13.0}
+provides: torch
+packages: [liblzma-dev, libnuma-dev, libopenblas-dev]
+build: |
+  [ "$KILN_BACKEND" != rocm ] || python tools/amd_build/build_amd.py
+  export PYTORCH_BUILD_VERSION="${KILN_VERSION:-$(cat version.txt)}" PYTORCH_BUILD_NUMBER=1
+  python setup.py bdist_wheel --dist-dir "$KILN_OUT"
+env:
+  CMAKE_PREFIX_PATH: /opt/venv
+  BLAS: OpenBLAS
+  BUILD_TEST: "0"
+memory_per_job: 3GiB
+external_libraries: ["!libtorch*", "!libc10*"]
+runtime:
+  packages: [libnuma1, libopenblas0]
+  python_packages: [filelock, fsspec, jinja2, networkx, numpy, setuptools, sympy, typing-extensions]
+when:
+  rocm:
+    # vLLM 0.31.0 was built on this branch's commit 733fca1.
+    source: {git: "https://github.com/ROCm/pytorch.git", ref: release/2.13}
+    # Its CMake downloads AOTriton.
+    network: true
+    memory_per_job: 4GiB
+    gpu_libraries: torch/lib/libtorch_hip.so
+  cuda:
+    # Otherwise it clones NCCL.
+    env: {USE_SYSTEM_NCCL: "1"}
+    memory_per_job: 5GiB
+    gpu_libraries: torch/lib/libtorch_cuda.so

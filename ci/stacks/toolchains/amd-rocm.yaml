@@ -1,0 +1,39 @@
+extends: ubuntu-cpu
+description: ROCm 7.2
+backend: rocm
+image: rocm/dev-ubuntu-22.04:7.2.3-complete
+platforms: [linux/amd64]
+before_packages: &gcc
+  # torch calls __truncsfbf2, which only the libgcc of GCC 13 and later has.
+  - |
+    export DEBIAN_FRONTEND=noninteractive
+    apt-get update
+    apt-get install --yes --no-install-recommends software-properties-common
+    add-apt-repository --yes ppa:ubuntu-toolchain-r/test
+    apt-get purge --yes --autoremove software-properties-common
+    rm -rf /var/lib/apt/lists/*
+packages: [g++-13]
+setup:
+  - update-alternatives --install /usr/bin/gcc gcc /usr/bin/gcc-13 13 --slave /usr/bin/g++ g++ /usr/bin/g++-13
+env:
+  ROCM_PATH: /opt/rocm
+  LD_LIBRARY_PATH: /opt/rocm/lib
+  HIPCXX: /opt/rocm/llvm/bin/clang++
+local_version: rocm72
+external_libraries:
+  [libamdhip64*, libamd_comgr*, libamd_smi*, libhsa-runtime64*, libhipblas*, libhipfft*, libhiprand*,
+   libhiprtc*, libhipsolver*, libhipsparse*, librocblas*, librocfft*, librocm_smi*, librocprofiler*,
+   librocrand*, librocsolver*, librocsparse*, libroctracer*, libroctx*, librccl*, libMIOpen*]
+runtime:
+  # The compiler and HIP's headers, without the maths libraries. Those that are needed follow, with
+  # the headers that aiter's and torch's just-in-time builds include.
+  image: rocm/dev-ubuntu-22.04:7.2.3
+  before_packages: *gcc
+  packages:
+    [libgcc-s1, libstdc++6, hipblas-dev, hipblaslt-dev, hipcub-dev, hipfft, hiprand-dev, hipsolver-dev,
+     hipsparse-dev, hipsparselt, miopen-hip, rccl-dev, rocblas-dev, rocprim-dev, rocthrust-dev]
+  env:
+    ROCM_PATH: /opt/rocm
+    LD_LIBRARY_PATH: /opt/rocm/lib
+    # RCCL requires it.
+    HSA_NO_SCRATCH_RECLAIM: "1"

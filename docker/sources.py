@@ -1,0 +1,53 @@
+"""Lays out a step's sources: unpacked, patched, and with one time on every file."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from console import Console, StepError
+
+_MOUNTED, _JOB = Path("/in/source"), Path(__file__).parent
+
+
+def lay_out(console: Console, spec: dict[str, Any], build: Path) -> Path:
+    """Returns the folder to build in, and sets the variable of each input."""
+    root = build / "src"
+    folder = _unpack(spec["source"], root)
+    for index, name in enumerate(spec["patches"]):
+        try:
+            console.run(["git", "apply", "--verbose", str(_JOB / f"{index}.patch")], cwd=str(root))
+        except StepError as error:
+            raise StepError(f"the patch {name} does not apply: {error}") from error
+    for each in spec["inputs"]:
+        os.environ[each["name"]] = str(_unpack(each, build / "inputs" / each["name"]))
+        if each["named_in"]:
+            _require_ref(each["name"], root, *each["named_in"])
+    for path in build.rglob("*"):
+        os.utime(path, (spec["epoch"], spec["epoch"]), follow_symlinks=False)
+    return folder
+
+
+def _unpack(source: dict[str, Any], target: Path) -> Path:
+    mounted = _MOUNTED / source["name"]
+    if source["archive"]:
+        unpacked = target.with_name("archive.unpacked")
+        shutil.unpack_archive(mounted / source["archive"], unpacked)
+        entries = list(unpacked.iterdir())
+        (entries[0] if len(entries) == 1 else unpacked).rename(target)
+    elif mounted.is_dir():
+        shutil.copytree(mounted, target, symlinks=True)
+    else:
+        target.mkdir(parents=True)
+    folder: Path = target / source["subdirectory"]
+    if not folder.is_dir():
+        raise StepError(f"the source has no subdirectory {source['subdirectory']}")
+    return folder
+
+
+def _require_ref(variable: str, root: Path, file: str, ref: str) -> None:
+    if not ((root / file).is_file() and ref.encode() in (root / file).read_bytes()):
+        raise StepError(
+            f"the input {variable} is at {ref}, which {file} does not name: "
+            "give the input the ref that this source asks for"
+        )

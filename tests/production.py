@@ -1,0 +1,25 @@
+"""The shipped production stacks, planned without a lock."""
+
+from support import ROOT
+
+from kiln.plan.planner import Request, make_plan
+from kiln.stack.load import load
+from kiln.stack.lock import Lock
+
+OPTIONS = ["flashinfer-cubins", "gdrcopy", "lmcache", "mooncake", "nixl"]
+BUILDS = [
+    (stack, name, platform)
+    for stack in ("release", "vllm")
+    for name, variant in load(stack, ROOT).stack.variants.items()
+    for platform in variant.platforms
+]
+
+
+def loaded(stack, variant, platform=None):
+    """With every option on."""
+    return load(stack, ROOT, OPTIONS if variant.startswith("cuda") else [], variant, platform)
+
+
+def plan(stack, variant, platform=None):
+    view = loaded(stack, variant, platform)
+    return make_plan(view, Lock(), Request(variant, platform=platform), {})
