@@ -100,6 +100,8 @@ def _wrap_compilers() -> None:
         if wrapper := wrap(default, env.get(variable) or default):
             env[variable] = wrapper
     if wrappers["nvcc"]:
+        # Some releases of torch would ask nvcc for dependencies in a way that sccache cannot cache.
+        env.setdefault("TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES", "1")
         # CMake locates the toolkit from the compiler's own path, so it gets the real one.
         env.setdefault("CUDACXX", str(shutil.which("nvcc", path=search)))
         env.setdefault("PYTORCH_NVCC", wrappers["nvcc"])

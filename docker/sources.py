@@ -1,5 +1,6 @@
 """Lays out a step's sources: unpacked, patched, and with one time on every file."""
 
+import glob
 import os
 import shutil
 from pathlib import Path
@@ -14,9 +15,10 @@ def lay_out(console: Console, spec: dict[str, Any], build: Path) -> Path:
     """Returns the folder to build in, and sets the variable of each input."""
     root = build / "src"
     folder = _unpack(spec["source"], root)
+    apply = ["git", "apply", *(f"--exclude={glob.escape(name)}" for name in spec["unpatched"])]
     for index, name in enumerate(spec["patches"]):
         try:
-            console.run(["git", "apply", "--verbose", str(_JOB / f"{index}.patch")], cwd=str(root))
+            console.run([*apply, str(_JOB / f"{index}.patch")], cwd=str(root))
         except StepError as error:
             raise StepError(f"the patch {name} does not apply: {error}") from error
     for each in spec["inputs"]:

@@ -96,6 +96,8 @@ def main() -> int:
         report = build(spec, grant, console)
     except (StepError, OSError) as error:
         console.say(f"kiln: {error}")
+        if not surroundings.is_online():
+            console.say("note: this step has no network")
         return 1
     (OUT / "report.json").write_text(json.dumps(report, sort_keys=True))
     shutil.copy(CACHE / "build.log", OUT)

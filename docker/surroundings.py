@@ -14,11 +14,11 @@ def describe() -> dict[str, object]:
     return {
         "python_packages": sorted(python),
         "system_packages": sorted(system),
-        "online": _online(),
+        "online": is_online(),
     }
 
 
-def _online() -> bool:
+def is_online() -> bool:
     """Whether any route leads elsewhere than to the loopback."""
     devices = set()
     for table, header, column in (("route", 1, 0), ("ipv6_route", 0, -1)):

@@ -37,7 +37,8 @@ components:
   aiter:
     recipe: aiter
     source: {sdist: amd-aiter==0.1.7.post2.dev18}
-    # This release lacks Composable Kernel and requirements.txt, and has its folders one level down.
+    # This release lacks requirements.txt, and has its folders one level down. No torch for ROCm
+    # is in reach, so nothing is prebuilt.
     needs: null
     requirements: null
     runtime: null
@@ -64,7 +65,7 @@ engine:
 CPU_DEVICE = """
 engine:
   patches: vllm-without-onednn.patch
-  kernels: {patches: vllm-without-onednn.patch, inputs: null}
+  kernels: {inputs: null}
 """
 
 
@@ -98,7 +99,7 @@ def test_flash_attn_compiles_for_hopper_and_again_from_sccache(build, python_312
         project = project_with(tmp_path / "project", FLASH_ATTN.format(name=name, image=python_312))
         options = ["--target", "flash-attn", "--force", "toolchain", "--force", "flash-attn"]
         options += ["--sccache", sccache, "--store", tmp_path / name]
-        built = build(project, "bake", *options, variant="cuda")
+        built = build(project, "bake", *options, variant="cuda", env={"KILN_NETWORK": "host"})
         step = built.step("flash-attn")
         print(name, step["seconds"], step["sccache"], built.wheel("flash-attn"))
         return built
@@ -142,11 +143,13 @@ def test_a_vllm_checkouts_kernels_are_compiled_apart_from_its_python(build, tmp_
     index.download("vllm==0.31.0", name, sha256, tmp_path / name)
     with tarfile.open(tmp_path / name) as archive:
         archive.extractall(tmp_path, filter="data")
+    shutil.rmtree(tmp_path / "vllm-0.31.0/vllm.egg-info")
     project = project_with(tmp_path, VLLM + CPU_DEVICE)
     options = ["--use", "engine=path:vllm-0.31.0", "--version", "0.31.0", "--target", "wheels"]
     first = build(project, "bake", *options)
     assert "-cp38-abi3-" in first.wheel("engine").name
-    assert "vllm/spinloop.abi3.so" in zipfile.ZipFile(first.wheel("engine")).namelist()
+    members = zipfile.ZipFile(first.wheel("engine")).namelist()
+    assert {"vllm/spinloop.abi3.so", "vllm/utils/numa_wrapper.sh"} <= set(members)
 
     write(tmp_path, {"vllm-0.31.0/vllm/logger.py": "# edited"})
     second = build(project, "bake", *options)

@@ -3,6 +3,7 @@
 import json
 import tarfile
 import zipfile
+from textwrap import dedent
 
 import pytest
 from demo import BUILD_WHEEL, one_step_project
@@ -77,7 +78,7 @@ PRODUCT = """
 import ctypes, importlib.util, six
 print(ctypes.CDLL(importlib.util.find_spec("linked").origin).product())
 """
-INTERFACES = f"cut -d: -f1 /proc/net/route > solo/routes.txt; {BUILD_WHEEL}"
+ROUTES = f"cat /proc/net/route > solo/routes.txt; {BUILD_WHEEL}"
 
 
 @pytest.fixture(scope="module")
@@ -130,9 +131,28 @@ def test_plain_bake_builds_the_same_image(project, plain_bake, run_in):
     assert len(list((project / "dist/cpu/wheels").iterdir())) == 2
 
 
+def test_an_engines_patch_reaches_its_verbatim_files_and_its_kernels(build, tmp_path):
+    stack = """
+        name: patched
+        variants: {cpu: {toolchain: debian-cpu}}
+        engine:
+          source: {path: ., verbatim: "*.py"}
+          patches: both.patch
+          kernels:
+            checkout: {exclude: [/motor]}
+            build: cp value.c "$KILN_OUT"
+        """
+    hunk = "--- a/motor/__init__.py\n+++ b/motor/__init__.py\n@@ -1 +1 @@\n-old\n+new\n"
+    write(tmp_path, {"kiln.yaml": stack, "both.patch": dedent(FILES["seven.patch"]) + hunk})
+    write(tmp_path, {"value.c": FILES["library/value.c"], **python_project("motor", "old\n", ".")})
+    wheel = zipfile.ZipFile(build(tmp_path, "bake", "--target", "wheels").wheel("engine"))
+    assert wheel.read("motor/__init__.py") == b"new\n"
+    assert b"return 7" in wheel.read("value.c")
+
+
 @pytest.mark.parametrize("network", [False, True])
 def test_bake_gives_a_network_only_to_a_step_that_asks(build, builder, tmp_path, network):
-    project = one_step_project(tmp_path, build=INTERFACES, network=json.dumps(network))
+    project = one_step_project(tmp_path, build=ROUTES, network=json.dumps(network))
     built = build(project, builder, "--target", "wheels")
     routes = zipfile.ZipFile(built.wheel("solo")).read("solo/routes.txt").splitlines()[1:]
     unasked = "off" if builder == "bake" else "on, as the builder cannot turn it off"
@@ -156,6 +176,7 @@ def test_bake_gives_a_network_only_to_a_step_that_asks(build, builder, tmp_path,
             },
             "the input X is at main, which pyproject.toml does not name",
         ),
+        ({"build": "pip download --retries 1 idna"}, "tried to use the network"),
         ({"source": {"path": "greedy"}}, "asks for idna: add that to python_packages"),
     ],
 )

@@ -157,6 +157,14 @@ def test_an_update_that_fails_loses_no_pin(tmp_path):
     assert "git b@HEAD is gone" in lock(tmp_path, TWO, 1, ["--check"])
 
 
+def test_a_lock_with_use_keeps_the_stacks_own_pins(tmp_path):
+    old = {f"{name}@HEAD": commit(tmp_path / name, {name: ""}) for name in "ab"}
+    lock(tmp_path, TWO)
+    used = lock(tmp_path, TWO, 0, ["--use", "two=ref:main"])
+    assert used["git"] == old | {"b@main": old["b@HEAD"]}
+    assert lock(tmp_path, TWO)["git"] == old
+
+
 def own_python(pins):
     shipped = json.loads((ROOT / "ci/stacks/debian.lock").read_text())["python"]
     return {key: list(found) for key, found in pins["python"].items() if key not in shipped}

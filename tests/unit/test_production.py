@@ -65,6 +65,14 @@ def test_each_platform_has_its_own_gpus():
     assert gpus("cuda12.9.1-ubuntu24.04", "linux/arm64") == "8.0 8.7 8.9 9.0 10.0 12.0"
 
 
+def test_a_list_of_gpus_that_skips_components_needs_no_other_lock():
+    loaded = load("vllm", ROOT)
+    full, few = (make_plan(loaded, Lock(), Request("rocm", gpus), {}) for gpus in (None, "gfx1100"))
+    assert few.skipped.keys() == {"aiter", "flash-attn", "mori"}
+    assert set(few.unlocked) <= set(full.unlocked)
+    assert few.steps["system"].key == full.steps["system"].key
+
+
 def test_only_the_recipes_that_download_have_a_network():
     steps = production.plan("vllm", "rocm").build_steps
     assert {step.name for step in steps if step.network} == {"torch", "triton", "nixl"}

@@ -40,6 +40,7 @@ def write_step(step: BuildStep, folder: Path) -> Path:
         "source": _source(MAIN_SOURCE, Extra(step.source, step.subdirectory)),
         "inputs": [_source(name, extra) for name, extra in step.extras.items()],
         "patches": [name for name, _ in step.patches],
+        "unpatched": step.unpatched,
         "network": step.network,
         "prefix": step.prefix,
         "prefixes": step.prefixes,

@@ -1,6 +1,7 @@
 """What is installed for a step and in the system image: what the stack and the sources ask for."""
 
 import posixpath
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,8 +11,9 @@ from kiln.plan.pins import Pins
 from kiln.plan.steps import Layer
 from kiln.sources import declared
 from kiln.sources.kinds import PinnedSource
+from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import Part
-from kiln.stack.model import Additions, Installed
+from kiln.stack.model import Additions, Component, Installed
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,14 @@ class Installs:
             part.name, theirs, bounds=limits, provided=provided, complete=complete
         )
 
-        named = [*provided, *sees, *_names(spec.python_packages)]
+        named = [*provided, *_wheel_makers(seen), *_names(spec.python_packages)]
         lists = [self._declared(part, f, named) for f in (declared.PYPROJECT, *spec.requirements)]
-        building = [text for listed in lists for text in listed or ()]
-        present = _versions([*below, *shared])
+        building = [text for listed in lists for text in listed or () if self._applies(text)]
+        present = self._versions([*below, *shared])
         missing = [text for text in building if not _is_met(text, present or {})]
         # What is there already stays below its limit, unless this step asks for another version.
-        limits += [text for text in (*wanted, *building) if _is_capped(text)]
+        earlier = (*chain[-1].python_packages, *wanted, *building)
+        limits += [re.sub(r"\[.*?\]", "", text) for text in earlier if _is_capped(text, "==")]
         asked = _names([*spec.python_packages, *(t for t in missing if Requirement(t).specifier)])
         return shared + self.pins.layer(
             part.name,
@@ -74,7 +77,7 @@ class Installs:
                 continue
             wanted += spec.runtime.python_packages
             for file in [declared.METADATA] if spec.source.wheel else spec.runtime.requirements:
-                listed = self._declared(part, file, [*provided, *self.parts])
+                listed = self._declared(part, file, [*provided, *_wheel_makers(self.parts.values())])
                 complete &= listed is not None
                 wanted += listed or ()
         return wanted, complete
@@ -94,9 +97,38 @@ class Installs:
                 )
         return kept
 
+    def _versions(self, layers: Sequence[Layer]) -> dict[str, str] | None:
+        """The Python packages that these layers install, unless the lock lacks them."""
+        lines = [line.partition(" --hash=") for each in layers for line in each.requirements.splitlines()]
+        if not all(hashes for _, _, hashes in lines):
+            return None
+        pins = [re.split(r"==|[\s;]", pin) for pin, _, _ in lines if self._applies(pin)]
+        return {name: version for name, version, *_ in pins}
+
+    def _applies(self, text: str) -> bool:
+        """Whether a requirement's marker holds in the step's container."""
+        if ";" not in text or (marker := Requirement(text).marker) is None:
+            return True
+        loaded = self.pins.loaded
+        return marker.evaluate(
+            {
+                "os_name": "posix",
+                "sys_platform": "linux",
+                "platform_system": "Linux",
+                "platform_machine": PLATFORMS[loaded.platform],
+                "python_version": loaded.toolchain.python,
+                "python_full_version": f"{loaded.toolchain.python}.0",
+            }
+        )
+
 
 def _installed(parts: Iterable[Part]) -> list[Installed]:
     return [part.spec for part in parts if isinstance(part.spec, Installed)]
+
+
+def _wheel_makers(parts: Iterable[Part]) -> list[str]:
+    """A requirement of such a name is taken to mean the stack's wheel."""
+    return [part.name for part in parts if isinstance(part.spec, Component) and not part.spec.prefix]
 
 
 def _provided(parts: Iterable[Part]) -> tuple[str, ...]:
@@ -113,19 +145,11 @@ def _set(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set(texts)))
 
 
-def _versions(layers: Sequence[Layer]) -> dict[str, str] | None:
-    """The Python packages that these layers install, unless the lock lacks them."""
-    lines = [line for layer in layers for line in layer.requirements.splitlines()]
-    if not all(" --hash=" in line for line in lines):
-        return None
-    return {line.partition("==")[0]: line.split("==")[1].split()[0] for line in lines}
-
-
 def _is_met(text: str, present: dict[str, str]) -> bool:
     requirement = Requirement(text)
     version = None if requirement.extras else present.get(requirement.name)
     return bool(version and requirement.specifier.contains(version, prereleases=True))
 
 
-def _is_capped(text: str) -> bool:
-    return any(each.operator in ("<", "<=", "~=") for each in Requirement(text).specifier)
+def _is_capped(text: str, *more: str) -> bool:
+    return any(each.operator in ("<", "<=", "~=", *more) for each in Requirement(text).specifier)

@@ -27,6 +27,9 @@ async def lock_stack(
     await _fill(loaded, lock, lambda: all_wants(loaded, lock, stand_ins), fetcher, say, stale)
     # Asked with no stand-ins, so that a digest pinned on another machine is kept.
     lock = lock.only(all_wants(loaded, lock, {}))
+    if loaded.used:
+        # The sources that --use replaces are still the stack's, and keep their pins.
+        lock = Lock.read(loaded.lock_file).updated(lock)
     lock.write(loaded.lock_file)
     return lock
 

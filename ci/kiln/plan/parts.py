@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from kiln.plan import patches
 from kiln.plan.installs import Installs
 from kiln.plan.revision import Revision, reads_version, version_of_ref
 from kiln.plan.steps import BuildStep, Extra, ImageRecipe
 from kiln.sources.kinds import FolderSource, PinnedSource
 from kiln.stack import archs
-from kiln.stack.document import shown
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.model import Compiled, Component, Engine, Toolchain
@@ -67,7 +67,8 @@ def build_step(
         stamp=stamp,
         pins={name: built[name].key for name in sees if built[name].is_public},
         subdirectory=spec.subdirectory,
-        patches=() if prebuilt else tuple(_patches(part)),
+        patches=tuple(patches.read(part)),
+        unpatched=_unpatched(part, source),
         extras={} if prebuilt else dict(_extras(installs, part)),
         network=spec.network,
         prefix=prefix,
@@ -118,17 +119,12 @@ def _version_variables(loaded: LoadedStack, part: Part, stamp: Stamp | None) -> 
     return dict.fromkeys(("KILN_VERSION", _SCM_VERSION), version) if version else {}
 
 
-def _patches(part: Part) -> Iterator[tuple[str, bytes]]:
-    for index, name in enumerate(part.spec.patches):
-        node = part.node.find("patches", index)
-        file = node.file.parent / name
-        try:
-            yield file.name, file.read_bytes()
-        except OSError as error:
-            raise node.error(
-                f"the patch {shown(file)} cannot be read: {error.strerror}",
-                "Correct the path. It is relative to the file that names it.",
-            ) from None
+def _unpatched(part: Part, source: PinnedSource) -> tuple[str, ...]:
+    """The files that its patches change, but that are excluded from its folder."""
+    if not isinstance(source, FolderSource):
+        return ()
+    changed, tree = patches.changed_by(patches.read(part)), source.tree
+    return tuple(n for n in changed if n not in tree.files and (tree.folder / n).is_file())
 
 
 def _extras(installs: Installs, part: Part) -> Iterator[tuple[str, Extra]]:

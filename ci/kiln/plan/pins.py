@@ -1,5 +1,6 @@
 """Applies a lock to the parts of a stack, and notes each question that it asks of it."""
 
+import glob
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -76,7 +77,7 @@ class Pins:
         listed = self._ask(step, Want("requirements", f"{name}: {file}", (file,), source))
         return None if listed is None else list(listed)
 
-    def source(self, step: str, spec: Sourced, node: Node) -> PinnedSource:
+    def source(self, step: str, spec: Sourced, node: Node, patched: Sequence[str] = ()) -> PinnedSource:
         source, node = spec.source, node.find("source")
         if source.git:
             url, name = source.git, source.release
@@ -88,7 +89,10 @@ class Pins:
             more = spec.checkout if isinstance(spec, Compiled) else Checkout()
             folder = self.loaded.path_of(node.find("path"))
             found = self._tree(folder, source.exclude + more.exclude)
-            return FolderSource(source.path, found, source.verbatim + more.verbatim)
+            verbatim = source.verbatim + more.verbatim
+            # A file that a patch changes does not reach the wheel as it is.
+            verbatim += tuple(f"!/{glob.escape(name)}" for name in patched if verbatim)
+            return FolderSource(source.path, found, verbatim)
         indexes = self.loaded.stack.indexes
         index = (source.index, indexes.get(source.index, "")) if source.index else ()
         if source.sdist:

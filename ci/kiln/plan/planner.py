@@ -7,6 +7,7 @@ from graphlib import TopologicalSorter
 from packaging.requirements import Requirement
 
 from kiln.errors import InputError, choices
+from kiln.plan import patches
 from kiln.plan.installs import Installs
 from kiln.plan.parts import build_step
 from kiln.plan.pins import Pins
@@ -109,8 +110,12 @@ class _Planner:
         self.skipped: dict[str, str] = {}
         parts = sorted(self.loaded.parts(), key=lambda part: part.name)
         self.parts = {part.name: part for part in parts if self._supports_a_gpu(part)}
-        sources = {n: pins.source(n, part.spec, part.node) for n, part in self.parts.items()}
-        self.installs = Installs(pins, self.parts, sources)
+        # Skipped parts count here, so that every list of GPUs has one lock and one system image.
+        sources = {
+            p.name: pins.source(p.name, p.spec, p.node, patches.changed_by(patches.read(p)))
+            for p in parts
+        }
+        self.installs = Installs(pins, {part.name: part for part in parts}, sources)
 
     def _gpu_archs(self, listing: str | None) -> tuple[str, ...]:
         if listing is None:

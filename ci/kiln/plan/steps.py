@@ -147,8 +147,9 @@ class BuildStep:
     stamp: Stamp | None = None
     pins: dict[str, str] = field(default_factory=dict)
     subdirectory: str = "."
-    # Each patch's name and content, and each further source by its variable.
+    # Each patch's name and content, the files to skip in them, and further sources by variable.
     patches: tuple[tuple[str, bytes], ...] = ()
+    unpatched: tuple[str, ...] = ()
     extras: dict[str, Extra] = field(default_factory=dict)
     network: bool = False
     # The folder that it fills, if it is an install prefix, and those of the steps that it sees.

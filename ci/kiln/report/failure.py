@@ -20,8 +20,8 @@ _KINDS = [
 ]
 _OUTAGE = re.compile(
     r"^E: Failed to fetch|Temporary failure (resolving|in name resolution)|NewConnectionError"
-    r"|ReadTimeoutError|ProxyError|too many 5\d\d error|failed to do request"
-    r"|Cannot connect to the Docker daemon|error reading from server: EOF"
+    r"|ReadTimeoutError|Could not resolve host|ProxyError|too many 5\d\d error"
+    r"|failed to do request|Cannot connect to the Docker daemon|error reading from server: EOF"
     r"|^kiln: sccache could not open its cache"
 )
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
@@ -48,6 +48,12 @@ def explain(what: str, log: Path) -> KilnError:
             f"Give the builder more memory. The full log is {log}",
         )
     if rank > 0 and any(_OUTAGE.search(line) for line in text.splitlines()):
+        if "\nnote: this step has no network" in text:
+            return KilnError(
+                f"{what} tried to use the network, which it does not have:\n{excerpt}",
+                "Give it what it downloads as `inputs` or `python_packages`, or set network: true. "
+                f"The full log is {log}",
+            )
         return ServiceError(
             f"{what} could not reach a mirror, a cache, a registry or the engine:\n{excerpt}",
             f"Check with `kiln doctor`, then try again. The full log is {log}",

@@ -11,6 +11,7 @@ from kiln.stack import document
 from kiln.stack.document import Node, shown
 from kiln.stack.layering import over, settled
 
+_OF_A_SOURCE = ("patches", "subdirectory", "submodules")
 _read_shipped = cache(document.read)
 
 
@@ -51,10 +52,13 @@ def _locate(node: Node, name: str) -> Path:
 
 
 def _sharing_its_source(engine: Node) -> Node:
-    """Kernels that name no source have the engine's."""
+    """Kernels that name no source have the engine's, with its patches before their own."""
     kernels, source = engine.entries.get("kernels"), engine.entries.get("source")
     if not (kernels and source and kernels.entries) or "source" in kernels.entries:
         return engine
-    shared = {key: node for key, node in source.entries.items() if key != "verbatim"}
-    kernels = replace(kernels, value=kernels.entries | {"source": replace(source, value=shared)})
+    shared = {key: engine.entries[key] for key in _OF_A_SOURCE if key in engine.entries}
+    plain = {key: node for key, node in source.entries.items() if key != "verbatim"}
+    shared["source"] = replace(source, value=plain)
+    own = {"patches+" if key == "patches" else key: node for key, node in kernels.entries.items()}
+    kernels = over(replace(kernels, value=own), replace(kernels, value=shared))
     return replace(engine, value=engine.entries | {"kernels": kernels})

@@ -2,7 +2,7 @@ source: {sdist: flash-attn==2.8.3}
 provides: flash-attn
 backends: [cuda, rocm]
 needs: [torch]
-python_packages: [packaging, psutil]
+python_packages: [ninja, packaging, psutil]
 build: |
   # On CUDA it has a list of its own, spelled 80;90.
   export FLASH_ATTN_CUDA_ARCHS="$(echo "$KILN_GPU_ARCHS" | tr -d .)"
