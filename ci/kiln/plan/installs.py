@@ -77,7 +77,9 @@ class Installs:
                 continue
             wanted += spec.runtime.python_packages
             for file in [declared.METADATA] if spec.source.wheel else spec.runtime.requirements:
-                listed = self._declared(part, file, [*provided, *_wheel_makers(self.parts.values())])
+                listed = self._declared(
+                    part, file, [*provided, *_wheel_makers(self.parts.values())]
+                )
                 complete &= listed is not None
                 wanted += listed or ()
         return wanted, complete
@@ -99,7 +101,9 @@ class Installs:
 
     def _versions(self, layers: Sequence[Layer]) -> dict[str, str] | None:
         """The Python packages that these layers install, unless the lock lacks them."""
-        lines = [line.partition(" --hash=") for each in layers for line in each.requirements.splitlines()]
+        lines = [
+            line.partition(" --hash=") for each in layers for line in each.requirements.splitlines()
+        ]
         if not all(hashes for _, _, hashes in lines):
             return None
         pins = [re.split(r"==|[\s;]", pin) for pin, _, _ in lines if self._applies(pin)]
@@ -128,7 +132,9 @@ def _installed(parts: Iterable[Part]) -> list[Installed]:
 
 def _wheel_makers(parts: Iterable[Part]) -> list[str]:
     """A requirement of such a name is taken to mean the stack's wheel."""
-    return [part.name for part in parts if isinstance(part.spec, Component) and not part.spec.prefix]
+    return [
+        part.name for part in parts if isinstance(part.spec, Component) and not part.spec.prefix
+    ]
 
 
 def _provided(parts: Iterable[Part]) -> tuple[str, ...]:

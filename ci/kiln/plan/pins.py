@@ -77,7 +77,9 @@ class Pins:
         listed = self._ask(step, Want("requirements", f"{name}: {file}", (file,), source))
         return None if listed is None else list(listed)
 
-    def source(self, step: str, spec: Sourced, node: Node, patched: Sequence[str] = ()) -> PinnedSource:
+    def source(
+        self, step: str, spec: Sourced, node: Node, patched: Sequence[str] = ()
+    ) -> PinnedSource:
         source, node = spec.source, node.find("source")
         if source.git:
             url, name = source.git, source.release
