@@ -10,10 +10,11 @@ from kiln.errors import InputError
 DOCKER_HUB = "docker.io"
 
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_TAG = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _HOST = re.compile(r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-f:]+\])(?::[0-9]{1,5})?")
 _REST = re.compile(
     rf"(?P<repository>{_PART}(?:/{_PART})*)"
-    r"(?::(?P<tag>[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}))?"
+    rf"(?::(?P<tag>{_TAG}))?"
     r"(?:@(?P<digest>sha256:[0-9a-f]{64}))?"
 )
 
@@ -49,15 +50,33 @@ class Reference:
         return cls(registry, repository, match["tag"], match["digest"])
 
     @classmethod
-    def to_write(cls, text: str, option: str) -> "Reference":
-        """The value of an option that says where an image is to go."""
+    def to_read(cls, text: str, option: str) -> "Reference":
         try:
-            reference = cls.parse(text)
+            return cls.parse(text)
         except ValueError as error:
             raise InputError.of_value(option, error) from None
+
+    @classmethod
+    def to_write(cls, text: str, option: str) -> "Reference":
+        """The value of an option that says where an image is to go."""
+        reference = cls.to_read(text, option)
         if reference.digest:
             raise InputError(f"{option} names a digest", "Remove it: the build decides the digest.")
         return reference
+
+    @classmethod
+    def of_repository(cls, text: str, option: str) -> "Reference":
+        if (reference := cls.to_write(text, option)).tag:
+            raise InputError(f"{option} names a tag", "Name only the repository: kiln tags it.")
+        return reference
+
+    def tagged(self, tag: str) -> "Reference":
+        if not re.fullmatch(_TAG, tag):
+            raise InputError(
+                f"{tag!r} cannot be an image's tag",
+                "A tag is up to 128 letters, digits and _ . - and starts with neither . nor -",
+            )
+        return Reference(self.registry, self.repository, tag)
 
     @property
     def name(self) -> str:

@@ -5,26 +5,20 @@ import ssl
 import uuid
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import anyio
 import httpx
 from anyio import to_thread
 
-from kiln.errors import KilnError
+from kiln.errors import InputError, KilnError
 from kiln.files import sha256_file
-from kiln.images import oci
-from kiln.images.connection import Connection, Logins
+from kiln.images import manifests, oci
+from kiln.images.connection import Body, Connection, Logins
+from kiln.images.manifests import Manifest
 from kiln.images.reference import DOCKER_HUB, Reference
 
-_MANIFEST_TYPES = ", ".join(
-    [
-        oci.INDEX,
-        oci.MANIFEST,
-        "application/vnd.docker.distribution.manifest.list.v2+json",
-        "application/vnd.docker.distribution.manifest.v2+json",
-    ]
-)
 _BLOBS_AT_ONCE = 8
 
 # The address at which this process reaches a registry that is on the user's loopback.
@@ -48,7 +42,7 @@ class Registries:
         tunnel: Tunnel | None = None,
     ) -> None:
         self._tls = tls
-        self._logins = logins
+        self.logins = cache(logins)
         self._tunnel = tunnel
         # One for the loopback, which no proxy serves, and one for the rest.
         self._clients: dict[bool, httpx.AsyncClient] = {}
@@ -67,22 +61,22 @@ class Registries:
     async def resolve(self, reference: Reference) -> str | None:
         """The digest that a reference points to, or None if the registry does not have it."""
         manifest = await self._manifest(reference)
-        return None if manifest is None else oci.digest_of(manifest)
+        return None if manifest is None else oci.digest_of(manifest.content)
 
     async def check_push(self, reference: Reference) -> None:
         """Prove that a push is allowed, by opening an upload. Registries expire unused ones."""
-        await (await self._to(reference)).request("POST", "blobs/uploads/")
+        await (await self.connection(reference)).request("POST", "blobs/uploads/")
 
     async def read(self, reference: Reference) -> oci.Image | None:
         """An image that kiln pushed. Its layers stay where they are."""
         if (manifest := await self._manifest(reference)) is None:
             return None
         try:
-            config, layers = oci.parse_manifest(manifest)
-            connection = await self._to(reference)
+            config, layers = oci.parse_manifest(manifest.content)
+            connection = await self.connection(reference)
             answer = await connection.request("GET", f"blobs/{config}", or_missing=True)
             image = oci.Image(json.loads(answer.content), layers)
-            if image.manifest_bytes != manifest:
+            if image.manifest_bytes != manifest.content:
                 raise ValueError("kiln did not write it, or its config has changed")
         except ValueError as error:
             raise DamagedImageError(reference, str(error)) from error
@@ -111,49 +105,68 @@ class Registries:
             for layer in image.distinct_layers:
                 tasks.start_soon(self._add, reference, layer, work)
             tasks.start_soon(self._add, reference, image.config_bytes, work)
-        await (await self._to(reference)).request(
-            "PUT",
-            f"manifests/{reference.tag or image.digest}",
-            headers={"Content-Type": oci.MANIFEST},
-            body=image.manifest_bytes,
-        )
+        await self.put(reference, Manifest.parse(image.manifest_bytes, oci.MANIFEST))
         return reference.at(image.digest)
 
-    async def _manifest(self, reference: Reference) -> bytes | None:
-        response = await (await self._to(reference)).request(
+    async def fetch(self, reference: Reference) -> Manifest | None:
+        """Anyone's manifest or index, or None if the registry does not have it."""
+        if (answer := await self._manifest(reference)) is None:
+            return None
+        try:
+            manifest = Manifest.parse(answer.content, answer.headers.get("Content-Type", ""))
+        except ValueError:
+            raise DamagedImageError(reference, "its manifest cannot be read") from None
+        if reference.digest not in (None, manifest.digest):
+            raise DamagedImageError(reference, "its manifest has another digest")
+        return manifest
+
+    async def fetch_as_index(self, reference: Reference) -> Manifest:
+        """A single image comes as an index of one, which names its platform."""
+        if (manifest := await self.fetch(reference)) is None:
+            raise InputError(f"there is no image {reference}", "Push it, or correct the name.")
+        if not manifest.blobs:
+            return manifest
+        connection = await self.connection(reference)
+        answer = await connection.request("GET", f"blobs/{manifest.blobs[0].digest}")
+        try:
+            return Manifest.index([manifest.described(answer.json())], {})
+        except (ValueError, TypeError):
+            raise DamagedImageError(reference, "its config cannot be read") from None
+
+    async def put(self, reference: Reference, manifest: Manifest) -> None:
+        """The repository must already hold all that the manifest refers to."""
+        await (await self.connection(reference)).request(
+            "PUT",
+            f"manifests/{reference.tag or manifest.digest}",
+            headers={"Content-Type": manifest.media_type},
+            body=manifest.content,
+        )
+
+    async def _manifest(self, reference: Reference) -> httpx.Response | None:
+        response = await (await self.connection(reference)).request(
             "GET",
             f"manifests/{reference.digest or reference.tag or 'latest'}",
-            headers={"Accept": _MANIFEST_TYPES},
+            headers={"Accept": ", ".join(manifests.TYPES)},
             or_missing=True,
         )
-        return None if response.status_code == 404 else response.content
+        return None if response.status_code == 404 else response
 
     async def _add(self, reference: Reference, blob: oci.Layer | bytes, work: Path) -> None:
         digest = oci.digest_of(blob) if isinstance(blob, bytes) else blob.digest
         origin = None if isinstance(blob, bytes) else blob.origin
-        connection, start = await self._to(reference), httpx.URL("blobs/uploads/")
-        if origin and origin.registry == reference.registry:
-            start = start.copy_with(params={"mount": digest, "from": origin.repository})
+
+        async def body() -> Body:
+            return blob if isinstance(blob, bytes) else await self._file(blob, work)
+
         async with self._transfers:
-            if (await connection.request("HEAD", f"blobs/{digest}", or_missing=True)).is_success:
-                return
-            started = await connection.request("POST", start)
-            # A registry that does not mount the blob opens an upload instead.
-            if started.status_code == 201:
-                return
-            await connection.request(
-                "PUT",
-                started.url.join(started.headers["Location"]).copy_add_param("digest", digest),
-                headers={"Content-Type": "application/octet-stream"},
-                body=blob if isinstance(blob, bytes) else await self._file(blob, work),
-            )
+            await (await self.connection(reference)).add_blob(digest, origin, body)
 
     async def _file(self, layer: oci.Layer, work: Path) -> Path:
         path = layer.path or work / f"layer--{layer.digest.removeprefix('sha256:')}"
         if layer.path or path.exists():
             return path
         assert layer.origin is not None
-        partial, connection = work / uuid.uuid4().hex, await self._to(layer.origin)
+        partial, connection = work / uuid.uuid4().hex, await self.connection(layer.origin)
         answer = await connection.request(
             "GET", f"blobs/{layer.digest}", save_as=partial, or_missing=True
         )
@@ -162,7 +175,7 @@ class Registries:
             raise DamagedImageError(layer.origin, f"{layer.digest} is not what was stored")
         return partial.replace(path)
 
-    async def _to(self, reference: Reference) -> Connection:
+    async def connection(self, reference: Reference) -> Connection:
         async with self._connecting:
             if reference.name not in self._connections:
                 self._connections[reference.name] = await self._connect(reference)
@@ -174,6 +187,9 @@ class Registries:
             origin = f"http://{await self._tunnel(reference) if self._tunnel else host}"
         else:
             origin = f"https://registry-1.{host}" if host == DOCKER_HUB else f"https://{host}"
+        return Connection(self.client(local=local), origin, reference, self.logins(host))
+
+    def client(self, *, local: bool) -> httpx.AsyncClient:
         if local not in self._clients:
             self._clients[local] = httpx.AsyncClient(
                 verify=self._tls(),
@@ -181,4 +197,4 @@ class Registries:
                 follow_redirects=True,
                 timeout=httpx.Timeout(600, connect=10),
             )
-        return Connection(self._clients[local], origin, reference, self._logins(host))
+        return self._clients[local]

@@ -1,14 +1,18 @@
-"""Registry credentials, from where `docker login` puts them."""
+"""Registry credentials, from where `docker login` puts them, or from AWS."""
 
-import base64
 import json
 import os
 from pathlib import Path
 
 from kiln import process
 from kiln.errors import InputError
-from kiln.images.connection import Login
+from kiln.images.connection import REFRESH_TOKEN, Login
+from kiln.images.ecr import ecr_login
 from kiln.images.reference import DOCKER_HUB
+
+
+def host_login(registry: str) -> Login | None:
+    return docker_login(registry) or ecr_login(registry)
 
 
 def docker_login(registry: str) -> Login | None:
@@ -22,9 +26,11 @@ def docker_login(registry: str) -> Login | None:
                 fields = json.loads(answer.output)
                 return Login(fields["Username"], fields["Secret"])
         for name in (server, f"https://{registry}", f"http://{registry}"):
-            if encoded := config.get("auths", {}).get(name, {}).get("auth"):
-                username, _, password = base64.b64decode(encoded).decode().partition(":")
-                return Login(username, password)
+            entry = config.get("auths", {}).get(name, {})
+            if entry.get("identitytoken"):
+                return Login(REFRESH_TOKEN, entry["identitytoken"])
+            if entry.get("auth"):
+                return Login.decode(entry["auth"])
     except FileNotFoundError:
         pass
     except (OSError, ValueError, KeyError, AttributeError) as error:

@@ -12,7 +12,9 @@ from pathlib import Path
 from kiln.builders.protocol import Builder, Capacity, Task
 from kiln.errors import ServiceError
 from kiln.images.oci import Image
-from kiln.machine.logins import docker_login
+from kiln.images.registry import Registries
+from kiln.machine.logins import host_login
+from kiln.machine.mirrors import host_settings
 from kiln.machine.state import cache_dir
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
@@ -22,8 +24,12 @@ from kiln.sources.git import HostGit
 _KEPT_DAYS = 14
 
 
+def host_registries() -> Registries:
+    return Registries(host_settings().tls, host_login)
+
+
 def host_fetcher(settings: Settings) -> Fetcher:
-    return Fetcher(settings, HostGit(), docker_login, cache_dir() / "downloads")
+    return Fetcher(settings, HostGit(), host_login, cache_dir() / "downloads")
 
 
 @dataclass

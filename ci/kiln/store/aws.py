@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import boto3
 from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
 from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ProfileNotFound
@@ -17,6 +18,11 @@ from kiln.store.location import S3Location
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+
+# Parts are streamed from and to the disk, so memory does not grow with a file's size.
+TRANSFER = TransferConfig(multipart_chunksize=16 << 20, max_concurrency=8)
+MISSING = ("NoSuchKey", "404")
+LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
 
 _DEFAULT_REGION = "us-east-1"
 # Shared, as reading S3's description is most of what a new client costs.

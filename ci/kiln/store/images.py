@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kiln.errors import InputError
 from kiln.images.oci import Image
 from kiln.images.reference import Reference
 from kiln.images.registry import DamagedImageError, Registries
@@ -19,8 +18,8 @@ class ImageStore:
 
     @classmethod
     def open(cls, registries: Registries, own: str | None, others: Sequence[str]) -> "ImageStore":
-        read = [_repository(text, "--read-image-store") for text in others]
-        return cls(registries, _repository(own, "--image-store") if own else None, read)
+        read = [Reference.of_repository(text, "--read-image-store") for text in others]
+        return cls(registries, Reference.of_repository(own, "--image-store") if own else None, read)
 
     async def check_writable(self) -> None:
         if self.own:
@@ -60,13 +59,6 @@ class ImageStore:
     @property
     def _repositories(self) -> list[Reference]:
         return [self.own, *self.others] if self.own else [*self.others]
-
-
-def _repository(text: str, option: str) -> Reference:
-    reference = Reference.to_write(text, option)
-    if reference.tag:
-        raise InputError(f"{option} names a tag", "Name only the repository: keys are its tags.")
-    return reference
 
 
 def _tagged(repository: Reference, kind: str, key: str) -> Reference:

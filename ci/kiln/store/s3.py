@@ -10,7 +10,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
 
 from kiln.errors import InputError
@@ -22,10 +21,6 @@ if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ObjectTypeDef
 
 _FILES_AT_ONCE = 4
-# Parts are streamed from and to the disk, so memory does not grow with a file's size.
-_TRANSFER = TransferConfig(multipart_chunksize=16 << 20, max_concurrency=8)
-_MISSING = ("NoSuchKey", "404")
-_LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
 
 
 class S3Store:
@@ -58,9 +53,11 @@ class S3Store:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             blob = f"{self._top}{key}/{record.files[name]}"
             try:
-                self._client.download_file(self._bucket, blob, str(folder / name), Config=_TRANSFER)
+                self._client.download_file(
+                    self._bucket, blob, str(folder / name), Config=aws.TRANSFER
+                )
             except ClientError as error:
-                if aws.code_of(error) in _MISSING:
+                if aws.code_of(error) in aws.MISSING:
                     raise DamagedEntryError(self.location, key, f"{name} is missing") from error
                 raise
 
@@ -74,7 +71,7 @@ class S3Store:
 
         def upload(sha256: str) -> None:
             blob = f"{self._top}{key}/{sha256}"
-            self._client.upload_file(str(paths[sha256]), self._bucket, blob, Config=_TRANSFER)
+            self._client.upload_file(str(paths[sha256]), self._bucket, blob, Config=aws.TRANSFER)
 
         self._each(upload, paths)
         with aws.translating(self._place):
@@ -87,7 +84,7 @@ class S3Store:
                     IfNoneMatch="*",
                 )
             except ClientError as error:
-                if aws.code_of(error) not in _LOST_THE_RACE:
+                if aws.code_of(error) not in aws.LOST_THE_RACE:
                     raise
                 return False
         return True
@@ -133,7 +130,7 @@ class S3Store:
             try:
                 response = self._client.get_object(Bucket=self._bucket, Key=self._top + name)
             except ClientError as error:
-                if aws.code_of(error) in _MISSING:
+                if aws.code_of(error) in aws.MISSING:
                     return None
                 raise
             return response["Body"].read()
