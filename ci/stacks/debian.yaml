@@ -5,7 +5,7 @@ name: debian
 variants:
   rocm: {toolchain: debian-rocm, gpu_archs: [gfx90a, gfx942, gfx1100]}
   cuda: {toolchain: debian-cuda, gpu_archs: 8.0 9.0 10.0+PTX}
-  cpu: {toolchain: debian-cpu}
+  cpu: {toolchain: debian-cpu, platforms: [linux/amd64, linux/arm64]}
 
 components:
   msgspec:

@@ -1,6 +1,7 @@
 """kiln host"""
 
 import shlex
+from typing import Annotated
 
 import typer
 
@@ -10,11 +11,16 @@ app = typer.Typer(no_args_is_help=True, help="Set up what this machine lacks, or
 
 
 @app.command()
-def up() -> None:
+def up(
+    platforms: Annotated[
+        list[str] | None,
+        typer.Option("--platform", metavar="OS/ARCH", help="Also emulate this platform."),
+    ] = None,
+) -> None:
     """Start a loopback registry, and an engine and a base image where there are none."""
     from kiln.machine import setup
 
-    setup.up(common.say)
+    setup.up(common.say, platforms or ())
 
 
 @app.command()

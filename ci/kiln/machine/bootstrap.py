@@ -12,6 +12,7 @@ from kiln import process
 from kiln.errors import KilnError, ServiceError
 from kiln.files import EPOCH, sha256_file
 from kiln.images import oci
+from kiln.images.manifests import Manifest
 from kiln.images.reference import Reference
 from kiln.images.registry import Registries
 from kiln.machine import debian
@@ -38,12 +39,24 @@ def ensure_base_image(state: HostState, say: Callable[[str], None]) -> None:
             "Set `image` in your toolchain to a Debian 13 image in a registry that you can reach.",
         )
     say(f"Bootstrapping a stand-in for {BASE_IMAGE} from the Debian mirror")
-    mmdebstrap = debian.unpack(["mmdebstrap"], say)["mmdebstrap"]
-    with tempfile.TemporaryDirectory(dir=host_dir()) as work:
-        image = _bootstrap(mmdebstrap, Path(work) / "rootfs.tar")
-        anyio.run(_push, Reference(state.registry_address, _REPOSITORY, _SUITE), image, Path(work))
+    machine = platform.machine()
+    image = _add(state, {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine), say)
     state.stand_ins[str(BASE_IMAGE)] = f"{_REPOSITORY}@{image.digest}"
     state.save()
+
+
+def ensure_platform(name: str, state: HostState, say: Callable[[str], None]) -> None:
+    """Make the stand-in, if there is one, an index that has this platform too."""
+    if (stand_in := state.stand_in_references().get(str(BASE_IMAGE))) is None:
+        return
+    held = anyio.run(_index_of, Reference.parse(stand_in))
+    if not held.children_for(name):
+        say(f"Bootstrapping a stand-in for {BASE_IMAGE} on {name}")
+        added = anyio.run(_index_of, _add(state, name.partition("/")[2], say))
+        index = Manifest.index([*held.children, *added.children], {})
+        anyio.run(_put, Reference(state.registry_address, _REPOSITORY, _SUITE), index)
+        state.stand_ins[str(BASE_IMAGE)] = f"{_REPOSITORY}@{index.digest}"
+        state.save()
 
 
 async def exists(reference: Reference) -> bool:
@@ -54,17 +67,37 @@ async def exists(reference: Reference) -> bool:
         return False
 
 
-async def _push(reference: Reference, image: oci.Image, work: Path) -> None:
+def _add(state: HostState, architecture: str, say: Callable[[str], None]) -> Reference:
+    async def push(image: oci.Image, work: Path) -> Reference:
+        target = Reference(state.registry_address, _REPOSITORY, f"{_SUITE}-{architecture}")
+        async with Registries(host_settings().tls) as registries:
+            return await registries.push(target, image, work)
+
+    mmdebstrap = debian.unpack(["mmdebstrap"], say)["mmdebstrap"]
+    with tempfile.TemporaryDirectory(dir=host_dir()) as work:
+        image = _bootstrap(mmdebstrap, architecture, Path(work) / "rootfs.tar")
+        return anyio.run(push, image, Path(work))
+
+
+async def _index_of(reference: Reference) -> Manifest:
     async with Registries(host_settings().tls) as registries:
-        await registries.push(reference, image, work)
+        return await registries.fetch_as_index(reference)
 
 
-def _bootstrap(mmdebstrap: Path, tar: Path) -> oci.Image:
+async def _put(reference: Reference, index: Manifest) -> None:
+    async with Registries(host_settings().tls) as registries:
+        await registries.put(reference, index)
+
+
+def _bootstrap(mmdebstrap: Path, architecture: str, tar: Path) -> oci.Image:
     removal = " ".join(f'"$1/{name}"' for name in _HOST_FILES)
     result = process.run(
         [
             mmdebstrap,
             "--variant=apt",
+            f"--architectures={architecture}",
+            # It would look for Debian's own registration of QEMU.
+            "--skip=check/qemu",
             "--include=ca-certificates",
             "--dpkgopt=force-unsafe-io",
             "--dpkgopt=path-exclude=/usr/share/man/*",
@@ -83,9 +116,8 @@ def _bootstrap(mmdebstrap: Path, tar: Path) -> oci.Image:
         raise ServiceError(
             f"mmdebstrap failed: {result.complaint}", "Check the Debian mirror, and try again."
         )
-    machine = platform.machine()
     config = {
-        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine),
+        "architecture": architecture,
         "os": "linux",
         "config": {
             "Env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"],

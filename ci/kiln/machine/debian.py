@@ -22,6 +22,8 @@ _PACKAGES: dict[str, tuple[str, str | None]] = {
     "containerd": ("containerd", "trixie"),
     "docker-registry": ("docker-registry", "trixie"),
     "docker-buildx": ("docker-buildx", "forky"),
+    "qemu-aarch64": ("qemu-user", "trixie"),
+    "qemu-x86_64": ("qemu-user", "trixie"),
     "runc": ("runc", None),
     "mmdebstrap": ("mmdebstrap", None),
 }

@@ -3,15 +3,16 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kiln.errors import KilnError
+from kiln.errors import InputError, KilnError, choices
 from kiln.files import write_private, write_text
-from kiln.machine import bootstrap, debian, engines, services
+from kiln.machine import bootstrap, debian, emulation, engines, services
 from kiln.machine.mirrors import host_settings
 from kiln.machine.services import Say
 from kiln.machine.state import HostState, host_dir
+from kiln.stack.fields import PLATFORMS
 
 
 @contextmanager
@@ -22,7 +23,9 @@ def _locked_state() -> Iterator[HostState]:
         yield HostState.load()
 
 
-def up(say: Say) -> None:
+def up(say: Say, platforms: Sequence[str] = ()) -> None:
+    if unknown := set(platforms) - PLATFORMS.keys():
+        raise InputError(f"{min(unknown)} is no platform", choices(min(unknown), PLATFORMS))
     with _locked_state() as state:
         if os.environ.get("DOCKER_HOST", "") not in ("", f"unix://{host_dir() / 'docker.sock'}"):
             # An engine that the user named is never replaced by another.
@@ -36,11 +39,15 @@ def up(say: Say) -> None:
         if not services.registry_answers(state):
             services.start_registry(state, say)
         bootstrap.ensure_base_image(state, say)
+        for platform in platforms:
+            emulation.ensure(PLATFORMS[platform], state, say)
+            bootstrap.ensure_platform(platform, state, say)
 
 
 def down(say: Say) -> None:
     with _locked_state() as state:
         services.stop_all(state, say)
+        emulation.remove(state, say)
 
 
 def dagger_defaults() -> dict[str, str]:

@@ -58,6 +58,8 @@ class HostState(BaseModel):
     registry_port: int | None = None
     # Image -> REPOSITORY@DIGEST of its stand-in in the loopback registry.
     stand_ins: dict[str, str] = {}
+    # The machines that kiln registered QEMU for.
+    emulators: list[str] = []
 
     @classmethod
     def load(cls) -> "HostState":
