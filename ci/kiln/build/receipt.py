@@ -66,6 +66,7 @@ class ImageReceipt(BaseModel):
     stored: str | None = None
     loaded: str | None = None
     pushed: str | None = None
+    staged: str | None = None
 
 
 class Receipt(BaseModel):
@@ -74,6 +75,9 @@ class Receipt(BaseModel):
     stack: str
     variant: str
     platform: str
+    # Of its variant: every platform that the stack declares, and whether it is the default.
+    platforms: list[str] = []
+    is_default: bool = False
     gpu_archs: list[str]
     target: str
     builder: str
@@ -94,7 +98,12 @@ class Receipt(BaseModel):
         return self.model_dump_json(indent=2) + "\n"
 
 
-def make_receipt(results: Results, loaded: Mapping[str, str], pushed: Mapping[str, str]) -> Receipt:
+def make_receipt(
+    results: Results,
+    loaded: Mapping[str, str],
+    pushed: Mapping[str, str],
+    staged: Mapping[str, str] | None = None,
+) -> Receipt:
     plan = results.plan
     wheels = [
         WheelReceipt(
@@ -122,6 +131,7 @@ def make_receipt(results: Results, loaded: Mapping[str, str], pushed: Mapping[st
             stored=str(image.address) if image.address else None,
             loaded=loaded.get(name),
             pushed=pushed.get(name),
+            staged=(staged or {}).get(name),
         )
         for name in plan.steps
         if (image := results.images.get(name))
@@ -131,6 +141,8 @@ def make_receipt(results: Results, loaded: Mapping[str, str], pushed: Mapping[st
         stack=plan.stack,
         variant=plan.variant,
         platform=plan.platform,
+        platforms=list(plan.platforms),
+        is_default=plan.is_default,
         gpu_archs=list(plan.gpu_archs),
         target=plan.target,
         builder=results.builder,

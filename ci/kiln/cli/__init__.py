@@ -7,7 +7,21 @@ from typing import Annotated
 
 import typer
 
-from kiln.cli import bake, build, doctor, host, inspect, lock, pin, plan, store
+from kiln.cli import (
+    bake,
+    build,
+    doctor,
+    host,
+    inspect,
+    lock,
+    manifest,
+    pin,
+    plan,
+    promote,
+    prune,
+    publish,
+    store,
+)
 from kiln.errors import KilnError, first_leaf
 
 app = typer.Typer(
@@ -23,9 +37,13 @@ for command in (
     bake.bake,
     inspect.inspect,
     pin.pin,
+    manifest.manifest,
+    promote.promote,
+    prune.prune,
     doctor.doctor,
 ):
     app.command()(command)
+app.add_typer(publish.app, name="publish")
 app.add_typer(store.app, name="store")
 app.add_typer(host.app, name="host")
 
@@ -44,7 +62,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Builds the wheels and images of a GPU inference engine, in containers.
+    """Builds and releases the wheels and images of a GPU inference engine, in containers.
 
     Exit codes: 0 done, 1 a build or check failed, 2 bad input, 75 a service failed and a retry may
     help. KILN_TRACEBACK=1 shows where an error arose.

@@ -82,11 +82,16 @@ def build(
     locked: common.Locked = False,
     as_json: common.Json = False,
     use: common.Use = None,
+    stage: Annotated[
+        bool, typer.Option("--stage", help="Push the images to staging, under their commit.")
+    ] = False,
+    staging: common.Staging = None,
 ) -> None:
     """Build a variant's wheels and images."""
     from kiln.machine.checkout import revision_of
     from kiln.machine.job import Job, run_job
     from kiln.plan.planner import Request
+    from kiln.release.layout import layouts
     from kiln.report.summary import summary
     from kiln.stack.load import load
 
@@ -111,6 +116,7 @@ def build(
         jobs=jobs,
         parallel=parallel,
         locked=locked,
+        stage=layouts(loaded, [variant], staging)[0] if stage or staging else None,
     )
     receipt = common.run(lambda: run_job(job))
     print(receipt.text() if as_json else summary(receipt, job.out), end="")

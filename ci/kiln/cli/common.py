@@ -1,14 +1,17 @@
 """The options that commands share, and how a command runs async code."""
 
+import json
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 T = TypeVar("T")
+RESUME = "Run the same command again to finish."
 
 Variant = Annotated[str, typer.Argument(help="A variant of the stack, such as rocm, cuda or cpu.")]
 Stack = Annotated[
@@ -80,6 +83,24 @@ Jobs = Annotated[
 Locked = Annotated[
     bool, typer.Option("--locked", help="Refuse a stack that the lock does not cover.")
 ]
+Variants = Annotated[
+    list[str] | None, typer.Argument(metavar="[VARIANT]...", help="[default: all of the stack's]")
+]
+Commit = Annotated[str | None, typer.Option(metavar="SHA", help="[default: the checkout's HEAD]")]
+GitTag = Annotated[
+    str | None,
+    typer.Option("--tag", metavar="TAG", help="The release's git tag.  [default: the commit's]"),
+]
+Repositories = Annotated[
+    list[str] | None,
+    typer.Option("--to", metavar="REPO", help="Instead of the stack's release.repositories."),
+]
+Staging = Annotated[
+    str | None, typer.Option(metavar="REPO", help="Instead of the stack's release.staging.")
+]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 
 
@@ -87,7 +108,15 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def run(job: Callable[[], Awaitable[T]]) -> T:
+def show(outcome: Any, as_json: bool) -> None:
+    """Print a dataclass, as JSON or in its own words."""
+    print(json.dumps(asdict(outcome), indent=2) + "\n" if as_json else outcome, end="")
+
+
+def run(
+    job: Callable[[], Awaitable[T]],
+    if_stopped: str = "Finished steps are in the store, and no output was written.",
+) -> T:
     """Run a job. Ctrl-C and SIGTERM cancel it, and kiln exits once it has cleaned up."""
     import anyio
     import anyio.abc
@@ -118,6 +147,6 @@ def run(job: Callable[[], Awaitable[T]]) -> T:
             raise
         outcome = []
     if not outcome:
-        say("Interrupted. Finished steps are in the store, and no output was written.")
+        say(f"Interrupted. {if_stopped}")
         raise typer.Exit(128 + received[0])
     return outcome[0]

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, help="Look after a store.")
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would go, and delete nothing.")]
-
 
 @app.command()
 def ls(store: common.Store = None, as_json: common.Json = False) -> None:
@@ -55,7 +53,7 @@ def verify(
 def gc(
     store: common.Store = None,
     days: Annotated[int, typer.Option(min=0, max=36500, help="Keep what is younger.")] = 30,
-    dry_run: DryRun = False,
+    dry_run: common.DryRun = False,
     as_json: common.Json = False,
 ) -> None:
     """Remove old entries and dead uploads. The latest build of each variant stays."""
@@ -73,7 +71,7 @@ def gc(
 def rm(
     key: Annotated[str, typer.Argument(help="An entry's key, or the start of it.")],
     store: common.Store = None,
-    dry_run: DryRun = False,
+    dry_run: common.DryRun = False,
 ) -> None:
     """Remove one entry, so that the next build makes it again."""
     from kiln.machine.state import open_stores

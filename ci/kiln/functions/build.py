@@ -25,7 +25,13 @@ from kiln.plan.locking import locked_plan
 from kiln.plan.planner import Request
 from kiln.plan.revision import NO_REVISION, Revision
 from kiln.plan.steps import BuildStep, Plan
+from kiln.release.built import require_stageable, stage_build
+from kiln.release.channel import is_among, whole_commit_id
+from kiln.release.layout import layouts
+from kiln.stack.loaded import LoadedStack
 
+Commit = Annotated[str, Doc("What `git rev-parse HEAD` prints. A module cannot ask git")]
+Staging = Annotated[str, Doc("A repository, instead of the stack's release.staging")]
 Step = Annotated[str, Doc("toolchain, system, a component, base, kernels, engine or runtime")]
 Version = Annotated[str, Doc("1.2.3, or what `git describe --tags --long --dirty` prints")]
 
@@ -118,6 +124,25 @@ class Build:
             return str(await context.registries.push(reference, image, context.work))
 
     @uncached
+    async def stage(
+        self,
+        commit: Commit,
+        staging: Staging = "",
+    ) -> str:
+        """Push the checked images by digest, under their commit, for `manifest` and `promote`"""
+        with reporting():
+            loaded, plan, context = await self._load()
+            require_stageable(plan)
+            if not is_among(whole_commit_id(commit), [plan.revision.commit or commit]):
+                raise InputError(
+                    f"--version is of commit {plan.revision.commit}, not {commit}", "Correct one."
+                )
+            (layout,) = layouts(loaded, [self.variant], staging)
+            await context.registries.check_push(layout.staging)
+            staged = await stage_build(await _run(plan, context), context, layout, commit)
+            return staged["runtime"]
+
+    @uncached
     async def log(self, step: Annotated[str, Doc("A component, kernels or engine")]) -> str:
         """The whole output of a step's latest run on this engine, failed or not"""
         with reporting():
@@ -132,6 +157,11 @@ class Build:
     async def _plan(
         self, *, images: bool = True, logins: Mapping[str, Login] | None = None
     ) -> tuple[Plan, Context]:
+        return (await self._load(images=images, logins=logins))[1:]
+
+    async def _load(
+        self, *, images: bool = True, logins: Mapping[str, Login] | None = None
+    ) -> tuple[LoadedStack, Plan, Context]:
         loaded, context = await self.surroundings.open(logins, self.variant, self.platform)
         revision = NO_REVISION if self.described is None else Revision.parse(self.described)
         request = Request(
@@ -147,7 +177,7 @@ class Build:
             context.progress.say(loaded.stack.notice.strip())
         plan = await locked_plan(loaded, request, context.fetcher, context.progress.say)
         require_secrets(plan, context.fetcher.settings)
-        return plan, context
+        return loaded, plan, context
 
 
 def _builder(context: Context) -> DaggerBuilder:

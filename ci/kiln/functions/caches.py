@@ -1,7 +1,5 @@
 """The stores that a call was given, opened from inside a module."""
 
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -30,9 +28,7 @@ class Caches:
     aws: dagger.Secret | None
     storage: dagger.Service | None
 
-    async def open_stores(self, fallback: Path, aws: Mapping[str, str]) -> Stores:
-        # boto3 reads its settings from the environment, and this process serves one call.
-        os.environ.update({"AWS_EC2_METADATA_DISABLED": "true", **aws})
+    async def open_stores(self, fallback: Path) -> Stores:
         # The fallback lasts for one call. Between calls, Dagger's own cache then saves the work.
         own = await self._open(self.store) if self.store else DirectoryStore(fallback)
         return Stores(own, [await self._open(address) for address in self.read_stores])
@@ -56,14 +52,17 @@ class Caches:
     async def _open(self, address: str) -> Store:
         from kiln.store.s3 import S3Store
 
+        return S3Store(await self.reach(address))
+
+    async def reach(self, address: str) -> S3Location:
         if "://" not in address:
             raise InputError(
-                f"the store {address} is a folder, which a module cannot write to",
-                "Name one in S3, or use kiln build --builder dagger.",
+                f"{address} is a folder, which a module cannot write to",
+                "Name a place in S3, or use the kiln command.",
             )
         place = S3Location.parse(address)
         endpoint = urlsplit(place.endpoint or "")
         if place.endpoint and is_loopback(endpoint.hostname or ""):
             service = await self.service_for(place.endpoint).start()
             place = replace(place, endpoint=await service.endpoint(scheme=endpoint.scheme))
-        return S3Store(place)
+        return place

@@ -6,9 +6,11 @@ from typing import Annotated
 import dagger
 from dagger import DefaultPath, Doc, Ignore, function, object_type
 
-from kiln.functions.build import Build
+from kiln.functions import release
+from kiln.functions.build import Build, Commit, Staging
 from kiln.functions.caches import Caches
 from kiln.functions.surroundings import Surroundings, reporting, uncached
+from kiln.index.publishing import Order
 from kiln.plan.locking import lock_stack
 from kiln.stack.load import DEFAULT_STACK
 
@@ -30,12 +32,15 @@ Use = Annotated[
     list[str] | None,
     Doc("NAME turns an optional component on, and NAME=ref:REF and the like switch a source"),
 ]
+Variants = Annotated[list[str] | None, Doc("By default, all of the stack's")]
+GitTag = Annotated[str, Doc("For a release: what `git describe --tags --exact-match` prints")]
+DryRun = Annotated[bool, Doc("Say what would be written, and write nothing")]
 
 
 @object_type
 @dataclass(kw_only=True)
 class Kiln:
-    """Builds a stack. The constructor's arguments name caches, mirrors and logins."""
+    """Builds and releases a stack. The constructor's arguments name caches, mirrors and logins."""
 
     ca_bundle: Annotated[
         dagger.File | None, Doc("PEM certificates that the mirrors are trusted by")
@@ -139,12 +144,67 @@ class Kiln:
             await lock_stack(loaded, context.fetcher, context.progress.say, update or ())
             return Surroundings.file(loaded.lock_file)
 
+    @uncached
+    async def publish_wheels(
+        self,
+        output: Annotated[dagger.Directory, Doc("A build's output: wheels/ and receipt.json")],
+        to: Annotated[str, Doc("s3://BUCKET/PREFIX, where the index is")],
+        commit: Commit,
+        channel: Annotated[str, Doc("nightly or release, to move that channel too")] = "",
+        tag: GitTag = "",
+        variant: Annotated[str, Doc("By default, the receipt's")] = "",
+        url: Annotated[str, Doc("Where users reach the index, if not at the bucket")] = "",
+        rehearse: Annotated[bool, Doc("Try the install command with pip and uv")] = True,
+        dry_run: DryRun = False,
+    ) -> str:
+        """Add wheels to a static index, and return the command that installs them"""
+        with reporting():
+            moved = release.channel_of(channel) if channel else None
+            order = Order(variant, commit, moved, [tag] if tag else [], url=url, dry_run=dry_run)
+            surroundings = self._surroundings(output, DEFAULT_STACK)
+            return await release.publish_wheels(surroundings, to, order, rehearse=rehearse)
+
+    @uncached
+    async def manifest(
+        self,
+        commit: Commit,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        variants: Variants = None,
+        staging: Staging = "",
+        dry_run: DryRun = False,
+    ) -> str:
+        """Join a commit's staged platforms under one tag for each variant"""
+        with reporting():
+            surroundings = self._surroundings(source, stack)
+            return await release.manifest(
+                surroundings, commit, variants or (), staging, dry_run=dry_run
+            )
+
+    @uncached
+    async def promote(
+        self,
+        channel: Annotated[str, Doc("nightly or release")],
+        commit: Commit,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        tag: GitTag = "",
+        variants: Variants = None,
+        dry_run: DryRun = False,
+    ) -> str:
+        """Give a commit's staged images their public names, and move the aliases forward"""
+        with reporting():
+            surroundings = self._surroundings(source, stack)
+            return await release.promote(
+                surroundings, channel, commit, tag, variants or (), dry_run=dry_run
+            )
+
     def _surroundings(
         self,
         source: dagger.Directory,
         stack: str,
-        secrets: dagger.Secret | None,
-        use: list[str] | None,
+        secrets: dagger.Secret | None = None,
+        use: list[str] | None = None,
     ) -> Surroundings:
         return Surroundings(
             source=source,

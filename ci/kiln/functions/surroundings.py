@@ -1,11 +1,13 @@
 """Gives the core what it needs inside a module, where there is no host: only arguments."""
 
 import logging
+import os
 import re
 import shutil
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TypeVar, cast
 from urllib.parse import urlsplit
@@ -18,6 +20,7 @@ from kiln.builders.dagger import DaggerBuilder
 from kiln.errors import InputError, KilnError, first_leaf
 from kiln.functions.caches import Caches
 from kiln.images.connection import Login
+from kiln.images.ecr import ecr_login
 from kiln.images.reference import Reference
 from kiln.images.registry import Registries
 from kiln.report.progress import Progress
@@ -65,31 +68,44 @@ class Surroundings:
         platform: str | None = None,
     ) -> tuple[LoadedStack, Context]:
         """`extra` holds further logins, by registry."""
-        await self.source.export(str(_SCRATCH / "source"))
-        loaded = load(self.stack, _SCRATCH / "source", self.uses, variant, platform)
-        stand_ins = _pairs(self.stand_ins.split(), "--stand-ins", r"\S+")
-        caches = self.caches
-        stores = await caches.open_stores(_SCRATCH / "store", await _variables(caches.aws, "--aws"))
-        settings = Settings(
-            env=await _variables(self.mirrors, "--mirrors"),
-            ca_bundle=await self.ca_bundle.contents() if self.ca_bundle else "",
-            secrets=await _variables(self.secrets, "--secrets"),
-            sccache=caches.sccache_env(),
-            stand_ins={_image(name): _image(other) for name, other in stand_ins.items()},
-        )
+        loaded = load(self.stack, await self.export(), self.uses, variant, platform)
+        settings, caches = await self.settings(), self.caches
+        stores = await caches.open_stores(_SCRATCH / "store")
         for folder in (_SCRATCH / "work", _LOGS):
             folder.mkdir()
         logins = {**await _logins(self.logins), **(extra or {})}
+
+        @cache
+        def login(registry: str) -> Login | None:
+            return logins.get(registry) or ecr_login(registry)
+
         session = ModuleSession(self.registry, caches, settings.sccache.get("SCCACHE_ENDPOINT", ""))
-        registries = Registries(settings.tls, logins.get, session.tunnel)
+        registries = Registries(settings.tls, login, session.tunnel)
         return loaded, Context(
-            builder=DaggerBuilder(session, settings, logins.get),
+            builder=DaggerBuilder(session, settings, login),
             stores=stores,
             images=ImageStore.open(registries, caches.image_store, caches.read_image_stores),
-            fetcher=Fetcher(settings, EngineGit(), logins.get, _SCRATCH / "downloads"),
+            fetcher=Fetcher(settings, EngineGit(), login, _SCRATCH / "downloads"),
             progress=Progress(),
             work=_SCRATCH / "work",
             logs=_LOGS,
+        )
+
+    async def export(self) -> Path:
+        await self.source.export(str(_SCRATCH / "source"))
+        return _SCRATCH / "source"
+
+    async def settings(self) -> Settings:
+        # boto3 reads its own from the environment, and this process serves one call.
+        aws = await _variables(self.caches.aws, "--aws")
+        os.environ.update({"AWS_EC2_METADATA_DISABLED": "true", **aws})
+        stand_ins = _pairs(self.stand_ins.split(), "--stand-ins", r"\S+")
+        return Settings(
+            env=await _variables(self.mirrors, "--mirrors"),
+            ca_bundle=await self.ca_bundle.contents() if self.ca_bundle else "",
+            secrets=await _variables(self.secrets, "--secrets"),
+            sccache=self.caches.sccache_env(),
+            stand_ins={_image(name): _image(other) for name, other in stand_ins.items()},
         )
 
     @staticmethod

@@ -4,7 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln import process
+from kiln.errors import InputError
 from kiln.plan.revision import NO_REVISION, Revision, version_of_ref
+from kiln.release.channel import commit_id
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
 from kiln.stack.loaded import LoadedStack
 
@@ -12,7 +14,7 @@ from kiln.stack.loaded import LoadedStack
 def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = True) -> Revision:
     """The engine's folder gives the version and the commit. Changes count in any source's."""
     folders = {p.name: loaded.source_folder(p) for p in loaded.parts() if p.spec.source.path}
-    folder = folders.get("engine", loaded.project)
+    folder = home_of(loaded)
     told = Revision.parse(given) if given is not None else NO_REVISION
     # The second fails for a folder that merely lies inside another project's checkout.
     head = process.run(["git", "rev-parse", "HEAD", "HEAD:./"], cwd=folder)
@@ -27,6 +29,39 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
     }
     changes = [name for top in sorted(filter(None, tops)) for name in _changes(Path(top))]
     return replace(revision, changes=(*changes, *(told.changes or ())))
+
+
+def home_of(loaded: LoadedStack) -> Path:
+    """The folder whose checkout a build is named after."""
+    engine = (part for part in loaded.parts() if part.name == "engine" and part.spec.source.path)
+    return next(map(loaded.source_folder, engine), loaded.project)
+
+
+def commit_of(folder: Path, name: str | None) -> str:
+    """The whole id of a ref, by default of HEAD. An id that git does not know is taken as it is."""
+    if found := _resolved(folder, name or "HEAD"):
+        return found
+    if name is None:
+        raise InputError(f"{folder} is not in a git checkout", "Pass --commit.")
+    return commit_id(name)
+
+
+def tags_of(folder: Path, commit: str | None, given: str | None) -> list[str]:
+    """A commit's tags. One that is given is believed only where git does not know the commit."""
+    if not (known := _resolved(folder, commit or "HEAD")):
+        return [given] if given else []
+    tags = _git(folder, "tag", "--points-at", known).split()
+    if given and given not in tags:
+        raise InputError(
+            f"{given} is not a tag of commit {known[:12]}", "Fetch the tags, or correct --tag."
+        )
+    return [given] if given else tags
+
+
+def _resolved(folder: Path, name: str) -> str:
+    return _git(
+        folder, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}"
+    )
 
 
 def _described(folder: Path) -> str | None:

@@ -18,6 +18,8 @@ from kiln.machine.state import open_stores
 from kiln.plan.locking import locked_plan
 from kiln.plan.pending import force
 from kiln.plan.planner import Request
+from kiln.release.built import require_stageable, stage_build
+from kiln.release.layout import Layout
 from kiln.report.progress import Progress
 from kiln.stack.loaded import LoadedStack
 from kiln.store.images import ImageStore
@@ -44,6 +46,8 @@ class Job:
     jobs: int | None = None
     parallel: int = DEFAULT_PARALLEL
     locked: bool = False
+    # Where its images are staged, if they are.
+    stage: Layout | None = None
 
 
 async def run_job(job: Job) -> Receipt:
@@ -69,23 +73,35 @@ async def run_job(job: Job) -> Receipt:
         raise InputError(
             f"--target {plan.target} makes no image to push", "Leave out --push or --target."
         )
+    commit = plan.revision.commit
+    if job.stage:
+        require_stageable(plan)
+        if commit is None:
+            raise InputError(
+                "staging needs a commit, and the source is not in a git checkout", "Build from one."
+            )
 
     logs = wiring.new_log_folder(f"{plan.stack}-{plan.variant}")
     builder, reason = wiring.choose_builder(job.builder, settings, logs)
     progress.say("\n".join([f"Building {plan} with {reason}", *plan.skips]))
-    order = Order(tag, push, local=bool(job.tag or not push), check=job.check)
+    order = Order(tag, push, local=bool(job.tag or not (push or job.stage)), check=job.check)
     with wiring.work_folder() as work:
         context = Context(
             builder, stores, images, fetcher, progress, work, logs, job.parallel, job.memory
         )
         last = ["check", "push"] if push else ["check"] if plan.image_targets else []
+        last += ["stage"] if job.stage else []
+        staged: dict[str, str] = {}
         async with registries:
-            if push:
-                # A wrong address or login is better found now than after the build.
-                await registries.check_push(push)
+            # A wrong address or login is better found now than after the build.
+            for repository in filter(None, (push, job.stage.staging if job.stage else None)):
+                await registries.check_push(repository)
             with progress.showing([*plan.steps, *last]):
                 results = await run_plan(plan, context)
                 delivery = await deliver(results, context, order) if last else Delivery()
-        receipt = make_receipt(results, delivery.loaded, delivery.pushed)
+                if job.stage and commit:
+                    with progress.running("stage"):
+                        staged = await stage_build(results, context, job.stage, commit)
+        receipt = make_receipt(results, delivery.loaded, delivery.pushed, staged)
         output.write_output(job.out, results, receipt, delivery.archives)
     return receipt

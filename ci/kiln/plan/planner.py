@@ -85,6 +85,8 @@ def make_plan(
         revision=request.revision,
         release=request.release,
         skipped=planner.skipped,
+        platforms=loaded.stack.variants[request.variant].platforms,
+        is_default=request.variant == loaded.stack.default_variant,
     )
 
 

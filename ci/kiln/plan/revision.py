@@ -33,16 +33,16 @@ class Revision:
         version = _after(tag, int(found["distance"] or 0))
         return cls(version, found["commit"], ("the tree",) if found[4] else ())
 
-    def require_clean(self) -> None:
+    def require_clean(self, what: str = "a release") -> None:
         if self.changes is None:
             raise KilnError(
-                "a release needs a commit, and the source is not in a git checkout",
+                f"{what} needs a commit, and the source is not in a git checkout",
                 'Build from one, or pass --version "$(git describe --tags --long --dirty)".',
             )
         if self.changes:
             more = f" and {len(self.changes) - 3} more" if len(self.changes) > 3 else ""
             raise KilnError(
-                f"a release needs a clean tree, but {', '.join(self.changes[:3])}{more} changed",
+                f"{what} needs a clean tree, but {', '.join(self.changes[:3])}{more} changed",
                 "Commit or stash the changes.",
             )
 

@@ -307,6 +307,9 @@ class Plan:
     # The components that this build leaves out, and why.
     skipped: dict[str, str] = field(default_factory=dict)
     forced: frozenset[str] = frozenset()
+    # Of its variant: every platform that the stack declares, and whether it is the default.
+    platforms: tuple[str, ...] = ()
+    is_default: bool = False
 
     @property
     def skips(self) -> list[str]:

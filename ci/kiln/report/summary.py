@@ -26,7 +26,7 @@ def summary(receipt: Receipt, out: Path) -> str:
     if any(step.name == receipt.target and step.inputs.get("prefix") for step in receipt.steps):
         rows.append(("prefix", str(out / f"{receipt.target}.tar")))
     for step, image in receipt.images.items():
-        places = [place for place in (image.loaded, image.pushed) if place]
+        places = [place for place in (image.loaded, image.pushed, image.staged) if place]
         if not places and (out / f"{step}.tar").exists():
             places.append(str(out / f"{step}.tar"))
         rows += [(step, place) for place in places]

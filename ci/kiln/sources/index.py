@@ -5,7 +5,7 @@ import shutil
 import sysconfig
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import requests
@@ -43,13 +43,8 @@ class Index:
 
     def files(self, release: str, kind: str) -> dict[str, str]:
         """The names and hashes of a release's files of one kind: "sdist" or "wheel"."""
-        with self._session() as session, tempfile.TemporaryDirectory() as work:
-            found = {
-                package.filename: package.digests.get("sha256")
-                or _download(session, package, Path(work) / "file")
-                for package in self._packages(session, release)
-                if package.package_type == kind
-            }
+        packages = (each for each in self._packages(release) if each.package_type == kind)
+        found = {package.filename: self.sha256_of(package) for package in packages}
         if not found:
             raise InputError(
                 f"the package index has no {kind} of {release}",
@@ -58,8 +53,8 @@ class Index:
         return found
 
     def download(self, release: str, filename: str, sha256: str, target: Path) -> None:
-        with self._session() as session, replacing(target) as temporary:
-            packages = (p for p in self._packages(session, release) if p.filename == filename)
+        with self.session() as session, replacing(target) as temporary:
+            packages = (p for p in self._packages(release) if p.filename == filename)
             if (package := next(packages, None)) is None:
                 raise InputError(
                     f"the package index no longer has {filename}",
@@ -82,20 +77,17 @@ class Index:
 
         What is `provided` is left out, with all that only it would bring.
         """
-        command = [_uv(), "pip", "compile", "-", "--no-config", "--quiet", "--universal"]
+        command = [find_uv(), "pip", "compile", "-", "--no-config", "--quiet", "--universal"]
         command += ["--python-version", python, "--generate-hashes", "--no-header", "--no-annotate"]
         # Reading the metadata of a source release would run its code outside a container.
         command += ["--only-binary", ":all:", "--no-python-downloads"]
         never = [f"{name}; sys_platform == 'never'" for name in provided]
-        with self._ca_file() as ca_file, tempfile.TemporaryDirectory() as work:
+        with self.variables() as env, tempfile.TemporaryDirectory() as work:
             for option, lines in (("constraints", bounds), ("overrides", never)):
                 if lines:
                     Path(work, option).write_text("\n".join(lines), encoding="utf-8")
                     command += [f"--{option}", option]
             command += [f"--no-emit-package={name}" for name in provided]
-            env = self._proxies() | {"UV_DEFAULT_INDEX": self._main}
-            env |= {"UV_INDEX": " ".join(self._extra)} if self._extra else {}
-            env |= {"SSL_CERT_FILE": ca_file} if ca_file else {}
             result = process.run(command, env=env, cwd=Path(work), stdin="\n".join(requirements))
         if not result.ok:
             cause = f"{', '.join(requirements)} cannot be resolved: {result.complaint}"
@@ -106,6 +98,31 @@ class Index:
             line.split("--hash=sha256:") for line in result.output.replace("\\\n", "").splitlines()
         ]
         return {name.strip(): sorted(map(str.strip, hashes)) for name, *hashes in entries if hashes}
+
+    def project(self, name: str) -> list[DistributionPackage]:
+        found = []
+        with self.session() as session:
+            for url in (self._main, *self._extra):
+                with suppress(NoSuchProjectError):
+                    client = PyPISimple(url, session=session)
+                    found += client.get_project_page(name, timeout=_TIMEOUT).packages
+        return found
+
+    def sha256_of(self, package: DistributionPackage) -> str:
+        if known := package.digests.get("sha256"):
+            return known
+        with self.session() as session, tempfile.TemporaryDirectory() as work:
+            return _download(session, package, Path(work) / "file")
+
+    @contextmanager
+    def variables(self) -> Iterator[dict[str, str]]:
+        """What points pip and uv to this index, and has them and twine trust the CA bundle."""
+        env = self._proxies() | {"UV_DEFAULT_INDEX": self._main, "PIP_INDEX_URL": self._main}
+        if extra := " ".join(self._extra):
+            env |= {"UV_INDEX": extra, "PIP_EXTRA_INDEX_URL": extra}
+        with self._ca_file() as ca_file:
+            trust = ("SSL_CERT_FILE", "PIP_CERT", "TWINE_CERT")
+            yield env | (dict.fromkeys(trust, ca_file) if ca_file else {})
 
     def _proxies(self) -> dict[str, str]:
         return {name: url for name, url in self._settings.env.items() if name.endswith("_proxy")}
@@ -118,7 +135,7 @@ class Index:
             yield file.name if self._settings.ca_bundle else None
 
     @contextmanager
-    def _session(self) -> Iterator[requests.Session]:
+    def session(self) -> Iterator[requests.Session]:
         with self._ca_file() as ca_file, requests.Session() as session:
             session.verify = ca_file or True
             session.proxies = {
@@ -130,26 +147,21 @@ class Index:
                 cause = re.sub(r"://[^/@\s]+@", "://***@", str(error))
                 raise ServiceError(f"the package index failed: {cause}", _CHECK_MIRROR) from None
 
-    def _packages(self, session: requests.Session, release: str) -> Iterator[DistributionPackage]:
+    def _packages(self, release: str) -> list[DistributionPackage]:
         name, _, version = release.partition("==")
-        for url in (self._main, *self._extra):
-            try:
-                page = PyPISimple(url, session=session).get_project_page(name, timeout=_TIMEOUT)
-            except NoSuchProjectError:
-                continue
-            yield from (p for p in page.packages if _version(p.version) == Version(version))
+        return [p for p in self.project(name) if version_of(p.version) == Version(version)]
 
 
-def _uv() -> str:
+def find_uv() -> str:
     if found := shutil.which("uv", path=sysconfig.get_path("scripts")) or shutil.which("uv"):
         return found
     raise KilnError(
-        "locking python_packages takes uv, which is not installed",
+        "locking python_packages and rehearsing an install take uv, which is not installed",
         "Install it beside kiln (pip install uv), or put it on PATH.",
     )
 
 
-def _version(text: str | None) -> Version | None:
+def version_of(text: str | None) -> Version | None:
     try:
         return Version(text or "")
     except InvalidVersion:

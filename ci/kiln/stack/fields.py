@@ -13,6 +13,7 @@ from kiln.images.reference import Reference
 from kiln.stack import archs
 
 PLATFORMS = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
+NAME = r"(?=.{1,64}$)[a-z0-9]+(?:[-_.][a-z0-9]+)*"
 
 
 def _matching(pattern: str, what: str, next_step: str) -> AfterValidator:
@@ -69,7 +70,7 @@ def _git_url(text: str) -> str:
     return text
 
 
-def _index_url(text: str) -> str:
+def index_url(text: str) -> str:
     # The text is not quoted back, as it may hold a password.
     if not re.fullmatch(r"https?://[^\s/@]+(?:/\S*)?", text):
         raise ValueError(
@@ -97,6 +98,23 @@ def _budget(size: ByteSize) -> ByteSize:
     return size
 
 
+def _repository(text: str) -> str:
+    reference = Reference.parse(text)
+    if reference.tag or reference.digest:
+        raise ValueError(f'"{text}" is more than a repository\nLeave out the tag or the digest.')
+    return reference.name
+
+
+def _template(needed: str | None, *others: str) -> AfterValidator:
+    """A part of a tag, which holds the placeholder `needed` once, and may hold the others."""
+    piece = "|".join([r"[A-Za-z0-9_.-]", *(re.escape(f"{{{name}}}") for name in others)])
+    advice = "Use letters, digits and _ . -" + "".join(f" {{{name}}}" for name in others)
+    if needed is None:
+        return _matching(f"(?:{piece})+", "a tag", advice)
+    pattern = rf"(?:{piece})*\{{{needed}\}}(?:{piece})*"
+    return _matching(pattern, "a template of a tag", f"{advice} and {{{needed}}}, that one once.")
+
+
 def _parsed(parse: Callable[[str], object]) -> AfterValidator:
     return AfterValidator(lambda text: str(parse(text)))
 
@@ -104,7 +122,7 @@ def _parsed(parse: Callable[[str], object]) -> AfterValidator:
 Name = Annotated[
     str,
     _matching(
-        r"(?=.{1,64}$)[a-z0-9]+(?:[-_.][a-z0-9]+)*",
+        NAME,
         "a name",
         "Use up to 64 lower-case letters and digits, with a single - _ or . between them.",
     ),
@@ -157,8 +175,19 @@ InnerPath = Annotated[str, AfterValidator(_inside)]
 Prefix = Annotated[
     str, _matching(r"(?:/\w[\w.+-]*){2,}", "an install prefix", "Write it as /opt/NAME.")
 ]
-IndexUrl = Annotated[str, AfterValidator(_index_url)]
+IndexUrl = Annotated[str, AfterValidator(index_url)]
+Repository = Annotated[str, AfterValidator(_repository)]
+Commit = Annotated[
+    str, _matching("[0-9a-f]{7,64}", "a commit", "Write its id, or the start of it.")
+]
+Alias = Annotated[str, _template(None)]
+CommitName = Annotated[str, _template("commit")]
+VersionName = Annotated[str, _template("version")]
+TagTemplate = Annotated[str, _template("name", "variant", "-variant", "variant-", "arch")]
 
+Repositories = Annotated[tuple[Repository, ...], BeforeValidator(_words)]
+Commits = Annotated[tuple[Commit, ...], BeforeValidator(_words)]
+TagTemplates = Annotated[tuple[TagTemplate, ...], BeforeValidator(_one_or_many)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_words)]
 Variables = Annotated[tuple[Variable, ...], BeforeValidator(_words), AfterValidator(_sorted)]
 Distributions = Annotated[

@@ -46,6 +46,13 @@ class LoadedStack:
     def toolchain(self) -> ResolvedToolchain:
         return self.toolchains[self.variant]
 
+    @property
+    def index(self) -> str | None:
+        """The address of the stack's wheel index."""
+        address = self.stack.release.index
+        is_folder = address and "://" not in address
+        return str(self.path_of(self.root.find("release", "index"))) if is_folder else address
+
     def parts(self) -> Iterator[Part]:
         for name, component in self.stack.components.items():
             if self._has(component):

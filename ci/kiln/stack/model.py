@@ -257,6 +257,50 @@ class Checks(Model):
     """Patterns of paths, in a wheel or the system image, that may be for another CPU."""
 
 
+class Names(Model):
+    """What `{name}` stands for in a tag."""
+
+    commit: f.CommitName = "nightly-{commit}"
+    """One nightly. The default is `nightly-{commit}`."""
+    nightly: f.Alias = "nightly"
+    """The newest nightly. The default is `nightly`."""
+    version: f.VersionName = "v{version}"
+    """One release. The default is `v{version}`."""
+    latest: f.Alias = "latest"
+    """The newest release that is no pre-release. The default is `latest`."""
+
+    @model_validator(mode="after")
+    def _two_aliases(self) -> Self:
+        if self.nightly == self.latest:
+            raise ValueError("nightly and latest have one name\nRename one of them.")
+        return self
+
+
+class Release(Model):
+    """Where builds are published. With `when`, a variant has keys of its own."""
+
+    index: f.Line | None = None
+    """The wheel index: a folder, relative to the stack file, or an S3 address."""
+    index_url: f.IndexUrl | None = None
+    """Where users reach that index. The default is the folder or the bucket itself."""
+    staging: f.Repository | None = None
+    """The repository that holds each commit's images until they are promoted."""
+    repositories: f.Repositories = ()
+    """The public repositories."""
+    base_repositories: f.Repositories = ()
+    """Those of the base images. The default is the same."""
+    tags: f.TagTemplates = Field(("{name}{-variant}", "{name}{-variant}-{arch}"), min_length=1)
+    """The runtime image's. The default is `{name}{-variant}` and `{name}{-variant}-{arch}`."""
+    base_tags: f.TagTemplates = ("{name}{-variant}-base",)
+    """The base image's. The default is `{name}{-variant}-base`, and `[]` is none."""
+    names: Names = Names()
+    """The names of nightlies and releases."""
+    keep: int = Field(14, ge=1)
+    """How many nightlies of each variant `kiln prune` keeps. The default is 14."""
+    pinned: f.Commits = ()
+    """Commits whose nightlies it keeps as well."""
+
+
 class Variant(Model):
     """One flavour of the stack, such as `rocm`."""
 
@@ -302,6 +346,8 @@ class Stack(Model):
     """The runtime image."""
     checks: Checks = Checks()
     """Limits for all variants."""
+    release: Release = Release()
+    """Where its wheels and images are published."""
 
     def checks_of(self, variant: str) -> Checks:
         own = self.variants[variant].checks

@@ -18,6 +18,8 @@ _SECTIONS: dict[str, type[model.Model]] = {
     "`components.NAME.runtime`, `engine.runtime`": model.PartRuntime,
     "`runtime`": model.StackRuntime,
     "`checks`, `variants.NAME.checks`": model.Checks,
+    "`release`": model.Release,
+    "`release.names`": model.Names,
 }
 
 

@@ -6,20 +6,26 @@ from pathlib import Path
 from kiln.errors import InputError
 
 
-def base_wheels(folder: Path) -> list[Path]:
-    """All wheels but the engine's. `folder` may be a build's output, or its wheels/."""
+def find(folder: Path) -> tuple[list[Path], Path | None]:
+    """The wheels, and their receipt if they have one. `folder` may be a build's output."""
     if (folder / "wheels").is_dir() and not any(folder.glob("*.whl")):
         folder /= "wheels"
-    wheels = {path.name: path for path in sorted(folder.glob("*.whl"))}
-    receipt = folder.resolve().parent / "receipt.json"
-    declared = _declared(receipt) if folder.resolve().name == "wheels" and receipt.is_file() else {}
-    if missing := sorted(declared.keys() - wheels.keys()):
+    wheels, receipt = sorted(folder.glob("*.whl")), folder.resolve().parent / "receipt.json"
+    has_receipt = folder.resolve().name == "wheels" and receipt.is_file()
+    if has_receipt and (missing := _declared(receipt).keys() - {path.name for path in wheels}):
         raise InputError(
-            f"{missing[0]} is in {receipt}, but not in {folder}", "Put it back, or build again."
+            f"{min(missing)} is in {receipt}, but not in {folder}", "Put it back, or build again."
         )
     if not wheels:
         raise InputError(f"there is no wheel in {folder}", "Name the output folder of a build.")
-    return [path for name, path in wheels.items() if declared.get(name) != "engine"]
+    return wheels, receipt if has_receipt else None
+
+
+def base_wheels(folder: Path) -> list[Path]:
+    """All wheels but the engine's."""
+    wheels, receipt = find(folder)
+    steps = _declared(receipt) if receipt else {}
+    return [path for path in wheels if steps.get(path.name) != "engine"]
 
 
 def _declared(receipt: Path) -> dict[str, str]:

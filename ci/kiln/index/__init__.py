@@ -1,0 +1,1 @@
+"""A static wheel index, in a folder or in S3."""

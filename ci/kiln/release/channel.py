@@ -1,0 +1,63 @@
+"""The two channels, and what a build must be to enter them."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
+
+from kiln.errors import InputError, KilnError
+
+
+class Channel(StrEnum):
+    nightly = "nightly"
+    release = "release"
+
+
+def commit_id(text: str, option: str = "--commit") -> str:
+    if not re.fullmatch("[0-9a-f]{4,64}", text):
+        raise InputError(
+            f"{option} {text!r} is not a commit's id", "Pass what `git rev-parse HEAD` prints."
+        )
+    return text
+
+
+def whole_commit_id(text: str) -> str:
+    """For where git cannot complete one, and every job must spell it alike."""
+    if len(commit_id(text)) < 40:
+        raise InputError(f"--commit {text} is shortened", "Pass what `git rev-parse HEAD` prints.")
+    return text
+
+
+def is_among(commit: str, others: Iterable[str]) -> bool:
+    """Any of them may be shortened."""
+    return any(commit.startswith(other) or other.startswith(commit) for other in others)
+
+
+def require_tag(tags: Sequence[str], versions: Iterable[str], commit: str | None) -> str:
+    """Of these versions, the one that a tag of the commit names."""
+    from kiln.plan.revision import version_of_ref
+
+    versions, subject = list(versions), f"commit {commit[:12]}" if commit else "this commit"
+    if not tags:
+        raise KilnError(
+            f"a release needs a git tag, and {subject} has none",
+            f"Tag it v{versions[0]} and fetch the tags, or pass --tag where there is no checkout.",
+        )
+    for tag in tags:
+        if (version := version_of_ref(tag)) in versions:
+            return str(version)
+    raise KilnError(
+        f"{subject} is tagged {', '.join(tags)}, but was built as version {', '.join(versions)}",
+        "Build it again from the tag, with --release.",
+    )
+
+
+def refuse_pull_request(env: Mapping[str, str], action: str) -> None:
+    if (
+        env.get("BUILDKITE_PULL_REQUEST", "") not in ("", "false")
+        or env.get("GITHUB_EVENT_NAME", "").startswith(("pull_request", "merge_group"))
+        or env.get("CI_MERGE_REQUEST_IID")
+    ):
+        raise InputError(
+            f"a pull request's build may not {action}",
+            "Publish it under its commit alone, and run this step on the main branch.",
+        )
