@@ -6,11 +6,12 @@ from hypothesis import settings
 
 from kiln.machine import engines
 
-# No test may act with the user's own cloud account or stores.
+# No test may act with the user's own cloud account or stores, or as CI's pull request.
 for name in [
     name
     for name in os.environ
-    if name.startswith(("AWS_", "KILN_STORE", "KILN_IMAGE_STORE", "KILN_SCCACHE"))
+    if name.startswith(("AWS_", "TWINE_", "KILN_STORE", "KILN_IMAGE_STORE", "KILN_SCCACHE"))
+    or name in ("BUILDKITE_PULL_REQUEST", "GITHUB_EVENT_NAME", "CI_MERGE_REQUEST_IID")
 ]:
     del os.environ[name]
 os.environ.update(

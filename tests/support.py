@@ -69,13 +69,14 @@ def python_project(name, code="", folder=None):
     }
 
 
-def make_wheel(path, files, requires=()):
+def make_wheel(path, files, requires=(), python=None):
     """Write a valid wheel, with these files beside its metadata."""
     name, version, *tag = path.stem.split("-")
     info = f"{name}-{version}.dist-info"
     files = {
         **files,
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        + (f"Requires-Python: {python}\n" if python else "")
         + "".join(f"Requires-Dist: {each}\n" for each in requires),
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {'-'.join(tag)}\n",
     }

@@ -2,35 +2,19 @@
 
 import hashlib
 import json
-import subprocess
 import uuid
 import zipfile
 
 import httpx
 import pytest
+from calls import call
 from demo import BUILD_WHEEL, demo_project, one_step_project
 from s3_server import login
-from support import ROOT, kiln_json, write
+from support import kiln_json, write
 
 from kiln.images import oci
-from kiln.machine import engines, setup
 
 pytestmark = pytest.mark.dagger
-
-FLAGS = {
-    "KILN_CABUNDLE": "--ca-bundle",
-    "KILN_MIRRORS": "--mirrors",
-    "KILN_STANDINS": "--stand-ins",
-    "KILN_REGISTRY": "--registry",
-}
-
-
-def call(*arguments, ok=True):
-    settings = [f"{FLAGS[name]}={value}" for name, value in setup.dagger_defaults().items()]
-    command = [engines.dagger_cli(), "--progress=plain", "call", *settings, *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode == 0) == ok, done.stderr[-6000:]
-    return done.stdout if ok else done.stderr
 
 
 def hashes(folder):

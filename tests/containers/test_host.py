@@ -13,15 +13,13 @@ from pathlib import Path
 
 import pytest
 from demo import demo_project
+from servers import HTPASSWD
 from support import kiln, kiln_json, write
 
 from kiln.machine import debian
 from kiln.machine.state import HostState, host_dir
 
 pytestmark = pytest.mark.proof
-
-# The user "me", with the password "sesame".
-HTPASSWD = "me:$2b$04$f5nJPkf/j/7kyojT4Z.oauJAZVLvtPSG9SFRReVRLw8P42owdpK0K\n"
 
 
 @pytest.fixture

@@ -4,28 +4,17 @@ import os
 import ssl
 import uuid
 
-import anyio
 import httpx
 import pytest
 from meter import metering
+from releases import run
 from support import make_wheel
 
-from kiln.errors import InputError, first_leaf
+from kiln.errors import InputError
 from kiln.images import layers, oci
 from kiln.images.reference import Reference
 from kiln.images.registry import DamagedImageError, Registries
 from kiln.store.images import ImageStore
-
-
-def run(action):
-    async def main():
-        async with Registries(ssl.create_default_context) as registries:
-            return await action(registries)
-
-    try:
-        return anyio.run(main)
-    except ExceptionGroup as group:
-        raise first_leaf(group) from None
 
 
 @pytest.fixture

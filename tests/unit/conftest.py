@@ -1,4 +1,7 @@
+import os
+
 import pytest
+import servers
 from demo import demo_project
 
 
@@ -11,6 +14,27 @@ def own_folders(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("DOCKER_CONFIG", str(home / "docker"))
     monkeypatch.setenv("DOCKER_HOST", f"unix://{home}/absent.sock")
     monkeypatch.setenv("_EXPERIMENTAL_DAGGER_CLI_BIN", str(home / "absent"))
+
+
+@pytest.fixture(scope="session")
+def package_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("public")
+    with servers.package_server(folder) as address:
+        yield folder, f"http://{address}/simple/"
+
+
+@pytest.fixture
+def public(package_server, monkeypatch):
+    """The folder of an empty package index, which is the only one that pip and uv know."""
+    folder, url = package_server
+    for wheel in folder.glob("*.whl"):
+        wheel.unlink()
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    settings = {"PIP_INDEX_URL": url, "PIP_CONFIG_FILE": os.devnull, "UV_NO_CONFIG": "1"}
+    for name, value in (settings | {"UV_DEFAULT_INDEX": url}).items():
+        monkeypatch.setenv(name, value)
+    return folder
 
 
 @pytest.fixture
