@@ -11,14 +11,17 @@ from pathlib import Path
 from benchmarks import report, scale
 from benchmarks.contenders import Contender, Kiln, Monolith, TunedBake
 from benchmarks.measure import Run, measure
+from benchmarks.promotion import promotion
 from benchmarks.rig import Rig, rig_in, say
 from benchmarks.workload import ROWS
 from kiln.errors import KilnError
 
+_ALL = (*ROWS, "scale", "promote")
+
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make benchmark", description="See docs/benchmark.md.")
-    parser.add_argument("--row", action="append", choices=[*ROWS, "scale"], help="[default: all]")
+    parser.add_argument("--row", action="append", choices=_ALL, help="[default: all]")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 10), metavar="N")
     parser.add_argument(
         "--empty-dagger",
@@ -55,6 +58,8 @@ def benchmark(rig: Rig, wanted: Sequence[str], rounds: int, empty: str | None) -
     if "scale" in wanted:
         figures = [*scale.scale(rig), *(scale.module_loading(empty) if empty else ())]
         print(report.table(["Figure", "Measured"], figures))
+    if "promote" in wanted:
+        print(report.table(["To", "By", "Time, s", "Moved, MB"], promotion(rig, rounds)))
     if not empty:
         print("Dagger was NOT measured: pass --empty-dagger.")
     return [f"{run.row}, {run.contender}: {fault}" for run in runs for fault in run.faults]
@@ -68,7 +73,7 @@ def main() -> int:
             work = work.resolve() / "kiln-benchmark"
             stack.callback(shutil.rmtree, work / "projects", ignore_errors=True)
             rig = stack.enter_context(rig_in(work))
-            wanted = options.row or [*ROWS, "scale"]
+            wanted = options.row or _ALL
             faults = benchmark(rig, wanted, options.rounds, options.empty_dagger)
     except KilnError as error:
         say(f"error: {error.cause}\n  {error.next_step}")
