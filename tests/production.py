@@ -16,8 +16,9 @@ BUILDS = [
 
 
 def loaded(stack, variant, platform=None):
-    """With every option on."""
-    return load(stack, ROOT, OPTIONS if variant.startswith("cuda") else [], variant, platform)
+    """With every option on that the platform has."""
+    options = [name for name in OPTIONS if (name, platform) != ("lmcache", "linux/arm64")]
+    return load(stack, ROOT, options if variant.startswith("cuda") else [], variant, platform)
 
 
 def plan(stack, variant, platform=None):

@@ -1,11 +1,13 @@
-"""What each production recipe relies on, against upstream's source releases. It needs no engine."""
+"""What each production recipe relies on, against upstream's source releases."""
 
+import json
 import re
 import tarfile
 from fnmatch import fnmatch
 
 import production
 import pytest
+from support import kiln, write
 
 from kiln.machine.mirrors import host_settings
 from kiln.sources.index import Index
@@ -131,3 +133,34 @@ def test_each_download_of_vllms_cmake_is_an_input_at_its_ref(release):
     text = "".join(p.read_text() for p in (root / "CMakeLists.txt", *root.glob("cmake/**/*.cmake")))
     settings = re.findall(r'(?:GIT_REPOSITORY|_REPO|TRITON_GIT)\s+"?(https://[^\s"]+)', text)
     assert set(settings) == {each.source.git for each in inputs}
+
+
+@pytest.mark.parametrize("variant", ["rocm", "cuda", "cuda12.9.1-ubuntu22.04", "cpu"])
+def test_vllms_requirements_lock_beside_the_stacks_wheels(tmp_path, variant):
+    """The images and the git sources are out of reach, so others stand in for them."""
+    loaded = production.loaded("vllm", variant, "linux/amd64")
+    images = {"image": "debian:13-slim", "runtime": {"image": "debian:13-slim"}}
+    toolchain = {"extends": loaded.stack.variants[variant].toolchain.extends, **images}
+    own = {"toolchain": toolchain, "gpu_archs": "gfx942" if variant == "rocm" else "9.0"}
+    empty = {"source": {"path": "empty"}, "requirements": None, "runtime": {"requirements": None}}
+    stack = {
+        "name": "locked",
+        "variants": {variant: {"toolchain": toolchain} if variant == "cpu" else own},
+        "components": {
+            part.name: {"recipe": part.name, **(empty if part.spec.source.git else {})}
+            for part in loaded.parts()
+            if part.name not in ("kernels", "engine")
+        },
+        "engine": {
+            "recipe": "vllm",
+            "source": {"sdist": "vllm==0.31.0"},
+            "kernels": {"inputs": None},
+        },
+    }
+    stack["variants"][variant]["platforms"] = loaded.stack.variants[variant].platforms
+    write(tmp_path, {"kiln.yaml": json.dumps(stack), "empty/setup.py": ""})
+    kiln("lock", cwd=tmp_path)
+    locked = json.loads((tmp_path / "kiln.lock").read_text())["python"].values()
+    names = {pin.partition("==")[0] for pins in locked for pin in pins}
+    assert "transformers" in names
+    assert "torch" not in names

@@ -91,7 +91,7 @@ def test_dagger_call_publishes_wheels_with_a_secret(build, s3, tmp_path):
     built, url = build(demo_project(tmp_path / "project"), "bake", "--target=wheels"), s3.new_url()
     (tmp_path / "aws").write_text("".join(f"{k}={v}\n" for k, v in login("writer").items()))
     access = [f"--aws=file://{tmp_path / 'aws'}", f"--storage={s3.endpoint.replace('http', 'tcp')}"]
-    options = ["--output", built.out, "--to", url, "--commit", sha(1), "--channel=nightly"]
+    options = ["--dist", built.out, "--to", url, "--commit", sha(1), "--channel=nightly"]
     said = call(*access, "publish-wheels", *options)
     assert "rehearsed with pip and uv" in said
     assert f"motor @ {s3.endpoint}/" in said

@@ -43,7 +43,8 @@ engine:
 @pytest.mark.parametrize(("stack", "variant", "platform"), production.BUILDS)
 def test_every_variant_plans_its_components(stack, variant, platform):
     plan = production.plan(stack, variant, platform)
-    assert set(plan.steps["base"].wheels) == COMPONENTS[re.match("[a-z]+", variant)[0]]
+    absent = {"lmcache"} if platform == "linux/arm64" else set()
+    assert set(plan.steps["base"].wheels) == COMPONENTS[re.match("[a-z]+", variant)[0]] - absent
     assert plan.steps["runtime"].entrypoint == ("vllm" if stack == "vllm" else "ember", "serve")
     assert "22.04" in plan.steps["toolchain"].image.name
 

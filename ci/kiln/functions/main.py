@@ -147,7 +147,7 @@ class Kiln:
     @uncached
     async def publish_wheels(
         self,
-        output: Annotated[dagger.Directory, Doc("A build's output: wheels/ and receipt.json")],
+        dist: Annotated[dagger.Directory, Doc("A build's output: wheels/ and receipt.json")],
         to: Annotated[str, Doc("s3://BUCKET/PREFIX, where the index is")],
         commit: Commit,
         channel: Annotated[str, Doc("nightly or release, to move that channel too")] = "",
@@ -161,7 +161,7 @@ class Kiln:
         with reporting():
             moved = release.channel_of(channel) if channel else None
             order = Order(variant, commit, moved, [tag] if tag else [], url=url, dry_run=dry_run)
-            surroundings = self._surroundings(output, DEFAULT_STACK)
+            surroundings = self._surroundings(dist, DEFAULT_STACK)
             return await release.publish_wheels(surroundings, to, order, rehearse=rehearse)
 
     @uncached

@@ -81,7 +81,7 @@ class Installs:
                     part, file, [*provided, *_wheel_makers(self.parts.values())]
                 )
                 complete &= listed is not None
-                wanted += listed or ()
+                wanted += filter(self._applies, listed or ())
         return wanted, complete
 
     def _declared(self, part: Part, file: str, left_out: Collection[str]) -> list[str] | None:

@@ -50,7 +50,7 @@ def make_plan(
     if absent := loaded.used - steps.keys() - planner.skipped.keys():
         raise InputError(
             f'--use: variant "{request.variant}" does not have "{min(absent)}"',
-            "Leave it out, or add the variant to that component's `variants` or `backends`.",
+            "Leave it out, or widen that component's `variants`, `backends` or `platforms`.",
         )
     target = request.target or "runtime"
     if target in planner.skipped:

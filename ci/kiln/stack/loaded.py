@@ -68,6 +68,7 @@ class LoadedStack:
             not component.optional
             and self.variant in (component.variants or [self.variant])
             and backend in (component.backends or [backend])
+            and self.platform in (component.platforms or [self.platform])
         )
 
     def folder_of(self, node: Node) -> Path:

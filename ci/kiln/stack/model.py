@@ -176,6 +176,8 @@ class Component(Installed):
     """The variants that have it. The default is all. In the others, a need of it is dropped."""
     backends: f.Backends = ()
     """The same, by the variant's back end: `cpu`, `cuda` or `rocm`."""
+    platforms: f.Platforms = ()
+    """The same, by the platform."""
     optional: bool = False
     """Whether it is left out unless `--use NAME` asks for it."""
     image_only: bool = False

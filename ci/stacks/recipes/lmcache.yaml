@@ -1,5 +1,6 @@
 source: {wheel: lmcache==0.5.3}
 backends: [cuda]
+platforms: [linux/amd64]
 optional: true
 image_only: true
 when:
