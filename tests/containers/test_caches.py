@@ -104,7 +104,10 @@ def test_an_unwritable_sccache_is_told_from_a_read_only_one(build, s3, tmp_path,
     assert built.log.count("warning: solo: sccache's cache is unwritable") == warnings
 
 
-@pytest.mark.parametrize(("compiler", "warnings"), [("/usr/bin/hipcc", 1), ("hipcc", 0)])
+@pytest.mark.parametrize(
+    ("compiler", "warnings"),
+    [("HIP_CLANG_LAUNCHER=env /usr/bin/hipcc", 1), ("/usr/bin/hipcc", 0), ("hipcc", 0)],
+)
 def test_hip_that_bypasses_sccache_is_reported(build, tmp_path, compiler, warnings):
     command = f"gcc -c host.c; {compiler} -x hip --offload-arch=gfx942 -c gpu.hip; {BUILD_WHEEL}"
     one_step_project(tmp_path, build=command)
