@@ -44,8 +44,9 @@ def promotion(rig: Rig, rounds: int) -> Iterator[list[str]]:
             run(["docker", "tag", image, f"{target}:{tag}"])
             run(["docker", "push", f"{target}:{tag}"])
 
-    # Under a second address, the registry is another one to both clients.
     with metering(HostState.load().registry_port or 0) as other:
+        # Under another host's name, both clients take it for another registry.
+        other.address = other.address.replace("127.0.0.1", "localhost")
         for place, meter in (("The same registry", rig.registry_meter), ("Another", other)):
             for name, way in (("`kiln promote`", by_kiln), ("pull, tag and push", by_docker)):
                 runs = [_once(rig, other, meter, way) for _ in range(rounds)]

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated
 
 import dagger
-from dagger import Doc, function, object_type
+from dagger import Doc, function, object_type, telemetry
 
 from kiln.build.assembly import keep_checked
 from kiln.build.check import check_image
@@ -174,7 +174,8 @@ class Build:
             self.is_release,
         )
         if loaded.stack.notice:
-            context.progress.say(loaded.stack.notice.strip())
+            # A call that ends at the build hides what a function prints, but shows its spans.
+            telemetry.get_tracer().start_span(loaded.stack.notice.strip()).end()
         plan = await locked_plan(loaded, request, context.fetcher, context.progress.say)
         require_secrets(plan, context.fetcher.settings)
         return loaded, plan, context
