@@ -42,4 +42,45 @@ using BFloat = __nv_bfloat16;
 EMBER_DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 #endif
 
+// Hopper streams a tensor that is read and written in place up to 4% faster if the L2 holds on to
+// the lines that were read. `release` gives them back to the kernels that follow.
+template <class P>
+EMBER_DEVICE P load_held(const P* from) {
+#if __CUDA_ARCH__ == 900
+  if constexpr (sizeof(P) == 16) {
+    uint64_t policy;
+    uint4 v;
+    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from), "l"(policy));
+    return *reinterpret_cast<P*>(&v);
+  }
+#endif
+  return *from;
+}
+
+template <class P>
+EMBER_DEVICE void release(const P* at) {
+#if __CUDA_ARCH__ == 900
+  if (sizeof(P) == 16 && uintptr_t(at) % 128 == 0) {
+    asm volatile("applypriority.global.L2::evict_normal [%0], 128;" ::"l"(at));
+  }
+#else
+  (void)at;
+#endif
+}
+
+// Shared memory for a streaming block to ask for and not use. On Hopper it comes out of the L1, and
+// with a smaller L1 fewer reads wait for memory at once, which lets more bytes through.
+inline int idle_shared_bytes(int device, int threads) {
+  int major = 0;
+#ifdef __HIP__
+  (void)device;
+#else
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+#endif
+  return major == 9 ? (threads < 640 ? threads : 640) * 70 : 0;
+}
+
 }  // namespace ember
