@@ -13,7 +13,7 @@ from pathlib import Path
 
 from console import Console, StepError
 
-_WRAPPERS = Path("/build/bin")
+WRAPPERS = Path("/build/bin")
 _COMPILERS = ("cc", "c++", "gcc", "g++", "hipcc", "nvcc")
 # A compiler that runs under sccache calls others, as nvcc calls gcc. Those go straight through.
 _LAUNCHER = """#!/bin/sh
@@ -26,12 +26,19 @@ _GPU_SECTIONS = {b".hip_fatbin\0": "HIP", b".nv_fatbin\0": "CUDA"}
 
 @contextmanager
 def cached(
-    console: Console, folder: Path, remote: Mapping[str, str]
+    console: Console, folder: Path, remote: Mapping[str, str], *, off: bool = False
 ) -> Iterator[dict[str, dict[str, int]]]:
-    """Run sccache for the block. Afterwards, the value holds each language's hits and misses."""
+    """Run sccache for the block. Afterwards, the value holds each language's hits and misses.
+
+    With sccache `off`, the build still finds its compilers under the same names.
+    """
     counts: dict[str, dict[str, int]] = {}
     if not shutil.which("sccache"):
         console.warn("the toolchain has no sccache, so nothing is cached")
+        yield counts
+        return
+    if off:
+        _wrap_compilers('#!/bin/sh\nexec "$@"\n')
         yield counts
         return
     if remote and re.search(r"S3:\s+false", subprocess.getoutput("sccache --help")):
@@ -53,7 +60,7 @@ def cached(
             output.seek(0)
             console.say(output.read())
             raise StepError("sccache could not open its cache")
-    _wrap_compilers()
+    _wrap_compilers(_LAUNCHER)
     try:
         yield counts
         stats = json.loads(subprocess.check_output(["sccache", "-s", "--stats-format=json"]))[
@@ -83,17 +90,17 @@ def warn_of_bypass(console: Console, counts: Mapping[str, object], objects: Iter
             console.warn(f"{language} bypasses sccache: it saw no request for {path.name}")
 
 
-def _wrap_compilers() -> None:
+def _wrap_compilers(launch: str) -> None:
     """Catch a compiler whether it is found on PATH, through CC and CXX, or by CMake or torch."""
     env = os.environ
-    launcher = _script("kiln-sccache", _LAUNCHER)
+    launcher = script("kiln-sccache", launch)
     search = os.pathsep.join([env["PATH"], f"{env.get('CUDA_HOME', '/usr/local/cuda')}/bin"])
 
     def wrap(name: str, command: str) -> str | None:
         program, *arguments = shlex.split(command)
         if not (real := shutil.which(program, path=search)) or Path(real).name == "sccache":
             return None
-        return _script(name, f'#!/bin/sh\nexec {shlex.join([launcher, real, *arguments])} "$@"\n')
+        return script(name, f'#!/bin/sh\nexec {shlex.join([launcher, real, *arguments])} "$@"\n')
 
     wrappers = {name: wrap(name, name) for name in _COMPILERS}
     for variable, default in (("CC", "cc"), ("CXX", "c++")):
@@ -108,11 +115,11 @@ def _wrap_compilers() -> None:
     env["CMAKE_CUDA_COMPILER_LAUNCHER"] = env["CMAKE_HIP_COMPILER_LAUNCHER"] = launcher
     # For a recent hipcc that is called by its path, as torch calls it.
     env["HIP_CLANG_LAUNCHER"] = launcher
-    env["PATH"] = os.pathsep.join([str(_WRAPPERS), env["PATH"]])
+    env["PATH"] = os.pathsep.join([str(WRAPPERS), env["PATH"]])
 
 
-def _script(name: str, text: str) -> str:
-    _WRAPPERS.mkdir(parents=True, exist_ok=True)
-    (_WRAPPERS / name).write_text(text)
-    (_WRAPPERS / name).chmod(0o755)
-    return str(_WRAPPERS / name)
+def script(name: str, text: str) -> str:
+    WRAPPERS.mkdir(parents=True, exist_ok=True)
+    (WRAPPERS / name).write_text(text)
+    (WRAPPERS / name).chmod(0o755)
+    return str(WRAPPERS / name)

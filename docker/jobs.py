@@ -21,6 +21,10 @@ def first_count(granted: int | None, memory_per_job: int | None) -> int:
     return max(1, jobs)
 
 
+def announce(jobs: int) -> None:
+    os.environ.update(dict.fromkeys(("KILN_JOBS", *_VARIABLES), str(jobs)))
+
+
 def run_with_retries(console: Console, jobs: int, attempt: Callable[[], None]) -> int:
     """Halve the jobs after each kill, and return the count that worked. Objects are kept."""
     # A count that the stack sets is a ceiling.
@@ -28,7 +32,7 @@ def run_with_retries(console: Console, jobs: int, attempt: Callable[[], None]) -
         [jobs, *(int(v) for n in _VARIABLES if (v := os.environ.get(n, "")).isdigit() and int(v))]
     )
     while True:
-        os.environ.update(dict.fromkeys(("KILN_JOBS", *_VARIABLES), str(jobs)))
+        announce(jobs)
         console.saw_kill = False
         try:
             attempt()

@@ -18,12 +18,14 @@ import packing
 import prefixes
 import project
 import sources
+import steady
 import surroundings
 from console import Console, StepError
 
 NEEDS, OUT = Path("/in/needs"), Path("/out")
 # Paths end up in binaries and in sccache's keys, so they are the same on every builder.
 BUILD, CACHE = Path("/build"), Path("/cache")
+MADE = BUILD / "out"
 AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
@@ -36,45 +38,70 @@ def files_in(folder: Path) -> dict[str, Path]:
     return {str(p.relative_to(folder)): p for p in sorted(folder.rglob("*")) if p.is_file()}
 
 
-def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict[str, Any]:
-    made = BUILD / "out"
-    made.mkdir(parents=True)
-    os.environ.update(KILN_OUT=str(made), SOURCE_DATE_EPOCH=str(spec["epoch"]), PYTHONHASHSEED="0")
-    # scikit-build-core would otherwise build in a random folder.
-    os.environ.update({"SKBUILD_BUILD_DIR": str(BUILD / "skbuild"), **spec["env"]})
+def begin() -> tuple[dict[str, Any], dict[str, Any], Console]:
+    """What to do, what the step is granted, and a console that masks its secrets."""
+    spec = json.loads(Path(__file__).with_name("step.json").read_text())
+    given, grant = read_secret("kiln-secrets"), read_secret("kiln-grant")
+    secrets = {name: given[name] for name in spec["secrets"] if name in given}
+    keys = [value for name, value in grant.get("sccache", {}).items() if name in AWS_KEYS]
+    passwords = re.findall(r"://[^/:@\s]*:([^/@\s]+)@", " ".join(os.environ.values()))
+    os.environ.update(secrets)
+    return spec, grant, Console(CACHE / "build.log", [*secrets.values(), *keys, *passwords])
+
+
+def wheels_needed() -> list[Path]:
+    return sorted(NEEDS.glob("*/wheels/*.whl"))
+
+
+def set_up(spec: dict[str, Any], console: Console) -> Path:
+    """Returns the folder to build in."""
+    if missing := sorted(set(spec["secrets"]) - read_secret("kiln-secrets").keys()):
+        raise StepError(f"the secret {missing[0]} was not given")
+    MADE.mkdir(parents=True)
+    os.environ["KILN_OUT"] = str(MADE)
+    steady.set_up(spec["epoch"], spec["env"], strip=spec["strip"])
     source = sources.lay_out(console, spec, BUILD)
     prefixes.install(NEEDS, spec["prefixes"])
-    needs = sorted(NEEDS.glob("*/wheels/*.whl"))
-    project.install_needs(console, needs)
+    before = steady.packages()
+    project.install_needs(console, wheels_needed())
+    steady.date_new_packages(before, spec["epoch"])
+    return source
+
+
+def attempt(spec: dict[str, Any], console: Console, source: Path) -> None:
+    if spec["command"]:
+        console.run(["sh", "-ec", spec["command"]], cwd=str(source))
+    elif spec["output"] == "wheels":
+        project.build_wheel(console, source, wheels_needed(), MADE, online=spec["network"])
+    else:
+        project.build_cmake(console, source, MADE)
+
+
+def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict[str, Any]:
+    source = set_up(spec, console)
     before = set(BUILD.rglob("*.o"))
-
-    def attempt() -> None:
-        if spec["command"]:
-            console.run(["sh", "-ec", spec["command"]], cwd=str(source))
-        elif spec["output"] == "wheels":
-            project.build_wheel(console, source, needs, made, online=spec["network"])
-        else:
-            project.build_cmake(console, source, made)
-
     count = jobs.first_count(grant.get("jobs"), spec["memory_per_job"])
-    with compilers.cached(console, CACHE / "sccache", grant.get("sccache", {})) as counts:
-        count = jobs.run_with_retries(console, count, attempt)
+    with compilers.cached(
+        console, CACHE / "sccache", grant.get("sccache", {}), off=grant.get("afresh", False)
+    ) as counts:
+        count = jobs.run_with_retries(console, count, lambda: attempt(spec, console, source))
     # CMake compiles its probes, in folders of these names, without a launcher.
     objects = [p for p in sorted(set(BUILD.rglob("*.o")) - before) if "CompilerId" not in str(p)]
-    compilers.warn_of_bypass(console, counts, filter(Path.is_file, objects))
+    if not grant.get("afresh"):
+        compilers.warn_of_bypass(console, counts, filter(Path.is_file, objects))
     report = {"jobs": count, "sccache": counts, "warnings": console.warnings}
     report |= surroundings.describe()
 
     if spec["prefix"]:
-        prefixes.pack(made, spec["prefix"], spec["epoch"], OUT)
+        prefixes.pack(MADE, spec["prefix"], spec["epoch"], OUT)
         return report
     if spec["output"] == "files":
-        if not files_in(made):
+        if not files_in(MADE):
             raise StepError("the build wrote nothing to $KILN_OUT")
         # A wheel cannot hold links, so they become copies.
-        shutil.copytree(made, OUT / "files", ignore_dangling_symlinks=True)
+        shutil.copytree(MADE, OUT / "files", ignore_dangling_symlinks=True)
         return report
-    wheels = list(made.glob("*.whl"))
+    wheels = list(MADE.glob("*.whl"))
     if len(wheels) != 1:
         raise StepError(f"the build must leave one wheel in $KILN_OUT, but it left {len(wheels)}")
     kernels = files_in(NEEDS / "kernels" / "files")
@@ -83,16 +110,8 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
 
 
 def main() -> int:
-    spec = json.loads(Path(__file__).with_name("step.json").read_text())
-    given, grant = read_secret("kiln-secrets"), read_secret("kiln-grant")
-    secrets = {name: given[name] for name in spec["secrets"] if name in given}
-    keys = [value for name, value in grant.get("sccache", {}).items() if name in AWS_KEYS]
-    passwords = re.findall(r"://[^/:@\s]*:([^/@\s]+)@", " ".join(os.environ.values()))
-    console = Console(CACHE / "build.log", [*secrets.values(), *keys, *passwords])
-    os.environ.update(secrets)
+    spec, grant, console = begin()
     try:
-        if missing := sorted(set(spec["secrets"]) - secrets.keys()):
-            raise StepError(f"the secret {missing[0]} was not given")
         report = build(spec, grant, console)
     except (StepError, OSError) as error:
         console.say(f"kiln: {error}")

@@ -42,6 +42,7 @@ def write_step(step: BuildStep, folder: Path) -> Path:
         "patches": [name for name, _ in step.patches],
         "unpatched": step.unpatched,
         "network": step.network,
+        "strip": step.strip,
         "prefix": step.prefix,
         "prefixes": step.prefixes,
         "command": step.command,
@@ -85,7 +86,7 @@ def write_probe(folder: Path) -> Path:
 
 def grant(task: Task, sccache: Mapping[str, str]) -> str:
     """/run/secrets/kiln-grant: what a step is given that must stay out of every cache key."""
-    return json.dumps({"jobs": task.jobs, "sccache": sccache})
+    return json.dumps({"jobs": task.jobs, "sccache": sccache, "afresh": task.afresh})
 
 
 def write_job(folder: Path, scripts: tuple[str, ...], files: Mapping[str, str | bytes]) -> Path:

@@ -28,6 +28,8 @@ class Task:
     folder: Path
     log: Path
     jobs: int = 1
+    # Whether every compiler really runs, without sccache.
+    afresh: bool = False
 
     @property
     def source(self) -> Path:

@@ -78,6 +78,7 @@ def build_step(
         missing_gpu_archs=excused,
         gpu_libraries=spec.gpu_libraries + (kernels.gpu_libraries if kernels else ()),
         external_libraries=external,
+        strip=spec.strip,
     )
 
 

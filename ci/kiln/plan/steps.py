@@ -24,10 +24,12 @@ STEP_FILES = (
     "compilers.py",
     "console.py",
     "jobs.py",
+    "ordered.py",
     "packing.py",
     "prefixes.py",
     "project.py",
     "sources.py",
+    "steady.py",
     "surroundings.py",
 )
 
@@ -162,6 +164,9 @@ class BuildStep:
     gpu_libraries: tuple[str, ...] = ()
     external_libraries: tuple[str, ...] = ()
     nonce: str = ""
+    strip: bool = True
+    # In a reproduction: the key that the original had, which is part of its wheel's version.
+    original_key: str = ""
 
     @property
     def prebuilt(self) -> bool:
@@ -195,7 +200,7 @@ class BuildStep:
         source = self.source
         if isinstance(source, FolderSource):
             source = FolderSource(source.path, source.tree.standing_in_for(self.verbatim))
-        return replace(self, source=source, stamp=None, pins={})
+        return replace(self, source=source, stamp=None, pins={}, original_key="")
 
     def on(self, toolchain: ImageRecipe) -> "BuildStep":
         """This step, for a builder that gets the toolchain in another way."""
@@ -223,6 +228,7 @@ class BuildStep:
         return source | {
             **({"verbatim": patterns} if patterns else {}),
             **({"stamp": asdict(self.stamp), "pins": self.pins} if self.stamp else {}),
+            **({} if self.strip else {"strip": False}),
             "output": self.output,
             "prefix": self.prefix,
             "subdirectory": self.subdirectory,
@@ -243,7 +249,7 @@ class BuildStep:
 
     @cached_property
     def key(self) -> str:
-        return sha256_json(self.inputs)
+        return self.original_key or sha256_json(self.inputs)
 
 
 @dataclass(frozen=True)

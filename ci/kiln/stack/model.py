@@ -138,6 +138,8 @@ class Compiled(Sourced, Additions):
     """What applies if its source is a folder."""
     network: bool = False
     """Whether its build may use the network."""
+    strip: bool = True
+    """Whether `$LDFLAGS` tells the linker to leave out symbols and debugging information."""
     supported_gpu_archs: f.Words = ()
     """Patterns such as `gfx9*`. It gets those of the list that match. With none, it is skipped."""
     requirements: f.InnerPaths = ()
