@@ -6,12 +6,35 @@ import subprocess
 import sys
 import textwrap
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.machine import engines
 
 ROOT = Path(__file__).resolve().parent.parent
 KILN = [sys.executable, "-m", "kiln"]
+
+
+@dataclass
+class Built:
+    out: Path
+    receipt: dict
+    log: str
+
+    @property
+    def image(self):
+        return self.receipt["images"][self.receipt["target"]]["loaded"]
+
+    def step(self, name):
+        return next(step for step in self.receipt["steps"] if step["name"] == name)
+
+    def wheel(self, step):
+        name = next(wheel["filename"] for wheel in self.receipt["wheels"] if wheel["step"] == step)
+        return self.out / "wheels" / name
+
+    @property
+    def hashes(self):
+        return {wheel["filename"]: wheel["sha256"] for wheel in self.receipt["wheels"]}
 
 
 def kiln(*arguments, cwd=ROOT, env=None, code=0):

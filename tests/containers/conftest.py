@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,32 +10,10 @@ from pathlib import Path
 
 import pytest
 from docker.errors import APIError
-from support import ROOT, buildx_bake, kiln
+from support import ROOT, Built, buildx_bake, kiln
 
 from kiln.machine import engines, services
 from kiln.machine.state import HostState
-
-
-@dataclass
-class Built:
-    out: Path
-    receipt: dict
-    log: str
-
-    @property
-    def image(self):
-        return self.receipt["images"][self.receipt["target"]]["loaded"]
-
-    def step(self, name):
-        return next(step for step in self.receipt["steps"] if step["name"] == name)
-
-    def wheel(self, step):
-        name = next(wheel["filename"] for wheel in self.receipt["wheels"] if wheel["step"] == step)
-        return self.out / "wheels" / name
-
-    @property
-    def hashes(self):
-        return {wheel["filename"]: wheel["sha256"] for wheel in self.receipt["wheels"]}
 
 
 @pytest.fixture(scope="session")
@@ -132,3 +111,31 @@ def run_in(docker_client):
         ).decode()
 
     return run
+
+
+@dataclass
+class Spare:
+    """A second private Docker engine, which a test may empty. That takes root on Debian."""
+
+    folder: Path
+
+    @property
+    def env(self):
+        return {
+            "KILN_HOST_DIR": str(self.folder),
+            "DOCKER_HOST": f"unix://{self.folder}/docker.sock",
+            "KILN_BOOTSTRAP": "1",
+        }
+
+    def empty(self):
+        kiln("host", "down", env=self.env)
+        shutil.rmtree(self.folder / "docker", ignore_errors=True)
+        kiln("host", "up", env=self.env)
+
+
+@pytest.fixture(scope="session")
+def spare(tmp_path_factory):
+    engine = Spare(tmp_path_factory.mktemp("spare"))
+    yield engine
+    kiln("host", "down", env=engine.env)
+    shutil.rmtree(engine.folder)

@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import kiln_json, write
+from support import Built, kiln_json, write
 
 from kiln.machine.mirrors import host_settings
 from kiln.machine.state import HostState
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.proof
 
 PATCHES = Path(__file__).with_name("patches")
 FLASH_ATTN = """
-name: {name}
+name: flash
 variants:
   cuda:
     toolchain: {{extends: debian-cuda, image: "{image}", python: 3.12}}
@@ -91,15 +91,17 @@ def python_312(tmp_path, docker_client, registry):
     return name
 
 
-def test_flash_attn_compiles_for_hopper_and_again_from_sccache(build, python_312, s3, tmp_path):
+def test_flash_attn_compiles_for_hopper_and_again_from_sccache(spare, python_312, s3, tmp_path):
     sccache = s3.new_url()
+    project = project_with(tmp_path / "project", FLASH_ATTN.format(image=python_312))
 
     def from_nothing(name):
-        """Nothing of an earlier build is used but what sccache put on S3."""
-        project = project_with(tmp_path / "project", FLASH_ATTN.format(name=name, image=python_312))
-        options = ["--target", "flash-attn", "--force", "toolchain", "--force", "flash-attn"]
-        options += ["--sccache", sccache, "--store", tmp_path / name]
-        built = build(project, "bake", *options, variant="cuda", env={"KILN_NETWORK": "host"})
+        """Nothing of an earlier build is left but what sccache put on S3."""
+        spare.empty()
+        out = tmp_path / name
+        options = ["--builder", "bake", "--target", "flash-attn", "--sccache", sccache]
+        options += ["--store", tmp_path / f"{name}-store", "--out", out]
+        built = Built(out, kiln_json("build", "cuda", *options, cwd=project, env=spare.env), "")
         step = built.step("flash-attn")
         print(name, step["seconds"], step["sccache"], built.wheel("flash-attn"))
         return built
@@ -111,6 +113,8 @@ def test_flash_attn_compiles_for_hopper_and_again_from_sccache(build, python_312
     assert b"run_mha" not in subprocess.check_output(["nm", "-D", "--undefined-only", unpacked])
     assert cold.step("flash-attn")["sccache"]["CUDA"] == {"hits": 0, "misses": 6}
     assert warm.step("flash-attn")["sccache"]["CUDA"] == {"hits": 6, "misses": 0}
+    assert warm.step("flash-attn")["sccache"]["C/C++"] == {"hits": 1, "misses": 0}
+    assert warm.hashes == cold.hashes
     assert warm.step("flash-attn")["network"] == "on, as sccache is remote"
 
 

@@ -70,6 +70,10 @@ class HostGit:
             await _git(url, target, *update, "--", *(source.submodules or ()))
         for path in list(target.rglob(".git")):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
+        # git applies the user's umask, and a build sees the modes.
+        for path in (target, *target.rglob("*")):
+            if not path.is_symlink():
+                path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
 
 
 async def _git(url: str, cwd: Path | None, *arguments: str) -> str:
