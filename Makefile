@@ -1,16 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: rocm cuda cpu test test-unit test-dagger proof benchmark lint up down requirements reference s3-server
+.PHONY: rocm cuda cpu test test-unit test-dagger proof benchmark lint up down requirements reference s3-server tools
 
 # The main job, on the stack that needs package mirrors only. Pass options as ARGS="--push ...".
 rocm cuda cpu: up
 	$(BIN)/kiln build $@ --stack debian $(ARGS)
 
-test: up s3-server
+test: up s3-server tools
 	$(BIN)/pytest -m "not proof" $(ARGS)
 
-test-unit: s3-server
+test-unit: s3-server tools
 	$(BIN)/pytest tests/unit $(ARGS)
 
 test-dagger: up s3-server
@@ -37,6 +37,12 @@ down: .venv/installed
 s3-server: .venv/installed
 	@test -x .venv/seaweedfs/bin/weed || command -v weed >/dev/null || ! command -v micromamba >/dev/null || \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/seaweedfs" --channel conda-forge seaweedfs=4.18
+
+# The same holds for the tests that need one of these.
+tools: .venv/installed
+	@test -x .venv/tools/bin/actionlint || ! command -v micromamba >/dev/null || \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/tools" --channel conda-forge \
+			actionlint=1.7.12 cosign=3.0.4 syft=1.44.0
 
 requirements: .venv/installed
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \

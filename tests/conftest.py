@@ -1,8 +1,10 @@
 import os
+import shutil
 
 import pytest
 import s3_server
 from hypothesis import settings
+from support import ROOT
 
 from kiln.machine import engines
 
@@ -22,6 +24,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     DAGGER_NO_NAG="1",
     NO_COLOR="1",
+    PATH=os.pathsep.join([os.environ["PATH"], str(ROOT / ".venv/tools/bin")]),
     **s3_server.login("writer"),
 )
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -49,6 +52,14 @@ def pytest_collection_modifyitems(config, items):
             pytest.exit(f"there is no S3 server. {how}", returncode=1)
         leave_out(config, items, on_s3)
         notes.append(f"S3 was NOT tested: {len(on_s3)} tests were not run. {how}")
+    needs = {item: mark.args for item in items if (mark := item.get_closest_marker("needs"))}
+    for program in sorted({name for names in needs.values() for name in names}):
+        if not shutil.which(program):
+            how = "Put it on PATH, or install micromamba and run make again."
+            if os.environ.get("CI"):
+                pytest.exit(f"there is no {program}. {how}", returncode=1)
+            leave_out(config, items, [item for item in items if program in needs.get(item, ())])
+            notes.append(f"{program} was NOT tested. {how}")
     if on_dagger := [item for item in items if item.get_closest_marker("dagger")]:
         if version := engines.find_dagger():
             notes.append(f"Dagger: {len(on_dagger)} tests were for engine {version}.")

@@ -47,6 +47,14 @@ def plain_s3(folder):
         yield server
 
 
+def git_server(folder):
+    """Serves each repository in the folder to anyone."""
+    (port,) = s3_server.free_ports(1)
+    programs = subprocess.check_output(["git", "--exec-path"], text=True).strip()
+    command = [f"{programs}/git-daemon", "--listen=127.0.0.1", f"--port={port}", "--export-all"]
+    return listening([*command, f"--base-path={folder}"], port, folder)
+
+
 def package_server(folder):
     """pypiserver, which serves the wheels in `folder` and takes uploads."""
     (port,) = s3_server.free_ports(1)

@@ -37,7 +37,7 @@ class Built:
         return {wheel["filename"]: wheel["sha256"] for wheel in self.receipt["wheels"]}
 
 
-def kiln(*arguments, cwd=ROOT, env=None, code=0):
+def kiln(*arguments, cwd=ROOT, env=None, code=0, **options):
     """Run the command line, and check its exit code."""
     done = subprocess.run(
         [*KILN, *map(str, arguments)],
@@ -45,6 +45,7 @@ def kiln(*arguments, cwd=ROOT, env=None, code=0):
         env={**os.environ, **(env or {})},
         capture_output=True,
         text=True,
+        **options,
     )
     assert done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr.partition("error:")[0]

@@ -8,6 +8,8 @@ class KilnError(Exception):
     """A build or a check failed."""
 
     exit_code = 1
+    # The step whose container failed, if one did.
+    step: str | None = None
 
     def __init__(self, cause: str, next_step: str) -> None:
         super().__init__(cause, next_step)

@@ -57,6 +57,15 @@ def run(
     return Result(done.returncode, done.stdout, done.stderr)
 
 
+def run_attached(command: Command, *, env: Mapping[str, str]) -> int:
+    """Run a program on this terminal. A Ctrl-C is for it to answer."""
+    with subprocess.Popen(command, env={**os.environ, **env}) as child:
+        while child.returncode is None:
+            with suppress(KeyboardInterrupt):
+                child.wait()
+    return child.returncode
+
+
 async def run_logged(command: Command, *, env: Mapping[str, str], cwd: Path, log: Path) -> int:
     """Run a program with its output in `log`. When cancelled, interrupt it and let it clean up."""
     with log.open("wb") as stream:

@@ -1,9 +1,10 @@
 """What a build needs from its surroundings. None of it enters a key, an image or a receipt."""
 
 import json
+import re
 import ssl
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kiln.errors import InputError
 
@@ -11,6 +12,11 @@ from kiln.errors import InputError
 _SECRET_LIMIT = 500 * 1024
 # What the variables that hold a named index's address start with.
 INDEX_VARIABLE = "KILN_INDEX_"
+
+
+def hide_login(text: str, instead: str = "***@") -> str:
+    """Of every address in the text."""
+    return re.sub(r"://[^/\s]+@", f"://{instead}", text)
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,10 @@ class Settings:
             "kiln-ca": self.ca_bundle,
         }
         return {name: content for name, content in files.items() if content}
+
+    def without_logins(self) -> "Settings":
+        """For containers that run someone else's commands."""
+        return replace(self, env={name: hide_login(url, "") for name, url in self.env.items()})
 
     def granted(self, names: Iterable[str]) -> str:
         """The content of /run/secrets/kiln-secrets, for a step that may see these secrets."""

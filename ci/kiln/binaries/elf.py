@@ -69,6 +69,14 @@ class Elf:
                 return self._content(index)
         return None
 
+    def sections(self) -> dict[str, Region]:
+        """Those that have content, by name."""
+        return {
+            self._content(self._names).text(section.name): self._content(index)
+            for index, section in enumerate(self._sections)
+            if index and section.kind != _NO_BITS
+        }
+
     def soname(self) -> str | None:
         return next(self._dynamic(_SONAME), None)
 

@@ -25,6 +25,8 @@ class Context:
     parallel: int = DEFAULT_PARALLEL
     # Instead of what the builder reports.
     memory: int | None = None
+    # Whether every compiler really runs, without sccache.
+    afresh: bool = False
 
     @property
     def registries(self) -> Registries:

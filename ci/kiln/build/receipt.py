@@ -1,5 +1,6 @@
 """receipt.json: what was built from what."""
 
+import json
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any, Literal
@@ -7,7 +8,9 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from kiln.binaries import coverage
+from kiln.binaries.library import newest
 from kiln.build.results import Results
+from kiln.plan.blueprint import Blueprint
 from kiln.plan.steps import BuildStep, ImageStep, Step
 from kiln.stack.lock import Lock
 from kiln.wheels import metadata as wheel_metadata
@@ -49,12 +52,15 @@ class WheelReceipt(BaseModel):
     version: str
     sha256: str
     size: int
+    # The newest symbol versions that its libraries need, as in {"GLIBC": "2.34"}.
+    abi: dict[str, str] = {}
 
 
 class LayerReceipt(BaseModel):
     digest: str
     size: int
     content: str
+    media_type: str = ""
 
 
 class ImageReceipt(BaseModel):
@@ -67,6 +73,8 @@ class ImageReceipt(BaseModel):
     loaded: str | None = None
     pushed: str | None = None
     staged: str | None = None
+    # Of the system image, on which the others are assembled.
+    config: dict[str, Any] | None = None
 
 
 class Receipt(BaseModel):
@@ -93,6 +101,7 @@ class Receipt(BaseModel):
     # Step -> GPU target -> the pieces of code for it in that step's wheel.
     gpu_code: dict[str, dict[str, int]]
     images: dict[str, ImageReceipt]
+    blueprint: Blueprint | None = None
 
     def text(self) -> str:
         return self.model_dump_json(indent=2) + "\n"
@@ -113,6 +122,7 @@ def make_receipt(
             version=str(about.version),
             sha256=results.entries[name].record.files[f"wheels/{wheel.name}"],
             size=wheel.stat().st_size,
+            abi=newest(f"{k}_{v}" for each in results.libraries(name) for k, v in each.abi.items()),
         )
         for name, wheel in results.delivered.items()
     ]
@@ -124,6 +134,7 @@ def make_receipt(
                     digest=layer.digest,
                     size=layer.size,
                     content=entry["created_by"].removeprefix("kiln: "),
+                    media_type=layer.media_type,
                 )
                 for layer, entry in zip(image.layers, image.config["history"], strict=True)
             ],
@@ -132,6 +143,7 @@ def make_receipt(
             loaded=loaded.get(name),
             pushed=pushed.get(name),
             staged=(staged or {}).get(name),
+            config=image.config if name == "system" else None,
         )
         for name in plan.steps
         if (image := results.images.get(name))
@@ -155,6 +167,7 @@ def make_receipt(
         wheels=wheels,
         gpu_code={name: coverage.counts(results.libraries(name)) for name in results.wheels},
         images=images,
+        blueprint=plan.blueprint,
     )
 
 
@@ -165,7 +178,7 @@ def _step(step: Step, results: Results) -> StepReceipt:
         needs=list(step.needs),
         cached=step.name not in results.reasons,
         reasons=results.reasons.get(step.name, []),
-        inputs=step.inputs,
+        inputs=json.loads(json.dumps(step.inputs)),
     )
     if record := results.records.get(step.name):
         receipt.builder, receipt.seconds = record.builder, record.seconds

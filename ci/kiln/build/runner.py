@@ -97,7 +97,8 @@ class _Run:
     async def _step(self, step: Step) -> None:
         name, results = step.name, self.results
         if name in results.reasons or isinstance(step, AssemblyStep):
-            task = Task(self.context.work / name, self.context.logs / f"{name}.log")
+            log = self.context.logs / f"{name}.log"
+            task = Task(self.context.work / name, log, afresh=self.context.afresh)
             task.folder.mkdir()
             if isinstance(step, BuildStep):
                 # At once, so that the user can go on editing, and a bad download shows early.
@@ -162,7 +163,10 @@ class _Run:
             else:
                 await self._prepare(step, task)
         except ContainerError:
-            raise failure.explain(f'step "{step.name}"', task.log) from None
+            error = failure.explain(f'step "{step.name}"', task.log)
+            if isinstance(step, BuildStep) and not task.afresh:
+                error.step = step.name
+            raise error from None
         is_new = step.name not in self.past or self.past[step.name].key != step.key
         if isinstance(step, ImageStep) and is_new:
             self.done[step.name] = Past.of(step, _since(started))

@@ -83,6 +83,22 @@ class BakeBuilder:
                 await self._recover_log(step, task, secrets)
             raise
 
+    async def load_step_image(self, step: BuildStep, task: Task, name: str) -> None:
+        """Give Docker a step's image, with a copy of the step's sccache and latest log."""
+        bake = self._bakefile(step.image, task)
+        mount = f"--mount=type=cache,id={step.cache},target=/kept,sharing=locked"
+        lines = ["FROM toolchain", "ARG NAME", f"RUN --network=none {mount} cp -a /kept /cache"]
+        lines.append("RUN --network=none mv /cache/build.log /cache/build.log.last || true")
+        bake.inline(
+            "shell",
+            "_common",
+            lines,
+            args={"NAME": name},
+            contexts={"toolchain": bake.image(step.image)},
+            output=[{"type": "docker", "name": name, "compression": "uncompressed"}],
+        )
+        await self._bake(bake, "shell", task.log, {})
+
     async def _export_through_docker(self, image: ImageRecipe, task: Task) -> oci.Image:
         """Docker's classic image store cannot write a layout, but it can save an image."""
         name = daemon.temporary_name()

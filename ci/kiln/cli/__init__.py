@@ -10,6 +10,7 @@ import typer
 from kiln.cli import (
     bake,
     build,
+    diff,
     doctor,
     host,
     inspect,
@@ -20,6 +21,8 @@ from kiln.cli import (
     promote,
     prune,
     publish,
+    reproduce,
+    shell,
     store,
 )
 from kiln.errors import KilnError, first_leaf
@@ -40,6 +43,9 @@ for command in (
     manifest.manifest,
     promote.promote,
     prune.prune,
+    reproduce.reproduce,
+    diff.diff,
+    shell.shell,
     doctor.doctor,
 ):
     app.command()(command)

@@ -1,29 +1,22 @@
 """kiln build"""
 
-import os
-from enum import StrEnum
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kiln.cli import common
-from kiln.errors import InputError
+from kiln.errors import InputError, KilnError, first_leaf
 
-
-class BuilderName(StrEnum):
-    dagger = "dagger"
-    bake = "bake"
+BuilderName = common.BuilderName
 
 
 def build(
     variant: common.Variant,
     stack: common.Stack = None,
     source: common.Source = Path(),
-    builder: Annotated[
-        BuilderName | None,
-        typer.Option(help="[default: Dagger where an engine answers, else Bake]"),
-    ] = None,
+    builder: common.Builder = None,
     gpu_archs: common.GpuArchs = None,
     platform: common.Platform = None,
     target: common.Target = None,
@@ -50,24 +43,12 @@ def build(
     check: Annotated[
         bool, typer.Option(help="Start a new image once, before it is named or pushed.")
     ] = True,
-    secret: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME[=FILE]", help="A secret, from the variable NAME or from a file."
-        ),
-    ] = None,
+    secret: common.Secrets = None,
     store: common.Store = None,
     read_stores: common.ReadStores = None,
     image_store: common.ImageStore = None,
     read_image_stores: common.ReadImageStores = None,
-    sccache: Annotated[
-        str | None,
-        typer.Option(
-            metavar="S3",
-            envvar="KILN_SCCACHE",
-            help="Keep sccache's cache there, and not in the builder.",
-        ),
-    ] = None,
+    sccache: common.Sccache = None,
     force: Annotated[
         list[str] | None, typer.Option(metavar="STEP", help="Build this step even if it is stored.")
     ] = None,
@@ -86,8 +67,17 @@ def build(
         bool, typer.Option("--stage", help="Push the images to staging, under their commit.")
     ] = False,
     staging: common.Staging = None,
+    sbom: Annotated[
+        bool, typer.Option("--sbom", help="Attach an SPDX document to each image, through syft.")
+    ] = False,
+    sign: common.Sign = None,
+    attach_toolchain: Annotated[
+        bool,
+        typer.Option("--attach-toolchain", help="Push it beside the images, for kiln reproduce."),
+    ] = False,
 ) -> None:
     """Build a variant's wheels and images."""
+    from kiln.machine import attesting
     from kiln.machine.checkout import revision_of
     from kiln.machine.job import Job, run_job
     from kiln.plan.planner import Request
@@ -104,7 +94,7 @@ def build(
         builder=builder,
         tag=tag,
         push=push,
-        secrets=dict(map(_read_secret, secret or [])),
+        secrets=common.read_secrets(secret),
         store=store,
         read_stores=read_stores or (),
         image_store=image_store,
@@ -117,8 +107,19 @@ def build(
         parallel=parallel,
         locked=locked,
         stage=layouts(loaded, [variant], staging)[0] if stage or staging else None,
+        extras=attesting.extras(toolchain=attach_toolchain, sbom=sbom, key=sign),
     )
-    receipt = common.run(lambda: run_job(job))
+    try:
+        receipt = common.run(lambda: run_job(job))
+    except Exception as raised:
+        if isinstance(error := first_leaf(raised), KilnError) and error.step:
+            same = {"stack": stack, "gpu-archs": gpu_archs, "platform": platform}
+            words = ["kiln", "shell", error.step, "--variant", variant]
+            words += [word for key, value in same.items() if value for word in (f"--{key}", value)]
+            words += [f"--source={source}"] if source != Path() else []
+            words += [f"--use={each}" for each in use or ()]
+            common.say(f"To look around in that step: {shlex.join(words)}")
+        raise
     print(receipt.text() if as_json else summary(receipt, job.out), end="")
 
 
@@ -132,17 +133,4 @@ def _read_size(text: str) -> int:
     except ValidationError:
         raise InputError(
             f"--memory {text} is not an amount of memory", "Write it as 64GiB."
-        ) from None
-
-
-def _read_secret(argument: str) -> tuple[str, str]:
-    name, from_file, file = argument.partition("=")
-    # The argument is never quoted back: by mistake, it may hold the value itself.
-    try:
-        return name, Path(file).read_text().removesuffix("\n") if from_file else os.environ[name]
-    except (KeyError, OSError, UnicodeDecodeError):
-        problem = "its file cannot be read as text" if from_file else "no such variable is set"
-        raise InputError(
-            f"--secret {name}: {problem}",
-            "Write --secret NAME to pass a variable, or --secret NAME=FILE to pass a file.",
         ) from None

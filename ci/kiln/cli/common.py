@@ -1,18 +1,51 @@
 """The options that commands share, and how a command runs async code."""
 
 import json
+import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
+from kiln.errors import InputError
+
 T = TypeVar("T")
 RESUME = "Run the same command again to finish."
 
+
+class BuilderName(StrEnum):
+    dagger = "dagger"
+    bake = "bake"
+
+
+Builder = Annotated[
+    BuilderName | None, typer.Option(help="[default: Dagger where an engine answers, else Bake]")
+]
+Secrets = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME[=FILE]", help="A secret, from the variable NAME or from a file."),
+]
+Sccache = Annotated[
+    str | None,
+    typer.Option(
+        metavar="S3",
+        envvar="KILN_SCCACHE",
+        help="Keep sccache's cache there, and not in the builder.",
+    ),
+]
+Sign = Annotated[
+    str | None,
+    typer.Option(metavar="KEY", help="Sign the images with this cosign key."),
+]
+ImagePlatform = Annotated[
+    str | None,
+    typer.Option(metavar="OS/ARCH", help="Of an image that has several.  [default: linux/amd64]"),
+]
 Variant = Annotated[str, typer.Argument(help="A variant of the stack, such as rocm, cuda or cpu.")]
 Stack = Annotated[
     str | None,
@@ -102,6 +135,23 @@ DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+
+
+def read_secrets(arguments: list[str] | None) -> dict[str, str]:
+    return dict(map(_read_secret, arguments or []))
+
+
+def _read_secret(argument: str) -> tuple[str, str]:
+    name, from_file, file = argument.partition("=")
+    # The argument is never quoted back: by mistake, it may hold the value itself.
+    try:
+        return name, Path(file).read_text().removesuffix("\n") if from_file else os.environ[name]
+    except (KeyError, OSError, UnicodeDecodeError):
+        problem = "its file cannot be read as text" if from_file else "no such variable is set"
+        raise InputError(
+            f"--secret {name}: {problem}",
+            "Write --secret NAME to pass a variable, or --secret NAME=FILE to pass a file.",
+        ) from None
 
 
 def say(text: str) -> None:

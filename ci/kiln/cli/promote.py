@@ -25,12 +25,13 @@ def promote(
     to: common.Repositories = None,
     dry_run: common.DryRun = False,
     as_json: common.Json = False,
+    sign: common.Sign = None,
 ) -> None:
     """Give a commit's staged images their public names, and move the aliases forward."""
     import os
 
     from kiln.images.catalogue import Catalogue
-    from kiln.machine import checkout, wiring
+    from kiln.machine import attesting, checkout, wiring
     from kiln.release import promotion
     from kiln.release.channel import refuse_pull_request
     from kiln.release.layout import layouts
@@ -43,6 +44,8 @@ def promote(
     loaded = load(stack, source)
     chosen, home = layouts(loaded, variants or (), staging, to or ()), checkout.home_of(loaded)
 
+    signer = attesting.Signer.of(sign).sign if sign else None
+
     async def job() -> Report:
         async with wiring.host_registries() as registries:
             catalogue = Catalogue(registries)
@@ -53,6 +56,8 @@ def promote(
                 )
             sha = checkout.commit_of(home, commit or tag)
             tags = checkout.tags_of(home, sha, tag)
-            return await promotion.promote(catalogue, chosen, channel, sha, tags, dry_run=dry_run)
+            return await promotion.promote(
+                catalogue, chosen, channel, sha, tags, dry_run=dry_run, sign=signer
+            )
 
     common.show(common.run(job, common.RESUME), as_json)

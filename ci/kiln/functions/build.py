@@ -18,14 +18,14 @@ from kiln.build.runner import require_secrets, run_plan
 from kiln.builders.dagger import DaggerBuilder, run_in
 from kiln.builders.protocol import Task
 from kiln.errors import InputError
-from kiln.functions.surroundings import Surroundings, reporting, uncached
+from kiln.functions.surroundings import SOURCE, Surroundings, reporting, uncached
 from kiln.images.connection import Login
 from kiln.images.reference import Reference
 from kiln.plan.locking import locked_plan
 from kiln.plan.planner import Request
-from kiln.plan.revision import NO_REVISION, Revision
+from kiln.plan.revision import NO_REVISION, Clone, Revision
 from kiln.plan.steps import BuildStep, Plan
-from kiln.release.built import require_stageable, stage_build
+from kiln.release.built import push_built, require_stageable, stage_build
 from kiln.release.channel import is_among, whole_commit_id
 from kiln.release.layout import layouts
 from kiln.stack.loaded import LoadedStack
@@ -48,6 +48,17 @@ class Build:
     stop: str | None = None
     described: str | None = None
     is_release: bool = False
+    repository: str = ""
+    commit: str | None = None
+
+    @function
+    def with_origin(
+        self,
+        repository: Annotated[str, Doc("The address of the repository that the source is")],
+        commit: Commit,
+    ) -> "Build":
+        """Say in the receipt where the source is from, so that anyone can reproduce the image"""
+        return replace(self, repository=repository, commit=commit)
 
     @function
     def with_version(self, version: Version) -> "Build":
@@ -119,9 +130,9 @@ class Build:
             _require_image(plan)
             reference = replace(reference, tag=reference.tag or plan.tag(plan.target))
             await context.registries.check_push(reference)
-            image = (await _run(plan, context)).images[plan.target]
+            results = await _run(plan, context)
             # Dagger's own publish stamps the time, and so never gives the same digest twice.
-            return str(await context.registries.push(reference, image, context.work))
+            return str(await push_built(results, context, plan.target, reference))
 
     @uncached
     async def stage(
@@ -131,7 +142,7 @@ class Build:
     ) -> str:
         """Push the checked images by digest, under their commit, for `manifest` and `promote`"""
         with reporting():
-            loaded, plan, context = await self._load()
+            loaded, plan, context = await replace(self, commit=self.commit or commit)._load()
             require_stageable(plan)
             if not is_among(whole_commit_id(commit), [plan.revision.commit or commit]):
                 raise InputError(
@@ -164,6 +175,10 @@ class Build:
     ) -> tuple[LoadedStack, Plan, Context]:
         loaded, context = await self.surroundings.open(logins, self.variant, self.platform)
         revision = NO_REVISION if self.described is None else Revision.parse(self.described)
+        if self.commit:
+            dirty = None if revision.changes is None else bool(revision.changes)
+            clone = Clone(SOURCE, self.repository, whole_commit_id(self.commit), dirty)
+            revision = replace(revision, commit=revision.commit or clone.commit, clones=(clone,))
         request = Request(
             self.variant,
             self.gpu_archs,

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import dagger
-from dagger import DefaultPath, Doc, Ignore, function, object_type
+from dagger import DefaultPath, Doc, Ignore, dag, function, object_type
 
-from kiln.functions import release
+from kiln.functions import release, reproduce
 from kiln.functions.build import Build, Commit, Staging
 from kiln.functions.caches import Caches
 from kiln.functions.surroundings import Surroundings, reporting, uncached
@@ -14,11 +14,12 @@ from kiln.index.publishing import Order
 from kiln.plan.locking import lock_stack
 from kiln.stack.load import DEFAULT_STACK
 
+_NO_SOURCE = ["**/.git", "**/.venv", "**/.kiln", "**/.*_cache", "**/__pycache__", "dist"]
 Source = Annotated[
     dagger.Directory,
     Doc("The project's folder, with the stack file and the sources that it names"),
     DefaultPath("."),
-    Ignore(["**/.git", "**/.venv", "**/.kiln", "**/.*_cache", "**/__pycache__", "dist"]),
+    Ignore(_NO_SOURCE),
 ]
 Stack = Annotated[str, Doc("A stack file inside the source, or the name of a shipped stack")]
 GpuArchs = Annotated[
@@ -197,6 +198,27 @@ class Kiln:
             surroundings = self._surroundings(source, stack)
             return await release.promote(
                 surroundings, channel, commit, tag, variants or (), dry_run=dry_run
+            )
+
+    @uncached
+    async def reproduce(
+        self,
+        image: Annotated[str, Doc("An image that kiln pushed")] = "",
+        receipt: Annotated[dagger.File | None, Doc("Or the receipt.json of a build")] = None,
+        source: Annotated[
+            dagger.Directory | None,
+            Doc("The project's files, instead of those that git has at the receipt's commit"),
+            Ignore(_NO_SOURCE),
+        ] = None,
+        platform: Annotated[str | None, Doc("Of an image that has several")] = None,
+        secrets: Secrets = None,
+        trust: Annotated[bool, Doc("Lend its commands the logins of your mirrors")] = False,
+    ) -> str:
+        """Build an image again with every cache off, and fail unless it comes out the same"""
+        with reporting():
+            surroundings = self._surroundings(source or dag.directory(), DEFAULT_STACK, secrets)
+            return await reproduce.reproduce(
+                surroundings, image, receipt, platform, has_source=bool(source), trust=trust
             )
 
     def _surroundings(

@@ -26,6 +26,7 @@ from kiln.images.registry import Registries
 from kiln.report.progress import Progress
 from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
+from kiln.sources.git import over_https
 from kiln.sources.kinds import GitSource
 from kiln.stack.load import load
 from kiln.stack.loaded import LoadedStack
@@ -34,6 +35,7 @@ from kiln.store.images import ImageStore
 # A function starts in an empty folder, and only files below it can be handed to the engine.
 _SCRATCH = Path.cwd()
 _LOGS = _SCRATCH / "logs"
+SOURCE = _SCRATCH / "source"
 
 
 F = TypeVar("F")
@@ -69,6 +71,9 @@ class Surroundings:
     ) -> tuple[LoadedStack, Context]:
         """`extra` holds further logins, by registry."""
         loaded = load(self.stack, await self.export(), self.uses, variant, platform)
+        return loaded, await self.context(extra)
+
+    async def context(self, extra: Mapping[str, Login] | None = None) -> Context:
         settings, caches = await self.settings(), self.caches
         stores = await caches.open_stores(_SCRATCH / "store")
         for folder in (_SCRATCH / "work", _LOGS):
@@ -81,7 +86,7 @@ class Surroundings:
 
         session = ModuleSession(self.registry, caches, settings.sccache.get("SCCACHE_ENDPOINT", ""))
         registries = Registries(settings.tls, login, session.tunnel)
-        return loaded, Context(
+        return Context(
             builder=DaggerBuilder(session, settings, login),
             stores=stores,
             images=ImageStore.open(registries, caches.image_store, caches.read_image_stores),
@@ -92,8 +97,8 @@ class Surroundings:
         )
 
     async def export(self) -> Path:
-        await self.source.export(str(_SCRATCH / "source"))
-        return _SCRATCH / "source"
+        await self.source.export(str(SOURCE))
+        return SOURCE
 
     async def settings(self) -> Settings:
         # boto3 reads its own from the environment, and this process serves one call.
@@ -152,8 +157,12 @@ class ModuleSession:
         return await service.endpoint()
 
 
+@dataclass(frozen=True)
 class EngineGit:
     """A module's container has no git, but the engine has."""
+
+    # Whether an ssh address is tried over https.
+    anonymous: bool = False
 
     async def resolve(self, url: str, ref: str) -> str:
         with _git_errors(url):
@@ -161,8 +170,9 @@ class EngineGit:
             return await (repository.head() if ref == "HEAD" else repository.ref(ref)).commit()
 
     async def checkout(self, source: GitSource, target: Path) -> None:
-        with _git_errors(source.url):
-            tree = dag.git(source.url).commit(source.pin).tree(discard_git_dir=True)
+        url = over_https(source.url) if self.anonymous else source.url
+        with _git_errors(url):
+            tree = dag.git(url).commit(source.pin).tree(discard_git_dir=True)
             await tree.export(str(target))
         # The engine fetches every submodule. git leaves an empty folder for one that it skips.
         if source.submodules is not None and (listing := target / ".gitmodules").is_file():

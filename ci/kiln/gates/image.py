@@ -18,7 +18,9 @@ from kiln.errors import KilnError
 from kiln.gates.leaks import Secrets, leak
 from kiln.gates.sizes import over_budget
 from kiln.gates.wheel import foreign, symbol_needed
+from kiln.images.assemble import PACKAGES
 from kiln.images.files import files_of
+from kiln.images.inventory import STATUS, Inventory
 from kiln.images.oci import Image
 from kiln.images.registry import Registries
 from kiln.plan.steps import Plan
@@ -42,12 +44,17 @@ def check_toolchain(image: Image, secrets: Secrets) -> None:
 
 
 def check_system(plan: Plan, image: Image, secrets: Secrets) -> Image:
-    """Read every layer, files that a later one deletes included. Returns it with its ABI label."""
+    """Read every layer, files that a later one deletes included.
+
+    Returns it with its ABI label and the list of its packages.
+    """
     machine, defined = PLATFORMS[plan.platform], dict[str, list[str]]()
     strict = secrets.also(b"SCCACHE_", "a setting of sccache")
     check_settings("system", image, secrets)
+    inventory = Inventory()
     for path, size, content in chain.from_iterable(map(files_of, image.layers)):
-        where, start = f"{path} of the system image", content.read(20)
+        where, start = f"{path} of the system image", content.read(-1 if path == STATUS else 20)
+        inventory.note(path, start)
         cpu = elf.cpu_of(start)
         is_foreign = cpu not in (None, machine, _ALSO_RUNS[machine])
         if is_foreign and not tags.matches(path, plan.checks.foreign_binaries):
@@ -64,7 +71,8 @@ def check_system(plan: Plan, image: Image, secrets: Secrets) -> Image:
     abi = " ".join(f"{name}_{number}" for name, number in newest(chain(*defined.values())).items())
     settings = image.config.get("config") or {}
     labels = (settings.get("Labels") or {}) | {ABI_LABEL: abi}
-    return Image(image.config | {"config": settings | {"Labels": labels}}, image.layers)
+    found = {"config": settings | {"Labels": labels}, PACKAGES: inventory.packages()}
+    return Image(image.config | found, image.layers)
 
 
 def check_settings(name: str, image: Image, secrets: Secrets) -> None:

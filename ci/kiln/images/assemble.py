@@ -8,6 +8,8 @@ from kiln.plan.steps import VENV, AssemblyStep
 
 # The digest of the system image that an image was assembled on.
 SYSTEM_LABEL = "kiln.system"
+# The key of a system image's config that lists its packages. It would not fit in a label.
+PACKAGES = "kiln.packages"
 
 _CREATED = "1980-01-01T00:00:00Z"
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -41,7 +43,7 @@ def assemble(system: Image, layers: Sequence[WheelLayer], step: AssemblyStep) ->
         settings.pop("Cmd", None)
     diff_ids = [*system.config["rootfs"]["diff_ids"], *(each.diff_id for each in layers)]
     history = [{"created": _CREATED, "created_by": f"kiln: {each.description}"} for each in layers]
-    config = system.config | {
+    config = {key: value for key, value in system.config.items() if key != PACKAGES} | {
         "config": settings,
         "rootfs": {"type": "layers", "diff_ids": diff_ids},
         "history": [*system.config["history"], *history],

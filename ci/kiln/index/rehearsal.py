@@ -16,7 +16,7 @@ from kiln.errors import KilnError, ServiceError
 from kiln.index.command import Install
 from kiln.index.pages import FLAT
 from kiln.index.view import File, Place
-from kiln.settings import Settings
+from kiln.settings import Settings, hide_login
 from kiln.sources.index import Index, find_uv
 from kiln.wheels.target import NEWEST_GLIBC
 
@@ -104,7 +104,7 @@ def _run(
     done = process.run(command, env=env, cwd=work, timeout=_TIMEOUT)
     if not done.ok:
         error = ServiceError if _OUTAGE.search(done.errors) else KilnError
-        complaint = re.sub(r"://[^/@\s]+@", "://***@", done.complaint)
+        complaint = hide_login(done.complaint)
         raise error(
             f"for {install.target}, {name} cannot install what was published:\n    {complaint}",
             f"{_UNMOVED} Mend the cause and run this again, or pass --no-rehearse.",

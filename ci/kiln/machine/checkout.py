@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kiln import process
 from kiln.errors import InputError
-from kiln.plan.revision import NO_REVISION, Revision, version_of_ref
+from kiln.plan.revision import NO_REVISION, Clone, Revision, version_of_ref
 from kiln.release.channel import commit_id
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
 from kiln.stack.loaded import LoadedStack
@@ -13,22 +13,39 @@ from kiln.stack.loaded import LoadedStack
 
 def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = True) -> Revision:
     """The engine's folder gives the version and the commit. Changes count in any source's."""
-    folders = {p.name: loaded.source_folder(p) for p in loaded.parts() if p.spec.source.path}
-    folder = home_of(loaded)
+    folders = [
+        loaded.path_of(node.find("source", "path"))
+        for part in loaded.parts()
+        for spec, node in part.sources()
+        if spec.source.path
+    ]
+    folder, engine = home_of(loaded), loaded.stack.engine
     told = Revision.parse(given) if given is not None else NO_REVISION
     # The second fails for a folder that merely lies inside another project's checkout.
     head = process.run(["git", "rev-parse", "HEAD", "HEAD:./"], cwd=folder)
     if not head.ok:
         return told
-    version = told.version or (_described(folder) if "engine" in folders else None)
+    version = told.version or (_described(folder) if engine and engine.source.path else None)
     revision = Revision(version, head.output.split()[0])
     if not with_changes:
         return revision
-    tops = {
-        _git(each, "rev-parse", "--show-toplevel") for each in (loaded.project, *folders.values())
-    }
-    changes = [name for top in sorted(filter(None, tops)) for name in _changes(Path(top))]
-    return replace(revision, changes=(*changes, *(told.changes or ())))
+    tops = {_git(each, "rev-parse", "--show-toplevel") for each in {loaded.project, *folders}}
+    changes = {Path(top): _changes(Path(top)) for top in sorted(filter(None, tops))}
+    return replace(
+        revision,
+        changes=(*(name for names in changes.values() for name in names), *(told.changes or ())),
+        clones=tuple(
+            Clone(top, _remote(top), _resolved(top, "HEAD") or None, bool(names))
+            for top, names in changes.items()
+        ),
+    )
+
+
+def _remote(top: Path) -> str:
+    """The address as it was written, before this machine's `insteadOf`."""
+    listed = _git(top, "config", "--get-regexp", r"^remote\..*\.url$").splitlines()
+    urls = dict(line.partition(" ")[::2] for line in listed)
+    return urls.get("remote.origin.url") or next(iter(urls.values()), "")
 
 
 def home_of(loaded: LoadedStack) -> Path:

@@ -14,6 +14,7 @@ from kiln.build.context import Context
 from kiln.build.results import Results
 from kiln.errors import ServiceError
 from kiln.images.reference import Reference
+from kiln.release.built import NO_EXTRAS, Extras, push_built
 
 if TYPE_CHECKING:
     from docker import DockerClient
@@ -28,6 +29,7 @@ class Order:
     # Whether they are wanted on this machine, which takes all their layers.
     local: bool
     check: bool
+    extras: Extras = NO_EXTRAS
 
 
 @dataclass
@@ -51,9 +53,9 @@ async def deliver(results: Results, context: Context, order: Order) -> Delivery:
         await keep_checked(results, context)
     if push := order.push:
         with progress.running("push"):
-            for step, image in results.deliverable.items():
+            for step in results.deliverable:
                 target = replace(push, tag=plan.tag(step, push.tag))
-                pushed = await context.registries.push(target, image, context.work)
+                pushed = await push_built(results, context, step, target, order.extras)
                 delivery.pushed[step] = str(pushed)
     return delivery
 

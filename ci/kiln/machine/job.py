@@ -1,7 +1,7 @@
 """The main job as the command line runs it, from the stack to the output folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kiln.build import output
@@ -13,17 +13,15 @@ from kiln.images.reference import Reference
 from kiln.images.registry import Registries
 from kiln.machine import wiring
 from kiln.machine.delivery import Delivery, Order, deliver
-from kiln.machine.mirrors import host_settings
 from kiln.machine.state import open_stores
 from kiln.plan.locking import locked_plan
 from kiln.plan.pending import force
 from kiln.plan.planner import Request
-from kiln.release.built import require_stageable, stage_build
+from kiln.release.built import NO_EXTRAS, Extras, require_stageable, stage_build
 from kiln.release.layout import Layout
 from kiln.report.progress import Progress
 from kiln.stack.loaded import LoadedStack
 from kiln.store.images import ImageStore
-from kiln.store.location import S3Location
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,7 @@ class Job:
     locked: bool = False
     # Where its images are staged, if they are.
     stage: Layout | None = None
+    extras: Extras = NO_EXTRAS
 
 
 async def run_job(job: Job) -> Receipt:
@@ -56,11 +55,7 @@ async def run_job(job: Job) -> Receipt:
     push = Reference.to_write(job.push, "--push") if job.push else None
     stores = open_stores(job.store, job.read_stores)
     output.check_writable(job.out)
-    settings = host_settings(job.secrets, job.jobs)
-    if job.sccache:
-        from kiln.store.aws import sccache_env
-
-        settings = replace(settings, sccache=sccache_env(S3Location.parse(job.sccache)))
+    settings = wiring.build_settings(job.secrets, job.jobs, job.sccache)
     fetcher = wiring.host_fetcher(settings)
     registries = Registries(settings.tls, fetcher.logins)
     images = ImageStore.open(registries, job.image_store, job.read_image_stores)
@@ -73,6 +68,12 @@ async def run_job(job: Job) -> Receipt:
         raise InputError(
             f"--target {plan.target} makes no image to push", "Leave out --push or --target."
         )
+    if job.extras != NO_EXTRAS and not (push or job.stage):
+        raise InputError("there is no pushed image to attach to", "Pass --push or --stage.")
+    if job.extras.toolchain and not images.own:
+        raise InputError("only a toolchain that was kept can be attached", "Pass --image-store.")
+    if plan.release and "toolchain" in plan.steps and not images.own:
+        progress.warn("without --image-store, nobody can get this toolchain to reproduce the build")
     commit = plan.revision.commit
     if job.stage:
         require_stageable(plan)
@@ -84,7 +85,7 @@ async def run_job(job: Job) -> Receipt:
     logs = wiring.new_log_folder(f"{plan.stack}-{plan.variant}")
     builder, reason = wiring.choose_builder(job.builder, settings, logs)
     progress.say("\n".join([f"Building {plan} with {reason}", *plan.skips]))
-    order = Order(tag, push, local=bool(job.tag or not (push or job.stage)), check=job.check)
+    order = Order(tag, push, bool(job.tag or not (push or job.stage)), job.check, job.extras)
     with wiring.work_folder() as work:
         context = Context(
             builder, stores, images, fetcher, progress, work, logs, job.parallel, job.memory
@@ -101,7 +102,7 @@ async def run_job(job: Job) -> Receipt:
                 delivery = await deliver(results, context, order) if last else Delivery()
                 if job.stage and commit:
                     with progress.running("stage"):
-                        staged = await stage_build(results, context, job.stage, commit)
+                        staged = await stage_build(results, context, job.stage, commit, job.extras)
         receipt = make_receipt(results, delivery.loaded, delivery.pushed, staged)
         output.write_output(job.out, results, receipt, delivery.archives)
     return receipt

@@ -15,9 +15,14 @@ def host_login(registry: str) -> Login | None:
     return docker_login(registry) or ecr_login(registry)
 
 
+def server_of(registry: str) -> str:
+    """What Docker's configuration knows a registry by."""
+    return f"https://index.{DOCKER_HUB}/v1/" if registry == DOCKER_HUB else registry
+
+
 def docker_login(registry: str) -> Login | None:
     path = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker") / "config.json"
-    server = f"https://index.{DOCKER_HUB}/v1/" if registry == DOCKER_HUB else registry
+    server = server_of(registry)
     try:
         config = json.loads(path.read_bytes())
         if helper := config.get("credHelpers", {}).get(registry) or config.get("credsStore"):

@@ -3,11 +3,12 @@
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kiln.builders.protocol import Builder, Capacity, Task
 from kiln.errors import ServiceError
@@ -20,6 +21,10 @@ from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
 from kiln.sources.git import HostGit
+from kiln.store.location import S3Location
+
+if TYPE_CHECKING:
+    from kiln.builders.bake import BakeBuilder
 
 _KEPT_DAYS = 14
 
@@ -32,6 +37,25 @@ def host_fetcher(settings: Settings) -> Fetcher:
     return Fetcher(settings, HostGit(), host_login, cache_dir() / "downloads")
 
 
+def build_settings(secrets: Mapping[str, str], jobs: int | None, sccache: str | None) -> Settings:
+    settings = host_settings(secrets, jobs)
+    if not sccache:
+        return settings
+    from kiln.store.aws import sccache_env
+
+    return replace(settings, sccache=sccache_env(S3Location.parse(sccache)))
+
+
+def bake_builder(settings: Settings) -> "BakeBuilder":
+    from kiln.builders.bake import BakeBuilder
+    from kiln.machine import engines
+
+    client = engines.connect_docker()
+    if (buildx := engines.find_buildx()) is None:
+        raise ServiceError("Docker Buildx is missing or too old", engines.NO_BUILDX)
+    return BakeBuilder(buildx.command, buildx.env, client, engines.build_network(client), settings)
+
+
 @dataclass
 class LazyBuilder:
     """Finds its engine once a step must run, as each SDK takes long to import."""
@@ -42,21 +66,12 @@ class LazyBuilder:
 
     @cached_property
     def real(self) -> Builder:
-        from kiln.machine import engines
+        if self.name != "dagger":
+            return bake_builder(self.settings)
+        from kiln.builders.dagger import DaggerBuilder
+        from kiln.machine.dagger_session import HostSession
 
-        if self.name == "dagger":
-            from kiln.builders.dagger import DaggerBuilder
-            from kiln.machine.dagger_session import HostSession
-
-            return DaggerBuilder(HostSession(self.logs / "dagger-session.log"), self.settings)
-
-        from kiln.builders.bake import BakeBuilder
-
-        client = engines.connect_docker()
-        if (buildx := engines.find_buildx()) is None:
-            raise ServiceError("Docker Buildx is missing or too old", engines.NO_BUILDX)
-        network = engines.build_network(client)
-        return BakeBuilder(buildx.command, buildx.env, client, network, self.settings)
+        return DaggerBuilder(HostSession(self.logs / "dagger-session.log"), self.settings)
 
     def connect(self) -> AbstractAsyncContextManager[None]:
         return self.real.connect()

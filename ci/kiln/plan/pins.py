@@ -117,8 +117,7 @@ class Pins:
         if not self.hashing:
             return tree.Tree(folder, {})
         # A comment in the stack must not rebuild the project that it lies in.
-        skip = {loaded.lock_file, *loaded.files, *(f.with_suffix(".lock") for f in loaded.files)}
-        return tree.scan(folder, loaded.project, exclude, skip)
+        return tree.scan(folder, loaded.project, exclude, loaded.own_files)
 
 
 def _best_wheel(filenames: list[str], python: str, platform: str) -> str | None:

@@ -7,7 +7,7 @@ from graphlib import TopologicalSorter
 from packaging.requirements import Requirement
 
 from kiln.errors import InputError, choices
-from kiln.plan import patches
+from kiln.plan import blueprint, patches
 from kiln.plan.installs import Installs
 from kiln.plan.parts import build_step
 from kiln.plan.pins import Pins
@@ -87,6 +87,7 @@ def make_plan(
         skipped=planner.skipped,
         platforms=loaded.stack.variants[request.variant].platforms,
         is_default=request.variant == loaded.stack.default_variant,
+        blueprint=blueprint.draw(loaded, planner.gpu_archs, request.revision),
     )
 
 

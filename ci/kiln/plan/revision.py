@@ -2,7 +2,8 @@
 
 import re
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
@@ -13,12 +14,23 @@ _DESCRIBED = re.compile(r"(?P<tag>.+?)(?:-(?P<distance>[0-9]+)-g(?P<commit>[0-9a
 
 
 @dataclass(frozen=True)
+class Clone:
+    """A checkout that holds sources of the build."""
+
+    folder: Path
+    url: str = ""
+    commit: str | None = None
+    dirty: bool | None = None
+
+
+@dataclass(frozen=True)
 class Revision:
     # Without one, the engine keeps the version that its project gives it.
     version: str | None = None
     commit: str | None = None
     # What differs from the commit, or None if nobody can tell.
     changes: tuple[str, ...] | None = None
+    clones: tuple[Clone, ...] = field(default=(), compare=False)
 
     @classmethod
     def parse(cls, text: str) -> "Revision":

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from kiln import resources
 from kiln.files import sha256_file, sha256_json
+from kiln.plan.blueprint import Blueprint
 from kiln.plan.revision import Revision
 from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
 from kiln.stack.lock import Lock, Want
@@ -316,6 +317,7 @@ class Plan:
     # Of its variant: every platform that the stack declares, and whether it is the default.
     platforms: tuple[str, ...] = ()
     is_default: bool = False
+    blueprint: Blueprint | None = None
 
     @property
     def skips(self) -> list[str]:

@@ -1,13 +1,15 @@
 """Gives a commit's staged images their public names: those that never move, and then aliases."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from kiln.errors import InputError, KilnError
+from kiln.images import attachments
 from kiln.images.catalogue import Catalogue
 from kiln.images.copying import Cargo
 from kiln.images.manifests import Manifest
 from kiln.images.reference import Reference
+from kiln.images.registry import Registries
 from kiln.plan.revision import version_of_ref
 from kiln.release.aliases import Aliases
 from kiln.release.channel import Channel, require_tag
@@ -35,8 +37,12 @@ async def promote(
     tags: Sequence[str],
     *,
     dry_run: bool = False,
+    sign: Callable[[Reference], Awaitable[None]] | None = None,
 ) -> Report:
-    """`tags` are the commit's in git. All is checked before the first write."""
+    """`tags` are the commit's in git. All is checked before the first write.
+
+    `sign` is given each index that a name is about to show.
+    """
     _require_public(layouts)
     registries, report = catalogue.registries, Report(dry_run)
     cargoes: dict[Reference, Cargo] = {}
@@ -48,6 +54,8 @@ async def promote(
             await registries.check_push(repository)
         for repository, cargo in cargoes.items():
             await cargo.unload(repository)
+        for each in variants:
+            await _attach(registries, each, sign)
     firsts = {each.layout.slots[0].at(each.entry.name) for each in variants}
     due = [pair for each in variants for pair in each.due.items()]
     for target, manifest in sorted(due, key=lambda pair: pair[0] in firsts):
@@ -72,6 +80,23 @@ async def roll_back(
     report = Report(dry_run)
     await Aliases(catalogue, channel, report).roll_back(layouts, commit, version_of_ref(tag))
     return report
+
+
+async def _attach(
+    registries: Registries,
+    variant: _Variant,
+    sign: Callable[[Reference], Awaitable[None]] | None,
+) -> None:
+    pairs = list(zip(variant.layout.slots, variant.manifests, strict=True))
+    for repository in dict.fromkeys(slot.repository for slot, _ in pairs):
+        indices = {index.digest: index for slot, index in pairs if slot.repository == repository}
+        images = {child.digest for index in indices.values() for child in index.children}
+        digests = [*sorted(images), *indices]
+        await attachments.copy_all(registries, variant.layout.staging, repository, digests)
+        for digest, index in indices.items() if sign else ():
+            assert sign is not None
+            await registries.put(repository.at(digest), index)
+            await sign(repository.at(digest))
 
 
 def _require_public(layouts: Sequence[Layout]) -> None:

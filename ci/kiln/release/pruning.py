@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from kiln.images.attachments import KINDS, place_of
 from kiln.images.catalogue import Catalogue
 from kiln.images.manifests import INDEX_TYPES, Manifest
 from kiln.images.reference import Reference
@@ -54,7 +55,16 @@ async def prune_images(
     needed = await needed_without(doomed)
     doomed = [name for name in doomed if (name.name, tagged[name].digest) not in needed]
     if not dry_run:
-        await _delete(catalogue, {name: tagged[name] for name in doomed}, needed)
+        # Attachments go first, as nothing would lead to them afterwards.
+        gone = await _reach(catalogue, tagged, doomed) - needed
+        beside = [
+            place
+            for repository, digest in sorted(gone)
+            for kind in KINDS
+            if (place := place_of(Reference.parse(repository), digest, kind)) in tagged
+        ]
+        needed = await needed_without([*beside, *doomed])
+        await _delete(catalogue, {name: tagged[name] for name in (*beside, *doomed)}, needed)
     return sorted(map(str, doomed))
 
 

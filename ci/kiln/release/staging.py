@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from packaging.version import Version
 
 from kiln.errors import InputError
+from kiln.images import attachments
 from kiln.images.copying import Cargo
 from kiln.images.manifests import Manifest
 from kiln.images.reference import Reference
@@ -27,6 +28,7 @@ async def stage(
     cargo = Cargo(registries)
     await cargo.load(source, [child for children in found.values() for child in children])
     await cargo.unload(layout.staging)
+    await attachments.copy_all(registries, source, layout.staging, cargo.manifests)
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
     origin, staged = Origin(Version(Version(version).public), now, commit, layout.variant), []
     for platform, children in found.items():

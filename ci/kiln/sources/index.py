@@ -20,7 +20,7 @@ from pypi_simple import (
 from kiln import process
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.files import replacing, sha256_file
-from kiln.settings import INDEX_VARIABLE, Settings
+from kiln.settings import INDEX_VARIABLE, Settings, hide_login
 
 _TIMEOUT = 180
 _CHECK_MIRROR = "Check pip's index-url, your proxy and your CA bundle, then try again."
@@ -144,7 +144,7 @@ class Index:
             try:
                 yield session
             except requests.RequestException as error:
-                cause = re.sub(r"://[^/@\s]+@", "://***@", str(error))
+                cause = hide_login(str(error))
                 raise ServiceError(f"the package index failed: {cause}", _CHECK_MIRROR) from None
 
     def _packages(self, release: str) -> list[DistributionPackage]:

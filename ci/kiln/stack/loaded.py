@@ -53,6 +53,11 @@ class LoadedStack:
         is_folder = address and "://" not in address
         return str(self.path_of(self.root.find("release", "index"))) if is_folder else address
 
+    @property
+    def own_files(self) -> set[Path]:
+        """The stack's files and their locks. They are no source, wherever they lie."""
+        return {self.lock_file, *self.files, *(file.with_suffix(".lock") for file in self.files)}
+
     def parts(self) -> Iterator[Part]:
         for name, component in self.stack.components.items():
             if self._has(component):

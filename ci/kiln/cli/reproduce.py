@@ -1,0 +1,84 @@
+"""kiln reproduce"""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kiln.cli import common
+from kiln.errors import InputError, KilnError
+
+
+def reproduce(
+    name: Annotated[
+        str, typer.Argument(metavar="IMAGE_OR_RECEIPT", help="An image, or a receipt.json.")
+    ],
+    platform: common.ImagePlatform = None,
+    source: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]DIR",
+            help="Take a checkout, by default the project's, from this clone or folder.",
+        ),
+    ] = None,
+    edit: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Build nothing: write the stack, lock and sources there."),
+    ] = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Lend it your git logins and those of your mirrors.")
+    ] = False,
+    builder: common.Builder = None,
+    secret: common.Secrets = None,
+    read_image_stores: Annotated[
+        list[str] | None,
+        typer.Option("--read-image-store", metavar="REPO", help="Look for the toolchain here too."),
+    ] = None,
+    jobs: common.Jobs = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the new wheels and their receipt.")
+    ] = None,
+    tag: Annotated[
+        str | None, typer.Option(metavar="NAME[:TAG]", help="Load the new image into Docker.")
+    ] = None,
+    as_json: common.Json = False,
+) -> None:
+    """Build an image again from its receipt, with every cache off, and compare."""
+    import json
+
+    from kiln.machine import reproduction
+
+    job = reproduction.Reproduction(
+        name=name,
+        platform=platform,
+        sources=dict(map(_read_source, source or ())),
+        trust=trust,
+        builder=builder,
+        secrets=common.read_secrets(secret),
+        read_image_stores=read_image_stores or (),
+        jobs=jobs,
+        out=out,
+        tag=tag,
+    )
+    if edit:
+        command = common.run(lambda: reproduction.write_for_editing(job, edit), "")
+        common.say(f"Wrote {edit}. It is someone else's stack: read it before you run")
+        print(json.dumps({"command": command}) if as_json else command)
+        return
+    comparison = common.run(lambda: reproduction.reproduce(job), "Nothing was kept.")
+    common.show(comparison, as_json)
+    if not comparison.identical:
+        raise KilnError(
+            f"{name} did not come out the same", "Pass --out DIR to keep the new wheels."
+        )
+
+
+def _read_source(argument: str) -> tuple[str, Path]:
+    from kiln.plan.blueprint import PROJECT
+
+    named = re.fullmatch(r"([a-z0-9_.-]+)=(.+)", argument)
+    name, folder = (named[1], Path(named[2])) if named else (PROJECT, Path(argument))
+    if not folder.is_dir():
+        raise InputError(f"--source: {folder} is not a folder", "Correct the path.")
+    return name, folder

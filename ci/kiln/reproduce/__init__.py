@@ -1,0 +1,1 @@
+"""Builds a release again from its receipt, and compares builds."""

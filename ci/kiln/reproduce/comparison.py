@@ -1,0 +1,194 @@
+"""Holds a rebuild against its original, down to the files that differ."""
+
+import hashlib
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from anyio import to_thread
+
+from kiln.binaries.region import printable
+from kiln.build.context import Context
+from kiln.build.receipt import Receipt, StepReceipt
+from kiln.build.results import Results
+from kiln.files import sha256_file
+from kiln.images.files import files_of
+from kiln.images.oci import Image, Layer
+from kiln.reproduce import causes
+from kiln.reproduce.diff import version_changes
+from kiln.reproduce.original import Original
+
+Walk = Callable[[], Iterator[tuple[str, IO[bytes]]]]
+_SHOWN = 3
+# Keys of other steps, whose own differences are named.
+_DERIVED = ("needs", "pins")
+_INPUTS = {"docker": "kiln's scripts", "source": "source", "additions": "added packages"}
+
+
+@dataclass
+class Output:
+    step: str
+    # The wheel, or an install prefix's archive, and its hash in the original and the rebuild.
+    name: str
+    expected: str | None
+    found: str | None
+    # The first file in it that differs and why, and how many do.
+    file: str | None = None
+    cause: str | None = None
+    files: int = 0
+    # What went into it that differs.
+    inputs: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if self.expected == self.found:
+            return f"same       {self.name}"
+        more = f" (and {self.files - 1} more files)" if self.files > 1 else ""
+        lines = [f"{self.file}{more}: {self.cause}" if self.file else str(self.cause), *self.inputs]
+        return "\n  ".join([f"DIFFERENT  {printable(self.name)}", *map(printable, lines)])
+
+
+@dataclass
+class Comparison:
+    identical: bool
+    outputs: list[Output]
+    image: Output | None
+
+    def __str__(self) -> str:
+        return "".join(f"{each}\n" for each in (*self.outputs, self.image) if each)
+
+
+async def compare(
+    original: Original, results: Results, rebuilt: Receipt, context: Context
+) -> Comparison:
+    before, outputs = {step.name: step for step in original.receipt.steps}, list[Output]()
+    after = {step.name: step for step in rebuilt.steps}
+    for step in results.plan.build_steps:
+        if step.output == "files" and step.name != results.plan.target:
+            continue
+        was, now = (
+            before[step.name].outputs if step.name in before else {},
+            after[step.name].outputs,
+        )
+        pairs = [(min(was, default=""), min(now))] if step.output != "files" else []
+        for old, new in pairs or [(name, name) for name in sorted(was | now)]:
+            output = Output(step.name, Path(old or new).name, was.get(old), now.get(new))
+            outputs.append(output)
+            if output.expected == output.found:
+                continue
+            if step.prefix:
+                output.name = step.prefix
+            await _look_inside(output, original, results, new, context)
+            for name in ("kernels", step.name) if step.name == "engine" else (step.name,):
+                if name in before and name in after:
+                    output.inputs += _inputs(before[name], after[name])
+    same = all(each.expected == each.found for each in outputs)
+    image = _image(original, results, wheels_match=same)
+    return Comparison(same and (not image or image.expected == image.found), outputs, image)
+
+
+def _image(original: Original, results: Results, *, wheels_match: bool) -> Output | None:
+    name = original.target
+    if name not in results.images or name not in original.receipt.images:
+        return None
+    was, now = original.receipt.images[name], results.images[name]
+    output = Output(name, f"the {name} image, {was.digest}", was.digest, now.digest)
+    if was.digest == now.digest:
+        return output
+    digests = {layer.digest for layer in now.layers}
+    if not wheels_match:
+        output.cause = "it holds what differs above"
+    elif odd := [layer.content for layer in was.layers if layer.digest not in digests]:
+        output.cause = (
+            f"the layer of {odd[0]} is not what kiln packs of that wheel: another kiln or "
+            "zstandard packed it, or it holds something else"
+        )
+    else:
+        output.cause = "its layers are the same, but its configuration is not"
+    return output
+
+
+def _inputs(old: StepReceipt, new: StepReceipt) -> Iterator[str]:
+    for key in sorted(old.inputs.keys() | new.inputs.keys()):
+        same_image = key == "toolchain" and old.toolchain == new.toolchain
+        if key not in _DERIVED and not same_image and old.inputs.get(key) != new.inputs.get(key):
+            yield f'"{new.name}" was built with other {_INPUTS.get(key, key)}'
+    changes = [
+        *version_changes(old.system_packages, new.system_packages),
+        *version_changes(old.python_packages, new.python_packages),
+    ]
+    if changes:
+        more = f" and {len(changes) - _SHOWN} more" if len(changes) > _SHOWN else ""
+        listed = ", ".join(map(str, changes[:_SHOWN]))
+        yield f'"{new.name}" was built with other packages: {listed}{more}'
+
+
+async def _look_inside(
+    output: Output, original: Original, results: Results, file: str, context: Context
+) -> None:
+    def layers_of(image: Image, name: str) -> tuple[Layer, ...]:
+        contents = (entry.get("created_by", "") for entry in image.config["history"])
+        pairs = zip(image.layers, contents, strict=False)
+        return tuple(layer for layer, content in pairs if content.endswith(f" {name}"))
+
+    ours = results.entries[output.step].folder / file
+    beside = original.folder / "wheels" / output.name if original.folder else None
+    image = await original.image(context.registries)
+    walks: Sequence[Walk]
+    if beside and beside.is_file() and sha256_file(beside) == output.expected:
+        walks = partial(_of_wheel, beside), partial(_of_wheel, ours)
+    elif image and (layers := layers_of(image, output.name)):
+        theirs = await context.registries.download(Image({}, layers), context.work)
+        name = ours.name if ours.suffix == ".whl" else output.name
+        mine = layers_of(results.images[original.target], name)
+        walks = partial(_of_layers, theirs.layers), partial(_of_layers, mine)
+    else:
+        output.cause = "to see the file that differs, name the image, or keep wheels/ beside it"
+        return
+    await to_thread.run_sync(_name_file, output, *walks, context.work)
+
+
+def _of_wheel(wheel: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    with zipfile.ZipFile(wheel) as archive:
+        for name in archive.namelist():
+            with archive.open(name) as stream:
+                yield name, stream
+
+
+def _of_layers(layers: Sequence[Layer]) -> Iterator[tuple[str, IO[bytes]]]:
+    for layer in layers:
+        for path, _, stream in files_of(layer):
+            yield path.rpartition("/site-packages/")[2], stream
+
+
+def _name_file(output: Output, old: Walk, new: Walk, work: Path) -> None:
+    before, after = ({name: _hash(stream) for name, stream in walk()} for walk in (old, new))
+    names = [name for name in before | after if before.get(name) != after.get(name)]
+    # RECORD differs whenever another file does, and the metadata mostly follows the code.
+    names = [name for name in names if not name.endswith(".dist-info/RECORD")] or names
+    if not names:
+        output.cause = "its files are the same, but are packed or compressed in another way"
+        return
+    output.file, output.files = min(names, key=lambda n: (".dist-info/" in n, n)), len(names)
+    if output.file not in before.keys() & after.keys():
+        output.cause = f"only the {'original' if output.file in before else 'rebuild'} has it"
+        return
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        copies = Path(folder, "old"), Path(folder, "new")
+        for walk, copy in zip((old, new), copies, strict=True):
+            for name, stream in walk():
+                if name == output.file:
+                    with copy.open("wb") as target:
+                        shutil.copyfileobj(stream, target)
+        output.cause = causes.explain(*copies)
+
+
+def _hash(stream: IO[bytes]) -> bytes:
+    digest = hashlib.sha256()
+    while chunk := stream.read(1 << 20):
+        digest.update(chunk)
+    return digest.digest()

@@ -1,0 +1,88 @@
+"""Finds the receipt and the image of an earlier build, by an image's name or a file's."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from kiln.binaries.region import printable
+from kiln.build.output import RECEIPT
+from kiln.build.receipt import Receipt
+from kiln.errors import InputError
+from kiln.images import attachments
+from kiln.images.oci import Image
+from kiln.images.reference import Reference
+from kiln.images.registry import Registries
+
+
+@dataclass(frozen=True)
+class Original:
+    name: str
+    receipt: Receipt
+    # The step that it stands for: the image's, or else the build's target.
+    target: str
+    # The image by its digest, if one was named, and the folder of a receipt's file.
+    address: Reference | None = None
+    folder: Path | None = None
+
+    async def image(self, registries: Registries) -> Image | None:
+        """Only an image that was named: a receipt's own addresses may be anyone's."""
+        return await registries.read(self.address) if self.address else None
+
+
+async def find(text: str, registries: Registries, platform: str | None = None) -> Original:
+    path = Path(text, RECEIPT) if Path(text).is_dir() else Path(text)
+    if path.is_file():
+        return of_file(path, platform)
+    if text.startswith((".", "/")) or text.endswith(".json") or Path(text).is_dir():
+        raise InputError(f"there is no file {path}", "Name a receipt, its folder or an image.")
+    return await of_image(text, registries, platform)
+
+
+def of_file(path: Path, platform: str | None = None) -> Original:
+    receipt = parse(path.read_bytes(), str(path))
+    if platform not in (None, receipt.platform):
+        raise InputError(f"{path} is not for {platform}", "Leave out --platform.")
+    return Original(str(path), receipt, receipt.target, folder=path.parent)
+
+
+async def of_image(text: str, registries: Registries, platform: str | None = None) -> Original:
+    named = Reference.to_read(text, "the image")
+    children = (await registries.fetch_as_index(named)).children
+    images = {c.runs_on: c.digest for c in children if c.runs_on.startswith("linux/")}
+    platform = platform or ("linux/amd64" if len(images) != 1 else min(images))
+    if platform not in images:
+        raise InputError(
+            f"{named} has no image for {platform}",
+            f"Choose --platform from: {printable(', '.join(images))}.",
+        )
+    address = named.at(images[platform])
+    if (content := await attachments.read_file(registries, address, "receipt")) is None:
+        raise InputError(
+            f"{named} has no receipt attached",
+            f"Name the {RECEIPT} of its build instead. A copy by another tool leaves it behind.",
+        )
+    receipt = parse(content, f"the receipt of {named}")
+    steps = [name for name, image in receipt.images.items() if image.digest == address.digest]
+    if not steps:
+        raise InputError(
+            f"the receipt that is attached to {named} is another image's", "Do not rely on it."
+        )
+    return Original(str(named), receipt, steps[-1], address)
+
+
+def parse(content: bytes, where: str) -> Receipt:
+    try:
+        document = json.loads(content)
+        if isinstance(document, dict) and document.get("format", 1) != 1:
+            raise InputError(f"{where} has a format that this kiln cannot read", "Upgrade kiln.")
+        return Receipt.model_validate(document)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = ": ".join(filter(None, [" > ".join(map(str, problem["loc"])), problem["msg"]]))
+    except (ValueError, RecursionError) as error:
+        cause = str(error)
+    raise InputError(
+        f"{where} is not a receipt: {printable(cause)}", f"Name a {RECEIPT} that kiln wrote."
+    )
