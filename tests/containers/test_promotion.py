@@ -17,6 +17,7 @@ from releases import Project, run
 from support import KILN, commit, git, write
 
 from kiln.errors import KilnError
+from kiln.images import attachments
 from kiln.images.copying import Cargo
 from kiln.images.reference import Reference
 from kiln.machine import engines
@@ -317,6 +318,26 @@ def test_pruning_takes_exactly_the_old_nightlies_of_a_variant(tmp_path, registry
     assert all(is_whole(project, tag) for tag in ("nightly-base", f"nightly-{sha(1)}-base"))
     with pytest.raises((APIError, AssertionError)):
         pulled(f"{project.public}@{doomed.digest}")
+
+
+def test_attachments_follow_an_image_and_go_with_it(project):
+    staging = Reference.parse(project.staging)
+
+    async def attach(client, number):
+        index = await client.fetch(project.layouts[0].staged(sha(number), "runtime", "linux/amd64"))
+        image = staging.at(index.children[0].digest)
+        await attachments.attach_file(client, image, "receipt", b"{}", {})
+        return attachments.place_of(staging, image.digest, "receipt").tag
+
+    tags = []
+    for number in (1, 2):
+        project.stage(number)
+        tags.append(run(lambda client, number=number: attach(client, number)))
+        project.promote(number)
+    assert set(tags) <= project.tags()
+    project.kiln("prune", "--keep=1")
+    for repository in (project.public, project.staging):
+        assert set(tags) & project.tags(repository) == {tags[1]}
 
 
 def test_pruning_spares_what_a_kept_tag_refers_to(project):

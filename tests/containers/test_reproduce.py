@@ -161,9 +161,9 @@ def test_a_git_source_a_prefix_and_globbed_files_hold(build, served, registry, t
     )
     name = f"{registry}/{uuid.uuid4().hex}:v1"
     build(project, "bake", "--push", name)
-    done = kiln("reproduce", f"{name}-base", "--builder=bake", cwd=tmp_path, **ELSEWHERE)
+    done = kiln("reproduce", name, "--builder=bake", cwd=tmp_path, **ELSEWHERE)
     assert "the toolchain is built again" in done.stderr
-    assert "same       the base image" in done.stdout
+    assert "same       /opt/x\nsame       the runtime image" in done.stdout
 
 
 @pytest.mark.needs("cosign", "syft")

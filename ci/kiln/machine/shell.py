@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 
+import anyio
+
 from kiln import process, resources
 from kiln.build.context import Context
 from kiln.build.runner import run_plan
 from kiln.builders import jobs
 from kiln.builders.bake import BakeBuilder
 from kiln.builders.protocol import Builder, Capacity, ContainerError, Task
-from kiln.errors import InputError, ServiceError, choices, first_leaf
+from kiln.errors import InputError, ServiceError, choices
 from kiln.files import write_private
 from kiln.images import daemon
 from kiln.images.oci import Image
@@ -23,17 +25,14 @@ from kiln.plan.steps import BuildStep, ImageRecipe, Plan
 from kiln.report import failure
 
 
-class _Reached(Exception):
-    def __init__(self, step: BuildStep, task: Task) -> None:
-        self.step, self.task = step, task
-
-
-@dataclass(frozen=True)
+@dataclass
 class _UpTo:
     """A builder that stops the build where one step's container would start."""
 
     inner: Builder
     step: str
+    build: anyio.CancelScope
+    reached: tuple[BuildStep, Task] | None = None
     name: str = "bake"
 
     def connect(self) -> AbstractAsyncContextManager[None]:
@@ -47,7 +46,9 @@ class _UpTo:
 
     async def run(self, step: BuildStep, task: Task) -> None:
         if step.name == self.step:
-            raise _Reached(step, task)
+            self.reached = step, task
+            self.build.cancel()
+            await anyio.sleep_forever()
         await self.inner.run(step, task)
 
 
@@ -76,7 +77,7 @@ class Shell:
             "/run/secrets": folder / "secrets",
         }
         online = network or self.step.network or settings.sccache
-        words = ["run", "--rm", "--interactive", "--init", f"--platform={self.step.image.platform}"]
+        words = ["run", "--rm", "--interactive", f"--platform={self.step.image.platform}"]
         words += ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
         words += [f"--network={self.builder.network if online else 'none'}"]
         words += [f"--volume={source}:{target}:ro" for target, source in mounts.items()]
@@ -93,13 +94,11 @@ async def prepare_shell(plan: Plan, context: Context, builder: BakeBuilder) -> S
     if name not in compiled:
         raise InputError(f'"{name}" runs no compiler, so it has no shell', choices(name, compiled))
     _docker()
-    try:
-        with context.progress.showing(plan.steps):
-            await run_plan(force(plan, [name]), replace(context, builder=_UpTo(builder, name)))
-    except Exception as raised:
-        if not isinstance(reached := first_leaf(raised), _Reached):
-            raise
-        shell = Shell(builder, reached.step, reached.task, f"localhost/kiln-shell:{uuid.uuid4()}")
+    up_to = _UpTo(builder, name, anyio.CancelScope())
+    with up_to.build, context.progress.showing(plan.steps):
+        await run_plan(force(plan, [name]), replace(context, builder=up_to))
+    assert up_to.reached, "a forced step always runs"
+    shell = Shell(builder, *up_to.reached, f"localhost/kiln-shell:{uuid.uuid4()}")
     try:
         await builder.load_step_image(shell.step, shell.task, shell.image)
     except ContainerError:

@@ -97,7 +97,7 @@ class _Drawing:
                     last = place["checkout"] if place.get("checkout") else place["source"]
                     listed = last.get("exclude") or []
                     last["exclude"] = [*([listed] if isinstance(listed, str) else listed), *own]
-        return {key: value for key, value in plain.items() if value not in (None, [])}
+        return {k: v for k, v in plain.items() if v or k not in ("needs", "patches")}
 
     def _own_files(self, folder: Path) -> list[str]:
         """Patterns for the stack's files, which are never source."""

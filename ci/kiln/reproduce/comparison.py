@@ -76,12 +76,11 @@ async def compare(
         )
         pairs = [(min(was, default=""), min(now))] if step.output != "files" else []
         for old, new in pairs or [(name, name) for name in sorted(was | now)]:
-            output = Output(step.name, Path(old or new).name, was.get(old), now.get(new))
+            shown = step.prefix or Path(old or new).name
+            output = Output(step.name, shown, was.get(old), now.get(new))
             outputs.append(output)
             if output.expected == output.found:
                 continue
-            if step.prefix:
-                output.name = step.prefix
             await _look_inside(output, original, results, new, context)
             for name in ("kernels", step.name) if step.name == "engine" else (step.name,):
                 if name in before and name in after:
