@@ -28,6 +28,30 @@ variable "KILN_SOURCE_URL" {
   default     = null
 }
 
+variable "KILN_CACHE_READS" {
+  description = "The scopes of the layer caches to read, which ci.hcl sets"
+  default     = []
+}
+
+variable "KILN_CACHE_WRITES" {
+  description = "Those to write"
+  default     = []
+}
+
+function "cache_from" {
+  params = [layer]
+  result = [for scope in KILN_CACHE_READS : "type=registry,ref=${scope}--${layer}"]
+}
+
+# A cache that cannot be written must not cost the build. ECR takes only an image manifest.
+function "cache_to" {
+  params = [layer]
+  result = [
+    for scope in KILN_CACHE_WRITES :
+    "type=registry,ref=${scope}--${layer},compression=zstd,oci-mediatypes=true,image-manifest=true,ignore-error=true"
+  ]
+}
+
 target "_common" {
   network = KILN_NETWORK
   output  = ["type=cacheonly"]

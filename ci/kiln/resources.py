@@ -12,6 +12,7 @@ RECIPES = STACKS / "recipes"
 GPUS = STACKS / "hardware" / "gpus.yaml"
 DOCKER = _ROOT / "docker"
 BAKE_FILE = _ROOT / "bake" / "docker-bake.hcl"
+BAKE_CI_FILE = _ROOT / "bake" / "ci.hcl"
 
 
 def shipped(folder: Path) -> dict[str, Path]:

@@ -1,4 +1,4 @@
-"""Makes a build's base and runtime images. A wheel is packed into layers once, for all builds."""
+"""Makes a build's base, runtime and test images. A wheel is packed once, for all builds."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from kiln.build.context import Context
 from kiln.build.results import Results
 from kiln.gates import image as gates
 from kiln.gates.leaks import Secrets
-from kiln.images import layers
+from kiln.images import layers, workspace
 from kiln.images.assemble import assemble
 from kiln.images.layers import WheelLayer
 from kiln.plan.steps import AssemblyStep
@@ -31,10 +31,15 @@ class Assembler:
         async with anyio.create_task_group() as tasks:
             for name in step.wheels:
                 tasks.start_soon(self._need_layers, name, step)
-        added = [layer for name in step.wheels for layer in self._layers[name]]
+        added = [layer for name in step.tools for layer in layers.of_image(results.images[name])]
+        added += [layer for name in step.wheels for layer in self._layers[name]]
+        if step.files:
+            added.append(await to_thread.run_sync(workspace.layer, step.files, context.work))
         image = assemble(results.images["system"], added, step)
         gates.check_settings(step.name, image, Secrets.of(context.fetcher.settings))
-        await gates.check_size(plan, step.name, image, context.registries, context.work)
+        # The budgets are for what users pull.
+        if step.files is None:
+            await gates.check_size(plan, step.name, image, context.registries, context.work)
         # Only an image that has passed its check is kept.
         if place := await context.images.find(step.name, step.key, image):
             image = image.held_by(place)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from kiln.build.receipt import Receipt
@@ -26,7 +27,13 @@ def check_writable(out: Path) -> None:
         raise InputError(f"{out / RECEIPT} is not kiln's", "Move it, or choose another --out.")
 
 
-def write_output(out: Path, results: Results, receipt: Receipt, archives: dict[str, Path]) -> None:
+def write_output(
+    out: Path,
+    results: Results,
+    receipt: Receipt,
+    archives: dict[str, Path],
+    reports: Mapping[str, Path] | None = None,
+) -> None:
     """Copy everything beside its place first. Only renames follow, and the receipt's is last."""
     files = {f"wheels/{wheel.name}": wheel for wheel in results.delivered.values()} | archives
     if results.plan.target == "kernels":
@@ -38,6 +45,10 @@ def write_output(out: Path, results: Results, receipt: Receipt, archives: dict[s
             files[f"{step.name}.tar"] = results.entries[step.name].folder / PREFIX_FILE
     (out / "wheels").mkdir(parents=True, exist_ok=True)
     earlier = written_by_kiln(out)
+    # A file of the user's that has a report's name stays.
+    files |= {
+        n: path for n, path in (reports or {}).items() if n in earlier or not (out / n).exists()
+    }
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as folder:
         staged = {name: Path(folder, str(index)) for index, name in enumerate([*files, RECEIPT])}
         for name, source in files.items():

@@ -24,6 +24,8 @@ from kiln.files import link_or_copy
 from kiln.gates import image as image_gates
 from kiln.gates.leaks import Secrets
 from kiln.images.assemble import normalised
+from kiln.images.layers import WheelLayer, as_image
+from kiln.images.oci import Image
 from kiln.plan.pending import is_stored, pending
 from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Plan, Step
 from kiln.report import failure
@@ -88,6 +90,7 @@ class _Run:
                 else reasons(plan.steps[name], self.past.get(name))
             )
             results.reasons[name] = why
+        self.progress.reasons = results.reasons
         containers = any(isinstance(plan.steps[name], ImageStep) for name in todo)
         connection = self.context.builder.connect() if containers else nullcontext()
         async with connection, anyio.create_task_group() as self.tasks:
@@ -172,14 +175,17 @@ class _Run:
             self.done[step.name] = Past.of(step, _since(started))
 
     async def _export(self, step: ImageStep, task: Task, started: float) -> None:
-        image = normalised(await self.context.builder.export(step.image, task))
+        if step.parent:
+            image = await self._export_top(step.image, self.results.images[step.parent], task)
+        else:
+            image = normalised(await self.context.builder.export(step.image, task))
         secrets = Secrets.of(self.context.fetcher.settings)
         if step.name == "system":
             image = await to_thread.run_sync(image_gates.check_system, self.plan, image, secrets)
             registries = self.context.registries
             await image_gates.check_size(self.plan, step.name, image, registries, task.folder)
         else:
-            await to_thread.run_sync(image_gates.check_toolchain, image, secrets)
+            await to_thread.run_sync(image_gates.check_toolchain, image, secrets, step.name)
         if self.context.images.own:
             self.results.images[step.name] = image
             await self._keep_image(step)
@@ -187,6 +193,20 @@ class _Run:
             image.write_layout(task.out)
             self.results.add(step.name, await self._keep(step, task.out, started))
             await to_thread.run_sync(shutil.rmtree, task.folder)
+
+    async def _export_top(self, recipe: ImageRecipe, parent: Image, task: Task) -> Image:
+        """The last layer of a recipe, built on the parent itself if a registry has that."""
+        if parent.address:
+            recipe = replace(recipe, base=str(parent.address), layers=recipe.layers[-1:])
+        whole = await self.context.builder.export(recipe, task)
+        *below, top = whole.config["rootfs"]["diff_ids"]
+        if below != parent.config["rootfs"]["diff_ids"]:
+            self.progress.warn(
+                "the tests' packages were installed on another build of the system image. "
+                "--image-store rules that out"
+            )
+        layer = WheelLayer(whole.layers[-1], top, "the tests' packages")
+        return as_image([layer], recipe.platform)
 
     async def _keep_image(self, step: ImageStep) -> None:
         context, images = self.context, self.results.images

@@ -6,7 +6,7 @@ import shlex
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from anyio import to_thread
@@ -28,10 +28,13 @@ _PREFIX = re.compile(rb"^#\d+ \d+\.\d+ ", re.MULTILINE)
 class BakeBuilder:
     buildx: Sequence[str]
     env: Mapping[str, str]
-    docker: DockerClient
+    # A named builder needs none.
+    docker: DockerClient | None
     network: str
     settings: Settings
     name: str = "bake"
+    # The variables of bake/ci.hcl, if layers are cached in a registry.
+    layer_cache: Mapping[str, str] = field(default_factory=dict)
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
@@ -62,9 +65,12 @@ class BakeBuilder:
         try:
             await self._image(image, task, output)
         except ContainerError:
-            if "exporter is not supported" not in task.log.read_text(errors="replace"):
+            said = task.log.read_text(errors="replace")
+            if self.docker is None or "exporter is not supported" not in said:
                 raise
-            return await self._export_through_docker(image, task)
+            # Docker's classic image store cannot write a layout, but it can save an image.
+            await self.load(image, task, name := daemon.temporary_name())
+            return await to_thread.run_sync(daemon.take, self.docker, name, task.folder)
         return await to_thread.run_sync(oci.Image.read_layout, task.folder / "image")
 
     async def run(self, step: BuildStep, task: Task) -> None:
@@ -99,11 +105,9 @@ class BakeBuilder:
         )
         await self._bake(bake, "shell", task.log, {})
 
-    async def _export_through_docker(self, image: ImageRecipe, task: Task) -> oci.Image:
-        """Docker's classic image store cannot write a layout, but it can save an image."""
-        name = daemon.temporary_name()
+    async def load(self, image: ImageRecipe, task: Task, name: str) -> None:
+        """Build an image into Docker."""
         await self._image(image, task, {"type": "docker", "name": name})
-        return await to_thread.run_sync(daemon.take, self.docker, name, task.folder)
 
     async def _recover_log(self, step: BuildStep, task: Task, env: Mapping[str, str]) -> None:
         bake = self._bakefile(step.image, task)
@@ -125,12 +129,14 @@ class BakeBuilder:
 
     async def _bake(self, bake: Bakefile, name: str, log: Path, env: Mapping[str, str]) -> None:
         (bake.folder / "graph.json").write_text(bake.render())
-        command = [*self.buildx, "bake", "--file", str(resources.BAKE_FILE), "--file", "graph.json"]
+        files = [resources.BAKE_FILE, *([resources.BAKE_CI_FILE] if self.layer_cache else [])]
+        command = [*self.buildx, "bake", *(f"--file={file}" for file in (*files, "graph.json"))]
         command += ["--progress=plain", "--provenance=false"]
+        env = {**self.env, **self.layer_cache, **env}
         if self.network == "host":
             command.append("--allow=network.host")
         code = await process.run_logged(
-            [*command, bake.name(name)], env={**self.env, **env}, cwd=bake.folder, log=log
+            [*command, bake.name(name)], env=env, cwd=bake.folder, log=log
         )
         log.write_bytes(_PREFIX.sub(b"", log.read_bytes()))
         if code:

@@ -59,6 +59,7 @@ class Bakefile:
             identity = sha256_json([identity, layer.inputs])[:12]
             context = jobs.write_layer(layer, self.folder / "layers" / identity)
             pins = [line.partition(" ")[0] for line in layer.requirements.splitlines()]
+            cached = f'("{identity}-{self.platform.partition("/")[2]}")'
             link = self.add(
                 f"layer--{identity}",
                 "_layer",
@@ -66,6 +67,7 @@ class Bakefile:
                 context=str(context),
                 contexts={"parent": link},
                 secret=self._secrets,
+                **{f"cache-{way}": Template(f"${{cache_{way}{cached}}}") for way in ("from", "to")},
             )
         return link
 

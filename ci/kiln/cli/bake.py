@@ -24,11 +24,10 @@ def bake(
     """
     from kiln import resources
     from kiln.builders.bakegraph import render_graph
-    from kiln.files import write_text
     from kiln.machine import engines
     from kiln.machine.checkout import revision_of
     from kiln.machine.mirrors import host_settings
-    from kiln.machine.wiring import host_fetcher
+    from kiln.machine.wiring import host_fetcher, own_folder
     from kiln.plan.locking import locked_plan
     from kiln.plan.planner import Request
     from kiln.stack.document import shown
@@ -42,8 +41,7 @@ def bake(
 
     async def render() -> str:
         plan = await locked_plan(loaded, request, fetcher, common.say, frozen=locked)
-        write_text(Path(".kiln", ".gitignore"), "*\n")
-        return await render_graph(plan, fetcher, Path(".kiln", "bake", variant).absolute(), network)
+        return await render_graph(plan, fetcher, own_folder("bake", variant).absolute(), network)
 
     print(common.run(render), end="")
     allow = " --allow=network.host" if network == "host" else ""

@@ -75,6 +75,15 @@ def build(
         bool,
         typer.Option("--attach-toolchain", help="Push it beside the images, for kiln reproduce."),
     ] = False,
+    layer_cache: common.LayerCache = None,
+    load_image: Annotated[
+        bool, typer.Option("--load/--no-load", help="Hand an image that is not pushed to Docker.")
+    ] = True,
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write the reports there too, even after a failure."),
+    ] = None,
+    annotate: common.Annotate = True,
 ) -> None:
     """Build a variant's wheels and images."""
     from kiln.machine import attesting
@@ -108,6 +117,10 @@ def build(
         locked=locked,
         stage=layouts(loaded, [variant], staging)[0] if stage or staging else None,
         extras=attesting.extras(toolchain=attach_toolchain, sbom=sbom, key=sign),
+        layer_cache=layer_cache,
+        load=load_image,
+        report=report,
+        annotate=annotate,
     )
     try:
         receipt = common.run(lambda: run_job(job))

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from kiln.errors import InputError
+from kiln.errors import InputError, KilnError
 
 T = TypeVar("T")
 RESUME = "Run the same command again to finish."
@@ -23,9 +24,32 @@ class BuilderName(StrEnum):
     bake = "bake"
 
 
+def _variants(context: typer.Context) -> list[str]:
+    """For the shell's completion, which must never fail."""
+    from kiln.stack.load import load
+
+    with suppress(KilnError, OSError):
+        given = context.params
+        return list(load(given.get("stack"), Path(given.get("source") or ".")).stack.variants)
+    return []
+
+
 Builder = Annotated[
-    BuilderName | None, typer.Option(help="[default: Dagger where an engine answers, else Bake]")
+    str | None,
+    typer.Option(
+        metavar="bake[:NAME]|dagger[:ADDRESS]",
+        autocompletion=lambda: [name.value for name in BuilderName],
+        help="With a Buildx builder's name, or a remote engine's address.  "
+        "[default: Dagger where an engine answers, else Bake]",
+    ),
 ]
+LayerCache = Annotated[
+    str | None,
+    typer.Option(
+        metavar="REPO", envvar="KILN_LAYER_CACHE", help="Keep Bake's layers there, by branch."
+    ),
+]
+Annotate = Annotated[bool, typer.Option(help="Post the summary, if this is Buildkite or GitHub.")]
 Secrets = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME[=FILE]", help="A secret, from the variable NAME or from a file."),
@@ -46,7 +70,12 @@ ImagePlatform = Annotated[
     str | None,
     typer.Option(metavar="OS/ARCH", help="Of an image that has several.  [default: linux/amd64]"),
 ]
-Variant = Annotated[str, typer.Argument(help="A variant of the stack, such as rocm, cuda or cpu.")]
+Variant = Annotated[
+    str,
+    typer.Argument(
+        help="A variant of the stack, such as rocm, cuda or cpu.", autocompletion=_variants
+    ),
+]
 Stack = Annotated[
     str | None,
     typer.Option(

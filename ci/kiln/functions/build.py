@@ -28,6 +28,8 @@ from kiln.plan.steps import BuildStep, Plan
 from kiln.release.built import push_built, require_stageable, stage_build
 from kiln.release.channel import is_among, whole_commit_id
 from kiln.release.layout import layouts
+from kiln.report.files import write_reports
+from kiln.report.story import Story
 from kiln.stack.loaded import LoadedStack
 
 Commit = Annotated[str, Doc("What `git rev-parse HEAD` prints. A module cannot ask git")]
@@ -97,7 +99,7 @@ class Build:
 
     @uncached
     async def output(self) -> dagger.Directory:
-        """Build everything, and return wheels/ and receipt.json, as `kiln build` writes them"""
+        """Build everything, and return wheels/, the receipt and the reports, as `kiln build` does"""
         with reporting():
             plan, context = await self._plan()
             return _write(await _run(plan, context), context)
@@ -226,5 +228,7 @@ async def _container(results: Results, context: Context) -> dagger.Container:
 
 def _write(results: Results, context: Context) -> dagger.Directory:
     out = context.work / ".out"
-    write_output(out, results, make_receipt(results, {}, {}), {})
+    receipt, progress = make_receipt(results, {}, {}), context.progress
+    story = Story(results.plan, "passed", progress.spans(), progress.seconds, receipt)
+    write_output(out, results, receipt, {}, write_reports(story, context.logs))
     return Surroundings.directory(out)

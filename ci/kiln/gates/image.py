@@ -37,10 +37,10 @@ _ALSO_RUNS = {"x86_64": "i686", "aarch64": "armv7l"}
 _CONFIGURATION = ("/etc/", "/root/", "/home/")
 
 
-def check_toolchain(image: Image, secrets: Secrets) -> None:
+def check_toolchain(image: Image, secrets: Secrets, name: str = "toolchain") -> None:
     for layer in image.distinct_layers if secrets.values else ():
         for path, _, content in files_of(layer):
-            secrets.refuse_in(content, f"{path} of the toolchain image")
+            secrets.refuse_in(content, f"{path} of the {name} image")
 
 
 def check_system(plan: Plan, image: Image, secrets: Secrets) -> Image:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kiln.images.layers import WheelLayer
 from kiln.images.oci import Image
-from kiln.plan.steps import VENV, AssemblyStep
+from kiln.plan.steps import VENV, WORKSPACE, AssemblyStep
 
 # The digest of the system image that an image was assembled on.
 SYSTEM_LABEL = "kiln.system"
@@ -41,6 +41,8 @@ def assemble(system: Image, layers: Sequence[WheelLayer], step: AssemblyStep) ->
     if step.entrypoint:
         settings["Entrypoint"] = list(step.entrypoint)
         settings.pop("Cmd", None)
+    if step.files:
+        settings["WorkingDir"] = WORKSPACE
     diff_ids = [*system.config["rootfs"]["diff_ids"], *(each.diff_id for each in layers)]
     history = [{"created": _CREATED, "created_by": f"kiln: {each.description}"} for each in layers]
     config = {key: value for key, value in system.config.items() if key != PACKAGES} | {

@@ -29,13 +29,13 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
     revision = Revision(version, head.output.split()[0])
     if not with_changes:
         return revision
-    tops = {_git(each, "rev-parse", "--show-toplevel") for each in {loaded.project, *folders}}
-    changes = {Path(top): _changes(Path(top)) for top in sorted(filter(None, tops))}
+    tops = {top for each in {loaded.project, *folders} if (top := top_of(each))}
+    changes = {top: _changes(top) for top in sorted(tops)}
     return replace(
         revision,
         changes=(*(name for names in changes.values() for name in names), *(told.changes or ())),
         clones=tuple(
-            Clone(top, _remote(top), _resolved(top, "HEAD") or None, bool(names))
+            Clone(top, _remote(top), resolved(top, "HEAD") or None, bool(names))
             for top, names in changes.items()
         ),
     )
@@ -56,7 +56,7 @@ def home_of(loaded: LoadedStack) -> Path:
 
 def commit_of(folder: Path, name: str | None) -> str:
     """The whole id of a ref, by default of HEAD. An id that git does not know is taken as it is."""
-    if found := _resolved(folder, name or "HEAD"):
+    if found := resolved(folder, name or "HEAD"):
         return found
     if name is None:
         raise InputError(f"{folder} is not in a git checkout", "Pass --commit.")
@@ -65,7 +65,7 @@ def commit_of(folder: Path, name: str | None) -> str:
 
 def tags_of(folder: Path, commit: str | None, given: str | None) -> list[str]:
     """A commit's tags. One that is given is believed only where git does not know the commit."""
-    if not (known := _resolved(folder, commit or "HEAD")):
+    if not (known := resolved(folder, commit or "HEAD")):
         return [given] if given else []
     tags = _git(folder, "tag", "--points-at", known).split()
     if given and given not in tags:
@@ -75,7 +75,25 @@ def tags_of(folder: Path, commit: str | None, given: str | None) -> list[str]:
     return [given] if given else tags
 
 
-def _resolved(folder: Path, name: str) -> str:
+def branch_of(folder: Path) -> str:
+    return _git(folder, "branch", "--show-current")
+
+
+def top_of(folder: Path) -> Path | None:
+    return Path(top) if (top := _git(folder, "rev-parse", "--show-toplevel")) else None
+
+
+def changed_since(top: Path, base: str) -> list[str] | None:
+    """What differs from the merge base with a ref, committed or not. None if git cannot tell."""
+    start = resolved(top, base) and _git(top, "merge-base", "HEAD", resolved(top, base))
+    listed = process.run(["git", "diff", "--name-only", "--no-renames", "-z", start, "--"], cwd=top)
+    if not (start and listed.ok):
+        return None
+    return sorted({*filter(None, listed.output.split("\0")), *_changes(top)})
+
+
+def resolved(folder: Path, name: str) -> str:
+    """The id of a commit, or nothing."""
     return _git(
         folder, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}"
     )

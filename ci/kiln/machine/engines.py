@@ -10,13 +10,15 @@ import docker.errors
 import requests
 
 from kiln import process
-from kiln.errors import ServiceError
+from kiln.errors import InputError, ServiceError
 from kiln.machine import debian
 from kiln.machine.state import HostState
+from kiln.settings import hide_login
 
 OLDEST_DOCKER = (25, 0)
 OLDEST_BUILDX = (0, 19)
 DAGGER_VERSION = "0.21.8"
+_REMOTE_SECONDS = 30
 
 NO_DOCKER = (
     "Start Docker 25 or newer, or run `kiln host up`, which as root on Debian 12 or 13 starts a "
@@ -90,16 +92,39 @@ def build_network(client: docker.DockerClient | None) -> str:
     return "host" if client and not client.networks.list(names=["bridge"]) else "default"
 
 
+def require_builder(buildx: Buildx, name: str) -> None:
+    found = process.run(
+        [*buildx.command, "inspect", f"--builder={name}"], env=buildx.env, timeout=90
+    )
+    if not found.ok and "no builder" in found.errors:
+        raise InputError(
+            f'Buildx has no builder "{name}"',
+            "`docker buildx ls` lists them, and `create` adds one.",
+        )
+    if not found.ok:
+        raise ServiceError(f'the builder "{name}" failed: {found.complaint}', "Check its nodes.")
+
+
+def use_dagger_at(address: str) -> None:
+    """Point this process to an engine. The SDK itself would wait ten minutes for a dead one."""
+    os.environ["_EXPERIMENTAL_DAGGER_RUNNER_HOST"] = address
+    if dagger_cli() and not find_dagger(_REMOTE_SECONDS):
+        raise ServiceError(
+            f"no Dagger engine answers at {hide_login(address)}",
+            "Start it, or correct the address.",
+        )
+
+
 def dagger_cli() -> str | None:
     return shutil.which(os.environ.get("_EXPERIMENTAL_DAGGER_CLI_BIN") or "dagger")
 
 
-def find_dagger() -> str | None:
+def find_dagger(seconds: float = 180) -> str | None:
     """The version of the Dagger engine that answers, if one does."""
     if (cli := dagger_cli()) is None:
         return None
     # The first call on a machine pulls and starts the engine.
     found = process.run(
-        [cli, "--silent", "core", "version"], env={"DAGGER_NO_NAG": "1"}, timeout=180
+        [cli, "--silent", "core", "version"], env={"DAGGER_NO_NAG": "1"}, timeout=seconds
     )
     return found.output.strip() if found.ok else None

@@ -11,8 +11,9 @@ from kiln.build.runner import require_secrets, run_plan
 from kiln.errors import InputError
 from kiln.images.reference import Reference
 from kiln.images.registry import Registries
-from kiln.machine import wiring
+from kiln.machine import scopes, wiring
 from kiln.machine.delivery import Delivery, Order, deliver
+from kiln.machine.reporting import Reporter
 from kiln.machine.state import open_stores
 from kiln.plan.locking import locked_plan
 from kiln.plan.pending import force
@@ -47,6 +48,12 @@ class Job:
     # Where its images are staged, if they are.
     stage: Layout | None = None
     extras: Extras = NO_EXTRAS
+    layer_cache: str | None = None
+    # Whether an image that is not pushed is handed to Docker.
+    load: bool = True
+    # A folder that gets the reports even if the build fails, and whether CI's page gets one.
+    report: Path | None = None
+    annotate: bool = False
 
 
 async def run_job(job: Job) -> Receipt:
@@ -55,6 +62,9 @@ async def run_job(job: Job) -> Receipt:
     push = Reference.to_write(job.push, "--push") if job.push else None
     stores = open_stores(job.store, job.read_stores)
     output.check_writable(job.out)
+    if job.report:
+        job.report.mkdir(parents=True, exist_ok=True)
+    layer_cache = scopes.layer_cache(job.layer_cache, job.stack) if job.layer_cache else None
     settings = wiring.build_settings(job.secrets, job.jobs, job.sccache)
     fetcher = wiring.host_fetcher(settings)
     registries = Registries(settings.tls, fetcher.logins)
@@ -83,10 +93,12 @@ async def run_job(job: Job) -> Receipt:
             )
 
     logs = wiring.new_log_folder(f"{plan.stack}-{plan.variant}")
-    builder, reason = wiring.choose_builder(job.builder, settings, logs)
+    builder, reason = wiring.choose_builder(job.builder, settings, logs, layer_cache)
     progress.say("\n".join([f"Building {plan} with {reason}", *plan.skips]))
-    order = Order(tag, push, bool(job.tag or not (push or job.stage)), job.check, job.extras)
-    with wiring.work_folder() as work:
+    local = job.load and bool(job.tag or not (push or job.stage))
+    order = Order(tag, push, local, job.check, job.extras)
+    reporter = Reporter(plan, progress, logs, job.report, job.annotate)
+    with reporter.watching(), wiring.work_folder() as work:
         context = Context(
             builder, stores, images, fetcher, progress, work, logs, job.parallel, job.memory
         )
@@ -104,5 +116,5 @@ async def run_job(job: Job) -> Receipt:
                     with progress.running("stage"):
                         staged = await stage_build(results, context, job.stage, commit, job.extras)
         receipt = make_receipt(results, delivery.loaded, delivery.pushed, staged)
-        output.write_output(job.out, results, receipt, delivery.archives)
+        output.write_output(job.out, results, receipt, delivery.archives, reporter.passed(receipt))
     return receipt

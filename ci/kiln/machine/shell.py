@@ -85,7 +85,7 @@ class Shell:
         try:
             return process.run_attached([_docker(), *words, *command], env=engines.docker_env())
         finally:
-            daemon.untag(self.builder.docker, self.image)
+            daemon.untag(engines.connect_docker(), self.image)
 
 
 async def prepare_shell(plan: Plan, context: Context, builder: BakeBuilder) -> Shell:

@@ -1,24 +1,26 @@
 """Gives the core what it needs from this machine: a builder, a fetcher and folders."""
 
+import re
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kiln.builders.protocol import Builder, Capacity, Task
-from kiln.errors import ServiceError
+from kiln.errors import InputError, ServiceError
+from kiln.files import write_text
 from kiln.images.oci import Image
 from kiln.images.registry import Registries
 from kiln.machine.logins import host_login
 from kiln.machine.mirrors import host_settings
 from kiln.machine.state import cache_dir
 from kiln.plan.steps import BuildStep, ImageRecipe
-from kiln.settings import Settings
+from kiln.settings import Settings, hide_login
 from kiln.sources.fetcher import Fetcher
 from kiln.sources.git import HostGit
 from kiln.store.location import S3Location
@@ -46,14 +48,18 @@ def build_settings(secrets: Mapping[str, str], jobs: int | None, sccache: str | 
     return replace(settings, sccache=sccache_env(S3Location.parse(sccache)))
 
 
-def bake_builder(settings: Settings) -> "BakeBuilder":
+def bake_builder(settings: Settings, name: str = "") -> "BakeBuilder":
+    """`name` is that of a Buildx builder, instead of the current one."""
     from kiln.builders.bake import BakeBuilder
     from kiln.machine import engines
 
-    client = engines.connect_docker()
+    client = None if name else engines.connect_docker()
     if (buildx := engines.find_buildx()) is None:
         raise ServiceError("Docker Buildx is missing or too old", engines.NO_BUILDX)
-    return BakeBuilder(buildx.command, buildx.env, client, engines.build_network(client), settings)
+    if name:
+        engines.require_builder(buildx, name)
+    env = buildx.env | ({"BUILDX_BUILDER": name} if name else {})
+    return BakeBuilder(buildx.command, env, client, engines.build_network(client), settings)
 
 
 @dataclass
@@ -63,14 +69,20 @@ class LazyBuilder:
     name: str
     settings: Settings
     logs: Path
+    # A Buildx builder's name, or a Dagger engine's address.
+    where: str = ""
+    layer_cache: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def real(self) -> Builder:
         if self.name != "dagger":
-            return bake_builder(self.settings)
+            return replace(bake_builder(self.settings, self.where), layer_cache=self.layer_cache)
         from kiln.builders.dagger import DaggerBuilder
         from kiln.machine.dagger_session import HostSession
+        from kiln.machine.engines import use_dagger_at
 
+        if self.where:
+            use_dagger_at(self.where)
         return DaggerBuilder(HostSession(self.logs / "dagger-session.log"), self.settings)
 
     def connect(self) -> AbstractAsyncContextManager[None]:
@@ -86,21 +98,43 @@ class LazyBuilder:
         await self.real.run(step, task)
 
 
-def choose_builder(name: str | None, settings: Settings, logs: Path) -> tuple[Builder, str]:
+def choose_builder(
+    name: str | None, settings: Settings, logs: Path, layer_cache: Mapping[str, str] | None = None
+) -> tuple[Builder, str]:
     """The builder, and a few words on why it was taken."""
-    if name:
-        return LazyBuilder(str(name), settings, logs), name.capitalize()
-    from kiln.machine import engines
+    kind, where = parse_builder(name) if name else ("", "")
+    reason = f"{kind.capitalize()} on {hide_login(where)}" if where else kind.capitalize()
+    if not name:
+        from kiln.machine import engines
 
-    if version := engines.find_dagger():
-        return LazyBuilder("dagger", settings, logs), f"Dagger, as its engine {version} answers"
-    return LazyBuilder("bake", settings, logs), "Bake, as no Dagger engine answers"
+        kind, reason = "bake", "Bake, as no Dagger engine answers"
+        if version := engines.find_dagger():
+            kind, reason = "dagger", f"Dagger, as its engine {version} answers"
+    if layer_cache and kind == "dagger":
+        reason += ", which has no use for --layer-cache"
+    return LazyBuilder(kind, settings, logs, where, layer_cache or {}), reason
+
+
+def parse_builder(text: str) -> tuple[str, str]:
+    if not re.fullmatch(r"bake(:\w[\w.-]*)?|dagger(:[a-z][a-z+-]*://\S+)?", text):
+        raise InputError(
+            f"--builder {hide_login(text)} is not one of bake, bake:NAME, dagger and dagger:ADDRESS",
+            "NAME is a Buildx builder, and ADDRESS an engine's, as in dagger:tcp://HOST:PORT.",
+        )
+    kind, _, where = text.partition(":")
+    return kind, where
 
 
 def new_log_folder(label: str) -> Path:
     """Logs outlive a build, and stay out of its output folder."""
     root = _pruned("logs")
     return Path(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-", dir=root))
+
+
+def own_folder(*names: str) -> Path:
+    """A folder of kiln's in the current one. It is no source, and git ignores it."""
+    write_text(Path(".kiln", ".gitignore"), "*\n")
+    return Path(".kiln", *names)
 
 
 @contextmanager

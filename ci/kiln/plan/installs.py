@@ -11,9 +11,11 @@ from kiln.plan.pins import Pins
 from kiln.plan.steps import Layer
 from kiln.sources import declared
 from kiln.sources.kinds import PinnedSource
+from kiln.stack.automation import Tests
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import Part
 from kiln.stack.model import Additions, Component, Installed
+from kiln.stack.soundness import TEST_TOOLS
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,30 @@ class Installs:
             setup=tuple(text for each in runtimes for text in each.setup),
         )
         return self.pins.layer("system", merged, provided=provided, complete=complete)
+
+    def for_tests(self, tests: Tests, below: Sequence[Layer]) -> tuple[Layer, ...]:
+        """What the image has keeps its version, unless `tests.python_packages` names another."""
+        project, provided = self.pins.loaded.project, _provided(self.parts.values())
+        wanted = list(tests.python_packages)
+        for file in tests.requirements:
+            listed = declared.requirements(declared.in_folder(project), file, "the tests")
+            for requirement in map(Requirement, filter(self._applies, listed)):
+                if requirement.url:
+                    raise self.pins.loaded.root.find("tests", "requirements").error(
+                        f"{file} asks for {requirement.name} by URL", "Make that a component."
+                    )
+                wanted.append(str(requirement))
+        built = (*provided, *_wheel_makers(self.parts.values()))
+        present = self._versions(below)
+        moved = _names(text for text in tests.python_packages if Requirement(text).specifier)
+        kept = _set(t for t in wanted if Requirement(t).name not in built)
+        return self.pins.layer(
+            TEST_TOOLS,
+            tests.model_copy(update={"python_packages": kept}),
+            bounds=_set(f"{n}=={v}" for n, v in (present or {}).items() if n not in moved),
+            provided=provided,
+            complete=present is not None,
+        )
 
     def _to_run(self, parts: Sequence[Part], provided: Sequence[str]) -> tuple[list[str], bool]:
         """The Python packages that these need, and whether the lock knows them all."""

@@ -13,7 +13,9 @@ def is_stored(plan: Plan, step: Step) -> bool:
 
     Assembly takes seconds, and the toolchain is too large for it, unless it is what was asked for.
     """
-    exported = isinstance(step, ImageStep) and step.name in ("system", plan.target)
+    exported = isinstance(step, ImageStep) and (
+        step.name != "toolchain" or plan.target == step.name
+    )
     return exported or isinstance(step, BuildStep)
 
 

@@ -7,7 +7,7 @@ from graphlib import TopologicalSorter
 from packaging.requirements import Requirement
 
 from kiln.errors import InputError, choices
-from kiln.plan import blueprint, patches
+from kiln.plan import blueprint, patches, testing
 from kiln.plan.installs import Installs
 from kiln.plan.parts import build_step
 from kiln.plan.pins import Pins
@@ -17,7 +17,7 @@ from kiln.stack import archs
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.lock import Lock, Want
 from kiln.stack.model import Additions, Installed, Runtime
-from kiln.stack.soundness import arch_problem
+from kiln.stack.soundness import TEST, TEST_TOOLS, arch_problem
 
 # The library through which docker/project.py calls a project's build back end.
 _FRONT_END = "build"
@@ -55,6 +55,8 @@ def make_plan(
     target = request.target or "runtime"
     if target in planner.skipped:
         raise InputError(f'"{target}" is skipped: {planner.skipped[target]}', "Ask for other GPUs.")
+    if target == TEST and target not in steps:
+        raise InputError("the stack has no tests", "Add `tests` to it: see docs/testing.md.")
     if target not in (*steps, "wheels"):
         raise InputError(
             f'variant "{request.variant}" has no step "{target}"',
@@ -108,6 +110,8 @@ class _Planner:
         self.loaded = pins.loaded
         self.pins = pins
         self.revision = request.revision
+        # No other build reads the tests' files, or asks for their pins.
+        self.with_tests = request.target in (TEST, TEST_TOOLS) or not pins.hashing
         self.toolchain = self.loaded.toolchain
         self.gpu_archs = self._gpu_archs(request.gpu_archs)
         self.skipped: dict[str, str] = {}
@@ -169,6 +173,8 @@ class _Planner:
             base, name="runtime", wheels=wheels, entrypoint=spec.entrypoint, check=spec.check
         )
         ordered: list[Step] = [toolchain, system, *built.values(), base, *engine.values(), runtime]
+        if self.with_tests:
+            ordered += testing.steps(self.installs, system, runtime)
         return {step.name: step for step in ordered}
 
     def _image(

@@ -11,6 +11,7 @@ from kiln.files import sha256_file, sha256_json
 from kiln.plan.blueprint import Blueprint
 from kiln.plan.revision import Revision
 from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
+from kiln.sources.tree import Tree
 from kiln.stack.lock import Lock, Want
 from kiln.stack.model import Checks
 from kiln.wheels.stamp import Stamp
@@ -36,6 +37,8 @@ STEP_FILES = (
 
 # Both images keep their Python packages here.
 VENV = "/opt/venv"
+# Where the test image has the tests.
+WORKSPACE = "/workspace"
 # The folder of a step's own source, beside those of its inputs. No variable has this name.
 MAIN_SOURCE = "main-source"
 # What the step of an install prefix yields.
@@ -92,14 +95,16 @@ class ImageRecipe:
 
 @dataclass(frozen=True)
 class ImageStep:
-    """The toolchain or the system image."""
+    """The toolchain, the system image, or the layer that tests add to that."""
 
     name: str
     image: ImageRecipe
+    # The step that makes all its layers but the last. Only that one is then its output.
+    parent: str | None = None
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return ()
+        return (self.parent,) if self.parent else ()
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -255,7 +260,7 @@ class BuildStep:
 
 @dataclass(frozen=True)
 class AssemblyStep:
-    """The base or the runtime image: the system image, with layers for the wheels of steps."""
+    """The base, runtime or test image: the system image, with layers for the wheels of steps."""
 
     name: str
     python: str
@@ -269,16 +274,20 @@ class AssemblyStep:
     prefixes: dict[str, str] = field(default_factory=dict)
     entrypoint: tuple[str, ...] = ()
     check: tuple[str, ...] = ()
+    # Of the test image: the keys of image steps that lie beneath the wheels, and the files on top.
+    tools: dict[str, str] = field(default_factory=dict)
+    files: Tree | None = None
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return ("system", *self.wheels)
+        return ("system", *self.tools, *self.wheels)
 
     @property
     def inputs(self) -> dict[str, Any]:
         return {
             "system": self.system,
-            "needs": self.wheels,
+            "needs": self.tools | self.wheels,
+            **({"files": sha256_json(self.files.files)} if self.files else {}),
             "env": self.env,
             "labels": self.labels,
             "entrypoint": self.entrypoint,

@@ -1,7 +1,7 @@
 """Each step's state and time: a live table on a terminal, and plain lines in a log."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -36,10 +36,44 @@ class _Row:
         )
 
 
+@dataclass(frozen=True)
+class Span:
+    """A step as it stands. Times are seconds since the build began."""
+
+    name: str
+    state: State
+    reasons: Sequence[str]
+    start: float | None
+    end: float | None
+
+    @property
+    def seconds(self) -> float:
+        return (self.end or 0) - (self.start or 0)
+
+
 class Progress:
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True)
         self._rows: dict[str, _Row] = {}
+        self._began = time.monotonic()
+        # Why each step runs.
+        self.reasons: Mapping[str, Sequence[str]] = {}
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def spans(self) -> list[Span]:
+        return [
+            Span(
+                name,
+                row.state,
+                self.reasons.get(name, ()),
+                row.started and row.started - self._began,
+                row.ended and row.ended - self._began,
+            )
+            for name, row in self._rows.items()
+        ]
 
     def say(self, text: str) -> None:
         self._console.print(Text(text), soft_wrap=True)

@@ -5,6 +5,8 @@ from pathlib import Path
 from kiln.build.output import RECEIPT
 from kiln.build.receipt import Receipt
 from kiln.build.results import Results
+from kiln.report.files import PAGE
+from kiln.sources.tree import written_by_kiln
 
 
 def outcome(results: Results, step: str) -> str:
@@ -30,5 +32,7 @@ def summary(receipt: Receipt, out: Path) -> str:
         if not places and (out / f"{step}.tar").exists():
             places.append(str(out / f"{step}.tar"))
         rows += [(step, place) for place in places]
+    if PAGE in written_by_kiln(out):
+        rows.append(("report", str(out / PAGE)))
     rows.append(("receipt", str(out / RECEIPT)))
     return "".join(f"{kind:<10}{place}\n" for kind, place in rows)

@@ -22,6 +22,7 @@ from kiln.reproduce.original import Original
 from kiln.reproduce.project import blueprint_of
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.lock import describe
+from kiln.stack.soundness import TEST
 from kiln.store.directory import DirectoryStore
 from kiln.store.images import ImageStore
 from kiln.store.layered import Stores
@@ -42,6 +43,8 @@ class _GivenImages(ImageStore):
 async def rebuild(original: Original, loaded: LoadedStack, context: Context) -> Results:
     """The context's image stores are searched for the toolchain, and its stores are not used."""
     receipt, progress = original.receipt, context.progress
+    if original.target == TEST and TEST not in loaded.stack.components:
+        raise InputError("a receipt does not hold the tests", "Name that commit's runtime image.")
     given = await _given(original, context)
     stand_ins = _recorded_bases(receipt, loaded)
     if "toolchain" not in given:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from pathspec import GitIgnoreSpec
 from pydantic import AfterValidator, BeforeValidator, ByteSize
 
 from kiln.images.reference import Reference
@@ -98,6 +99,28 @@ def _budget(size: ByteSize) -> ByteSize:
     return size
 
 
+def _seconds(value: object) -> int:
+    found = re.fullmatch(r"([1-9][0-9]{0,5}) ?([smh])", str(value))
+    if found is None:
+        raise ValueError(f"{value!r} is not a length of time\nWrite it as 90s, 30m or 2h.")
+    return int(found[1]) * {"s": 1, "m": 60, "h": 3600}[found[2]]
+
+
+def _fraction(value: object) -> float:
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?%", str(value))
+    if found is None:
+        raise ValueError(f"{value!r} is not a percentage\nWrite it as 5%.")
+    return float(found[1]) / 100
+
+
+def _pattern(text: str) -> str:
+    try:
+        GitIgnoreSpec.from_lines([text])
+    except (ValueError, re.error):
+        raise ValueError(f"{text!r} is not a pattern\nWrite it as in a .gitignore file.") from None
+    return text
+
+
 def _repository(text: str) -> str:
     reference = Reference.parse(text)
     if reference.tag or reference.digest:
@@ -184,7 +207,18 @@ Alias = Annotated[str, _template(None)]
 CommitName = Annotated[str, _template("commit")]
 VersionName = Annotated[str, _template("version")]
 TagTemplate = Annotated[str, _template("name", "variant", "-variant", "variant-", "arch")]
+Seconds = Annotated[int, BeforeValidator(_seconds)]
+Fraction = Annotated[float, BeforeValidator(_fraction)]
+Branch = Annotated[str, _matching(r"\w[\w./-]*", "a branch", "Use letters, digits and _ . / -")]
+Label = Annotated[str, _matching(r"\w[\w.:/=-]*", "a label", "Use letters, digits and _ . : / = -")]
+Cron = Annotated[
+    str, _matching(r"[\w*/,-]+(?: [\w*/,-]+){4}", "a schedule", 'Write it as "17 3 * * *".')
+]
 
+Labels = Annotated[tuple[Label, ...], BeforeValidator(_words)]
+Patterns = Annotated[
+    tuple[Annotated[Line, AfterValidator(_pattern)], ...], BeforeValidator(_one_or_many)
+]
 Repositories = Annotated[tuple[Repository, ...], BeforeValidator(_words)]
 Commits = Annotated[tuple[Commit, ...], BeforeValidator(_words)]
 TagTemplates = Annotated[tuple[TagTemplate, ...], BeforeValidator(_one_or_many)]

@@ -2,32 +2,14 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
-from kiln.errors import choices
 from kiln.stack import fields as f
 from kiln.stack.archs import Backend
-
-
-class UnknownKeyError(ValueError):
-    def __init__(self, key: str, valid: list[str]) -> None:
-        super().__init__(f'unknown key "{key}"\n{choices(key, valid)}')
-        self.key = key
-
-
-class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        for key in data:
-            if key not in cls.model_fields:
-                raise UnknownKeyError(key, list(cls.model_fields))
-        # A key with nothing after it is a key left out.
-        return {key: value for key, value in data.items() if value is not None}
+from kiln.stack.automation import Ci, Tests
+from kiln.stack.base import Additions as Additions
+from kiln.stack.base import Model as Model
+from kiln.stack.base import UnknownKeyError as UnknownKeyError
 
 
 class Source(Model):
@@ -75,17 +57,6 @@ class Source(Model):
 
 
 NO_SOURCE = Source.model_construct()
-
-
-class Additions(Model):
-    before_packages: f.Texts = ()
-    """**Shell commands** that run first, as to add a source to apt."""
-    packages: f.SystemPackages = ()
-    """System packages to install with apt."""
-    python_packages: f.Requirements = ()
-    """Python requirements to install. The lock pins them and their dependencies by hash."""
-    setup: f.Texts = ()
-    """**Shell commands**, run after those are installed."""
 
 
 class Runtime(Additions):
@@ -352,6 +323,10 @@ class Stack(Model):
     """Limits for all variants."""
     release: Release = Release()
     """Where its wheels and images are published."""
+    tests: Tests | None = None
+    """The test image, and what `kiln test` runs in it."""
+    ci: Ci = Ci()
+    """What `kiln pipeline` needs to know of your CI."""
 
     def checks_of(self, variant: str) -> Checks:
         own = self.variants[variant].checks

@@ -2,7 +2,7 @@
 
 import inspect
 
-from kiln.stack import model
+from kiln.stack import automation, model
 
 _SECTIONS: dict[str, type[model.Model]] = {
     "The top level": model.Stack,
@@ -20,6 +20,11 @@ _SECTIONS: dict[str, type[model.Model]] = {
     "`checks`, `variants.NAME.checks`": model.Checks,
     "`release`": model.Release,
     "`release.names`": model.Names,
+    "`tests`": automation.Tests,
+    "`tests.areas.NAME`": automation.Area,
+    "`tests.benchmarks.NAME`": automation.Benchmark,
+    "`ci`": automation.Ci,
+    "`ci.pull_requests`": automation.Untrusted,
 }
 
 

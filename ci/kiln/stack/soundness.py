@@ -11,6 +11,8 @@ from kiln.stack.toolchains import ResolvedToolchain
 
 # The steps and targets that are not components.
 RESERVED = ("toolchain", "system", "kernels", "engine", "base", "runtime", "wheels", "check")
+# And those of a stack that has tests.
+TEST, TEST_TOOLS = "test", "test-tools"
 
 
 def check(loaded: LoadedStack) -> None:
@@ -105,12 +107,13 @@ def _check_folder(loaded: LoadedStack, part: Part, source: Source, node: Node) -
 
 def _check_graph(loaded: LoadedStack) -> None:
     components = loaded.stack.components
+    reserved = (*RESERVED, TEST, TEST_TOOLS) if loaded.stack.tests else RESERVED
     for name, component in components.items():
         node = loaded.root.find("components", name)
-        if name in RESERVED:
+        if name in reserved:
             raise node.error(
                 f'a component cannot be named "{name}"',
-                f"Rename it. These names belong to kiln's own steps: {', '.join(RESERVED)}.",
+                f"Rename it. These names belong to kiln's own steps: {', '.join(reserved)}.",
             )
         for index, variant in enumerate(component.variants):
             if variant not in loaded.stack.variants:

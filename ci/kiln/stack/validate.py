@@ -6,8 +6,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from kiln.errors import InputError
+from kiln.stack.base import Model, UnknownKeyError
 from kiln.stack.document import Node
-from kiln.stack.model import Model, UnknownKeyError
 
 M = TypeVar("M", bound=Model)
 

@@ -1,0 +1,1 @@
+"""Runs a stack's test areas and benchmarks in an image, and compares two images."""
