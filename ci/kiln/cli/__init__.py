@@ -24,12 +24,12 @@ from kiln.cli import (
     reproduce,
     shell,
     store,
+    test,
 )
 from kiln.errors import KilnError, first_leaf
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -49,6 +49,7 @@ for command in (
     doctor.doctor,
 ):
     app.command()(command)
+app.command("test")(test.run_tests)
 app.add_typer(publish.app, name="publish")
 app.add_typer(store.app, name="store")
 app.add_typer(host.app, name="host")

@@ -76,6 +76,10 @@ Variant = Annotated[
         help="A variant of the stack, such as rocm, cuda or cpu.", autocompletion=_variants
     ),
 ]
+OnlyVariant = Annotated[
+    str | None,
+    typer.Argument(help="[default: the stack's default or only one]", autocompletion=_variants),
+]
 Stack = Annotated[
     str | None,
     typer.Option(

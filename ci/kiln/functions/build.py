@@ -99,7 +99,7 @@ class Build:
 
     @uncached
     async def output(self) -> dagger.Directory:
-        """Build everything, and return wheels/, the receipt and the reports, as `kiln build` does"""
+        """Build everything, and return wheels/, the receipt and the reports"""
         with reporting():
             plan, context = await self._plan()
             return _write(await _run(plan, context), context)

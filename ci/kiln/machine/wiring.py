@@ -118,7 +118,7 @@ def choose_builder(
 def parse_builder(text: str) -> tuple[str, str]:
     if not re.fullmatch(r"bake(:\w[\w.-]*)?|dagger(:[a-z][a-z+-]*://\S+)?", text):
         raise InputError(
-            f"--builder {hide_login(text)} is not one of bake, bake:NAME, dagger and dagger:ADDRESS",
+            f"--builder {hide_login(text)} is not bake, bake:NAME, dagger or dagger:ADDRESS",
             "NAME is a Buildx builder, and ADDRESS an engine's, as in dagger:tcp://HOST:PORT.",
         )
     kind, _, where = text.partition(":")

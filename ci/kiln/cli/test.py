@@ -1,0 +1,121 @@
+"""kiln test"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kiln.cli import common
+from kiln.errors import InputError, KilnError
+
+
+def run_tests(
+    variant: common.OnlyVariant = None,
+    area: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Run this area, changed or not.")
+    ] = None,
+    shard: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Only this shard of it, counted from 0.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Run every area.")] = False,
+    base: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REF",
+            help="Count changes from the merge base with this.  "
+            "[default: the pull request's base, or the main branch]",
+        ),
+    ] = None,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="all|LIST", help="Pass these GPUs in, as in 0,1.")
+    ] = None,
+    image: Annotated[
+        str | None, typer.Option("--image", metavar="IMAGE", help="Test this one, and build none.")
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="IMAGE", help="Run tests and benchmarks there too, and compare."),
+    ] = None,
+    max_broken: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How many tests may pass there and not here.")
+    ] = 0,
+    only_list: Annotated[
+        bool, typer.Option("--list", help="Say which areas would run, and why.")
+    ] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For junit.xml and logs.  [default: .kiln/tests/VARIANT]"),
+    ] = None,
+    stack: common.Stack = None,
+    source: common.Source = Path(),
+    builder: common.Builder = None,
+    gpu_archs: common.GpuArchs = None,
+    platform: common.Platform = None,
+    version: common.Version = None,
+    use: common.Use = None,
+    secret: common.Secrets = None,
+    store: common.Store = None,
+    read_stores: common.ReadStores = None,
+    image_store: common.ImageStore = None,
+    read_image_stores: common.ReadImageStores = None,
+    sccache: common.Sccache = None,
+    layer_cache: common.LayerCache = None,
+    jobs: common.Jobs = None,
+    locked: common.Locked = False,
+    annotate: common.Annotate = True,
+    as_json: common.Json = False,
+) -> None:
+    """Run the test areas whose sources changed, in the test image."""
+    from kiln.machine import wiring
+    from kiln.machine.checkout import revision_of
+    from kiln.machine.job import Job
+    from kiln.machine.testing import Order, TestRun
+    from kiln.plan.planner import Request
+    from kiln.stack.load import load
+
+    if sum(map(bool, (area, everything, base))) > 1:
+        raise InputError("--area, --all and --base each choose the areas", "Give one of them.")
+    if max_broken and not against:
+        raise InputError("--max-broken compares two images", "Pass --against.")
+    loaded = load(stack, source, use or (), variant, platform)
+    if variant is None and len(loaded.stack.variants) > 1:
+        variant = loaded.stack.default_variant
+        if variant is None:
+            raise InputError(
+                "the stack has several variants", f"Name one: {', '.join(loaded.stack.variants)}."
+            )
+        loaded = loaded.select(variant, platform)
+    revision = revision_of(loaded, version)
+    job = Job(
+        stack=loaded,
+        request=Request(loaded.variant, gpu_archs, platform, "test", revision=revision),
+        out=out or wiring.own_folder("tests", loaded.variant),
+        builder=builder,
+        secrets=common.read_secrets(secret),
+        store=store,
+        read_stores=read_stores or (),
+        image_store=image_store,
+        read_image_stores=read_image_stores or (),
+        sccache=sccache,
+        jobs=jobs,
+        locked=locked,
+        layer_cache=layer_cache,
+        annotate=annotate,
+    )
+    order = Order(area or (), shard, everything, base, gpus, image, against, max_broken)
+    run = TestRun(job, order, common.say)
+    if only_list:
+        lines = [
+            f"{c.area}: {'runs' if c.runs else 'does not run'}, as {c.why}" for c in run.choices
+        ]
+        listed = json.dumps({"areas": [asdict(each) for each in run.choices]}, indent=2)
+        print(listed if as_json else "\n".join(lines))
+        return
+    verdict = common.run(run.run, "The tests did not finish.")
+    print(json.dumps(verdict.as_json(), indent=2) + "\n" if as_json else verdict.text(), end="")
+    if verdict.problems:
+        raise KilnError(
+            "\n    ".join(verdict.problems[:20]), f"The logs are in {job.out / 'runs'}."
+        )

@@ -1,0 +1,220 @@
+"""Runs one command in an image on Docker. Files are copied, so the engine may be remote."""
+
+import io
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+from xml.sax.saxutils import escape
+
+import anyio
+from anyio import to_thread
+from docker import DockerClient
+from docker.errors import APIError, DockerException, NotFound
+from requests import RequestException
+
+from kiln import resources
+from kiln.errors import InputError, ServiceError
+from kiln.gates.leaks import Secrets
+from kiln.plan.steps import WORKSPACE
+from kiln.settings import Settings
+from kiln.stack.automation import Run
+from kiln.testing.gpus import Gpus
+
+OUT, LOG = "/kiln-out", "output.log"
+# Docker's 64 MB are too few for torch's workers and NCCL. This is a limit, and reserves nothing.
+_SHARED_MEMORY = "16g"
+
+
+@dataclass(frozen=True)
+class Finished:
+    # None after a timeout.
+    code: int | None
+    seconds: float
+    stdout: bytes
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    client: DockerClient
+    image: str
+    settings: Settings
+    # Docker's name for the network of a command that may use one.
+    network: str
+    gpus: Gpus | None = None
+    # A tar of the tests' files, which take the place of the image's own.
+    workspace: Path | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    async def run(self, spec: Run, env: Mapping[str, str], folder: Path) -> Finished:
+        """`folder` gets the command's output, and what it leaves in $KILN_OUT."""
+        folder.mkdir(parents=True)
+        files = {
+            f"kiln/{name}": (resources.DOCKER / name).read_bytes()
+            for name in ("enter.sh", "kiln_shard.py")
+        }
+        variables = {**self.env, **(self.gpus.env if self.gpus else {}), **spec.env, **env}
+        variables |= {name: self.settings.secrets[name] for name in spec.secrets}
+        variables["KILN_OUT"] = OUT
+        # Set in the shell, so that they add to what the image has.
+        prelude = (
+            f'export PYTEST_ADDOPTS="--junitxml={OUT}/junit.xml ${{PYTEST_ADDOPTS-}}"\n'
+            'export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}/kiln"\n'
+            'exec sh -ec "$1"'
+        )
+        command = ["sh", "/kiln/enter.sh", "sh", "-c", prelude, "sh", spec.command]
+        async with self.container(command, variables, files, online=spec.network) as container:
+            finished = await self.watch(container, folder / LOG, spec.timeout)
+            await to_thread.run_sync(self._collect, container, folder)
+        return finished
+
+    @asynccontextmanager
+    async def container(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        files: Mapping[str, bytes],
+        *,
+        online: bool,
+        user: str | None = None,
+    ) -> AsyncIterator[str]:
+        """Its files lie in volumes, which an image that is made from it does not get."""
+        api = self.client.api
+        mounts = self.settings.mounts() if online else {}
+        files = {**files, **{f"run/secrets/{k}": text.encode() for k, text in mounts.items()}}
+        volumes = ["/kiln", "/run/secrets", OUT, *([WORKSPACE] if self.workspace else [])]
+        config: dict[str, Any] = {
+            "network_mode": self.network if online else "none",
+            "shm_size": _SHARED_MEMORY,
+            "mounts": [
+                {"Type": "volume", "Target": each, "VolumeOptions": {"NoCopy": True}}
+                for each in volumes
+            ],
+            **(self.gpus.host_config if self.gpus else {}),
+        }
+        with docker_errors():
+            container: str = api.create_container(
+                self.image,
+                entrypoint=list(command),
+                environment=dict(env),
+                working_dir=WORKSPACE,
+                user=user,
+                host_config=api.create_host_config(**config),
+            )["Id"]
+            try:
+                api.put_archive(container, "/", _tar(files))
+                if self.workspace:
+                    with self.workspace.open("rb") as stream:
+                        api.put_archive(container, "/", stream)
+                yield container
+            finally:
+                with anyio.CancelScope(shield=True), suppress(NotFound):
+                    await to_thread.run_sync(
+                        lambda: api.remove_container(container, v=True, force=True)
+                    )
+
+    async def watch(
+        self, container: str, log: Path, timeout: int, *, echo: bool = True
+    ) -> Finished:
+        api, started, late = self.client.api, time.monotonic(), False
+
+        async def kill() -> None:
+            nonlocal late
+            await anyio.sleep(timeout)
+            # It may have ended in this very moment.
+            with suppress(APIError):
+                api.kill(container)
+                late = True
+
+        output = api.attach(container, stream=True, demux=True)
+        try:
+            api.start(container)
+        except APIError as error:
+            raise InputError(
+                f"the container did not start: {error.explanation}",
+                self.gpus.advice if self.gpus else "The image needs sh, and this machine's CPU.",
+            ) from None
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(kill)
+            stdout = await to_thread.run_sync(self._copy, output, log, echo, abandon_on_cancel=True)
+            status = await to_thread.run_sync(api.wait, container, abandon_on_cancel=True)
+            tasks.cancel_scope.cancel()
+        return Finished(None if late else status["StatusCode"], time.monotonic() - started, stdout)
+
+    def _copy(self, output: Any, log: Path, echo: bool) -> bytes:
+        """Whole lines only, so that no secret is cut in two."""
+        stdout, unfinished, hidden = bytearray(), [b"", b""], self._hidden()
+        with log.open("wb", buffering=0) as file:
+
+            def show(text: bytes) -> None:
+                file.write(text := _masked(text, hidden))
+                if echo:
+                    print(text.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+
+            for chunks in output:
+                stdout += chunks[0] or b""
+                for index, chunk in enumerate(chunks):
+                    lines, end, unfinished[index] = (unfinished[index] + (chunk or b"")).rpartition(
+                        b"\n"
+                    )
+                    show(lines + end)
+            for rest in filter(None, unfinished):
+                show(rest + b"\n")
+        return _masked(bytes(stdout), hidden)
+
+    def _collect(self, container: str, folder: Path) -> None:
+        """Plain files only: a link would point into this machine."""
+        hidden = self._hidden()
+        with tempfile.TemporaryFile() as buffer:
+            buffer.writelines(self.client.api.get_archive(container, OUT)[0])
+            buffer.seek(0)
+            with tarfile.open(fileobj=buffer) as archive:
+                for member in archive:
+                    parts = PurePosixPath(member.name).parts[1:]
+                    if not member.isfile() or ".." in parts or parts[0] == LOG:
+                        continue
+                    if content := archive.extractfile(member):
+                        (file := folder.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
+                        file.write_bytes(_masked(content.read(), hidden))
+
+    def _hidden(self) -> list[bytes]:
+        """Each line of each secret, also as XML spells it."""
+        values = [value.decode() for value in Secrets.of(self.settings).values]
+        lines = {line.strip() for value in values for line in value.splitlines()}
+        forms = {form for x in lines for form in (x, escape(x), escape(x, {'"': "&quot;"}))}
+        return sorted((form.encode() for form in forms if len(form) >= 8), key=len, reverse=True)
+
+
+@contextmanager
+def docker_errors() -> Iterator[None]:
+    try:
+        yield
+    except (DockerException, RequestException) as error:
+        raise ServiceError(
+            f"Docker failed: {getattr(error, 'explanation', None) or error}",
+            "Check it and its free space, and try again.",
+        ) from error
+
+
+def _masked(content: bytes, hidden: Sequence[bytes]) -> bytes:
+    for value in hidden:
+        content = content.replace(value, b"***")
+    return content
+
+
+def _tar(files: Mapping[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        out = tarfile.TarInfo(OUT.lstrip("/"))
+        out.type, out.mode = tarfile.DIRTYPE, 0o777
+        archive.addfile(out)
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
