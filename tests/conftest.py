@@ -8,12 +8,13 @@ from support import ROOT
 
 from kiln.machine import engines
 
-# No test may act with the user's own cloud account or stores, or as CI's pull request.
+# No test may act with the user's own cloud account or stores, or as part of CI's own build.
 for name in [
     name
     for name in os.environ
-    if name.startswith(("AWS_", "TWINE_", "KILN_STORE", "KILN_IMAGE_STORE", "KILN_SCCACHE"))
-    or name in ("BUILDKITE_PULL_REQUEST", "GITHUB_EVENT_NAME", "CI_MERGE_REQUEST_IID")
+    if name.startswith(("AWS_", "TWINE_", "BUILDKITE", "GITHUB_", "CI_MERGE_", "CI_COMMIT_"))
+    or name.startswith(("KILN_STORE", "KILN_IMAGE_STORE", "KILN_SCCACHE", "KILN_LAYER_CACHE"))
+    or name.startswith(("KILN_NIGHTLY", "KILN_INPUT_"))
 ]:
     del os.environ[name]
 os.environ.update(

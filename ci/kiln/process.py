@@ -66,8 +66,13 @@ def run_attached(command: Command, *, env: Mapping[str, str]) -> int:
     return child.returncode
 
 
-async def run_logged(command: Command, *, env: Mapping[str, str], cwd: Path, log: Path) -> int:
-    """Run a program with its output in `log`. When cancelled, interrupt it and let it clean up."""
+async def run_logged(
+    command: Command, *, env: Mapping[str, str], cwd: Path, log: Path, errors: bool = True
+) -> int:
+    """Run a program with its output in `log`, and unless told otherwise its errors too.
+
+    When cancelled, interrupt it and let it clean up.
+    """
     with log.open("wb") as stream:
         child = await anyio.open_process(
             command,
@@ -75,7 +80,7 @@ async def run_logged(command: Command, *, env: Mapping[str, str], cwd: Path, log
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=stream,
-            stderr=stream,
+            stderr=stream if errors else None,
         )
     try:
         return await child.wait()

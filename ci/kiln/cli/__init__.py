@@ -17,6 +17,7 @@ from kiln.cli import (
     lock,
     manifest,
     pin,
+    pipeline,
     plan,
     promote,
     prune,
@@ -50,6 +51,7 @@ for command in (
 ):
     app.command()(command)
 app.command("test")(test.run_tests)
+app.add_typer(pipeline.app, name="pipeline")
 app.add_typer(publish.app, name="publish")
 app.add_typer(store.app, name="store")
 app.add_typer(host.app, name="host")

@@ -2,12 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kiln.cli import common
-
-if TYPE_CHECKING:
-    from kiln.plan.steps import Plan
 
 
 def plan(
@@ -28,6 +24,7 @@ def plan(
     """Show a variant's steps, and why each would run. Needs no engine."""
     from kiln.machine.checkout import revision_of
     from kiln.machine.state import HostState, open_stores
+    from kiln.machine.stored import stored_images
     from kiln.plan.pending import pending
     from kiln.plan.planner import Request, make_plan
     from kiln.report.reasons import reasons
@@ -41,7 +38,10 @@ def plan(
     request = Request(variant, gpu_archs, platform, target, revision=revision)
     made = make_plan(loaded, read_locks(loaded), request, HostState.load().stand_in_references())
     stores = open_stores(store, read_stores)
-    images = _stored_images(made, image_store, read_image_stores or [])
+    images: list[str] = []
+    if image_store or read_image_stores:
+        others = read_image_stores or []
+        images = common.run(lambda: stored_images(made, image_store, others, common.say))
     todo = pending(made, lambda step: step.name in images or stores.record(step.key) is not None)
     past = history.read(stores, made)
     why = {name: reasons(made.steps[name], past.get(name)) for name in todo}
@@ -63,21 +63,3 @@ def plan(
         took = f" (last took {duration(last)})" if (last := seconds.get(name)) else ""
         state = ", ".join(why[name]) + took if name in todo else "cached"
         print(f"  {step.key[:12]}  {name}: {state}")
-
-
-def _stored_images(made: "Plan", own: str | None, others: list[str]) -> list[str]:
-    if not (own or others):
-        return []
-    from kiln.images.registry import Registries
-    from kiln.machine.logins import docker_login
-    from kiln.machine.mirrors import host_settings
-    from kiln.plan.steps import ImageStep
-    from kiln.store.images import ImageStore
-
-    async def ask() -> list[str]:
-        async with Registries(host_settings().tls, docker_login) as registries:
-            store = ImageStore.open(registries, own, others)
-            steps = [step for step in made.steps.values() if isinstance(step, ImageStep)]
-            return [step.name for step in steps if await store.get(step.name, step.key, common.say)]
-
-    return common.run(ask)

@@ -25,3 +25,8 @@ def post(markdown: str, style: Style, subject: str, warn: Callable[[str], None])
         command = ["buildkite-agent", "annotate", "--style", style, "--context", context]
         if not (done := process.run(command, stdin=markdown, timeout=60)).ok:
             warn(f"the annotation was not posted: {done.complaint}")
+
+
+def is_retry() -> bool:
+    """Whether this job may have posted before, to a page that still shows that."""
+    return os.environ.get("BUILDKITE_RETRY_COUNT", "0") != "0"

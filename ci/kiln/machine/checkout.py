@@ -75,6 +75,12 @@ def tags_of(folder: Path, commit: str | None, given: str | None) -> list[str]:
     return [given] if given else tags
 
 
+def fetch_tags(folder: Path) -> None:
+    """A CI agent's clone may be older than a tag. Where this fails, the tags at hand count."""
+    fetch = ["git", "fetch", "--quiet", "--tags", "origin"]
+    process.run(fetch, env={"GIT_TERMINAL_PROMPT": "0"}, cwd=folder, timeout=300)
+
+
 def branch_of(folder: Path) -> str:
     return _git(folder, "branch", "--show-current")
 

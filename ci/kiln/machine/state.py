@@ -16,8 +16,12 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln"
 
 
+def default_store() -> str:
+    return str(cache_dir() / "store")
+
+
 def open_stores(own: str | None, others: Sequence[str] | None = None) -> Stores:
-    return Stores(open_store(own or str(cache_dir() / "store")), [*map(open_store, others or ())])
+    return Stores(open_store(own or default_store()), [*map(open_store, others or ())])
 
 
 def host_dir() -> Path:

@@ -4,6 +4,13 @@ from kiln.report import markup
 from kiln.report.story import Story
 from kiln.report.units import duration, size
 
+# Starts the last part, whose command only works beside the wheels.
+INSTALL = "In the build's output folder:"
+
+
+def has_failed(summary: str) -> bool:
+    return not summary.startswith("### Build passed")
+
 
 def render(story: Story) -> str:
     steps = [
@@ -27,8 +34,8 @@ def render(story: Story) -> str:
             for wheel in receipt.wheels
         ]
         blocks.append(markup.table(("Wheel", "Size", "GPU code"), wheels))
-    if story.install:
-        blocks += ["In the build's output folder:", markup.code(story.install, "sh")]
     if story.pulls:
         blocks.append(markup.code("\n".join(story.pulls), "sh"))
+    if story.install:
+        blocks += [INSTALL, markup.code(story.install, "sh")]
     return markup.document(*blocks)

@@ -99,7 +99,7 @@ class Ci(Model):
     variants: f.Names = ()
     """The variants to build. The default is all."""
     runner: f.Labels = ()
-    """Buildkite's queue, with any `TAG=VALUE`, or GitHub's labels. The default is the host's."""
+    """Buildkite's queue, with any `TAG=VALUE`, or GitHub's labels. See [CI](ci.md)."""
     gpu_runner: f.Labels = ()
     """The same, for test areas that need a GPU. Without it they are left out."""
     builder: f.Line | None = None

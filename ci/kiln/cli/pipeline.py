@@ -1,0 +1,183 @@
+"""kiln pipeline"""
+
+import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kiln.cli import common
+from kiln.errors import InputError, choices
+
+app = typer.Typer(no_args_is_help=True, help="Write a CI pipeline, or run one of its jobs.")
+
+Store = Annotated[
+    str | None,
+    typer.Option(metavar="DIR_OR_S3", help="[default: the stack's ci.store, or $KILN_STORE]"),
+]
+ImageStore = Annotated[
+    str | None,
+    typer.Option(metavar="REPO", help="[default: its ci.image_store, or $KILN_IMAGE_STORE]"),
+]
+Version = Annotated[
+    str | None,
+    typer.Option(
+        "--version",
+        metavar="VERSION",
+        envvar="KILN_INPUT_VERSION",
+        help="[default: from git's tags]",
+    ),
+]
+Release = Annotated[
+    bool, typer.Option("--release", envvar="KILN_INPUT_RELEASE", help="Release that version.")
+]
+GpuArchs = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LIST", envvar="KILN_INPUT_GPU_ARCHS", help="For a release, AMD's and NVIDIA's."
+    ),
+]
+Force = Annotated[
+    bool,
+    typer.Option("--force", envvar="KILN_INPUT_FORCE", help="For a release: rebuild every wheel."),
+]
+
+
+@app.command()
+def buildkite(
+    upload: Annotated[
+        bool, typer.Option("--upload", help="Hand it to the agent, and print nothing.")
+    ] = False,
+    nightly: Annotated[bool, typer.Option("--nightly", help="As for a scheduled build.")] = False,
+    from_gate: Annotated[
+        bool, typer.Option("--from-gate", help="Release what was typed into the gate.")
+    ] = False,
+    version: Version = None,
+    release: Release = False,
+    gpu_archs: GpuArchs = None,
+    force: Force = False,
+    stack: common.Stack = None,
+    source: common.Source = Path(),
+    store: Store = None,
+    image_store: ImageStore = None,
+    as_json: common.Json = False,
+) -> None:
+    """Print this build's steps: a job for whatever is not stored yet."""
+    from kiln.hosts import buildkite as host
+    from kiln.hosts.document import as_yaml
+    from kiln.hosts.run import Inputs
+    from kiln.machine import checkout, pipeline
+
+    if upload:
+        checkout.fetch_tags(source)
+    inputs = host.gate_inputs() if from_gate else Inputs.parse(version, release, gpu_archs, force)
+    run = pipeline.open_run(stack, source, store, image_store, inputs)
+    if nightly:
+        run = replace(run, event=replace(run.event, scheduled=True))
+    jobs = common.run(lambda: pipeline.due_jobs(run, common.say), "Nothing was written.")
+    document = host.pipeline(run, jobs)
+    if upload:
+        host.upload(as_yaml(document))
+        common.say(f"Uploaded {len(document['steps'])} steps.")
+    else:
+        _print(document, as_json)
+
+
+@app.command()
+def github(
+    retry: Annotated[
+        bool, typer.Option("--retry", help="Print the second workflow, which retries lost runners.")
+    ] = False,
+    due: Annotated[
+        str | None,
+        typer.Option(metavar="MARK", help="For the workflow itself: print the jobs that are due."),
+    ] = None,
+    version: Version = None,
+    release: Release = False,
+    gpu_archs: GpuArchs = None,
+    force: Force = False,
+    stack: common.Stack = None,
+    source: common.Source = Path(),
+    store: Store = None,
+    image_store: ImageStore = None,
+    as_json: common.Json = False,
+) -> None:
+    """Print a workflow to commit. On each run, it skips whatever is stored."""
+    from kiln.hosts import github as host
+    from kiln.hosts.jobs import fingerprint
+    from kiln.hosts.run import Inputs
+    from kiln.machine import pipeline
+
+    run = pipeline.open_run(
+        stack, source, store, image_store, Inputs.parse(version, release, gpu_archs, force)
+    )
+    command = shlex.join(["kiln", "pipeline", "github", *run.arguments, *["--retry"] * retry])
+    jobs = pipeline.jobs_of(replace(run, inputs=Inputs()))
+    if due is None:
+        if not (retry or run.loaded.stack.ci.setup):
+            common.say("warning: each runner needs kiln on its PATH. ci.setup can install it")
+        document = host.retry_workflow(run) if retry else host.workflow(run, jobs)
+        _print(document, as_json, f"# Written by: {' '.join(command.splitlines())}\n")
+    elif due != fingerprint(jobs):
+        raise InputError(
+            "the stack's jobs have changed since this workflow was written",
+            f"Write it again, and commit it: {command}",
+        )
+    else:
+        found = common.run(lambda: pipeline.due_jobs(run, common.say), "Nothing was written.")
+        print(host.outputs(run, found), end="")
+
+
+@app.command()
+def job(
+    name: Annotated[str, typer.Argument(metavar="ID", help="As in the pipeline.")],
+    retries: Annotated[
+        int, typer.Option(min=0, metavar="N", help="How often a command runs again after exit 75.")
+    ] = 0,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print its commands.")] = False,
+    version: Version = None,
+    release: Release = False,
+    gpu_archs: GpuArchs = None,
+    force: Force = False,
+    stack: common.Stack = None,
+    source: common.Source = Path(),
+    store: Store = None,
+    image_store: ImageStore = None,
+) -> None:
+    """Run one job, at the top of a checkout."""
+    from kiln.hosts.commands import commands
+    from kiln.hosts.run import Inputs
+    from kiln.machine import checkout, ci_job, pipeline
+    from kiln.release.channel import Channel
+
+    if release and not dry_run:
+        checkout.fetch_tags(source)
+    run = pipeline.open_run(
+        stack, source, store, image_store, Inputs.parse(version, release, gpu_archs, force)
+    )
+    jobs = {each.id: each for each in pipeline.jobs_of(run)}
+    if name not in jobs:
+        raise InputError(f'the pipeline has no job "{name}"', choices(name, jobs))
+    found = jobs[name]
+    if found.channels and not run.is_trusted:
+        raise InputError(
+            f'"{name}" is not for a pull request or a side branch', "Run it on the main branch."
+        )
+    if found.channels and (Channel.release if release else Channel.nightly) not in found.channels:
+        raise InputError(
+            f'"{name}" is not part of this kind of run', "A release's jobs take --release."
+        )
+    if dry_run:
+        print("\n".join(shlex.join(["kiln", *each]) for each in commands(run, found, Path("dist"))))
+        return
+    raise typer.Exit(
+        common.run(lambda: ci_job.perform(run, found, retries, common.say), common.RESUME)
+    )
+
+
+def _print(document: dict[str, Any], as_json: bool, comment: str = "") -> None:
+    from kiln.hosts.document import as_yaml
+
+    print(json.dumps(document, indent=2) + "\n" if as_json else comment + as_yaml(document), end="")

@@ -1,0 +1,182 @@
+"""Every job that a stack's pipeline can have, and what each waits for."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from kiln.files import sha256_json
+from kiln.plan.steps import AssemblyStep, Plan
+from kiln.release.channel import Channel
+from kiln.stack.automation import Ci
+from kiln.stack.loaded import LoadedStack
+
+Kind = Literal[
+    "step",
+    "wheels",
+    "test-image",
+    "test",
+    "images",
+    "manifest",
+    "index",
+    "promote",
+    "pypi",
+    "prune",
+]
+# Both hosts allow 100, and Buildkite's keys get a prefix in a release.
+_LONGEST_ID = 80
+# What must pass before a public name moves.
+_PROOFS: Sequence[Kind] = ("wheels", "test", "images", "manifest")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A variant on a platform."""
+
+    loaded: LoadedStack
+    plan: Plan
+
+    @property
+    def words(self) -> tuple[str, str]:
+        return self.plan.variant, self.plan.platform.partition("/")[2]
+
+    @property
+    def secrets(self) -> list[str]:
+        return sorted({name for step in self.plan.build_steps for name in step.secrets})
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: Kind
+    words: tuple[str, ...]
+    # The first says where it runs.
+    targets: Sequence[Target]
+    needs: tuple[str, ...] = ()
+    # The runs that have it, if not all do.
+    channels: Collection[Channel] = ()
+    # Its step, or its test area and shard.
+    name: str = ""
+    shard: int = 0
+    on_gpu: bool = False
+
+    @property
+    def id(self) -> str:
+        # No name holds two marks in a row.
+        text = "--".join((self.kind, *self.words)).replace(".", "__")
+        return text if len(text) <= _LONGEST_ID else f"{text[:70]}-{sha256_json(text)[:9]}"
+
+    @property
+    def label(self) -> str:
+        return " ".join((self.kind, *self.words))
+
+    @property
+    def loaded(self) -> LoadedStack:
+        return self.targets[0].loaded
+
+    @property
+    def ci(self) -> Ci:
+        return self.loaded.stack.ci
+
+    @property
+    def runner(self) -> tuple[str, ...]:
+        return self.ci.gpu_runner if self.on_gpu else self.ci.runner
+
+    @property
+    def secrets(self) -> list[str]:
+        """Those that its kiln commands are handed."""
+        if self.kind in ("manifest", "promote", "prune"):
+            return []
+        tests = self.loaded.stack.tests
+        own = tests.areas[self.name].secrets if tests and self.kind == "test" else ()
+        return sorted({*own, *(name for target in self.targets for name in target.secrets)})
+
+
+def all_jobs(targets: Sequence[Target]) -> list[Job]:
+    """Each comes after those that it needs."""
+    jobs = [job for target in targets for job in _builds(target)]
+    variants: dict[str, list[Target]] = {}
+    for target in targets:
+        variants.setdefault(target.plan.variant, []).append(target)
+    for name, own in variants.items():
+        if own[0].loaded.stack.release.staging:
+            images = _ids(jobs, ["images"], name)
+            jobs.append(Job("manifest", (name,), own, images, tuple(Channel)))
+    for channel in Channel:
+        public = [job for own in variants.values() for job in _publishing(channel, own, jobs)]
+        after = tuple(job.id for job in public)
+        if channel is Channel.nightly and public:
+            public.append(Job("prune", (), targets, after, [channel]))
+        default = variants.get(targets[0].loaded.stack.default_variant or "")
+        if channel is Channel.release and default and default[0].loaded.stack.ci.pypi:
+            public.append(Job("pypi", (), default, (*_ids(jobs, _PROOFS), *after), [channel]))
+        jobs += public
+    return jobs
+
+
+def _builds(target: Target) -> Iterator[Job]:
+    words, plan, tests = target.words, target.plan, target.loaded.stack.tests
+    steps: dict[str, Job] = {}
+    for name, step in plan.steps.items():
+        if not isinstance(step, AssemblyStep):
+            needs = tuple(steps[need].id for need in step.needs)
+            steps[name] = Job("step", (*words, name), [target], needs, name=name)
+    yield from steps.values()
+    everything = tuple(job.id for job in steps.values())
+    yield Job(
+        "wheels", words, [target], tuple(steps[s.name].id for s in plan.build_steps if s.is_public)
+    )
+    yield Job("images", words, [target], everything, tuple(Channel))
+    if tests is None:
+        return
+    yield (image := Job("test-image", words, [target], everything))
+    for name, area in tests.areas.items():
+        if area.gpus and not target.loaded.stack.ci.gpu_runner:
+            continue
+        job = Job("test", (*words, name), [target], (image.id,), name=name, on_gpu=bool(area.gpus))
+        for shard in range(area.shards):
+            yield (
+                replace(job, words=(*job.words, str(shard)), shard=shard)
+                if area.shards > 1
+                else job
+            )
+
+
+def _publishing(channel: Channel, targets: Sequence[Target], jobs: Sequence[Job]) -> Iterator[Job]:
+    """A nightly waits for its own variant, and a release for all of them."""
+    variant, release = targets[0].plan.variant, targets[0].loaded.stack.release
+    needs = _ids(jobs, _PROOFS, variant if channel is Channel.nightly else None)
+    for target in targets:
+        if target.loaded.index:
+            yield Job("index", (channel.value, *target.words), [target], needs, [channel])
+    if release.staging and release.repositories:
+        yield Job("promote", (channel.value, variant), targets, needs, [channel])
+
+
+def _ids(
+    jobs: Iterable[Job], kinds: Collection[Kind], variant: str | None = None
+) -> tuple[str, ...]:
+    return tuple(j.id for j in jobs if j.kind in kinds and variant in (None, j.loaded.variant))
+
+
+def ancestors(jobs: Sequence[Job]) -> dict[str, list[str]]:
+    """For each job, all that it waits for, directly or not."""
+    found: dict[str, list[str]] = {}
+    for job in jobs:
+        every = (each for need in job.needs for each in (*found[need], need))
+        found[job.id] = list(dict.fromkeys(every))
+    return found
+
+
+def only(jobs: Sequence[Job], kept: Collection[str]) -> list[Job]:
+    """A job that is left out hands its needs on to those that waited for it."""
+    stands_for: dict[str, tuple[str, ...]] = {}
+    result = []
+    for job in jobs:
+        needs = tuple(dict.fromkeys(each for need in job.needs for each in stands_for[need]))
+        stands_for[job.id] = (job.id,) if job.id in kept else needs
+        if job.id in kept:
+            result.append(replace(job, needs=needs))
+    return result
+
+
+def fingerprint(jobs: Sequence[Job]) -> str:
+    return sha256_json({job.id: sorted(job.needs) for job in jobs})[:16]
