@@ -50,6 +50,10 @@ requirements: .venv/installed
 
 reference: .venv/installed
 	$(BIN)/python -m kiln.stack.reference > docs/stack-reference.md
+	$(BIN)/python -m kiln.cli.reference > docs/commands.md
+	$(BIN)/kiln schema > kiln.schema.json
+	$(BIN)/kiln pipeline github --stack kiln.ci.yaml > .github/workflows/kiln.yml
+	$(BIN)/kiln pipeline github --stack kiln.ci.yaml --retry > .github/workflows/kiln-retry.yml
 
 .venv/installed: pyproject.toml requirements/dev.txt
 	@PYTHON="$(PYTHON)" sh requirements/make-venv.sh

@@ -14,9 +14,10 @@ FLAGS = {
 }
 
 
-def call(*arguments, ok=True):
+def call(*arguments, ok=True, cwd=ROOT):
     settings = [f"{FLAGS[name]}={value}" for name, value in setup.dagger_defaults().items()]
-    command = [engines.dagger_cli(), "--progress=plain", "call", *settings, *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    command = [engines.dagger_cli(), "--progress=plain", *([] if cwd == ROOT else ["-m", ROOT])]
+    command += ["call", *settings, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert (done.returncode == 0) == ok, done.stderr[-6000:]
     return done.stdout if ok else done.stderr

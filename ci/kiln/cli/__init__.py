@@ -13,6 +13,7 @@ from kiln.cli import (
     diff,
     doctor,
     host,
+    init,
     inspect,
     lock,
     manifest,
@@ -35,6 +36,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
+    init.init,
     build.build,
     plan.plan,
     lock.lock,
@@ -48,6 +50,7 @@ for command in (
     diff.diff,
     shell.shell,
     doctor.doctor,
+    init.schema,
 ):
     app.command()(command)
 app.command("test")(test.run_tests)

@@ -11,7 +11,9 @@ from kiln.release.channel import Channel
 
 
 def promote(
-    channel: Annotated[Channel, typer.Option(help="Which names the images get.")],
+    channel: Annotated[
+        Channel, typer.Option(metavar="nightly|release", help="Which names the images get.")
+    ],
     variants: common.Variants = None,
     commit: common.Commit = None,
     tag: common.GitTag = None,

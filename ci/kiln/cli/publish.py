@@ -28,7 +28,10 @@ def wheels(
         str | None, typer.Option(metavar="SHA", help="[default: the receipt's]")
     ] = None,
     channel: Annotated[
-        Channel | None, typer.Option(help="Move this channel too, once every platform is there.")
+        Channel | None,
+        typer.Option(
+            metavar="nightly|release", help="Move this channel too, once every platform is there."
+        ),
     ] = None,
     tag: common.GitTag = None,
     url: Annotated[

@@ -40,8 +40,7 @@ class Inputs:
 
     def gpu_archs_of(self, backend: str) -> str | None:
         """A list may hold both makers' GPUs. A variant that it has none for keeps its own."""
-        own = [a for a in self.gpu_archs if backend == ("rocm" if a.startswith("gfx") else "cuda")]
-        return ";".join(own) or None
+        return ";".join(archs.by_backend(self.gpu_archs).get(backend, ())) or None
 
     @property
     def arguments(self) -> list[str]:

@@ -71,14 +71,14 @@ def jobs_of(run: Run) -> list[Job]:
 
 
 async def due_jobs(run: Run, say: Say) -> list[Job]:
-    """Those that this run has, less the steps that are stored and the tests that nothing affects."""
+    """Those of this run, less the steps that are stored and the tests that nothing affects."""
 
     def warn(text: str) -> None:
         say(f"warning: {text}")
 
     jobs = jobs_of(run)
-    changes = selection.Changes(everything="all that is published is tested")
-    if run.channel is None and any(job.kind == "test" for job in jobs):
+    changes = selection.Changes(everything="all that may be published is tested")
+    if not run.is_trusted and any(job.kind == "test" for job in jobs):
         changes = changes_of(run.loaded, None, warn)
     if not any((run.store, run.loaded.stack.ci.store, os.environ.get("KILN_STORE"))):
         warn("there is no shared store, so each runner builds all that it needs. Set ci.store")

@@ -131,10 +131,10 @@ def new_log_folder(label: str) -> Path:
     return Path(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-", dir=root))
 
 
-def own_folder(*names: str) -> Path:
-    """A folder of kiln's in the current one. It is no source, and git ignores it."""
-    write_text(Path(".kiln", ".gitignore"), "*\n")
-    return Path(".kiln", *names)
+def own_folder(*names: str, inside: Path = Path()) -> Path:
+    """A folder of kiln's in a project. It is no source, and git ignores it."""
+    write_text(inside / ".kiln" / ".gitignore", "*\n")
+    return Path(inside, ".kiln", *names)
 
 
 @contextmanager

@@ -39,6 +39,14 @@ def normalise(text: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(archs, key=lambda arch: (len(processor(arch).rstrip("af")), arch)))
 
 
+def by_backend(archs: Iterable[str]) -> dict[str, list[str]]:
+    """Splits a list that may hold both makers' GPUs."""
+    found: dict[str, list[str]] = {}
+    for arch in archs:
+        found.setdefault("rocm" if _AMD.fullmatch(arch) else "cuda", []).append(arch)
+    return found
+
+
 def processor(arch: str) -> str:
     """The architecture without the options that any compiler for it accepts."""
     return arch.removesuffix(_PTX).partition(":")[0]

@@ -94,14 +94,23 @@ def _direction(name: str, spec: Benchmark) -> int:
     return 0
 
 
+def _names(rows: Sequence[object]) -> list[str]:
+    """As many of each row's first texts as tell the rows apart, or else their positions."""
+    fields = [row.values() if isinstance(row, dict) else () for row in rows]
+    texts = [[each for each in row if isinstance(each, str)] for row in fields]
+    for count in range(1, min(map(len, texts), default=0) + 1):
+        names = [" ".join(row[:count]) for row in texts]
+        if len(set(names)) == len(rows):
+            return names
+    return [str(index) for index in range(len(rows))]
+
+
 def _flat(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, float]]:
     if isinstance(value, dict):
         for key, each in value.items():
             yield from _flat(each, (*path, key))
     elif isinstance(value, list):
-        names = [each.get("name") if isinstance(each, dict) else None for each in value]
-        by_name = all(isinstance(name, str) for name in names) and len({*names}) == len(names)
-        for index, each in enumerate(value):
-            yield from _flat(each, (*path, str(names[index] if by_name else index)))
+        for name, each in zip(_names(value), value, strict=True):
+            yield from _flat(each, (*path, name))
     elif isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         yield ".".join(path), float(value)

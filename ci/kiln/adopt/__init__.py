@@ -1,0 +1,1 @@
+"""Starts a stack for a project that has none."""

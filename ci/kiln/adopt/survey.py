@@ -1,0 +1,116 @@
+"""What a project's files say about how it builds. None of its code is run."""
+
+import ast
+import re
+import tomllib
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from kiln.errors import InputError
+from kiln.sources import declared, tree
+
+_NATIVE = (".cu", ".cuh", ".hip", ".c", ".cc", ".cpp", ".cxx", ".h", ".hpp")
+_VENDORED = ("third_party/", "3rdparty/", "vendor/", "external/", "extern/", "build/")
+# What a setup.py often imports without declaring it.
+_BUILD_TOOLS = {"pybind11", "nanobind", "numpy", "cython", "ninja", "psutil"}
+
+
+@dataclass(frozen=True)
+class Survey:
+    name: str
+    backends: list[str]
+    uses_cmake: bool
+    # Whether it compiles against torch, and the release that it insists on.
+    needs_torch: bool
+    torch_pin: str | None
+    build_tools: list[str]
+    dependencies: list[Requirement]
+    requirements_file: str | None
+    tests: str | None
+
+
+def survey(folder: Path) -> Survey:
+    read = declared.in_folder(folder)
+    setup, text = read("setup.py"), read("pyproject.toml")
+    if setup is None and text is None:
+        raise InputError(
+            f"{folder} has neither a pyproject.toml nor a setup.py",
+            "Run this in a Python project, or name one with --source.",
+        )
+    try:
+        project = dict(tomllib.loads(text or "").get("project", {}))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"pyproject.toml cannot be read: {error}", "Mend it.") from None
+    imports, arguments = _read_setup(setup or "")
+    to_build = _parsed(declared.requirements(read, declared.PYPROJECT, "the project"))
+    listed = project.get("dependencies", arguments.get("install_requires"))
+    to_run = _parsed(listed if isinstance(listed, list | tuple) else ())
+    pins = (
+        s.version
+        for r in (*to_build, *to_run)
+        if r.name == "torch"
+        for s in r.specifier
+        if s.operator == "=="
+    )
+    cmake, building = read("CMakeLists.txt"), {each.name for each in to_build}
+    is_dynamic = listed is None and (not project or "dependencies" in project.get("dynamic", ()))
+    return Survey(
+        name=str(project.get("name") or arguments.get("name") or folder.name),
+        backends=_backends(folder),
+        uses_cmake=cmake is not None,
+        needs_torch="torch" in imports | building
+        or bool(re.search(r"find_package\(\s*Torch", cmake or "")),
+        torch_pin=next((pin for pin in pins if "*" not in pin), None),
+        build_tools=sorted(imports & _BUILD_TOOLS - building),
+        dependencies=to_run,
+        requirements_file="requirements.txt" if is_dynamic and read("requirements.txt") else None,
+        tests=next((name for name in ("tests", "test") if (folder / name).is_dir()), None),
+    )
+
+
+def _backends(folder: Path) -> list[str]:
+    found = set()
+    for name in tree.scan(folder, folder, _VENDORED, ()).files:
+        if name.endswith(_NATIVE) and (folder / name).is_file():
+            content = (folder / name).read_bytes()
+            is_hip = name.endswith(".hip") or b"hip/hip_runtime" in content
+            found |= {"rocm"} if is_hip else set()
+            if b"cuda_runtime" in content or (name.endswith(".cu") and not is_hip):
+                found.add("cuda")
+    return sorted(found) or ["cpu"]
+
+
+def _read_setup(text: str) -> tuple[set[str], dict[str, Any]]:
+    """The modules that it imports, and those of setup()'s arguments that are written out."""
+    imports: set[str] = set()
+    arguments: dict[str, Any] = {}
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Import):
+                imports |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imports.add(node.module or "")
+            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("setup"):
+                for keyword in node.keywords:
+                    with suppress(ValueError, TypeError):
+                        arguments[keyword.arg or ""] = ast.literal_eval(keyword.value)
+    return {name.partition(".")[0].lower() for name in imports}, arguments
+
+
+def _parsed(texts: Iterable[object]) -> list[Requirement]:
+    try:
+        found = [Requirement(str(text)) for text in texts]
+    except InvalidRequirement as error:
+        raise InputError(
+            f"one of the project's dependencies cannot be read: {str(error).splitlines()[0]}",
+            "Mend it.",
+        ) from None
+    for requirement in found:
+        requirement.name = canonicalize_name(requirement.name)
+    return found
