@@ -27,9 +27,8 @@ def scopes(project, **variables):
     """What the toolchain reads and writes, as Bake itself works that out."""
     env = {"KILN_LAYER_CACHE": "r.example/c", "KILN_COMMIT": "c0", "KILN_PARENT_COMMIT": "p0"}
     options = ["-f", ROOT / "bake/ci.hcl", "--print", "cpu-toolchain"]
-    target = json.loads(buildx_bake(project, *options, env=env | variables))["target"][
-        "cpu-toolchain"
-    ]
+    targets = json.loads(buildx_bake(project, *options, env=env | variables))["target"]
+    (target,) = (each for name, each in targets.items() if "--" in name)
     tags = [
         [each["ref"].partition(":")[2] for each in target.get(key, ())]
         for key in ("cache-from", "cache-to")

@@ -78,6 +78,8 @@ def buildkite(
         run = replace(run, event=replace(run.event, scheduled=True))
     jobs = common.run(lambda: pipeline.due_jobs(run, common.say), "Nothing was written.")
     document = host.pipeline(run, jobs)
+    if len(document["steps"]) > host.MOST_STEPS:
+        common.say(f"warning: Buildkite may refuse over {host.MOST_STEPS} steps. See ci.variants")
     if upload:
         host.upload(as_yaml(document))
         common.say(f"Uploaded {len(document['steps'])} steps.")

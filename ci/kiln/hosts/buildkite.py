@@ -11,6 +11,8 @@ from kiln.hosts.commands import artifacts
 from kiln.hosts.jobs import Job
 from kiln.hosts.run import Inputs, Run
 
+# In one upload, unless Buildkite has raised that quota.
+MOST_STEPS = 500
 _GATE, _VERSION, _GPUS, _FORCE = "release", "kiln-version", "kiln-gpu-archs", "kiln-force"
 
 
