@@ -6,7 +6,7 @@ HIP = {
         requires = ["scikit-build-core"]
         build-backend = "scikit_build_core.build"
         [project]
-        name = "Fast_Scale"
+        name = "fast-scale"
         version = "0.3"
         dependencies = ["six>=1.16", "colorama; sys_platform == 'win32'"]
         """,
