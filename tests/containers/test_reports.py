@@ -35,7 +35,9 @@ def test_a_passed_build_says_what_ran_and_why(build, builder, registry, docker_c
     summary, page = ((built.out / name).read_text() for name in ("summary.md", "report.html"))
     assert posted.read_text().strip() == summary.strip()
     assert summary.startswith("### Build passed: demo cpu")
-    assert re.search(r"\| kernels \| built \| .* \| csrc/half.c changed \| C/C\+\+ \d/\d \|", summary)
+    assert re.search(
+        r"\| kernels \| built \| .* \| csrc/half.c changed \| C/C\+\+ \d/\d \|", summary
+    )
     assert "| alpha | stored |" in summary
     assert re.search("Critical path: .*kernels → engine → runtime → check → push", page)
     assert "Layers of the runtime image" in page

@@ -9,7 +9,8 @@ _LONGEST_CELL = 300
 def text(value: object) -> str:
     """Entities, because Buildkite and GitHub both read some marks after a backslash."""
     line = " ".join(str(value).split())
-    return re.sub(r"[\\`*_\[\]<>|&~#!$@:]", lambda found: f"&#{ord(found[0])};", line)
+    marks = r"[\\`*\[\]<>|&~#!$@:]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])"
+    return re.sub(marks, lambda found: f"&#{ord(found[0])};", line)
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
