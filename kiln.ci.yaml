@@ -4,8 +4,9 @@ name: ember
 
 tests:
   files: [engine/tests]
-  requirements: engine/tests/requirements.in
-  run_all: [/ci/, /docker/, /bake/, /engine/tests/requirements.in]
+  # transformers needs an older tokenizers than the image has.
+  python_packages: [pytest, "tokenizers<1", "transformers>=5"]
+  run_all: [/ci/, /docker/, /bake/]
   areas:
     kernels:
       command: pytest engine/tests/test_kernels.py engine/tests/test_library.py
