@@ -59,7 +59,7 @@ jobs:
         if [ -n "$REGISTRY_PASSWORD" ]; then
           docker login "${KILN_IMAGE_STORE%%/*}" --username "$REGISTRY_USER" --password-stdin <<<"$REGISTRY_PASSWORD"
         fi
-        kiln pipeline github --stack=kiln.ci.yaml --due=7971c9b3df06c094 >>"$GITHUB_OUTPUT"
+        kiln pipeline github --stack=kiln.ci.yaml --due=73eda756a137611b >>"$GITHUB_OUTPUT"
       env:
         KILN_INPUT_VERSION: ${{ inputs.version }}
         KILN_INPUT_RELEASE: ${{ inputs.version != '' }}
@@ -337,6 +337,44 @@ jobs:
         include-hidden-files: true
         if-no-files-found: ignore
         overwrite: true
+  step--rocm--amd64--test-tools:
+    name: step rocm amd64 test-tools
+    needs:
+    - plan
+    - step--rocm--amd64--system
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--rocm--amd64--test-tools') }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+    - uses: actions/checkout@v6
+      with:
+        fetch-depth: 0
+        persist-credentials: false
+    - run: |-
+        make .venv/installed
+        export PATH="$PWD/.venv/bin:$PATH"
+        kiln lock --stack kiln.ci.yaml
+        if [ -n "$REGISTRY_PASSWORD" ]; then
+          docker login "${KILN_IMAGE_STORE%%/*}" --username "$REGISTRY_USER" --password-stdin <<<"$REGISTRY_PASSWORD"
+        fi
+        kiln pipeline job step--rocm--amd64--test-tools --stack=kiln.ci.yaml --retries=2
+      env:
+        KILN_INPUT_VERSION: ${{ needs.plan.outputs.version }}
+        KILN_INPUT_RELEASE: ${{ needs.plan.outputs.release }}
+        KILN_INPUT_GPU_ARCHS: ${{ needs.plan.outputs.gpu_archs }}
+        KILN_INPUT_FORCE: ${{ needs.plan.outputs.force }}
+        AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+        AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+        REGISTRY_PASSWORD: ${{ secrets.REGISTRY_PASSWORD }}
+        REGISTRY_USER: ${{ secrets.REGISTRY_USER }}
+    - uses: actions/upload-artifact@v6
+      if: ${{ always() }}
+      with:
+        name: step--rocm--amd64--test-tools
+        path: .kiln/jobs/step--rocm--amd64--test-tools
+        include-hidden-files: true
+        if-no-files-found: ignore
+        overwrite: true
   wheels--rocm--amd64:
     name: wheels rocm amd64
     needs:
@@ -391,6 +429,7 @@ jobs:
     - step--rocm--amd64--flash-attn
     - step--rocm--amd64--kernels
     - step--rocm--amd64--engine
+    - step--rocm--amd64--test-tools
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'images--rocm--amd64') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
@@ -435,6 +474,7 @@ jobs:
     - step--rocm--amd64--flash-attn
     - step--rocm--amd64--kernels
     - step--rocm--amd64--engine
+    - step--rocm--amd64--test-tools
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test-image--rocm--amd64') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
@@ -479,6 +519,7 @@ jobs:
     - step--rocm--amd64--flash-attn
     - step--rocm--amd64--kernels
     - step--rocm--amd64--engine
+    - step--rocm--amd64--test-tools
     - test-image--rocm--amd64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--rocm--amd64--kernels') }}
     runs-on: ubuntu-24.04
@@ -524,6 +565,7 @@ jobs:
     - step--rocm--amd64--flash-attn
     - step--rocm--amd64--kernels
     - step--rocm--amd64--engine
+    - step--rocm--amd64--test-tools
     - test-image--rocm--amd64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--rocm--amd64--engine--0') }}
     runs-on: ubuntu-24.04
@@ -569,6 +611,7 @@ jobs:
     - step--rocm--amd64--flash-attn
     - step--rocm--amd64--kernels
     - step--rocm--amd64--engine
+    - step--rocm--amd64--test-tools
     - test-image--rocm--amd64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--rocm--amd64--engine--1') }}
     runs-on: ubuntu-24.04
@@ -793,6 +836,44 @@ jobs:
         include-hidden-files: true
         if-no-files-found: ignore
         overwrite: true
+  step--cuda--amd64--test-tools:
+    name: step cuda amd64 test-tools
+    needs:
+    - plan
+    - step--cuda--amd64--system
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cuda--amd64--test-tools') }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+    - uses: actions/checkout@v6
+      with:
+        fetch-depth: 0
+        persist-credentials: false
+    - run: |-
+        make .venv/installed
+        export PATH="$PWD/.venv/bin:$PATH"
+        kiln lock --stack kiln.ci.yaml
+        if [ -n "$REGISTRY_PASSWORD" ]; then
+          docker login "${KILN_IMAGE_STORE%%/*}" --username "$REGISTRY_USER" --password-stdin <<<"$REGISTRY_PASSWORD"
+        fi
+        kiln pipeline job step--cuda--amd64--test-tools --stack=kiln.ci.yaml --retries=2
+      env:
+        KILN_INPUT_VERSION: ${{ needs.plan.outputs.version }}
+        KILN_INPUT_RELEASE: ${{ needs.plan.outputs.release }}
+        KILN_INPUT_GPU_ARCHS: ${{ needs.plan.outputs.gpu_archs }}
+        KILN_INPUT_FORCE: ${{ needs.plan.outputs.force }}
+        AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+        AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+        REGISTRY_PASSWORD: ${{ secrets.REGISTRY_PASSWORD }}
+        REGISTRY_USER: ${{ secrets.REGISTRY_USER }}
+    - uses: actions/upload-artifact@v6
+      if: ${{ always() }}
+      with:
+        name: step--cuda--amd64--test-tools
+        path: .kiln/jobs/step--cuda--amd64--test-tools
+        include-hidden-files: true
+        if-no-files-found: ignore
+        overwrite: true
   wheels--cuda--amd64:
     name: wheels cuda amd64
     needs:
@@ -843,6 +924,7 @@ jobs:
     - step--cuda--amd64--msgspec
     - step--cuda--amd64--kernels
     - step--cuda--amd64--engine
+    - step--cuda--amd64--test-tools
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'images--cuda--amd64') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
@@ -885,6 +967,7 @@ jobs:
     - step--cuda--amd64--msgspec
     - step--cuda--amd64--kernels
     - step--cuda--amd64--engine
+    - step--cuda--amd64--test-tools
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test-image--cuda--amd64') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
@@ -927,6 +1010,7 @@ jobs:
     - step--cuda--amd64--msgspec
     - step--cuda--amd64--kernels
     - step--cuda--amd64--engine
+    - step--cuda--amd64--test-tools
     - test-image--cuda--amd64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cuda--amd64--kernels') }}
     runs-on: ubuntu-24.04
@@ -970,6 +1054,7 @@ jobs:
     - step--cuda--amd64--msgspec
     - step--cuda--amd64--kernels
     - step--cuda--amd64--engine
+    - step--cuda--amd64--test-tools
     - test-image--cuda--amd64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cuda--amd64--engine--0') }}
     runs-on: ubuntu-24.04
@@ -1013,6 +1098,7 @@ jobs:
     - step--cuda--amd64--msgspec
     - step--cuda--amd64--kernels
     - step--cuda--amd64--engine
+    - step--cuda--amd64--test-tools
     - test-image--cuda--amd64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cuda--amd64--engine--1') }}
     runs-on: ubuntu-24.04
@@ -1237,6 +1323,44 @@ jobs:
         include-hidden-files: true
         if-no-files-found: ignore
         overwrite: true
+  step--cpu--amd64--test-tools:
+    name: step cpu amd64 test-tools
+    needs:
+    - plan
+    - step--cpu--amd64--system
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--amd64--test-tools') }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+    - uses: actions/checkout@v6
+      with:
+        fetch-depth: 0
+        persist-credentials: false
+    - run: |-
+        make .venv/installed
+        export PATH="$PWD/.venv/bin:$PATH"
+        kiln lock --stack kiln.ci.yaml
+        if [ -n "$REGISTRY_PASSWORD" ]; then
+          docker login "${KILN_IMAGE_STORE%%/*}" --username "$REGISTRY_USER" --password-stdin <<<"$REGISTRY_PASSWORD"
+        fi
+        kiln pipeline job step--cpu--amd64--test-tools --stack=kiln.ci.yaml --retries=2
+      env:
+        KILN_INPUT_VERSION: ${{ needs.plan.outputs.version }}
+        KILN_INPUT_RELEASE: ${{ needs.plan.outputs.release }}
+        KILN_INPUT_GPU_ARCHS: ${{ needs.plan.outputs.gpu_archs }}
+        KILN_INPUT_FORCE: ${{ needs.plan.outputs.force }}
+        AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+        AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+        REGISTRY_PASSWORD: ${{ secrets.REGISTRY_PASSWORD }}
+        REGISTRY_USER: ${{ secrets.REGISTRY_USER }}
+    - uses: actions/upload-artifact@v6
+      if: ${{ always() }}
+      with:
+        name: step--cpu--amd64--test-tools
+        path: .kiln/jobs/step--cpu--amd64--test-tools
+        include-hidden-files: true
+        if-no-files-found: ignore
+        overwrite: true
   wheels--cpu--amd64:
     name: wheels cpu amd64
     needs:
@@ -1287,6 +1411,7 @@ jobs:
     - step--cpu--amd64--msgspec
     - step--cpu--amd64--kernels
     - step--cpu--amd64--engine
+    - step--cpu--amd64--test-tools
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'images--cpu--amd64') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
@@ -1329,6 +1454,7 @@ jobs:
     - step--cpu--amd64--msgspec
     - step--cpu--amd64--kernels
     - step--cpu--amd64--engine
+    - step--cpu--amd64--test-tools
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test-image--cpu--amd64') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
@@ -1371,6 +1497,7 @@ jobs:
     - step--cpu--amd64--msgspec
     - step--cpu--amd64--kernels
     - step--cpu--amd64--engine
+    - step--cpu--amd64--test-tools
     - test-image--cpu--amd64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--amd64--kernels') }}
     runs-on: ubuntu-24.04
@@ -1414,6 +1541,7 @@ jobs:
     - step--cpu--amd64--msgspec
     - step--cpu--amd64--kernels
     - step--cpu--amd64--engine
+    - step--cpu--amd64--test-tools
     - test-image--cpu--amd64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--amd64--engine--0') }}
     runs-on: ubuntu-24.04
@@ -1457,6 +1585,7 @@ jobs:
     - step--cpu--amd64--msgspec
     - step--cpu--amd64--kernels
     - step--cpu--amd64--engine
+    - step--cpu--amd64--test-tools
     - test-image--cpu--amd64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--amd64--engine--1') }}
     runs-on: ubuntu-24.04
@@ -1681,6 +1810,44 @@ jobs:
         include-hidden-files: true
         if-no-files-found: ignore
         overwrite: true
+  step--cpu--arm64--test-tools:
+    name: step cpu arm64 test-tools
+    needs:
+    - plan
+    - step--cpu--arm64--system
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--arm64--test-tools') }}
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 60
+    steps:
+    - uses: actions/checkout@v6
+      with:
+        fetch-depth: 0
+        persist-credentials: false
+    - run: |-
+        make .venv/installed
+        export PATH="$PWD/.venv/bin:$PATH"
+        kiln lock --stack kiln.ci.yaml
+        if [ -n "$REGISTRY_PASSWORD" ]; then
+          docker login "${KILN_IMAGE_STORE%%/*}" --username "$REGISTRY_USER" --password-stdin <<<"$REGISTRY_PASSWORD"
+        fi
+        kiln pipeline job step--cpu--arm64--test-tools --stack=kiln.ci.yaml --retries=2
+      env:
+        KILN_INPUT_VERSION: ${{ needs.plan.outputs.version }}
+        KILN_INPUT_RELEASE: ${{ needs.plan.outputs.release }}
+        KILN_INPUT_GPU_ARCHS: ${{ needs.plan.outputs.gpu_archs }}
+        KILN_INPUT_FORCE: ${{ needs.plan.outputs.force }}
+        AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+        AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+        REGISTRY_PASSWORD: ${{ secrets.REGISTRY_PASSWORD }}
+        REGISTRY_USER: ${{ secrets.REGISTRY_USER }}
+    - uses: actions/upload-artifact@v6
+      if: ${{ always() }}
+      with:
+        name: step--cpu--arm64--test-tools
+        path: .kiln/jobs/step--cpu--arm64--test-tools
+        include-hidden-files: true
+        if-no-files-found: ignore
+        overwrite: true
   wheels--cpu--arm64:
     name: wheels cpu arm64
     needs:
@@ -1731,6 +1898,7 @@ jobs:
     - step--cpu--arm64--msgspec
     - step--cpu--arm64--kernels
     - step--cpu--arm64--engine
+    - step--cpu--arm64--test-tools
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'images--cpu--arm64') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
@@ -1773,6 +1941,7 @@ jobs:
     - step--cpu--arm64--msgspec
     - step--cpu--arm64--kernels
     - step--cpu--arm64--engine
+    - step--cpu--arm64--test-tools
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test-image--cpu--arm64') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
@@ -1815,6 +1984,7 @@ jobs:
     - step--cpu--arm64--msgspec
     - step--cpu--arm64--kernels
     - step--cpu--arm64--engine
+    - step--cpu--arm64--test-tools
     - test-image--cpu--arm64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--arm64--kernels') }}
     runs-on: ubuntu-24.04-arm
@@ -1858,6 +2028,7 @@ jobs:
     - step--cpu--arm64--msgspec
     - step--cpu--arm64--kernels
     - step--cpu--arm64--engine
+    - step--cpu--arm64--test-tools
     - test-image--cpu--arm64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--arm64--engine--0') }}
     runs-on: ubuntu-24.04-arm
@@ -1901,6 +2072,7 @@ jobs:
     - step--cpu--arm64--msgspec
     - step--cpu--arm64--kernels
     - step--cpu--arm64--engine
+    - step--cpu--arm64--test-tools
     - test-image--cpu--arm64
     if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--arm64--engine--1') }}
     runs-on: ubuntu-24.04-arm
@@ -1945,6 +2117,7 @@ jobs:
     - step--rocm--amd64--flash-attn
     - step--rocm--amd64--kernels
     - step--rocm--amd64--engine
+    - step--rocm--amd64--test-tools
     - wheels--rocm--amd64
     - images--rocm--amd64
     - test-image--rocm--amd64
@@ -1956,6 +2129,7 @@ jobs:
     - step--cuda--amd64--msgspec
     - step--cuda--amd64--kernels
     - step--cuda--amd64--engine
+    - step--cuda--amd64--test-tools
     - wheels--cuda--amd64
     - images--cuda--amd64
     - test-image--cuda--amd64
@@ -1967,6 +2141,7 @@ jobs:
     - step--cpu--amd64--msgspec
     - step--cpu--amd64--kernels
     - step--cpu--amd64--engine
+    - step--cpu--amd64--test-tools
     - wheels--cpu--amd64
     - images--cpu--amd64
     - test-image--cpu--amd64
@@ -1978,6 +2153,7 @@ jobs:
     - step--cpu--arm64--msgspec
     - step--cpu--arm64--kernels
     - step--cpu--arm64--engine
+    - step--cpu--arm64--test-tools
     - wheels--cpu--arm64
     - images--cpu--arm64
     - test-image--cpu--arm64

@@ -30,6 +30,7 @@ release:
   repositories: {repository}/engine
   keep: 1
 tests:
+  python_packages: six
   areas:
     alpha: {{command: python -c "import alpha; assert alpha.OK", paths: alpha/}}
     motor: {{command: python tests/motor_test.py, paths: motor/, shards: 2}}
@@ -63,7 +64,7 @@ def project(s3, registry, docker_client, tmp_path_factory):
     )
     stack = STACK.format(index=made.index, repository=made.repository, store=made.store)
     files = {**python_project("alpha", "OK = True"), **python_project("motor"), "kiln.yaml": stack}
-    write(made.folder, files | {"tests/motor_test.py": "import motor"})
+    write(made.folder, files | {"tests/motor_test.py": "import motor, six"})
     kiln("lock", cwd=made.folder)
     commit(made.folder, {})
     git(made.folder, "tag", "v1.0")
@@ -94,7 +95,7 @@ def ran(build, kind):
 
 
 def test_a_nightly_builds_each_step_once_and_publishes(project, nightly):
-    assert sorted(ran(nightly, "step")) == ["alpha", "engine", "system", "toolchain"]
+    assert sorted(ran(nightly, "step")) == ["alpha", "engine", "system", "test-tools", "toolchain"]
     assert ran(nightly, "test") == ["alpha", "motor--0", "motor--1"]
     assert list(nightly.codes)[-1] == "prune"
     (receipt,) = nightly.workspaces["images--cpu--amd64"].glob(".kiln/jobs/*/summary.md")

@@ -44,7 +44,7 @@ PULL_REQUEST = {
 def locked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("locked")
     files = {**python_project("alpha"), **python_project("beta"), **python_project("motor")}
-    write(folder, files | {"kiln.yaml": STACK})
+    write(folder, files | {"kiln.yaml": STACK, "tests/test_it.py": ""})
     kiln("lock", cwd=folder)
     commit(folder, {})
     return folder
@@ -196,7 +196,7 @@ def test_a_workflow_that_the_stack_has_outgrown_says_so(project, tmp_path):
 def test_jobs_find_a_stack_in_a_subfolder(project):
     git(project, "mv", "kiln.yaml", "other.yaml")
     (project / "deep").mkdir()
-    for name in ("alpha", "beta", "motor", "other.yaml"):
+    for name in ("alpha", "beta", "motor", "tests", "other.yaml"):
         git(project, "mv", name, "deep")
     steps = steps_of(project / "deep", f"--stack={project}/deep/other.yaml")
     assert "--stack=other.yaml --source=deep" in steps["wheels--cpu--amd64"]["command"]
@@ -218,7 +218,7 @@ def test_a_setting_that_cannot_work_is_refused(project, host, change, cause):
 
 
 def test_in_ci_a_gap_in_the_lock_is_refused(project):
-    write(project, {"kiln.yaml": STACK + "runtime: {python_packages: six}\n"})
+    write(project, {"kiln.yaml": STACK.replace("  areas:", "  python_packages: six\n  areas:")})
     assert "jobs refuse that" in kiln("pipeline", "buildkite", cwd=project).stderr
     assert (
         "kiln lock" in kiln("pipeline", "buildkite", cwd=project, env=PULL_REQUEST, code=2).stderr

@@ -21,6 +21,7 @@ from kiln.plan.planner import Request, make_plan
 from kiln.stack.document import shown
 from kiln.stack.load import load
 from kiln.stack.lock import describe, read_locks
+from kiln.stack.soundness import TEST
 from kiln.testing import selection
 
 Say = Callable[[str], None]
@@ -60,7 +61,9 @@ def jobs_of(run: Run) -> list[Job]:
             if builder := own.stack.ci.builder:
                 wiring.parse_builder(builder)
             gpu_archs = run.inputs.gpu_archs_of(own.toolchain.backend)
-            request = Request(variant, gpu_archs, platform, revision=revision)
+            # The test image needs all that the runtime image does.
+            last = TEST if own.stack.tests else None
+            request = Request(variant, gpu_archs, platform, last, revision=revision)
             targets.append(Target(own, make_plan(own, lock, request, stand_ins)))
     if loaded.stack.ci.pypi and not loaded.stack.default_variant:
         raise loaded.root.find("ci", "pypi").error(
