@@ -2,7 +2,7 @@
 #
 #   docker buildx bake -f bake/docker-bake.hcl -f bake/ci.hcl -f rocm.json
 #
-# A pull request writes only under its number, which no other build reads.
+# A pull request writes only under its number, and a side branch under its name. Main reads neither.
 
 variable "KILN_LAYER_CACHE" {
   description = "The repository that holds the caches"
@@ -50,5 +50,5 @@ KILN_CACHE_READS = distinct(compact([
 KILN_CACHE_WRITES = compact(
   KILN_PULL_REQUEST != ""
   ? [scope("pr", KILN_PULL_REQUEST)]
-  : [scope("branch", KILN_BRANCH), scope("commit", KILN_COMMIT)]
+  : [scope("branch", KILN_BRANCH), KILN_BRANCH == KILN_MAIN_BRANCH ? scope("commit", KILN_COMMIT) : ""]
 )

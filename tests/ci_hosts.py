@@ -176,7 +176,6 @@ def evaluate(expression, known):
     functions = {
         "get": lambda name: known.get(name, ""),
         "contains": lambda listed, item: item in listed,
-        "fromJSON": json.loads,
         "always": lambda: True,
         "cancelled": lambda: False,
     }

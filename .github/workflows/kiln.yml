@@ -50,6 +50,7 @@ jobs:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - id: plan
       run: |-
@@ -73,13 +74,14 @@ jobs:
     name: step rocm amd64 toolchain
     needs:
     - plan
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--rocm--amd64--toolchain') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '39f32d5f637c') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -110,13 +112,14 @@ jobs:
     name: step rocm amd64 system
     needs:
     - plan
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--rocm--amd64--system') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '335feb373a8f') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -148,13 +151,14 @@ jobs:
     needs:
     - plan
     - step--rocm--amd64--toolchain
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--rocm--amd64--amdsmi') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '3110cf76971b') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -186,13 +190,14 @@ jobs:
     needs:
     - plan
     - step--rocm--amd64--toolchain
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--rocm--amd64--msgspec') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '76ec58f7679b') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -224,13 +229,14 @@ jobs:
     needs:
     - plan
     - step--rocm--amd64--toolchain
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--rocm--amd64--flash-attn') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '6f4f592ffa0b') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -262,13 +268,14 @@ jobs:
     needs:
     - plan
     - step--rocm--amd64--toolchain
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--rocm--amd64--kernels') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '873897ee86c8') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -304,13 +311,14 @@ jobs:
     - step--rocm--amd64--kernels
     - step--rocm--amd64--amdsmi
     - step--rocm--amd64--flash-attn
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--rocm--amd64--engine') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '6484047f6ee1') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -342,13 +350,14 @@ jobs:
     needs:
     - plan
     - step--rocm--amd64--system
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--rocm--amd64--test-tools') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'c939df3d4a5f') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -385,13 +394,14 @@ jobs:
     - step--rocm--amd64--flash-attn
     - step--rocm--amd64--kernels
     - step--rocm--amd64--engine
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'wheels--rocm--amd64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '2996dbbd8c72') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -430,13 +440,14 @@ jobs:
     - step--rocm--amd64--kernels
     - step--rocm--amd64--engine
     - step--rocm--amd64--test-tools
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'images--rocm--amd64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'ca01e545dd21') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -475,13 +486,14 @@ jobs:
     - step--rocm--amd64--kernels
     - step--rocm--amd64--engine
     - step--rocm--amd64--test-tools
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test-image--rocm--amd64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'beb763dce9af') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -521,13 +533,14 @@ jobs:
     - step--rocm--amd64--engine
     - step--rocm--amd64--test-tools
     - test-image--rocm--amd64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--rocm--amd64--kernels') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '0f7605e672da') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -567,13 +580,14 @@ jobs:
     - step--rocm--amd64--engine
     - step--rocm--amd64--test-tools
     - test-image--rocm--amd64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--rocm--amd64--engine--0') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'd2641770b23b') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -613,13 +627,14 @@ jobs:
     - step--rocm--amd64--engine
     - step--rocm--amd64--test-tools
     - test-image--rocm--amd64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--rocm--amd64--engine--1') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'cebccbbc131d') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -650,13 +665,14 @@ jobs:
     name: step cuda amd64 toolchain
     needs:
     - plan
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cuda--amd64--toolchain') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'dfce4718ada6') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -687,13 +703,14 @@ jobs:
     name: step cuda amd64 system
     needs:
     - plan
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cuda--amd64--system') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'c245c46b4dfd') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -725,13 +742,14 @@ jobs:
     needs:
     - plan
     - step--cuda--amd64--toolchain
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cuda--amd64--msgspec') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'ea90fe7a21ca') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -763,13 +781,14 @@ jobs:
     needs:
     - plan
     - step--cuda--amd64--toolchain
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cuda--amd64--kernels') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'fcb3940ceba1') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -803,13 +822,14 @@ jobs:
     - step--cuda--amd64--toolchain
     - step--cuda--amd64--msgspec
     - step--cuda--amd64--kernels
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cuda--amd64--engine') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '6a6268d91cd1') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -841,13 +861,14 @@ jobs:
     needs:
     - plan
     - step--cuda--amd64--system
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cuda--amd64--test-tools') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '487509cb27ab') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -882,13 +903,14 @@ jobs:
     - step--cuda--amd64--msgspec
     - step--cuda--amd64--kernels
     - step--cuda--amd64--engine
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'wheels--cuda--amd64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '60f6d1d45ec1') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -925,13 +947,14 @@ jobs:
     - step--cuda--amd64--kernels
     - step--cuda--amd64--engine
     - step--cuda--amd64--test-tools
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'images--cuda--amd64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'ee04a556a001') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -968,13 +991,14 @@ jobs:
     - step--cuda--amd64--kernels
     - step--cuda--amd64--engine
     - step--cuda--amd64--test-tools
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test-image--cuda--amd64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'cb80211d3d9d') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1012,13 +1036,14 @@ jobs:
     - step--cuda--amd64--engine
     - step--cuda--amd64--test-tools
     - test-image--cuda--amd64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cuda--amd64--kernels') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'b8080e22c22f') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1056,13 +1081,14 @@ jobs:
     - step--cuda--amd64--engine
     - step--cuda--amd64--test-tools
     - test-image--cuda--amd64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cuda--amd64--engine--0') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'c40f54914441') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1100,13 +1126,14 @@ jobs:
     - step--cuda--amd64--engine
     - step--cuda--amd64--test-tools
     - test-image--cuda--amd64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cuda--amd64--engine--1') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'f45784eaa97b') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1137,13 +1164,14 @@ jobs:
     name: step cpu amd64 toolchain
     needs:
     - plan
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--amd64--toolchain') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '4b2fe76a7719') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1174,13 +1202,14 @@ jobs:
     name: step cpu amd64 system
     needs:
     - plan
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--amd64--system') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '205d1d66edd2') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1212,13 +1241,14 @@ jobs:
     needs:
     - plan
     - step--cpu--amd64--toolchain
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--amd64--msgspec') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '7d998e095049') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1250,13 +1280,14 @@ jobs:
     needs:
     - plan
     - step--cpu--amd64--toolchain
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--amd64--kernels') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '24281f0d4350') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1290,13 +1321,14 @@ jobs:
     - step--cpu--amd64--toolchain
     - step--cpu--amd64--msgspec
     - step--cpu--amd64--kernels
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--amd64--engine') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'a73491c1078e') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1328,13 +1360,14 @@ jobs:
     needs:
     - plan
     - step--cpu--amd64--system
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--amd64--test-tools') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '143e8c848796') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1369,13 +1402,14 @@ jobs:
     - step--cpu--amd64--msgspec
     - step--cpu--amd64--kernels
     - step--cpu--amd64--engine
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'wheels--cpu--amd64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '5842b3f12b24') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1412,13 +1446,14 @@ jobs:
     - step--cpu--amd64--kernels
     - step--cpu--amd64--engine
     - step--cpu--amd64--test-tools
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'images--cpu--amd64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '8ecfdb0d1bb9') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1455,13 +1490,14 @@ jobs:
     - step--cpu--amd64--kernels
     - step--cpu--amd64--engine
     - step--cpu--amd64--test-tools
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test-image--cpu--amd64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '9decfdc79778') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1499,13 +1535,14 @@ jobs:
     - step--cpu--amd64--engine
     - step--cpu--amd64--test-tools
     - test-image--cpu--amd64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--amd64--kernels') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '49656500698c') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1543,13 +1580,14 @@ jobs:
     - step--cpu--amd64--engine
     - step--cpu--amd64--test-tools
     - test-image--cpu--amd64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--amd64--engine--0') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '02d0757dd4a9') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1587,13 +1625,14 @@ jobs:
     - step--cpu--amd64--engine
     - step--cpu--amd64--test-tools
     - test-image--cpu--amd64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--amd64--engine--1') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'cc461516bdf3') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1624,13 +1663,14 @@ jobs:
     name: step cpu arm64 toolchain
     needs:
     - plan
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--arm64--toolchain') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '2dc4f9a95224') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1661,13 +1701,14 @@ jobs:
     name: step cpu arm64 system
     needs:
     - plan
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--arm64--system') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '8e73b923917d') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1699,13 +1740,14 @@ jobs:
     needs:
     - plan
     - step--cpu--arm64--toolchain
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--arm64--msgspec') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '08bc7a51a404') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1737,13 +1779,14 @@ jobs:
     needs:
     - plan
     - step--cpu--arm64--toolchain
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--arm64--kernels') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '20ee704cfb0f') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1777,13 +1820,14 @@ jobs:
     - step--cpu--arm64--toolchain
     - step--cpu--arm64--msgspec
     - step--cpu--arm64--kernels
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--arm64--engine') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '0b2d48f4ad9d') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1815,13 +1859,14 @@ jobs:
     needs:
     - plan
     - step--cpu--arm64--system
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'step--cpu--arm64--test-tools') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'cc98bde786a5') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1856,13 +1901,14 @@ jobs:
     - step--cpu--arm64--msgspec
     - step--cpu--arm64--kernels
     - step--cpu--arm64--engine
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'wheels--cpu--arm64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'cf1827c1953b') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1899,13 +1945,14 @@ jobs:
     - step--cpu--arm64--kernels
     - step--cpu--arm64--engine
     - step--cpu--arm64--test-tools
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'images--cpu--arm64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '04c9da286b8a') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1942,13 +1989,14 @@ jobs:
     - step--cpu--arm64--kernels
     - step--cpu--arm64--engine
     - step--cpu--arm64--test-tools
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test-image--cpu--arm64') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'd3a14b46c07f') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -1986,13 +2034,14 @@ jobs:
     - step--cpu--arm64--engine
     - step--cpu--arm64--test-tools
     - test-image--cpu--arm64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--arm64--kernels') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '614b4a0c930f') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -2030,13 +2079,14 @@ jobs:
     - step--cpu--arm64--engine
     - step--cpu--arm64--test-tools
     - test-image--cpu--arm64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--arm64--engine--0') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, '1566c8a14ea0') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -2074,13 +2124,14 @@ jobs:
     - step--cpu--arm64--engine
     - step--cpu--arm64--test-tools
     - test-image--cpu--arm64
-    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(fromJSON(needs.plan.outputs.due || '[]'), 'test--cpu--arm64--engine--1') }}
+    if: ${{ !cancelled() && !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && contains(needs.plan.outputs.due, 'a30d4d6d77ab') }}
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
     steps:
     - uses: actions/checkout@v6
       with:
         fetch-depth: 0
+        submodules: recursive
         persist-credentials: false
     - run: |-
         make .venv/installed
@@ -2165,4 +2216,4 @@ jobs:
     steps:
     - run: test "$PASSED" = true
       env:
-        PASSED: ${{ !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') }}
+        PASSED: ${{ !contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled') && needs.plan.outputs.due != '' }}

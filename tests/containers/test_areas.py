@@ -27,10 +27,11 @@ tests:
       command: |
         printf %s "$TEXT" >"$KILN_OUT/text"
         ln -s /etc/passwd "$KILN_OUT/link"
+        ln "$KILN_OUT/text" "$KILN_OUT/output.log"
         ls /sys/class/net
       env: {{TEXT: {json.dumps(HOSTILE)}}}
       paths: docs/
-    flaky: {{command: exit 3, soft_fail: true, paths: flaky/}}
+    flaky: {{command: exit 3 | cat, soft_fail: true, paths: flaky/}}
     gpu: {{command: "true", gpus: 1}}
   benchmarks:
     speed: {{command: python tests/bench.py, lower: "*_ms", higher: score, runs: 3, threshold: 10%}}
@@ -119,7 +120,8 @@ def test_the_image_is_built_once_and_the_changed_areas_run(project, builder, sto
 def test_a_command_gets_its_text_no_network_and_no_way_out(project, image):
     done = kiln("test", "--area=text", "--image", image, cwd=project)
     folder = project / ".kiln/tests/cpu/runs/text"
-    assert {file.name for file in folder.iterdir()} == {"text", "output.log"}
+    assert {file.name for file in folder.iterdir()} == {"text", "output.log", "output.log.own"}
+    assert (folder / "output.log.own").read_text() == HOSTILE
     assert (folder / "text").read_text() == HOSTILE
     assert not {"eth0"} & set((folder / "output.log").read_text().split())
     assert "Tests passed" in done.stdout

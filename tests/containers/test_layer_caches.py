@@ -51,6 +51,7 @@ def test_caches_are_read_in_order_and_written_to_the_builds_own_scope(tmp_path, 
     assert scopes(project, KILN_BRANCH=f"x,type=local,ü {HOSTILE * 4}")[1][0].startswith(
         "branch-x-type-local"
     )
+    assert scopes(project, KILN_BRANCH="side")[1] == ["branch-side"]
     assert scopes(project, KILN_LAYER_CACHE="") == [[], []]
 
 

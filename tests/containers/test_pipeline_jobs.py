@@ -102,7 +102,8 @@ def test_a_nightly_builds_each_step_once_and_publishes(project, nightly):
     assert "| alpha | stored |" in receipt.read_text()
     assert "| built |" not in receipt.read_text().partition("| base")[0]
     assert "nightly-cpu" in project.tags("engine")
-    assert f"{git(project.folder, 'rev-parse', 'HEAD')}--cpu--amd64-test" in project.tags("cache")
+    head = git(project.folder, "rev-parse", "HEAD")
+    assert any(re.fullmatch(f"{head}--cpu--amd64--.*-test", tag) for tag in project.tags("cache"))
     assert (project.index / "nightly/cpu/motor/index.html").is_file()
     assert "error: " not in nightly.said
 

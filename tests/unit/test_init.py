@@ -137,3 +137,8 @@ def test_bash_completes(project, typed, offered):
     assert (
         set(subprocess.check_output(["bash", "-c", script], env=env, text=True).split()) == offered
     )
+
+
+def test_pytests_configuration_goes_with_the_tests(tmp_path):
+    files = extensions.HIP | {"conftest.py": "", "setup.cfg": "[tool:pytest]", "tox.ini": "[tox]"}
+    assert initialised(tmp_path, files).tests.files == ("tests", "conftest.py", "setup.cfg")

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 import yaml
-from ci_hosts import Buildkite, GitHub, require_valid
+from ci_hosts import Buildkite, GitHub, evaluate, require_valid
 from demo import HOSTILE
 from relay import relaying
 from support import ROOT, commit, git, kiln, kiln_json, python_project, write
@@ -27,10 +27,12 @@ tests:
     kernels: {command: "true", gpus: 1, shards: 2}
 ci:
   pypi: true
+  environment: release
   secrets: AWS_ACCESS_KEY_ID
   setup: 'echo "$HOME ${PATH}" >/dev/null'
   when:
     rocm: {runner: big zone=eu, gpu_runner: mi300}
+    cpu: {gpu_runner: never}
 """.replace("IMAGE", f"r.example/never-pulled@sha256:{'0' * 64}")
 PULL_REQUEST = {
     "BUILDKITE": "true",
@@ -104,7 +106,7 @@ def test_jobs_follow_the_plan_on_their_platforms_runners(project):
 
 def test_a_nightly_waits_for_its_variant_and_a_release_for_all(project):
     needs = steps_of(project, "--nightly")["promote--nightly--cpu"]["depends_on"]
-    assert {"manifest--cpu", "test--cpu--arm64--quick"} <= set(needs)
+    assert {"manifest--cpu", "index--nightly--cpu--arm64", "test--cpu--arm64--quick"} <= set(needs)
     assert all("--cpu" in need for need in needs)
     git(project, "tag", "v2.0")
     steps = steps_of(project, "--release", "--version=2.0")
@@ -129,9 +131,40 @@ def test_a_tagged_commits_wheels_wait_for_their_release(project):
     assert "kiln publish wheels" in commands_of(project, "wheels--cpu--amd64")
     git(project, "tag", "v2.0")
     assert "kiln publish" not in commands_of(project, "wheels--cpu--amd64")
+    assert not any(key.startswith("index") for key in steps_of(project, "--nightly"))
 
 
-@pytest.mark.parametrize("env", [PULL_REQUEST, {"BUILDKITE": "true", "BUILDKITE_BRANCH": "side"}])
+def test_another_stack_of_the_commit_has_another_test_image(project):
+    commit(project, {"other.yaml": "extends: kiln.yaml\nname: other\n"})
+    options = ["test--cpu--amd64--quick", "--image-store=r.example/shared"]
+    images = {
+        commands_of(project, *options, *more).partition("--image=")[2]
+        for more in ([], ["--stack=other.yaml"])
+    }
+    assert len(images) == 2
+
+
+def test_an_area_that_no_runner_can_take_is_named(project):
+    warned = kiln("pipeline", "buildkite", cwd=project).stderr
+    assert '"kernels" is not tested for wide cuda13.0' in warned
+    assert warned.count("is not tested") == 1
+
+
+def test_github_does_not_pass_when_the_plans_output_is_dropped(project):
+    (step,) = kiln_json("pipeline", "github", cwd=project)["jobs"]["passed"]["steps"]
+    known = {"needs.*.result": ["success", "skipped"]}
+    assert not evaluate(step["env"]["PASSED"], known)
+    assert evaluate(step["env"]["PASSED"], known | {"needs.plan.outputs.due": "0a"})
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        PULL_REQUEST,
+        {"BUILDKITE": "true", "BUILDKITE_BRANCH": "side"},
+        {"BUILDKITE": "true", "BUILDKITE_BRANCH": "wip", "BUILDKITE_TAG": "wip"},
+    ],
+)
 def test_a_pull_request_or_side_branch_writes_apart_and_cannot_publish(project, env):
     env = env | {"BUILDKITE_SOURCE": "schedule"}
     kinds = {key.partition("--")[0] for key in steps_of(project, env=env)}

@@ -8,6 +8,7 @@ from support import commit, git, kiln, kiln_json, python_project, write
 
 from kiln.stack.automation import Benchmark
 from kiln.testing import figures, junit
+from kiln.testing.against import Change
 from kiln.testing.gpus import Gpus
 
 STACK = """
@@ -103,10 +104,32 @@ def test_each_makers_gpus_are_passed_in_its_way():
     )
 
 
-def test_only_whole_junit_files_are_read(tmp_path):
+def test_a_damaged_junit_file_is_a_failure_and_other_xml_is_nothing(tmp_path):
     good = '<testsuite><testcase classname="a" name="b"><skipped/></testcase></testsuite>'
-    write(tmp_path, {"a/good.xml": good, "cut.xml": good[:-5], "coverage.xml": "<coverage/>"})
-    assert [(case.name, case.result) for case in junit.read(tmp_path)] == [("a::b", "skipped")]
+    coloured = good.replace("<skipped/>", "<failure>\x1b[31mboom</failure>")
+    write(
+        tmp_path,
+        {"1/good.xml": good, "2.xml": coloured, "3.xml": good[:-5], "4.xml": "<coverage/>"},
+    )
+    found = [(case.name, case.result) for case in junit.read(tmp_path)]
+    assert found == [("a::b", "skipped"), ("a::b", "failed"), ("command", "failed")]
+
+
+def test_a_moved_submodule_runs_the_areas_of_its_files(fork, tmp_path_factory):
+    commit(other := tmp_path_factory.mktemp("other"), {"x.py": ""})
+    git(fork, "-c", "protocol.file.allow=always", "submodule", "add", "-q", str(other), "motor/sub")
+    commit(fork, {})
+    commit(fork / "motor/sub", {"x.py": "new"})
+    commit(fork, {})
+    assert running(fork, "--base=HEAD~") == ["python", "lint"]
+
+
+@pytest.mark.parametrize(
+    ("here", "there", "is_broken"),
+    [("failed", "missing", True), ("missing", "passed", True), ("missing", "failed", False)],
+)
+def test_only_a_failure_that_upstream_shares_is_excused(here, there, is_broken):
+    assert Change("area", "test", here, there, soft=False).is_broken == is_broken
 
 
 @given(st.binary())

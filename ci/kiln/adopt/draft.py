@@ -58,7 +58,13 @@ def draft(found: Survey, backends: Sequence[str], gpu_archs: dict[str, str]) -> 
     if found.uses_cmake and "rocm" in backends:
         lines.append(_HIP_BUILD)
     if tests := found.tests:
-        lines += ["", "tests:", f"  files: [{tests}]", "  python_packages: [pytest]", "  areas:"]
+        lines += [
+            "",
+            "tests:",
+            f"  files: {_list([tests, *found.test_settings])}",
+            "  python_packages: [pytest]",
+            "  areas:",
+        ]
         lines.append(f"    all: {{command: pytest {tests}}}")
     return "\n".join(lines) + "\n"
 
@@ -92,4 +98,4 @@ def _torch(found: Survey, backends: Sequence[str]) -> list[str]:
 
 
 def _list(texts: Iterable[str]) -> str:
-    return f"[{', '.join(t if re.fullmatch(r'[a-z0-9-]+', t) else json.dumps(t) for t in texts)}]"
+    return f"[{', '.join(t if re.fullmatch(r'[a-z0-9.-]+', t) else json.dumps(t) for t in texts)}]"

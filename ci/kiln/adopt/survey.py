@@ -19,6 +19,16 @@ _NATIVE = (".cu", ".cuh", ".hip", ".c", ".cc", ".cpp", ".cxx", ".h", ".hpp")
 _VENDORED = ("third_party/", "3rdparty/", "vendor/", "external/", "extern/", "build/")
 # What a setup.py often imports without declaring it.
 _BUILD_TOOLS = {"pybind11", "nanobind", "numpy", "cython", "ninja", "psutil"}
+# Each file, and what it must hold to count.
+_PYTEST = {
+    "conftest.py": "",
+    "pytest.ini": "",
+    ".pytest.ini": "",
+    "pytest.toml": "",
+    "pyproject.toml": "[tool.pytest",
+    "tox.ini": "[pytest]",
+    "setup.cfg": "[tool:pytest]",
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class Survey:
     dependencies: list[Requirement]
     requirements_file: str | None
     tests: str | None
+    # The files beside it that tell pytest what to run.
+    test_settings: list[str]
 
 
 def survey(folder: Path) -> Survey:
@@ -71,6 +83,9 @@ def survey(folder: Path) -> Survey:
         dependencies=to_run,
         requirements_file="requirements.txt" if is_dynamic and read("requirements.txt") else None,
         tests=next((name for name in ("tests", "test") if (folder / name).is_dir()), None),
+        test_settings=[
+            n for n, mark in _PYTEST.items() if read(n) is not None and mark in (read(n) or "")
+        ],
     )
 
 

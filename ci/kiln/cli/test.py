@@ -39,7 +39,7 @@ def run_tests(
         typer.Option(metavar="IMAGE", help="Run tests and benchmarks there too, and compare."),
     ] = None,
     max_broken: Annotated[
-        int, typer.Option(min=0, metavar="N", help="How many tests may pass there and not here.")
+        int, typer.Option(min=0, metavar="N", help="How many tests may be broken only here.")
     ] = 0,
     only_list: Annotated[
         bool, typer.Option("--list", help="Say which areas would run, and why.")

@@ -49,7 +49,8 @@ def _command(job: Job, words: Sequence[str]) -> dict[str, Any]:
             "Put the $ in single quotes, or move that command to a script.",
         )
     causes: list[dict[str, object]] = [
-        {"exit_status": -1},
+        # A job that was cancelled or timed out may end with -1 too, but has a reason.
+        {"exit_status": -1, "signal_reason": "none"},
         {"signal_reason": "agent_stop"},
         {"exit_status": ServiceError.exit_code},
     ]

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from packaging.version import Version
-
 from kiln.hosts.jobs import Job, Target
 from kiln.hosts.places import Places
 from kiln.hosts.run import Run
@@ -19,7 +17,7 @@ def artifacts(job: Job) -> str:
 def commands(run: Run, job: Job, scratch: Path) -> list[Command]:
     target, ci, kept = job.targets[0], job.ci, artifacts(job)
     variant, places = target.plan.variant, Places.of(run, job.loaded)
-    test_image = places.test_image(run, job.loaded)
+    test_image = places.test_image(run, target)
     channel = ["--channel=release" if run.inputs.release else "--channel=nightly"]
     sign = [f"--sign={ci.sign}"] if ci.sign else []
 
@@ -96,6 +94,5 @@ def _index_options(run: Run, target: Target) -> list[str] | None:
         own = target.loaded.stack.ci.pull_requests
         url = [f"--url={own.index_url}"] if own.index_url else []
         return [f"--to={own.index}", *url] if own.index else None
-    # An index takes a version's wheels once, so a tagged commit's wait for their release.
-    is_tagged = run.inputs.version and not Version(run.inputs.version).is_devrelease
-    return [] if target.loaded.index and not (is_tagged or run.inputs.release) else None
+    is_held = run.inputs.release or run.inputs.awaits_release
+    return [] if target.loaded.index and not is_held else None

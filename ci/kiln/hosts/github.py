@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kiln.errors import InputError
+from kiln.files import sha256_json
 from kiln.hosts.commands import artifacts
 from kiln.hosts.jobs import Job, ancestors, fingerprint
 from kiln.hosts.run import Run
@@ -17,8 +18,9 @@ _INPUTS = ("version", "release", "gpu_archs", "force")
 _NOT_BROKEN = "!contains(needs.*.result, 'failure') && !contains(needs.*.result, 'cancelled')"
 _CHECKOUT = {
     "uses": "actions/checkout@v6",
-    "with": {"fetch-depth": 0, "persist-credentials": False},
+    "with": {"fetch-depth": 0, "submodules": "recursive", "persist-credentials": False},
 }
+_DUE = "needs.plan.outputs.due"
 
 _RETRY = """\
 lost='lost communication with the server|received a shutdown signal'
@@ -48,7 +50,12 @@ def workflow(run: Run, jobs: Sequence[Job]) -> dict[str, Any]:
         "needs": list(listed),
         "if": _expression("always()"),
         "runs-on": listed["plan"]["runs-on"],
-        "steps": [{"run": 'test "$PASSED" = true', "env": {"PASSED": _expression(_NOT_BROKEN)}}],
+        "steps": [
+            {
+                "run": 'test "$PASSED" = true',
+                "env": {"PASSED": _expression(f"{_NOT_BROKEN} && {_DUE} != ''")},
+            }
+        ],
     }
     return {
         "name": _name(run),
@@ -95,7 +102,7 @@ def outputs(run: Run, due: Sequence[Job]) -> str:
     """What the first job hands to the others, as lines for $GITHUB_OUTPUT."""
     inputs = run.inputs
     values = {
-        "due": json.dumps([job.id for job in due]),
+        "due": " ".join(map(_token, due)),
         "version": inputs.version or "",
         "release": json.dumps(inputs.release),
         "gpu_archs": ";".join(inputs.gpu_archs),
@@ -118,7 +125,7 @@ def _planning(run: Run, jobs: Sequence[Job]) -> dict[str, Any]:
 
 def _running(run: Run, job: Job, needs: Sequence[str]) -> dict[str, Any]:
     given = {name: f"needs.plan.outputs.{name}" for name in _INPUTS}
-    is_due = f"contains(fromJSON(needs.plan.outputs.due || '[]'), '{job.id}')"
+    is_due = f"contains({_DUE}, '{_token(job)}')"
     words = ["job", job.id, *run.arguments, "--retries=2"]
     keep = {
         "name": job.id,
@@ -142,7 +149,10 @@ def _running(run: Run, job: Job, needs: Sequence[str]) -> dict[str, Any]:
 
 def _placed(job: Job) -> dict[str, Any]:
     labels = list(job.runner or [_RUNNERS[job.loaded.platform]])
+    is_trusted = f"github.ref == 'refs/heads/{job.ci.main_branch}' || github.ref_type == 'tag'"
+    environment = _expression(f"({is_trusted}) && '{job.ci.environment}' || ''")
     return {
+        **({"environment": environment} if job.ci.environment else {}),
         "runs-on": labels if len(labels) > 1 else labels[0],
         "timeout-minutes": math.ceil(job.ci.timeout / 60),
     }
@@ -161,6 +171,11 @@ def _step(
     env = {f"KILN_INPUT_{name.upper()}": value for name, value in inputs.items()}
     env |= {name: f"secrets.{name}" for name in secrets}
     return {"run": script, "env": {name: _expression(value) for name, value in env.items()}}
+
+
+def _token(job: Job) -> str:
+    """GitHub drops an output that holds a secret's value, and a user name may be a job's word."""
+    return sha256_json(job.id)[:12]
 
 
 def _name(run: Run) -> str:

@@ -129,7 +129,7 @@ def _builds(target: Target) -> Iterator[Job]:
         return
     yield (image := Job("test-image", words, [target], everything))
     for name, area in tests.areas.items():
-        if area.gpus and not target.loaded.stack.ci.gpu_runner:
+        if area.gpus and not (target.plan.gpu_archs and target.loaded.stack.ci.gpu_runner):
             continue
         job = Job("test", (*words, name), [target], (image.id,), name=name, on_gpu=bool(area.gpus))
         for shard in range(area.shards):
@@ -144,10 +144,11 @@ def _publishing(channel: Channel, targets: Sequence[Target], jobs: Sequence[Job]
     """A nightly waits for its own variant, and a release for all of them."""
     variant, release = targets[0].plan.variant, targets[0].loaded.stack.release
     needs = _ids(jobs, _PROOFS, variant if channel is Channel.nightly else None)
-    for target in targets:
-        if target.loaded.index:
-            yield Job("index", (channel.value, *target.words), [target], needs, [channel])
+    indexed = [target for target in targets if target.loaded.index]
+    indices = [Job("index", (channel.value, *t.words), [t], needs, [channel]) for t in indexed]
+    yield from indices
     if release.staging and release.repositories:
+        needs += tuple(job.id for job in indices)
         yield Job("promote", (channel.value, variant), targets, needs, [channel])
 
 

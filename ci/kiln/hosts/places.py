@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.errors import InputError
+from kiln.files import sha256_json
+from kiln.hosts.jobs import Target
 from kiln.hosts.run import Run
 from kiln.images.reference import Reference
 from kiln.machine.state import default_store
 from kiln.stack.loaded import LoadedStack
+from kiln.stack.soundness import TEST
 
 _UNTRUSTED = "pull-requests"
 
@@ -57,12 +60,13 @@ class Places:
             f"--{name.replace('_', '-')}={value}" for name, value in vars(self).items() if value
         ]
 
-    def test_image(self, run: Run, loaded: LoadedStack) -> Reference | None:
+    def test_image(self, run: Run, target: Target) -> Reference | None:
         """What `kiln build --target test --push` is told. It adds `-test` to the tag."""
-        if not self.image_store:
+        if not (self.image_store and TEST in target.plan.steps):
             return None
-        words = [run.commit, loaded.variant, loaded.platform.partition("/")[2]]
-        tag = "--".join([*words, *([run.mark] if run.inputs.release else [])])
+        # One commit has others, for another stack, version or GPU list, and for a forced rebuild.
+        content = sha256_json([target.plan.steps[TEST].key, run.inputs.force and run.mark])
+        tag = "--".join([run.commit, *target.words, content[:12]])
         return Reference.of_repository(self.image_store, "--image-store").tagged(tag)
 
 

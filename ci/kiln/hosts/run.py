@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from packaging.version import Version
+
 from kiln.errors import InputError
 from kiln.files import sha256_json
 from kiln.hosts.event import Event
@@ -43,6 +45,11 @@ class Inputs:
         return ";".join(archs.by_backend(self.gpu_archs).get(backend, ())) or None
 
     @property
+    def awaits_release(self) -> bool:
+        """An index takes a version's wheels once, so a tagged commit's wait for their release."""
+        return bool(self.version and not (self.release or Version(self.version).is_devrelease))
+
+    @property
     def arguments(self) -> list[str]:
         words = [f"--version={self.version}"] if self.version else []
         words += ["--release"] if self.release else []
@@ -66,8 +73,9 @@ class Run:
     def is_trusted(self) -> bool:
         """Whether a release may use what it builds. Outside CI there is no branch."""
         event, main = self.event, self.loaded.stack.ci.main_branch
+        is_version = version_of_ref(event.tag) is not None
         is_local = not (event.host or event.branch)
-        return not event.pull_request and bool(event.tag or event.branch == main or is_local)
+        return not event.pull_request and (is_local or is_version or event.branch == main)
 
     @property
     def channel(self) -> Channel | None:

@@ -95,7 +95,12 @@ def changed_since(top: Path, base: str) -> list[str] | None:
     listed = process.run(["git", "diff", "--name-only", "--no-renames", "-z", start, "--"], cwd=top)
     if not (start and listed.ok):
         return None
-    return sorted({*filter(None, listed.output.split("\0")), *_changes(top)})
+    paths = {*filter(None, listed.output.split("\0")), *_changes(top)}
+    # A submodule is listed by its name alone, and any file in it may have changed.
+    for name in [name.rstrip("/") for name in paths if (top / name).is_dir()]:
+        inside = _git(top / name, "ls-files", "-z", "--recurse-submodules").split("\0")
+        paths |= {f"{name}/{file}" for file in ("", *inside)}
+    return sorted(paths)
 
 
 def resolved(folder: Path, name: str) -> str:

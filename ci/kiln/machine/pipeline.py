@@ -86,6 +86,8 @@ async def due_jobs(run: Run, say: Say) -> list[Job]:
     if not any((run.store, run.loaded.stack.ci.store, os.environ.get("KILN_STORE"))):
         warn("there is no shared store, so each runner builds all that it needs. Set ci.store")
     due = {job.id for job in jobs if not job.channels or run.channel in job.channels}
+    if run.inputs.awaits_release:
+        due -= {job.id for job in jobs if job.kind == "index"}
     for target in (job.targets[0] for job in jobs if job.kind == "wheels"):
         _require_lock(run, target, warn)
         own = [job for job in jobs if job.targets[0] is target]
@@ -97,6 +99,9 @@ async def due_jobs(run: Run, say: Say) -> list[Job]:
             j.id for j in own if j.kind == "step" and not (j.name in steps or is_forced(run, j))
         }
         choices = selection.choose(tests, changes) if tests else []
+        if tests and target.plan.gpu_archs and not target.loaded.stack.ci.gpu_runner:
+            for name in (name for name, area in tests.areas.items() if area.gpus):
+                warn(f'"{name}" is not tested for {target.plan}, which has no ci.gpu_runner')
         idle = {choice.area for choice in choices if not choice.runs}
         due -= {job.id for job in own if job.kind == "test" and job.name in idle}
         if tests and (not places.image_store or await has_test_image(run, target)):
@@ -105,7 +110,7 @@ async def due_jobs(run: Run, say: Say) -> list[Job]:
 
 
 async def has_test_image(run: Run, target: Target) -> bool:
-    if (image := Places.of(run, target.loaded).test_image(run, target.loaded)) is None:
+    if (image := Places.of(run, target.loaded).test_image(run, target)) is None:
         return False
     async with wiring.host_registries() as registries:
         return await registries.resolve(image.tagged(f"{image.tag}-test")) is not None

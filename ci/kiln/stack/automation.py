@@ -124,5 +124,7 @@ class Ci(Model):
     """On GitHub: when the nightly starts, in UTC. The default is `17 3 * * *`."""
     secrets: f.Variables = ()
     """On GitHub: the repository's secrets that jobs get, beside those that steps and tests name."""
+    environment: f.Name | None = None
+    """On GitHub: the environment whose secrets the main branch and tags get instead."""
     permissions: dict[f.Name, Literal["read", "write", "none"]] = Field(default_factory=dict)
     """On GitHub: those of the job's token, beside `contents: read`."""

@@ -22,7 +22,9 @@ class Change:
 
     @property
     def is_broken(self) -> bool:
-        return self.there == "passed" and self.here in ("failed", "missing") and not self.soft
+        """A failure is inherited only if the other image shows it too."""
+        is_lost = (self.there, self.here) == ("passed", "missing")
+        return (self.here == "failed" or is_lost) and not self.soft
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Comparison:
     @property
     def problems(self) -> list[str]:
         broken = sum(change.is_broken for change in self.changes)
-        counted = f"tests that pass in the other image but not here: {broken}"
+        counted = f"tests that are broken only here: {broken}"
         return [
             *([f"{counted}, and {self.max_broken} may"] if broken > self.max_broken else []),
             *(f"{f.benchmark}: {f.name} is {f.verdict}" for f in self.figures if f.fails),

@@ -88,6 +88,6 @@ async def _run(sandbox: Sandbox, shard: Shard, folder: Path) -> Outcome:
         return Outcome(shard, "timed out", ended.seconds, cases)
     if ended.code and not explained:
         cases.append(Case.of_command(ended.seconds, f"exit code {ended.code}", output))
-    elif not cases:
+    elif not (cases or any(folder.rglob("*.xml"))):
         cases.append(Case.of_command(ended.seconds))
     return Outcome(shard, "failed" if ended.code or explained else "passed", ended.seconds, cases)

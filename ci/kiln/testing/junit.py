@@ -38,11 +38,14 @@ class Case:
 
 
 def read(folder: Path) -> Iterator[Case]:
-    """Any other XML, such as a coverage report or a file that a kill cut short, is passed over."""
-    for file in sorted(folder.rglob("*.xml")):
+    """Other XML, such as a coverage report, is passed over. A damaged file may hide a failure."""
+    for file in sorted(filter(Path.is_file, folder.rglob("*.xml"))):
+        text = _NOT_XML.sub("", file.read_text(encoding="utf-8-sig", errors="replace"))
         try:
-            root = ElementTree.parse(file).getroot()
-        except (ElementTree.ParseError, ValueError, LookupError):
+            root = ElementTree.fromstring(text)
+        except ElementTree.ParseError as error:
+            if "<testsuite" in text:
+                yield Case.of_command(0, f"{file.name} cannot be read: {error}")
             continue
         if root.tag in ("testsuites", "testsuite"):
             yield from map(Case, root.iter("testcase"))

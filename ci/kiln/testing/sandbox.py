@@ -29,6 +29,14 @@ from kiln.testing.gpus import Gpus
 OUT, LOG = "/kiln-out", "output.log"
 # Docker's 64 MB are too few for torch's workers and NCCL. This is a limit, and reserves nothing.
 _SHARED_MEMORY = "16g"
+# In the shell, so that it adds to what the image has. One file that does not import, as a fork's
+# new test in upstream's image, must not keep the others from running.
+_PRELUDE = f"""
+own="--junitxml={OUT}/junit.xml --continue-on-collection-errors"
+export PYTEST_ADDOPTS="$own ${{PYTEST_ADDOPTS-}}" PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}/kiln"
+if command -v bash >/dev/null; then exec bash -eo pipefail -c "$1"; fi
+exec sh -ec "$1"
+"""
 
 
 @dataclass(frozen=True)
@@ -61,13 +69,7 @@ class Sandbox:
         variables = {**self.env, **(self.gpus.env if self.gpus else {}), **spec.env, **env}
         variables |= {name: self.settings.secrets[name] for name in spec.secrets}
         variables["KILN_OUT"] = OUT
-        # Set in the shell, so that they add to what the image has.
-        prelude = (
-            f'export PYTEST_ADDOPTS="--junitxml={OUT}/junit.xml ${{PYTEST_ADDOPTS-}}"\n'
-            'export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}/kiln"\n'
-            'exec sh -ec "$1"'
-        )
-        command = ["sh", "/kiln/enter.sh", "sh", "-c", prelude, "sh", spec.command]
+        command = ["sh", "/kiln/enter.sh", "sh", "-c", _PRELUDE, "sh", spec.command]
         async with self.container(command, variables, files, online=spec.network) as container:
             finished = await self.watch(container, folder / LOG, spec.timeout)
             await to_thread.run_sync(self._collect, container, folder)
@@ -176,8 +178,10 @@ class Sandbox:
             with tarfile.open(fileobj=buffer) as archive:
                 for member in archive:
                     parts = PurePosixPath(member.name).parts[1:]
-                    if not member.isfile() or ".." in parts or parts[0] == LOG:
+                    if not (member.isfile() or member.islnk()) or ".." in parts:
                         continue
+                    if parts[0] == LOG:
+                        parts = (f"{LOG}.own", *parts[1:])
                     if content := archive.extractfile(member):
                         (file := folder.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
                         file.write_bytes(_masked(content.read(), hidden))
