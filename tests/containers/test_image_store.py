@@ -79,7 +79,8 @@ def test_with_no_change_a_runner_needs_no_engine_and_pulls_no_layer(shared, tmp_
     again = shared.build(demo_project(tmp_path), *elsewhere, env=NO_ENGINES)
     assert ran(again) == set()
     assert shared.pulled_layers() == set()
-    assert shared.meter.sent < 100_000
+    # Manifests, configs and the answers about the attached receipts.
+    assert shared.meter.sent < 128_000
     assert again["wheels"] == shared.first["wheels"]
     runtime = again["images"]["runtime"]
     assert runtime["checked"]
