@@ -108,7 +108,8 @@ def make_wheel(path, files, requires=(), python=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(path, "w") as archive:
         for file, content in files.items():
-            archive.writestr(file, content)
+            # A bare name would be stamped with the clock, and equal wheels would differ.
+            archive.writestr(zipfile.ZipInfo(file), content)
     return path
 
 

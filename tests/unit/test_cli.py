@@ -32,7 +32,7 @@ def stand_in():
         ("cpu --force bta", 'Did you mean "beta"?'),
         ("cpu --memory lots", "not an amount of memory"),
         ("cpu --sccache /tmp", "not an S3 address"),
-        ("cpu --builder make", "is not one of"),
+        ("cpu --builder make", "is not bake, bake:NAME, dagger or dagger:ADDRESS"),
     ],
 )
 def test_bad_input_exits_2_before_any_engine_is_needed(project, stand_in, arguments, message):
