@@ -1,19 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: rocm cuda cpu test test-unit test-dagger proof benchmark lint up down requirements reference s3-server tools
+.PHONY: rocm cuda cpu test test-unit test-slow test-dagger proof benchmark lint up down requirements reference s3-server tools bytecode
 
 # The main job, on the stack that needs package mirrors only. Pass options as ARGS="--push ...".
 rocm cuda cpu: up
 	$(BIN)/kiln build $@ --stack debian $(ARGS)
 
-test: up s3-server tools
-	$(BIN)/pytest -m "not proof" $(ARGS)
+QUICK := $(BIN)/pytest -m "not slow and not proof"
+# A build leaves a core idle for much of its time, so these run beside the other tests.
+BESIDE := tests/unit $(foreach name,registry promotion plain_bake pipeline_jobs,tests/containers/test_$(name).py)
 
-test-unit: s3-server tools
-	$(BIN)/pytest tests/unit $(ARGS)
+test: up s3-server tools bytecode
+ifdef ARGS
+	$(QUICK) $(ARGS)
+else
+	@sh tests/side-by-side.sh '$(QUICK) $(addprefix --ignore=,$(BESIDE))' '$(QUICK) $(BESIDE)'
+endif
 
-test-dagger: up s3-server
+test-unit: s3-server tools bytecode
+	$(QUICK) tests/unit $(ARGS)
+
+test-slow: up s3-server tools bytecode
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-dagger: up s3-server bytecode
 	$(BIN)/pytest -m "dagger and not proof" --require-dagger $(ARGS)
 
 proof: up
@@ -32,6 +43,10 @@ up: .venv/installed
 
 down: .venv/installed
 	$(BIN)/kiln host down
+
+# The tests start kiln hundreds of times, and Python may have been told to keep no bytecode.
+bytecode: .venv/installed
+	@$(BIN)/python -m compileall -q ci/kiln
 
 # Where this finds no way to get one, the tests end by saying that S3 was not tested.
 s3-server: .venv/installed

@@ -32,7 +32,7 @@ jobs:
           echo '{"features": {"containerd-snapshotter": true}}' | sudo tee /etc/docker/daemon.json
           sudo systemctl restart docker
       - if: matrix.builder == 'bake'
-        run: .ci/run
+        run: .ci/run && make test-slow
       - if: matrix.builder == 'dagger'
         name: Test on Dagger's official release
         run: |

@@ -56,6 +56,7 @@ def install(snapshot, folder, kind):
     ],
     ids=["wheel-hip", "git-cuda"],
 )
+@pytest.mark.slow
 def test_init_writes_a_stack_that_builds(
     snapshot, docker_client, store, tmp_path, kind, files, variant, targets
 ):

@@ -179,6 +179,7 @@ def test_an_interrupted_run_leaves_no_container(project, image, docker_client):
     assert not docker_client.containers.list(all=True, filters={"ancestor": image})
 
 
+@pytest.mark.slow
 def test_against_an_upstream_image_that_has_no_tests(project, build, registry, docker_client):
     write(project, {"motor/motor/__init__.py": MOTOR.format("2 * n", False, 10, 50)})
     upstream = f"{registry}/{uuid.uuid4().hex}:v1"

@@ -105,6 +105,7 @@ def test_a_library_that_holds_the_time_is_named(timed, tmp_path):
     assert "did not come out the same" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_receipt_with_other_sources_names_the_file_and_the_source(release, tmp_path):
     changed = shutil.copytree(release.project, tmp_path / "copy", ignore=lambda *_: [".git"])
     write(changed, {"csrc/triple.c": FILES["csrc/triple.c"], "gamma/gamma/more.py": ""})
@@ -116,6 +117,7 @@ def test_a_receipt_with_other_sources_names_the_file_and_the_source(release, tmp
     assert gamma["inputs"] == ['"gamma" was built with other source']
 
 
+@pytest.mark.slow
 def test_edit_writes_a_project_that_is_ready_for_one_change(release, build, tmp_path):
     words = shlex.split(kiln("reproduce", release.name, "--edit=mine", cwd=tmp_path).stdout)
     assert words == ["kiln", "build", "cpu", "--source", "mine", "--version", "1.2.0"]
@@ -147,6 +149,7 @@ def test_diff_of_two_images(release, timed):
     assert any(each.startswith("pip==") for each in packages)
 
 
+@pytest.mark.slow
 def test_a_git_source_a_prefix_and_globbed_files_hold(build, served, registry, tmp_path):
     """Without an image store, so the toolchain is built again too."""
     files = {f"part{index}.c": f"int part{index}() {{ return {index}; }}" for index in range(12)}
@@ -167,6 +170,7 @@ def test_a_git_source_a_prefix_and_globbed_files_hold(build, served, registry, t
 
 
 @pytest.mark.needs("cosign", "syft")
+@pytest.mark.slow
 def test_attachments_leave_the_digest_alone_and_follow_a_promotion(build, registry, tmp_path):
     def cosign(*arguments):
         env = {"COSIGN_PASSWORD": "sesame", "HOME": str(tmp_path)}
@@ -217,6 +221,7 @@ def test_a_receipts_commands_get_no_login_and_no_secret_unasked(build, registry,
     assert "x://me'" in kiln(*again, "--secret=TOKEN", "--trust", env=env, code=1).stdout
 
 
+@pytest.mark.slow
 def test_a_shell_has_the_sources_and_needs_of_a_step_that_failed(refused, store, tmp_path):
     project = write(demo_project(tmp_path), {"beta/setup.py": "import alpha, missing_module"})
     assert "kiln shell beta --variant cpu\n" in refused(project, "bake", "--target=beta")

@@ -66,6 +66,7 @@ def test_a_plain_endpoint_serves_folders_with_the_right_headers(plain, tmp_path)
     assert headers(wheel) == ("application/octet-stream", "max-age=31536000, immutable")
 
 
+@pytest.mark.slow
 def test_a_publish_that_fails_at_any_write_leaves_a_whole_build(plain, tmp_path):
     old, new = wheels(tmp_path, "1.0"), wheels(tmp_path, "2.0")
 
@@ -116,6 +117,7 @@ def test_a_killed_publish_is_finished_by_the_next(server, tmp_path):
     assert install("pip", tmp_path / "after", *reading) == ["1.0.dev2"] * 2
 
 
+@pytest.mark.slow
 def test_a_publisher_that_is_overtaken_at_any_write_leaves_the_newer_build(server, tmp_path):
     folders = {number: wheels(tmp_path, f"1.0.dev{number}") for number in (5, 10, 20)}
     with relaying(server.endpoint.removeprefix("http://")) as relay:
@@ -152,6 +154,7 @@ def test_racing_publishers_end_with_the_newest(server, tmp_path):
         assert install("pip", tmp_path / sha(url), *flat, "motor") == ["1.0.dev4"] * 2
 
 
+@pytest.mark.slow
 def test_pruning_pages_to_the_end_and_leaves_no_page(server, tmp_path):
     url = server.new_url()
     prefix = url.partition("?")[0].split("/", 3)[3]

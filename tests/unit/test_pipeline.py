@@ -258,6 +258,7 @@ def test_in_ci_a_gap_in_the_lock_is_refused(project):
     )
 
 
+@pytest.mark.slow
 def test_exit_75_is_retried(project):
     with relaying() as registry:
         registry.answer = lambda request: (503, {"Retry-After": "0"}, b"")
