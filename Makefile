@@ -9,7 +9,7 @@ rocm cuda cpu: up
 
 QUICK := $(BIN)/pytest -m "not slow and not proof"
 # A build leaves a core idle for much of its time, so these run beside the other tests.
-BESIDE := tests/unit $(foreach name,registry promotion plain_bake pipeline_jobs,tests/containers/test_$(name).py)
+BESIDE := tests/unit $(foreach name,registry promotion plain_bake,tests/containers/test_$(name).py)
 
 test: up s3-server tools bytecode
 ifdef ARGS

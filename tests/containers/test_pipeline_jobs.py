@@ -15,6 +15,8 @@ from ci_hosts import Buildkite, GitHub
 from demo import HOSTILE
 from support import commit, git, kiln, python_project, write
 
+pytestmark = pytest.mark.slow
+
 STACK = """
 name: piped
 variants:
@@ -141,7 +143,6 @@ def test_what_is_stored_gets_no_job(project, nightly):
 
 
 @pytest.mark.usefixtures("branch")
-@pytest.mark.slow
 def test_a_pull_request_tests_what_it_changed_and_leaves_releases_alone(project, s3, tmp_path):
     commit(project.folder, {"motor/motor/__init__.py": "raise SystemExit('broken')"})
     before = set(s3.objects(project.store)), project.tags("cache"), list(project.index.rglob("*"))
@@ -176,7 +177,6 @@ def test_a_pull_request_tests_what_it_changed_and_leaves_releases_alone(project,
     assert (project.tags("cache"), list(project.index.rglob("*"))) == before[1:]
 
 
-@pytest.mark.slow
 def test_a_failed_test_keeps_a_github_nightly_from_its_users(project, nightly, tmp_path):
     good = git(project.folder, "rev-parse", "HEAD")
     workflow = kiln("pipeline", "github", cwd=project.folder).stdout
@@ -196,7 +196,6 @@ def test_a_failed_test_keeps_a_github_nightly_from_its_users(project, nightly, t
     assert "### Tests failed" in build.said
 
 
-@pytest.mark.slow
 def test_the_gate_releases_a_forced_rebuild(project, nightly, s3, tmp_path):
     git(project.folder, "tag", "v1.1")
     try:

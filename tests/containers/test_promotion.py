@@ -225,6 +225,7 @@ def test_a_rollback_goes_back_one_or_to_a_name_and_resumes(tmp_path, relay):
     assert project.shown("latest") == {"3.1"}
 
 
+@pytest.mark.slow
 def test_a_promotion_that_fails_at_any_write_leaves_whole_images(tmp_path, relay, pulled):
     tags = ["{name}", "{name}-{arch}"]
     for number in count():
@@ -299,6 +300,7 @@ def one_tag_a_page(relay):
     return answer
 
 
+@pytest.mark.slow
 def test_pruning_takes_exactly_the_old_nightlies_of_a_variant(tmp_path, registry, relay, pulled):
     own = {"cu130": {"tags": "{variant}-{name}", "base_tags": []}}
     project = Project.create(tmp_path, registry, pinned=sha(1)[:10], when=own)

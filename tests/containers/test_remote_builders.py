@@ -64,6 +64,7 @@ def project(tmp_path):
     return one_step_project(tmp_path, build=f"{BUILD_WHEEL} # {uuid.uuid4()}")
 
 
+@pytest.mark.slow
 def test_a_named_builder_sends_a_step_to_the_node_for_its_platform(
     project, build, tmp_path_factory
 ):
