@@ -14,9 +14,9 @@ from benchmarks.workload import COMPONENTS, Workload
 from kiln import process
 from kiln.builders.jobs import write_layer
 from kiln.files import write_private
-from kiln.machine import wiring
-from kiln.machine.mirrors import host_settings
-from kiln.plan.locking import locked_plan
+from kiln.host.clients import host_fetcher
+from kiln.host.mirrors import host_settings
+from kiln.lock import locked_plan
 from kiln.plan.planner import Request
 from kiln.plan.steps import ImageStep
 from kiln.stack.load import load
@@ -84,7 +84,7 @@ class Baseline(Contender):
             write_private(self.folder / "secrets" / name, text.encode())
 
     async def _write_inputs(self, folder: Path) -> None:
-        fetcher = wiring.host_fetcher(host_settings())
+        fetcher = host_fetcher(host_settings())
         plan = await locked_plan(load(None, self.folder), Request("cpu"), fetcher, print)
         for step in plan.steps.values():
             if isinstance(step, ImageStep):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from benchmarks.contenders import Contender, Kiln
 from benchmarks.rig import run
 from benchmarks.workload import COMPONENTS, LEAF
-from kiln.images.oci import parse_manifest
+from kiln.oci.image import parse_manifest
 
 _SMALL = 100_000
 

@@ -13,10 +13,10 @@ import anyio
 from meter import Meter, metering
 
 from benchmarks.rig import KILN, Rig, run, say
-from kiln.images import layers
-from kiln.images.reference import Reference
-from kiln.machine import wiring
-from kiln.machine.state import HostState
+from kiln.build import layers
+from kiln.host.clients import host_registries
+from kiln.host.state import HostState
+from kiln.oci.reference import Reference
 
 _LAYERS, _LAYER_SIZE = 4, 250_000_000
 _COMMIT = "c0ffee00"
@@ -75,7 +75,7 @@ async def _push(repository: str, work: Path) -> str:
             archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
             archive.writestr(f"{info}/RECORD", "")
         packed += layers.wheel_layers(wheel, "3.13", [], work)
-    async with wiring.host_registries() as registries:
+    async with host_registries() as registries:
         target = Reference.parse(f"{repository}:built")
         await registries.push(target, layers.as_image(packed, "linux/amd64"), work)
     return str(target)

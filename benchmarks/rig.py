@@ -15,9 +15,10 @@ from meter import Meter, metering
 
 from kiln import process, resources
 from kiln.errors import KilnError
-from kiln.images import oci
-from kiln.machine import setup
-from kiln.machine.state import HostState, host_dir
+from kiln.host import setup
+from kiln.host.folders import host_dir
+from kiln.host.state import HostState
+from kiln.oci.image import MANIFEST
 
 KILN = (sys.executable, "-m", "kiln")
 
@@ -63,7 +64,7 @@ class Rig:
 
     def manifest(self, repository: str) -> bytes:
         url = f"http://{HostState.load().registry_address}/v2/{repository}/manifests/cpu"
-        accept = f"{oci.MANIFEST}, application/vnd.docker.distribution.manifest.v2+json"
+        accept = f"{MANIFEST}, application/vnd.docker.distribution.manifest.v2+json"
         answer = httpx.get(url, headers={"Accept": accept}, trust_env=False)
         return answer.raise_for_status().content
 

@@ -4,7 +4,7 @@ import subprocess
 
 from support import ROOT
 
-from kiln.machine import engines, setup
+from kiln.host import engines, setup
 
 FLAGS = {
     "KILN_CABUNDLE": "--ca-bundle",

@@ -6,7 +6,7 @@ import s3_server
 from hypothesis import settings
 from support import ROOT
 
-from kiln.machine import engines
+from kiln.host import engines
 
 # No test may act with the user's own cloud account or stores, or as part of CI's own build.
 for name in [

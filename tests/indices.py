@@ -8,10 +8,10 @@ from pathlib import Path
 
 from support import kiln_json, make_wheel
 
-from kiln.index.offer import Offer
-from kiln.index.publishing import Order, publish
-from kiln.index.shelf import open_shelf
 from kiln.release.channel import Channel
+from kiln.release.index.publishing import PublishOptions, publish
+from kiln.release.index.storage import open_storage
+from kiln.release.index.wheel_set import WheelSet
 
 INSTALLERS = {
     "pip": [
@@ -45,8 +45,8 @@ def wheels(root, version, tag="py3-none-any", local="+rocm7", note="", **metadat
 
 def put(folder, to, number, channel=Channel.nightly, variant="rocm", **order):
     """Publish in this process, without a rehearsal."""
-    order = Order(variant, sha(number), channel, **order)
-    return publish(open_shelf(str(to)), Offer.read(folder), order, None)
+    order = PublishOptions(variant, sha(number), channel, **order)
+    return publish(open_storage(str(to)), WheelSet.read(folder), order, None)
 
 
 def publish_command(folder, to, number, *options, **keywords):

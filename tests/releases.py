@@ -11,15 +11,15 @@ import anyio
 from indices import sha
 from support import kiln, make_wheel
 
+from kiln.build import layers
 from kiln.errors import first_leaf
-from kiln.images import layers
-from kiln.images.catalogue import Catalogue
-from kiln.images.reference import Reference
-from kiln.images.registry import Registries
-from kiln.release import promotion, staging
+from kiln.oci.catalogue import Catalogue
+from kiln.oci.reference import Reference
+from kiln.oci.registry import Registries
 from kiln.release.channel import Channel
-from kiln.release.layout import layouts
-from kiln.release.origin import Origin
+from kiln.release.images import promotion, staging
+from kiln.release.images.layout import layouts
+from kiln.release.images.origin import Origin
 from kiln.stack.load import load
 
 BOTH = ["linux/amd64", "linux/arm64"]

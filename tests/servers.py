@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import s3_server
 
-from kiln.machine import debian
+from kiln.host.programs import unpacked
 
 # The user "me", with the password "sesame".
 HTPASSWD = "me:$2b$04$f5nJPkf/j/7kyojT4Z.oauJAZVLvtPSG9SFRReVRLw8P42owdpK0K\n"
@@ -75,6 +75,6 @@ def registry_with_password(folder):
     }
     (folder / "htpasswd").write_text(HTPASSWD)
     (folder / "config.json").write_text(json.dumps(config))
-    program = shutil.which("docker-registry") or debian.unpacked("docker-registry")
+    program = shutil.which("docker-registry") or unpacked("docker-registry")
     assert program, "this test needs the docker-registry program"
     return listening([program, "serve", "config.json"], port, folder)

@@ -9,7 +9,7 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from kiln.machine import engines
+from kiln.host import engines
 
 ROOT = Path(__file__).resolve().parent.parent
 KILN = [sys.executable, "-m", "kiln"]

@@ -1,4 +1,4 @@
-"""What a build needs from its surroundings. None of it enters a key, an image or a receipt."""
+"""What a build needs from its environment. None of it enters a key, an image or a receipt."""
 
 import json
 import re
@@ -29,7 +29,7 @@ class Settings:
     # The variables that put sccache on S3, credentials included.
     sccache: Mapping[str, str] = field(default_factory=dict, repr=False)
     # Images that cannot be pulled here, and the reference by digest to use for each.
-    stand_ins: Mapping[str, str] = field(default_factory=dict)
+    image_overrides: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, value in self.env.items():

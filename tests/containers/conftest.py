@@ -12,8 +12,9 @@ import pytest
 from docker.errors import APIError
 from support import ROOT, Built, buildx_bake, kiln
 
-from kiln.machine import engines, services
-from kiln.machine.state import HostState
+from kiln.host import engines
+from kiln.host.setup import services
+from kiln.host.state import HostState
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from demo import BUILD_WHEEL, demo_project, one_step_project
 from s3_server import login
 from support import kiln_json, write
 
-from kiln.images import oci
+from kiln.oci.image import MANIFEST
 
 pytestmark = pytest.mark.dagger
 
@@ -75,7 +75,7 @@ def test_publish_pushes_an_image_that_docker_runs(demo, registry, docker_client)
     docker_client.images.remove(f"{name}:cpu")
     repository, digest = name.partition("/")[2], pushed.partition("@")[2]
     url = f"http://{registry}/v2/{repository}/manifests/cpu"
-    manifest = httpx.get(url, headers={"Accept": oci.MANIFEST}, trust_env=False)
+    manifest = httpx.get(url, headers={"Accept": MANIFEST}, trust_env=False)
     assert manifest.headers["Docker-Content-Digest"] == digest
 
 

@@ -16,8 +16,10 @@ from demo import demo_project
 from servers import HTPASSWD
 from support import kiln, kiln_json, write
 
-from kiln.machine import debian
-from kiln.machine.state import HostState, host_dir
+from kiln.host.folders import host_dir
+from kiln.host.programs import search_path
+from kiln.host.setup import debian
+from kiln.host.state import HostState
 
 pytestmark = pytest.mark.proof
 
@@ -99,7 +101,7 @@ def test_a_users_docker_with_the_classic_store_and_a_registry_with_a_login(
     engine = ["dockerd", f"--config-file={home}/user.json", f"--host=unix://{home}/user.sock"]
     engine += [f"--data-root={home}/data", f"--exec-root={home}/exec", f"--pidfile={home}/pid"]
     engine += ["--bridge=none", "--iptables=false", "--ip-forward=false", "--userland-proxy=false"]
-    env = {**os.environ, "PATH": debian.search_path()}
+    env = {**os.environ, "PATH": search_path()}
     servers = [
         subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         for command in (engine, ["docker-registry", "serve", home / "private.json"])

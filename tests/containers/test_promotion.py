@@ -17,10 +17,10 @@ from releases import Project, run
 from support import KILN, commit, git, write
 
 from kiln.errors import KilnError
-from kiln.images import attachments
-from kiln.images.copying import Cargo
-from kiln.images.reference import Reference
-from kiln.machine import engines
+from kiln.host import engines
+from kiln.oci import attachments
+from kiln.oci.copying import ImageCopy
+from kiln.oci.reference import Reference
 
 SUFFIXES = ["", "-x86_64", "-aarch64", "-base", "-cu130", "-cu130-x86_64", "-cu130-base"]
 
@@ -57,7 +57,7 @@ def pulled(docker_client):
 def is_whole(project, tag):
     """Whether every manifest and blob behind a tag is there."""
     children = project.manifest(tag).children
-    run(lambda client: Cargo(client).load(Reference.parse(project.public), children))
+    run(lambda client: ImageCopy(client).load(Reference.parse(project.public), children))
     return bool(children)
 
 

@@ -10,10 +10,11 @@ from meter import metering
 from releases import run
 from support import make_wheel
 
+from kiln.build import layers
 from kiln.errors import InputError
-from kiln.images import layers, oci
-from kiln.images.reference import Reference
-from kiln.images.registry import DamagedImageError, Registries
+from kiln.oci.image import digest_of
+from kiln.oci.reference import Reference
+from kiln.oci.registry import DamagedImageError, Registries
 from kiln.store.images import ImageStore
 
 
@@ -54,7 +55,7 @@ def test_a_lost_layer_is_named(stored, tmp_path):
 
 
 def test_a_damaged_image_is_reported_and_is_a_miss(stored):
-    delete_blob(stored, oci.digest_of(stored.config_bytes))
+    delete_blob(stored, digest_of(stored.config_bytes))
     warnings = []
 
     def get(registries):

@@ -10,7 +10,7 @@ from indices import sha
 from s3_server import login
 from support import ROOT, commit, git, kiln, kiln_json, write
 
-from kiln.machine import setup
+from kiln.host import setup
 
 MACHINES = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
 # Its engine is prebuilt, so that nothing is compiled under emulation.

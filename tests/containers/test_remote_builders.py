@@ -13,7 +13,7 @@ from demo import BUILD_WHEEL, one_step_project
 from s3_server import free_ports
 from support import kiln
 
-from kiln.machine import engines
+from kiln.host import engines
 
 # Docker then speaks BuildKit's own protocol on the connection.
 UPGRADE = b"POST /grpc HTTP/1.1\r\nHost: docker\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n"

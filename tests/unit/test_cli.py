@@ -6,7 +6,7 @@ import pytest
 from demo import one_step_project
 from support import ROOT, kiln, kiln_json, write
 
-from kiln.machine.state import HostState
+from kiln.host.state import HostState
 
 
 @pytest.fixture

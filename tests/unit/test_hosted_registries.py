@@ -9,11 +9,11 @@ import pytest
 from relay import relaying
 
 from kiln.errors import InputError, KilnError
-from kiln.images.catalogue import Catalogue
-from kiln.images.connection import Login
-from kiln.images.reference import Reference
-from kiln.images.registry import Registries
-from kiln.machine.logins import host_login
+from kiln.host.logins import host_login
+from kiln.oci.catalogue import Catalogue
+from kiln.oci.connection import Login
+from kiln.oci.reference import Reference
+from kiln.oci.registry import Registries
 
 PRIVATE = Reference("123456789012.dkr.ecr.eu-west-1.amazonaws.com", "team/engine")
 PUBLIC = Reference("public.ecr.aws", "alias/team/engine")

@@ -9,9 +9,9 @@ import pytest
 from indices import install, listed, publish_command, put, sha, snapshot, wheels
 from support import commit, git, kiln, kiln_json, make_wheel, write
 
-from kiln.build.receipt import Receipt, WheelReceipt
 from kiln.errors import KilnError
 from kiln.files import sha256_file
+from kiln.receipt import Receipt, WheelReceipt
 from kiln.release.channel import Channel
 from kiln.stack.lock import Lock
 

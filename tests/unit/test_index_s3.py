@@ -14,8 +14,8 @@ from relay import relaying
 from support import KILN, kiln_json
 
 from kiln.errors import KilnError
-from kiln.index.shelf import open_shelf
 from kiln.release.channel import Channel
+from kiln.release.index.storage import open_storage
 
 pytestmark = pytest.mark.usefixtures("public")
 
@@ -134,7 +134,7 @@ def test_a_publisher_that_is_overtaken_at_any_write_leaves_the_newer_build(serve
             put(folders[10], through(relay, url), 10)
             if not overtaken:
                 break
-            shelf = open_shelf(url)
+            shelf = open_storage(url)
             for page in ("motor/index.html", "base/index.html", "base/index.json", "wheels.html"):
                 text = shelf.read(f"nightly/rocm/{page}").content.decode()
                 assert [n for n in folders if sha(n) in text] == [20], (number, page)
@@ -150,7 +150,7 @@ def test_racing_publishers_end_with_the_newest(server, tmp_path):
     for url in (server.new_url(), str(tmp_path / "index")):
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(publish, [url] * 4, reversed(folders)))
-        flat = ["--no-index", "--find-links", f"{open_shelf(url).url}nightly/rocm/wheels.html"]
+        flat = ["--no-index", "--find-links", f"{open_storage(url).url}nightly/rocm/wheels.html"]
         assert install("pip", tmp_path / sha(url), *flat, "motor") == ["1.0.dev4"] * 2
 
 

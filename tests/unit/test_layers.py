@@ -6,9 +6,9 @@ import pytest
 import zstandard
 from support import make_wheel
 
+from kiln.build.layers import wheel_layers
 from kiln.errors import KilnError
-from kiln.images.layers import wheel_layers
-from kiln.images.reference import Reference
+from kiln.oci.reference import Reference
 
 SITE = "opt/venv/lib/python3.13/site-packages"
 FILES = {

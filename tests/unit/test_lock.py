@@ -14,8 +14,8 @@ import pytest
 from support import ROOT, commit, git, kiln, make_wheel, python_project, write
 
 from kiln.errors import InputError, KilnError
-from kiln.machine.mirrors import host_settings
-from kiln.machine.wiring import host_fetcher
+from kiln.host.clients import host_fetcher
+from kiln.host.mirrors import host_settings
 from kiln.plan.planner import Request, make_plan
 from kiln.stack.load import load
 from kiln.stack.lock import read_locks

@@ -5,9 +5,9 @@ import pytest
 from support import write
 
 from kiln.errors import InputError
-from kiln.images.connection import Login
-from kiln.machine.logins import docker_login
-from kiln.machine.mirrors import host_settings
+from kiln.host.logins import docker_login
+from kiln.host.mirrors import host_settings
+from kiln.oci.connection import Login
 
 
 def test_pips_own_settings_and_the_proxies_are_taken(tmp_path, monkeypatch):

@@ -2,9 +2,10 @@ import pytest
 from support import make_wheel, write
 
 from kiln.build.output import write_output
-from kiln.build.receipt import Receipt, make_receipt
+from kiln.build.receipt import make_receipt
 from kiln.build.results import Results
 from kiln.plan.planner import Request, make_plan
+from kiln.receipt import Receipt
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 from kiln.store.protocol import Entry, Record

@@ -1,7 +1,7 @@
 import pytest
 from support import kiln, write
 
-from kiln.machine.state import open_stores
+from kiln.host.stores import open_stores
 from kiln.plan.planner import Request, make_plan
 from kiln.report.reasons import reasons
 from kiln.stack.load import load

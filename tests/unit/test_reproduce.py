@@ -8,9 +8,9 @@ from support import ROOT, commit, kiln, kiln_json, python_project, write
 
 from kiln.build.receipt import make_receipt
 from kiln.build.results import Results
-from kiln.machine.checkout import revision_of
-from kiln.plan.blueprint import public_url
+from kiln.host.checkout import revision_of
 from kiln.plan.planner import Request, make_plan
+from kiln.plan.resolved_stack import public_url
 from kiln.reproduce import causes
 from kiln.stack.load import load
 from kiln.stack.lock import read_locks

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, python_project, write
 
+from kiln.binaries import archs
 from kiln.errors import InputError
-from kiln.stack import archs, document, reference
+from kiln.stack import document, reference
 from kiln.stack.load import load
 
 HEAD = "name: demo\nvariants:\n  cpu: {toolchain: debian-cpu}\n"

@@ -11,10 +11,10 @@ from support import kiln, make_wheel, write
 from kiln import resources
 from kiln.errors import KilnError
 from kiln.plan.planner import Request, make_plan
-from kiln.sources.tree import stand_in
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 from kiln.wheels import verbatim
+from kiln.wheels.verbatim import placeholder
 
 WHEEL = "tool-1.0-py3-none-any.whl"
 
@@ -31,11 +31,11 @@ def test_only_an_edit_of_a_verbatim_file_keeps_the_frame(tmp_path, name, same_fr
     before = engine(demo_project(tmp_path))
     after = engine(write(tmp_path, {f"engine/{name}": "# edited"}))
     assert after.key != before.key
-    assert (after.frame.key == before.frame.key) == same_frame
+    assert (after.unstamped.key == before.unstamped.key) == same_frame
 
 
 def test_the_build_cannot_import_a_verbatim_file(tmp_path):
-    engine(demo_project(tmp_path)).frame.source.tree.copy_to(tmp_path / "copy")
+    engine(demo_project(tmp_path)).unstamped.source.tree.copy_to(tmp_path / "copy")
     with pytest.raises(RuntimeError, match=r"verbatim.*motor/__init__\.py"):
         runpy.run_path(tmp_path / "copy/motor/__init__.py")
     assert "hatchling" in (tmp_path / "copy/pyproject.toml").read_text()
@@ -61,17 +61,17 @@ def test_a_filled_frame_has_the_bytes_of_a_plain_build(pack, tmp_path_factory, f
     for name, content in files.items():
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_bytes(content)
-    frame = pack(fixed | {f"tool/{name}": stand_in(name) for name in files})
-    verbatim.check_frame(frame, files)
+    frame = pack(fixed | {f"tool/{name}": placeholder(name) for name in files})
+    verbatim.check_unstamped(frame, files)
     verbatim.fill(frame, source, files, source / WHEEL)
     plain = pack(fixed | {f"tool/{name}": content for name, content in files.items()})
     assert (source / WHEEL).read_bytes() == plain.read_bytes()
 
 
 def test_a_build_that_changes_a_verbatim_file_is_refused(pack):
-    frame = pack({"tool/a.py": b"# generated\n" + stand_in("a.py")})
+    frame = pack({"tool/a.py": b"# generated\n" + placeholder("a.py")})
     with pytest.raises(KilnError, match=r"tool/a\.py .* no plain copy"):
-        verbatim.check_frame(frame, ["a.py"])
+        verbatim.check_unstamped(frame, ["a.py"])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from packaging.version import Version
 from support import commit, git, kiln, kiln_json, make_wheel, write
 
 from kiln.errors import InputError
-from kiln.machine.checkout import revision_of
+from kiln.host.checkout import revision_of
 from kiln.plan.planner import Request, make_plan
 from kiln.plan.revision import Revision
 from kiln.stack.load import load
@@ -83,7 +83,7 @@ def test_a_version_changes_the_engines_key_alone(project):
 def test_only_a_build_that_works_out_its_version_is_told_it(project):
     def frame():
         request = Request("cpu", revision=Revision("2"))
-        return make_plan(load(None, project), Lock(), request, {}).steps["engine"].frame
+        return make_plan(load(None, project), Lock(), request, {}).steps["engine"].unstamped
 
     assert "KILN_VERSION" not in frame().env
     write(project, {"engine/pyproject.toml": '[project]\ndynamic = ["version"]\n'})

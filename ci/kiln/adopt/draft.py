@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from kiln import resources
 from kiln.adopt.survey import Survey
-from kiln.stack import archs, document
+from kiln.binaries import archs
+from kiln.stack import document
 
 SCHEMA = ".kiln/schema.json"
 _GPU_ARCHS = {"rocm": "gfx90a gfx942 gfx1100", "cuda": "8.0 9.0+PTX"}

@@ -5,13 +5,13 @@ from functools import partial
 import anyio
 from anyio import to_thread
 
+from kiln.build import layers, workspace
 from kiln.build.context import Context
+from kiln.build.image_config import assemble
+from kiln.build.layers import WheelLayer
 from kiln.build.results import Results
 from kiln.gates import image as gates
 from kiln.gates.leaks import Secrets
-from kiln.images import layers, workspace
-from kiln.images.assemble import assemble
-from kiln.images.layers import WheelLayer
 from kiln.plan.steps import AssemblyStep
 from kiln.stack.fields import PLATFORMS
 
@@ -69,7 +69,7 @@ class Assembler:
         return layers.of_image(image)
 
 
-async def keep_checked(results: Results, context: Context) -> None:
+async def store_checked(results: Results, context: Context) -> None:
     """Note that the images have passed, and keep them so that no build checks them again."""
     for name, image in results.deliverable.items():
         step = results.plan.steps[name]

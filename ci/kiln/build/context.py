@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.builders.protocol import Builder
-from kiln.images.registry import Registries
+from kiln.oci.registry import Registries
 from kiln.report.progress import Progress
 from kiln.sources.fetcher import Fetcher
 from kiln.store.images import ImageStore
@@ -26,7 +26,9 @@ class Context:
     # Instead of what the builder reports.
     memory: int | None = None
     # Whether every compiler really runs, without sccache.
-    afresh: bool = False
+    without_sccache: bool = False
+    # Which builder this is and why, in a few words, if there was a choice.
+    builder_choice: str = ""
 
     @property
     def registries(self) -> Registries:

@@ -29,8 +29,12 @@ async def look_up(results: Results, context: Context) -> None:
             return
         elif entry := await download(step):
             results.add(step.name, entry)
-        elif isinstance(step, BuildStep) and step.frame and (entry := await download(step.frame)):
-            results.frames[step.name] = entry
+        elif (
+            isinstance(step, BuildStep)
+            and step.unstamped
+            and (entry := await download(step.unstamped))
+        ):
+            results.unstamped[step.name] = entry
 
     kernels = plan.steps.get("kernels")
     last = kernels if kernels and not is_delivered(plan, kernels) else None
@@ -40,7 +44,7 @@ async def look_up(results: Results, context: Context) -> None:
                 tasks.start_soon(get, step)
     if last is None:
         return
-    if "engine" not in results.entries and "engine" not in results.frames:
+    if "engine" not in results.entries and "engine" not in results.unstamped:
         await get(last)
     elif record := await to_thread.run_sync(context.stores.record, last.key):
         results.records[last.name] = record

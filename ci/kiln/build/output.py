@@ -6,14 +6,12 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from kiln.build.receipt import Receipt
 from kiln.build.results import Results
 from kiln.errors import InputError
 from kiln.files import write_text
 from kiln.plan.steps import PREFIX_FILE
+from kiln.receipt import RECEIPT, Receipt
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
-
-RECEIPT = "receipt.json"
 
 
 def check_writable(out: Path) -> None:

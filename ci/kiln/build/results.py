@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 from kiln.binaries.library import Code, Library
 from kiln.errors import KilnError
-from kiln.images.oci import Image
+from kiln.oci.image import Image
 from kiln.plan.steps import ImageStep, Plan, Step
 from kiln.store.protocol import Entry, Record
 
@@ -29,8 +29,8 @@ class Results:
     # Every output that is known, and those of them whose files are at hand.
     records: dict[str, Record] = field(default_factory=dict)
     entries: dict[str, Entry] = field(default_factory=dict)
-    # Of steps that must run, the frames that a store had.
-    frames: dict[str, Entry] = field(default_factory=dict)
+    # Of steps that must run, the unstamped wheels that a store had.
+    unstamped: dict[str, Entry] = field(default_factory=dict)
     images: dict[str, Image] = field(default_factory=dict)
     # The images that have passed their check, in this build or an earlier one.
     checked: set[str] = field(default_factory=set)
@@ -38,9 +38,9 @@ class Results:
     reasons: dict[str, list[str]] = field(default_factory=dict)
 
     def holds(self, step: Step) -> bool:
-        """Whether the output of a step, or of a step's frame, is at hand."""
+        """Whether a step's output, or its unstamped wheel, is at hand."""
         if step is not self.plan.steps[step.name]:
-            return step.name in self.frames
+            return step.name in self.unstamped
         return step.name in self.entries or step.name in self.images
 
     def add(self, step: str, entry: Entry) -> None:
@@ -79,3 +79,16 @@ class Results:
     @property
     def deliverable(self) -> dict[str, Image]:
         return {name: self.images[name] for name in self.plan.image_targets}
+
+
+def outcome(results: Results, step: str) -> str:
+    """What a step made, in a few words."""
+    if image := results.images.get(step):
+        return (
+            f"{len(image.layers)} layers, {sum(layer.size for layer in image.layers) / 1e6:.0f} MB"
+        )
+    words = [results.wheels[step].name] if step in results.wheels else []
+    if step in results.reasons and step in results.records:
+        for language, count in results.records[step].report.get("sccache", {}).items():
+            words.append(f"{language} {count['hits']}/{count['hits'] + count['misses']} cached")
+    return ", ".join(words)

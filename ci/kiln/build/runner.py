@@ -14,23 +14,22 @@ from anyio import to_thread
 from kiln.build.assembly import Assembler
 from kiln.build.budget import Budget, path_lengths
 from kiln.build.context import Context
-from kiln.build.finishing import Finisher, Report
-from kiln.build.keeping import keep, packages_digest, take_report
+from kiln.build.image_config import normalised
+from kiln.build.layers import WheelLayer, as_image
 from kiln.build.lookup import look_up
-from kiln.build.results import Results
+from kiln.build.postprocess import PostProcessor, Report
+from kiln.build.results import Results, outcome
+from kiln.build.storing import packages_digest, store_output, take_report
 from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.errors import InputError, KilnError
 from kiln.files import link_or_copy
 from kiln.gates import image as image_gates
 from kiln.gates.leaks import Secrets
-from kiln.images.assemble import normalised
-from kiln.images.layers import WheelLayer, as_image
-from kiln.images.oci import Image
+from kiln.oci.image import Image
 from kiln.plan.pending import is_stored, pending
 from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Plan, Step
 from kiln.report import failure
 from kiln.report.reasons import reasons
-from kiln.report.summary import outcome
 from kiln.settings import Settings
 from kiln.sources.kinds import FolderSource
 from kiln.store import history
@@ -70,18 +69,18 @@ class _Run:
         self.done: dict[str, Past] = {}
         self.results = Results(plan, context.builder.name)
         self.assembler = Assembler(self.results, context)
-        self.finisher = Finisher(self.results, context)
+        self.postprocessor = PostProcessor(self.results, context)
         self.finished = {name: anyio.Event() for name in plan.steps}
         # These two are known once the toolchain is there, which every step that compiles waits for.
         self.budget: Budget | None = None
         self.toolchain: ImageRecipe | None = None
         # Set when the image store holds the toolchain, which goes on beside the first compilers.
-        self.toolchain_kept = anyio.Event()
+        self.toolchain_stored = anyio.Event()
 
     async def run(self) -> None:
         plan, results = self.plan, self.results
         await look_up(results, self.context)
-        await to_thread.run_sync(self.finisher.recheck)
+        await to_thread.run_sync(self.postprocessor.recheck)
         todo = pending(plan, results.holds)
         for name in todo:
             why = (
@@ -101,12 +100,12 @@ class _Run:
         name, results = step.name, self.results
         if name in results.reasons or isinstance(step, AssemblyStep):
             log = self.context.logs / f"{name}.log"
-            task = Task(self.context.work / name, log, afresh=self.context.afresh)
+            task = Task(self.context.work / name, log, without_sccache=self.context.without_sccache)
             task.folder.mkdir()
             if isinstance(step, BuildStep):
                 # At once, so that the user can go on editing, and a bad download shows early.
                 await self._fetch(step, task)
-            first = step.frame if isinstance(step, BuildStep) and self._compiles(step) else None
+            first = step.unstamped if isinstance(step, BuildStep) and self._compiles(step) else None
             await self._wait_for(first or step)
             async with AsyncExitStack() as turn:
                 jobs = await turn.enter_async_context(self._turn(step))
@@ -116,7 +115,7 @@ class _Run:
                     self.progress.describe(name, outcome(results, name))
         else:
             if isinstance(step, ImageStep) and name in results.entries:
-                await self._keep_image(step)
+                await self._store_image(step)
             self.progress.describe(name, outcome(results, name))
             stored = name in results.records or name in results.images
             self.progress.mark(name, "stored" if stored else "not needed")
@@ -133,7 +132,7 @@ class _Run:
         return (
             isinstance(step, BuildStep)
             and step.name in self.results.reasons
-            and not (step.prebuilt or step.name in self.results.frames)
+            and not (step.prebuilt or step.name in self.results.unstamped)
         )
 
     async def _fetch(self, step: BuildStep, task: Task) -> None:
@@ -141,7 +140,7 @@ class _Run:
         if step.prebuilt:
             await fetcher.fetch(step.source, task.out / "wheels")
         if self._compiles(step):
-            await fetcher.fetch_all((step.frame or step).sources, task.source)
+            await fetcher.fetch_all((step.unstamped or step).sources, task.source)
         if step.verbatim and isinstance(step.source, FolderSource):
             await to_thread.run_sync(step.source.verbatim_files.copy_to, task.verbatim)
 
@@ -167,7 +166,7 @@ class _Run:
                 await self._prepare(step, task)
         except ContainerError:
             error = failure.explain(f'step "{step.name}"', task.log)
-            if isinstance(step, BuildStep) and not task.afresh:
+            if isinstance(step, BuildStep) and not task.without_sccache:
                 error.step = step.name
             raise error from None
         is_new = step.name not in self.past or self.past[step.name].key != step.key
@@ -188,10 +187,10 @@ class _Run:
             await to_thread.run_sync(image_gates.check_toolchain, image, secrets, step.name)
         if self.context.images.own:
             self.results.images[step.name] = image
-            await self._keep_image(step)
+            await self._store_image(step)
         else:
             image.write_layout(task.out)
-            self.results.add(step.name, await self._keep(step, task.out, started))
+            self.results.add(step.name, await self._store(step, task.out, started))
             await to_thread.run_sync(shutil.rmtree, task.folder)
 
     async def _export_top(self, recipe: ImageRecipe, parent: Image, task: Task) -> Image:
@@ -208,7 +207,7 @@ class _Run:
         layer = WheelLayer(whole.layers[-1], top, "the tests' packages")
         return as_image([layer], recipe.platform)
 
-    async def _keep_image(self, step: ImageStep) -> None:
+    async def _store_image(self, step: ImageStep) -> None:
         context, images = self.context, self.results.images
         images[step.name] = await context.images.put(
             step.name, step.key, images[step.name], context.work
@@ -221,17 +220,17 @@ class _Run:
             self.toolchain = replace(step.image, base=str(stored.address), layers=())
         self._set_budget(await self.context.builder.prepare(self.toolchain, task))
         if self.context.images.own and not stored:
-            self.tasks.start_soon(self._keep_toolchain, step, task)
+            self.tasks.start_soon(self._store_toolchain, step, task)
         else:
-            self.toolchain_kept.set()
+            self.toolchain_stored.set()
 
-    async def _keep_toolchain(self, step: ImageStep, task: Task) -> None:
+    async def _store_toolchain(self, step: ImageStep, task: Task) -> None:
         task = replace(task, log=task.log.with_suffix(".export.log"))
         try:
             await self._export(step, task, time.monotonic())
         except ContainerError:
             raise failure.explain("the export of the toolchain", task.log) from None
-        self.toolchain_kept.set()
+        self.toolchain_stored.set()
 
     def _set_budget(self, capacity: Capacity) -> None:
         context = self.context
@@ -244,23 +243,25 @@ class _Run:
     async def _build(self, step: BuildStep, task: Task, turn: AsyncExitStack) -> Entry:
         started = time.monotonic()
         if step.prebuilt:
-            report = await to_thread.run_sync(self.finisher.finish, step, task, Report())
-            return await self._keep(step, task.out, started, report=report)
-        if step.frame is None:
+            report = await to_thread.run_sync(self.postprocessor.finish, step, task, Report())
+            return await self._store(step, task.out, started, report=report)
+        if step.unstamped is None:
             return await self._compile(step, task, started)
-        if frame := self.results.frames.get(step.name):
+        if unstamped := self.results.unstamped.get(step.name):
             # No compiler ran this time.
-            report = {k: v for k, v in frame.record.report.items() if k not in ("sccache", "jobs")}
+            report = {
+                k: v for k, v in unstamped.record.report.items() if k not in ("sccache", "jobs")
+            }
         else:
-            frame = await self._compile(step.frame, task, started)
-            report, took = frame.record.report, time.monotonic() - started
+            unstamped = await self._compile(step.unstamped, task, started)
+            report, took = unstamped.record.report, time.monotonic() - started
             # The steps that it pins may be waiting for its memory.
             await turn.aclose()
             await self._wait_for(step)
             started = time.monotonic() - took
-        report = await to_thread.run_sync(self.finisher.fill, step, frame, task, report)
-        return await self._keep(
-            step, task.out, started, report=report, toolchain=frame.record.toolchain
+        report = await to_thread.run_sync(self.postprocessor.fill, step, unstamped, task, report)
+        return await self._store(
+            step, task.out, started, report=report, toolchain=unstamped.record.toolchain
         )
 
     async def _compile(self, step: BuildStep, task: Task, started: float) -> Entry:
@@ -273,13 +274,13 @@ class _Run:
         await self.context.builder.run(step.on(self.toolchain), task)
         shutil.move(task.out / "build.log", task.log)
         report = take_report(step, task.out, self.context)
-        report = await to_thread.run_sync(self.finisher.finish, step, task, report)
-        await self.toolchain_kept.wait()
+        report = await to_thread.run_sync(self.postprocessor.finish, step, task, report)
+        await self.toolchain_stored.wait()
         image = self.results.images.get("toolchain")
         toolchain = image.digest if image else packages_digest(report)
-        return await self._keep(step, task.out, started, report=report, toolchain=toolchain)
+        return await self._store(step, task.out, started, report=report, toolchain=toolchain)
 
-    async def _keep(self, step: Step, output: Path, started: float, **facts: Any) -> Entry:
+    async def _store(self, step: Step, output: Path, started: float, **facts: Any) -> Entry:
         record = Record(
             step=step.name,
             builder=self.context.builder.name,
@@ -289,7 +290,8 @@ class _Run:
         )
         forced = step.name in self.plan.forced
         return await to_thread.run_sync(
-            partial(keep, step, record, output, self.context, forced=forced), abandon_on_cancel=True
+            partial(store_output, step, record, output, self.context, forced=forced),
+            abandon_on_cancel=True,
         )
 
 

@@ -16,7 +16,8 @@ from kiln import process, resources
 from kiln.builders import jobs
 from kiln.builders.bakefile import GRANT_VARIABLE, SECRETS_VARIABLE, Bakefile
 from kiln.builders.protocol import Capacity, ContainerError, Task
-from kiln.images import daemon, oci
+from kiln.oci import daemon
+from kiln.oci.image import Image
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
 
@@ -59,7 +60,7 @@ class BakeBuilder:
         await self._bake(bake, "capacity", task.log, {})
         return Capacity(**json.loads((task.out / "capacity").read_bytes()))
 
-    async def export(self, image: ImageRecipe, task: Task) -> oci.Image:
+    async def export(self, image: ImageRecipe, task: Task) -> Image:
         # gzip would take longer than installing the packages did.
         output = {"type": "oci", "dest": "image", "tar": "false", "compression": "zstd"}
         try:
@@ -71,7 +72,7 @@ class BakeBuilder:
             # Docker's classic image store cannot write a layout, but it can save an image.
             await self.load(image, task, name := daemon.temporary_name())
             return await to_thread.run_sync(daemon.take, self.docker, name, task.folder)
-        return await to_thread.run_sync(oci.Image.read_layout, task.folder / "image")
+        return await to_thread.run_sync(Image.read_layout, task.folder / "image")
 
     async def run(self, step: BuildStep, task: Task) -> None:
         bake = self._bakefile(step.image, task)

@@ -14,9 +14,9 @@ from anyio import to_thread
 
 from kiln.builders import jobs
 from kiln.builders.protocol import Capacity, ContainerError, Task
-from kiln.images import oci
-from kiln.images.connection import Logins
-from kiln.images.reference import Reference, is_loopback
+from kiln.oci.connection import Logins
+from kiln.oci.image import Image
+from kiln.oci.reference import Reference, is_loopback
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
 
@@ -56,7 +56,7 @@ class DaggerBuilder:
             container = self._image(image, task).with_mounted_directory("/kiln", probe)
             return Capacity(**json.loads(await container.with_exec(jobs.PROBE_COMMAND).stdout()))
 
-    async def export(self, image: ImageRecipe, task: Task) -> oci.Image:
+    async def export(self, image: ImageRecipe, task: Task) -> Image:
         archive = task.folder / "image.tar"
         with _logging_failure(task):
             compression = dagger.ImageLayerCompression.Zstd
@@ -65,7 +65,7 @@ class DaggerBuilder:
                 .as_tarball(forced_compression=compression)
                 .export(str(archive))
             )
-        return await to_thread.run_sync(oci.Image.read_archive, archive, task.folder / "image")
+        return await to_thread.run_sync(Image.read_archive, archive, task.folder / "image")
 
     async def run(self, step: BuildStep, task: Task) -> None:
         job = jobs.write_step(step, task.folder / "job")
@@ -107,7 +107,7 @@ class DaggerBuilder:
             "/cache", volume, sharing=dagger.CacheSharingMode.LOCKED
         )
 
-    def container(self, image: oci.Image, folder: Path) -> dagger.Container:
+    def container(self, image: Image, folder: Path) -> dagger.Container:
         """Hand an assembled image to the engine."""
         archive = folder / f"image--{image.digest.removeprefix('sha256:')}.tar"
         if not archive.exists():

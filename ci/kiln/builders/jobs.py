@@ -70,9 +70,9 @@ def write_stamp(stamp: Stamp, key: str, folder: Path) -> Path:
     """For plain Bake, which has no kiln: the part of it that stamps a wheel."""
     package = resources.PACKAGE
     code = [*package.glob("binaries/*.py"), *package.glob("wheels/*.py")]
-    code += [package / name for name in ("__init__.py", "errors.py", "resources.py")]
+    code += [package / name for name in ("errors.py", "resources.py")]
     files = {f"kiln/{path.relative_to(package)}": path.read_text("utf-8") for path in code}
-    files["auditwheel/__init__.py"] = ""
+    files["kiln/__init__.py"] = files["auditwheel/__init__.py"] = ""
     files[f"auditwheel/policy/{tags.table().name}"] = tags.table().read_text("utf-8")
     return write_job(
         folder, ("stamp.Dockerfile",), files | {"stamp.json": json.dumps([asdict(stamp), key])}
@@ -86,7 +86,7 @@ def write_probe(folder: Path) -> Path:
 
 def grant(task: Task, sccache: Mapping[str, str]) -> str:
     """/run/secrets/kiln-grant: what a step is given that must stay out of every cache key."""
-    return json.dumps({"jobs": task.jobs, "sccache": sccache, "afresh": task.afresh})
+    return json.dumps({"jobs": task.jobs, "sccache": sccache, "afresh": task.without_sccache})
 
 
 def write_job(folder: Path, scripts: tuple[str, ...], files: Mapping[str, str | bytes]) -> Path:

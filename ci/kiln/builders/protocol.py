@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from kiln.images import oci
+from kiln.oci.image import Image
 from kiln.plan.steps import BuildStep, ImageRecipe
 
 
@@ -29,7 +29,7 @@ class Task:
     log: Path
     jobs: int = 1
     # Whether every compiler really runs, without sccache.
-    afresh: bool = False
+    without_sccache: bool = False
 
     @property
     def source(self) -> Path:
@@ -58,7 +58,7 @@ class Builder(Protocol):
     async def prepare(self, image: ImageRecipe, task: Task) -> Capacity:
         """Build an image into the engine's own cache, and run docker/capacity.py in it."""
 
-    async def export(self, image: ImageRecipe, task: Task) -> oci.Image:
+    async def export(self, image: ImageRecipe, task: Task) -> Image:
         """Build an image, and bring it into the task's folder."""
 
     async def run(self, step: BuildStep, task: Task) -> None:

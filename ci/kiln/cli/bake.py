@@ -24,19 +24,18 @@ def bake(
     """
     from kiln import resources
     from kiln.builders.bakegraph import render_graph
-    from kiln.machine import engines
-    from kiln.machine.checkout import revision_of
-    from kiln.machine.mirrors import host_settings
-    from kiln.machine.wiring import host_fetcher, own_folder
-    from kiln.plan.locking import locked_plan
-    from kiln.plan.planner import Request
+    from kiln.host import engines
+    from kiln.host.clients import host_fetcher
+    from kiln.host.folders import own_folder
+    from kiln.host.mirrors import host_settings
+    from kiln.local.request import request_for
+    from kiln.lock import locked_plan
     from kiln.stack.document import shown
     from kiln.stack.load import load
 
     loaded = load(stack, source, use or (), variant, platform)
     fetcher = host_fetcher(host_settings(jobs=jobs))
-    revision = revision_of(loaded, version, with_changes=False)
-    request = Request(variant, gpu_archs, platform, revision=revision)
+    request = request_for(loaded, gpu_archs, None, version, with_changes=False)
     network = engines.build_network(engines.find_docker())
 
     async def render() -> str:

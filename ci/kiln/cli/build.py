@@ -7,11 +7,13 @@ from typing import Annotated
 import typer
 
 from kiln.cli import common
+from kiln.cli.groups import NO_STORES, StoreOptions, with_groups
 from kiln.errors import InputError, KilnError, first_leaf
 
 BuilderName = common.BuilderName
 
 
+@with_groups
 def build(
     variant: common.Variant,
     stack: common.Stack = None,
@@ -44,10 +46,7 @@ def build(
         bool, typer.Option(help="Start a new image once, before it is named or pushed.")
     ] = True,
     secret: common.Secrets = None,
-    store: common.Store = None,
-    read_stores: common.ReadStores = None,
-    image_store: common.ImageStore = None,
-    read_image_stores: common.ReadImageStores = None,
+    stores: StoreOptions = NO_STORES,
     sccache: common.Sccache = None,
     force: Annotated[
         list[str] | None, typer.Option(metavar="STEP", help="Build this step even if it is stored.")
@@ -86,28 +85,23 @@ def build(
     annotate: common.Annotate = True,
 ) -> None:
     """Build a variant's wheels and images."""
-    from kiln.machine import attesting
-    from kiln.machine.checkout import revision_of
-    from kiln.machine.job import Job, run_job
-    from kiln.plan.planner import Request
-    from kiln.release.layout import layouts
+    from kiln.host import attesting
+    from kiln.local.build import Job, run_job
+    from kiln.local.request import request_for
+    from kiln.release.images.layout import layouts
     from kiln.report.summary import summary
     from kiln.stack.load import load
 
     loaded = load(stack, source, use or (), variant, platform)
-    revision = revision_of(loaded, version)
     job = Job(
         stack=loaded,
-        request=Request(variant, gpu_archs, platform, target, revision=revision, release=release),
+        request=request_for(loaded, gpu_archs, target, version, release=release),
         out=out or Path("dist", variant),
         builder=builder,
         tag=tag,
         push=push,
         secrets=common.read_secrets(secret),
-        store=store,
-        read_stores=read_stores or (),
-        image_store=image_store,
-        read_image_stores=read_image_stores or (),
+        **vars(stores),
         sccache=sccache,
         check=check,
         force=force or (),

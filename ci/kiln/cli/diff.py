@@ -14,7 +14,7 @@ def diff(
     as_json: common.Json = False,
 ) -> None:
     """Show what changed from one build to another, and what its users must pull."""
-    from kiln.machine.wiring import host_registries
+    from kiln.host.clients import host_registries
     from kiln.reproduce import diff as diffing
     from kiln.reproduce.original import find
 

@@ -18,7 +18,7 @@ def up(
     ] = None,
 ) -> None:
     """Start a loopback registry, and an engine and a base image where there are none."""
-    from kiln.machine import setup
+    from kiln.host import setup
 
     setup.up(common.say, platforms or ())
 
@@ -26,7 +26,7 @@ def up(
 @app.command()
 def down() -> None:
     """Stop everything that `up` started. Images and caches stay on disk."""
-    from kiln.machine import setup
+    from kiln.host import setup
 
     setup.down(common.say)
 
@@ -34,7 +34,7 @@ def down() -> None:
 @app.command()
 def env() -> None:
     """Print the variables for using that engine by hand: eval "$(kiln host env)"."""
-    from kiln.machine import setup
+    from kiln.host import setup
 
     for name, value in setup.shell_env().items():
         print(f"export {name}={shlex.quote(value)}")
@@ -43,7 +43,7 @@ def env() -> None:
 @app.command()
 def dagger_env() -> None:
     """Print this machine's mirrors as defaults for `dagger call`: kiln host dagger-env > .env"""
-    from kiln.machine import setup
+    from kiln.host import setup
 
     for name, value in setup.dagger_defaults().items():
         print(f"{name}={shlex.quote(value)}")

@@ -24,9 +24,9 @@ def lock(
     ] = False,
 ) -> None:
     """Pin the images, git refs, releases and Python packages that the lock lacks."""
-    from kiln.machine.mirrors import host_settings
-    from kiln.machine.wiring import host_fetcher
-    from kiln.plan.locking import drift, lock_stack
+    from kiln.host.clients import host_fetcher
+    from kiln.host.mirrors import host_settings
+    from kiln.lock import drift, lock_stack
     from kiln.stack.document import shown
     from kiln.stack.load import load
 

@@ -2,14 +2,18 @@
 
 import json
 import shlex
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kiln.cli import common
-from kiln.errors import InputError, choices
+from kiln.cli.groups import with_groups
+from kiln.errors import InputError
+
+if TYPE_CHECKING:
+    from kiln.pipelines.run import Inputs, Run
 
 app = typer.Typer(no_args_is_help=True, help="Write a CI pipeline, or run one of its jobs.")
 
@@ -45,7 +49,30 @@ Force = Annotated[
 ]
 
 
+@dataclass(frozen=True)
+class RunOptions:
+    version: Version = None
+    release: Release = False
+    gpu_archs: GpuArchs = None
+    force: Force = False
+    stack: common.Stack = None
+    source: common.Source = Path()
+    store: Store = None
+    image_store: ImageStore = None
+
+    def open(self, inputs: "Inputs | None" = None) -> "Run":
+        from kiln.pipelines.planning import open_run
+        from kiln.pipelines.run import Inputs
+
+        inputs = inputs or Inputs.parse(self.version, self.release, self.gpu_archs, self.force)
+        return open_run(self.stack, self.source, self.store, self.image_store, inputs)
+
+
+_DEFAULTS = RunOptions()
+
+
 @app.command()
+@with_groups
 def buildkite(
     upload: Annotated[
         bool, typer.Option("--upload", help="Hand it to the agent, and print nothing.")
@@ -54,29 +81,21 @@ def buildkite(
     from_gate: Annotated[
         bool, typer.Option("--from-gate", help="Release what was typed into the gate.")
     ] = False,
-    version: Version = None,
-    release: Release = False,
-    gpu_archs: GpuArchs = None,
-    force: Force = False,
-    stack: common.Stack = None,
-    source: common.Source = Path(),
-    store: Store = None,
-    image_store: ImageStore = None,
+    options: RunOptions = _DEFAULTS,
     as_json: common.Json = False,
 ) -> None:
     """Print this build's steps: a job for whatever is not stored yet."""
-    from kiln.hosts import buildkite as host
-    from kiln.hosts.document import as_yaml
-    from kiln.hosts.run import Inputs
-    from kiln.machine import checkout, pipeline
+    from kiln.host import checkout
+    from kiln.pipelines import buildkite as host
+    from kiln.pipelines import planning
+    from kiln.pipelines.document import as_yaml
 
     if upload:
-        checkout.fetch_tags(source)
-    inputs = host.gate_inputs() if from_gate else Inputs.parse(version, release, gpu_archs, force)
-    run = pipeline.open_run(stack, source, store, image_store, inputs)
+        checkout.fetch_tags(options.source)
+    run = options.open(host.gate_inputs() if from_gate else None)
     if nightly:
         run = replace(run, event=replace(run.event, scheduled=True))
-    jobs = common.run(lambda: pipeline.due_jobs(run, common.say), "Nothing was written.")
+    jobs = common.run(lambda: planning.due_jobs(run, common.say), "Nothing was written.")
     document = host.pipeline(run, jobs)
     if len(document["steps"]) > host.MOST_STEPS:
         common.say(f"warning: Buildkite may refuse over {host.MOST_STEPS} steps. See ci.variants")
@@ -88,6 +107,7 @@ def buildkite(
 
 
 @app.command()
+@with_groups
 def github(
     retry: Annotated[
         bool, typer.Option("--retry", help="Print the second workflow, which retries lost runners.")
@@ -96,27 +116,18 @@ def github(
         str | None,
         typer.Option(metavar="MARK", help="For the workflow itself: print the jobs that are due."),
     ] = None,
-    version: Version = None,
-    release: Release = False,
-    gpu_archs: GpuArchs = None,
-    force: Force = False,
-    stack: common.Stack = None,
-    source: common.Source = Path(),
-    store: Store = None,
-    image_store: ImageStore = None,
+    options: RunOptions = _DEFAULTS,
     as_json: common.Json = False,
 ) -> None:
     """Print a workflow to commit. On each run, it skips whatever is stored."""
-    from kiln.hosts import github as host
-    from kiln.hosts.jobs import fingerprint
-    from kiln.hosts.run import Inputs
-    from kiln.machine import pipeline
+    from kiln.pipelines import github as host
+    from kiln.pipelines import planning
+    from kiln.pipelines.jobs import fingerprint
+    from kiln.pipelines.run import Inputs
 
-    run = pipeline.open_run(
-        stack, source, store, image_store, Inputs.parse(version, release, gpu_archs, force)
-    )
+    run = options.open()
     command = shlex.join(["kiln", "pipeline", "github", *run.arguments, *["--retry"] * retry])
-    jobs = pipeline.jobs_of(replace(run, inputs=Inputs()))
+    jobs = planning.jobs_of(replace(run, inputs=Inputs()))
     if due is None:
         if not (retry or run.loaded.stack.ci.setup):
             common.say("warning: each runner needs kiln on its PATH. ci.setup can install it")
@@ -128,49 +139,29 @@ def github(
             f"Write it again, and commit it: {command}",
         )
     else:
-        found = common.run(lambda: pipeline.due_jobs(run, common.say), "Nothing was written.")
+        found = common.run(lambda: planning.due_jobs(run, common.say), "Nothing was written.")
         print(host.outputs(run, found), end="")
 
 
 @app.command()
+@with_groups
 def job(
     name: Annotated[str, typer.Argument(metavar="ID", help="As in the pipeline.")],
     retries: Annotated[
         int, typer.Option(min=0, metavar="N", help="How often a command runs again after exit 75.")
     ] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print its commands.")] = False,
-    version: Version = None,
-    release: Release = False,
-    gpu_archs: GpuArchs = None,
-    force: Force = False,
-    stack: common.Stack = None,
-    source: common.Source = Path(),
-    store: Store = None,
-    image_store: ImageStore = None,
+    options: RunOptions = _DEFAULTS,
 ) -> None:
     """Run one job, at the top of a checkout."""
-    from kiln.hosts.commands import commands
-    from kiln.hosts.run import Inputs
-    from kiln.machine import checkout, ci_job, pipeline
-    from kiln.release.channel import Channel
+    from kiln.host import checkout
+    from kiln.pipelines import ci_job, planning
+    from kiln.pipelines.commands import commands
 
-    if release and not dry_run:
-        checkout.fetch_tags(source)
-    run = pipeline.open_run(
-        stack, source, store, image_store, Inputs.parse(version, release, gpu_archs, force)
-    )
-    jobs = {each.id: each for each in pipeline.jobs_of(run)}
-    if name not in jobs:
-        raise InputError(f'the pipeline has no job "{name}"', choices(name, jobs))
-    found = jobs[name]
-    if found.channels and not run.is_trusted:
-        raise InputError(
-            f'"{name}" is not for a pull request or a side branch', "Run it on the main branch."
-        )
-    if found.channels and (Channel.release if release else Channel.nightly) not in found.channels:
-        raise InputError(
-            f'"{name}" is not part of this kind of run', "A release's jobs take --release."
-        )
+    if options.release and not dry_run:
+        checkout.fetch_tags(options.source)
+    run = options.open()
+    found = planning.job_named(run, name)
     if dry_run:
         print("\n".join(shlex.join(["kiln", *each]) for each in commands(run, found, Path("dist"))))
         return
@@ -180,6 +171,6 @@ def job(
 
 
 def _print(document: dict[str, Any], as_json: bool, comment: str = "") -> None:
-    from kiln.hosts.document import as_yaml
+    from kiln.pipelines.document import as_yaml
 
     print(json.dumps(document, indent=2) + "\n" if as_json else comment + as_yaml(document), end="")

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from kiln.cli import common
-from kiln.errors import InputError
 from kiln.release.channel import Channel
 
 app = typer.Typer(no_args_is_help=True, help="Publish a build's wheels.")
@@ -54,34 +53,14 @@ def wheels(
     as_json: common.Json = False,
 ) -> None:
     """Add wheels to a static index, and print the command that installs them."""
-    import os
+    from kiln.local.publish import publish_wheels
+    from kiln.release.index.publishing import PublishOptions
 
-    from kiln.index.offer import Offer
-    from kiln.index.publishing import Order, publish
-    from kiln.index.rehearsal import Rehearsal
-    from kiln.index.shelf import open_shelf
-    from kiln.machine.checkout import tags_of
-    from kiln.machine.mirrors import host_settings
-    from kiln.release.channel import refuse_pull_request
-    from kiln.stack.load import load
-
-    if channel:
-        refuse_pull_request(os.environ, f"move the {channel} channel")
-    offer = Offer.read(folder, engine)
-    if stack or not to:
-        loaded = load(stack, source, (), variant or offer.variant)
-        if not to:
-            to, url = loaded.index, url or loaded.stack.release.index_url
-        if not offer.receipt:
-            platforms = platforms or list(loaded.stack.variants[loaded.variant].platforms)
-            default = default or loaded.variant == loaded.stack.default_variant
-    if not to:
-        raise InputError("there is no index", "Pass --to, or set release.index in the stack.")
-    tags = tags_of(source, commit or offer.commit, tag) if channel is Channel.release else ()
-    shelf = open_shelf(to)
-    order = Order(variant, commit, channel, tags, platforms or (), default, url, dry_run)
-    rehearsal = Rehearsal(host_settings(), url or shelf.url) if rehearse else None
-    common.show(publish(shelf, offer, order, rehearsal), as_json)
+    options = PublishOptions(variant, commit, channel, (), platforms or (), default, url, dry_run)
+    published = publish_wheels(
+        folder, to, options, stack=stack, source=source, tag=tag, engine=engine, rehearse=rehearse
+    )
+    common.show(published, as_json)
 
 
 @app.command()
@@ -106,19 +85,15 @@ def pypi(
     as_json: common.Json = False,
 ) -> None:
     """Upload the tagged version's engine wheels through twine."""
-    import os
+    from kiln.local.publish import publish_pypi
 
-    from kiln.index.offer import Offer
-    from kiln.machine.checkout import tags_of
-    from kiln.machine.mirrors import host_settings
-    from kiln.release.channel import refuse_pull_request
-    from kiln.release.pypi import Pypi
-
-    refuse_pull_request(os.environ, "upload to PyPI")
-    offers = [Offer.read(folder, engine) for folder in folders]
-    commits = {offer.commit for offer in offers}
-    if len(commits) > 1:
-        raise InputError("these outputs were built from different commits", "Build them from one.")
-    tags = tags_of(source, commits.pop(), tag)
-    target = Pypi(host_settings(), repository_url, index_url)
-    common.show(target.publish(offers, tags, dry_run=dry_run), as_json)
+    uploaded = publish_pypi(
+        folders,
+        source=source,
+        tag=tag,
+        engine=engine,
+        repository_url=repository_url,
+        index_url=index_url,
+        dry_run=dry_run,
+    )
+    common.show(uploaded, as_json)

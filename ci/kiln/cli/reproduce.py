@@ -47,7 +47,7 @@ def reproduce(
     """Build an image again from its receipt, with every cache off, and compare."""
     import json
 
-    from kiln.machine import reproduction
+    from kiln.local import reproduction
 
     job = reproduction.Reproduction(
         name=name,
@@ -75,7 +75,7 @@ def reproduce(
 
 
 def _read_source(argument: str) -> tuple[str, Path]:
-    from kiln.plan.blueprint import PROJECT
+    from kiln.plan.resolved_stack import PROJECT
 
     named = re.fullmatch(r"([a-z0-9_.-]+)=(.+)", argument)
     name, folder = (named[1], Path(named[2])) if named else (PROJECT, Path(argument))

@@ -8,9 +8,11 @@ from typing import Annotated
 import typer
 
 from kiln.cli import common
+from kiln.cli.groups import NO_STORES, StoreOptions, with_groups
 from kiln.errors import InputError, KilnError
 
 
+@with_groups
 def run_tests(
     variant: common.OnlyVariant = None,
     area: Annotated[
@@ -56,10 +58,7 @@ def run_tests(
     version: common.Version = None,
     use: common.Use = None,
     secret: common.Secrets = None,
-    store: common.Store = None,
-    read_stores: common.ReadStores = None,
-    image_store: common.ImageStore = None,
-    read_image_stores: common.ReadImageStores = None,
+    stores: StoreOptions = NO_STORES,
     sccache: common.Sccache = None,
     layer_cache: common.LayerCache = None,
     jobs: common.Jobs = None,
@@ -68,12 +67,11 @@ def run_tests(
     as_json: common.Json = False,
 ) -> None:
     """Run the test areas whose sources changed, in the test image."""
-    from kiln.machine import wiring
-    from kiln.machine.checkout import revision_of
-    from kiln.machine.job import Job
-    from kiln.machine.testing import Order, TestRun
-    from kiln.plan.planner import Request
+    from kiln.host.folders import own_folder
+    from kiln.local.build import Job
+    from kiln.local.request import request_for
     from kiln.stack.load import load
+    from kiln.testing.run import TestOptions, TestRun
 
     if sum(map(bool, (area, everything, base))) > 1:
         raise InputError("--area, --all and --base each choose the areas", "Give one of them.")
@@ -87,25 +85,21 @@ def run_tests(
                 "the stack has several variants", f"Name one: {', '.join(loaded.stack.variants)}."
             )
         loaded = loaded.select(variant, platform)
-    revision = revision_of(loaded, version)
     job = Job(
         stack=loaded,
-        request=Request(loaded.variant, gpu_archs, platform, "test", revision=revision),
-        out=out or wiring.own_folder("tests", loaded.variant),
+        request=request_for(loaded, gpu_archs, "test", version),
+        out=out or own_folder("tests", loaded.variant),
         builder=builder,
         secrets=common.read_secrets(secret),
-        store=store,
-        read_stores=read_stores or (),
-        image_store=image_store,
-        read_image_stores=read_image_stores or (),
+        **vars(stores),
         sccache=sccache,
         jobs=jobs,
         locked=locked,
         layer_cache=layer_cache,
         annotate=annotate,
     )
-    order = Order(area or (), shard, everything, base, gpus, image, against, max_broken)
-    run = TestRun(job, order, common.say)
+    options = TestOptions(area or (), shard, everything, base, gpus, image, against, max_broken)
+    run = TestRun(job, options, common.say)
     if only_list:
         lines = [
             f"{c.area}: {'runs' if c.runs else 'does not run'}, as {c.why}" for c in run.choices

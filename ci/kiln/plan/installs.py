@@ -16,6 +16,7 @@ from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import Part
 from kiln.stack.model import Additions, Component, Installed
 from kiln.stack.soundness import TEST_TOOLS
+from kiln.wheels.target import Target
 
 
 @dataclass(frozen=True)
@@ -137,19 +138,9 @@ class Installs:
 
     def _applies(self, text: str) -> bool:
         """Whether a requirement's marker holds in the step's container."""
-        if ";" not in text or (marker := Requirement(text).marker) is None:
-            return True
         loaded = self.pins.loaded
-        return marker.evaluate(
-            {
-                "os_name": "posix",
-                "sys_platform": "linux",
-                "platform_system": "Linux",
-                "platform_machine": PLATFORMS[loaded.platform],
-                "python_version": loaded.toolchain.python,
-                "python_full_version": f"{loaded.toolchain.python}.0",
-            }
-        )
+        target = Target(int(loaded.toolchain.python.partition(".")[2]), PLATFORMS[loaded.platform])
+        return ";" not in text or target.needs(Requirement(text))
 
 
 def _installed(parts: Iterable[Part]) -> list[Installed]:

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from kiln.binaries import archs
 from kiln.plan import patches
 from kiln.plan.installs import Installs
 from kiln.plan.revision import Revision, reads_version, version_of_ref
 from kiln.plan.steps import BuildStep, Extra, ImageRecipe
 from kiln.sources.kinds import FolderSource, PinnedSource
-from kiln.stack import archs
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.model import Compiled, Component, Engine, Toolchain

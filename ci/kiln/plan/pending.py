@@ -25,13 +25,13 @@ def is_delivered(plan: Plan, step: Step) -> bool:
 
 
 def pending(plan: Plan, held: Callable[[Step], bool]) -> set[str]:
-    """`held` is asked about the plan's steps, and about their frames."""
+    """`held` is asked about the plan's steps, and about their unstamped wheels."""
     steps = plan.steps.values()
     names = {step.name for step in steps if is_delivered(plan, step) and not held(step)}
     names |= plan.forced
 
     def compiles(step: BuildStep) -> bool:
-        only_filled = step.frame and step.name not in plan.forced and held(step.frame)
+        only_filled = step.unstamped and step.name not in plan.forced and held(step.unstamped)
         return step.name in names and not (step.prebuilt or only_filled)
 
     compiling = {step.name for step in plan.build_steps if compiles(step)}
@@ -49,14 +49,14 @@ def force(plan: Plan, names: Collection[str]) -> Plan:
             raise InputError(f'--force: this build has no step "{name}"', choices(name, plan.steps))
     nonce = uuid.uuid4().hex
 
-    def afresh(image: ImageRecipe) -> ImageRecipe:
+    def uncached(image: ImageRecipe) -> ImageRecipe:
         return replace(image, layers=(replace(image.layers[0], nonce=nonce), *image.layers[1:]))
 
     steps = dict(plan.steps)
     for name, step in plan.steps.items():
         if isinstance(step, ImageStep) and name in names:
-            steps[name] = replace(step, image=afresh(step.image))
+            steps[name] = replace(step, image=uncached(step.image))
         elif isinstance(step, BuildStep):
-            image = afresh(step.image) if "toolchain" in names else step.image
+            image = uncached(step.image) if "toolchain" in names else step.image
             steps[name] = replace(step, image=image, nonce=nonce if name in names else "")
     return replace(plan, steps=steps, forced=frozenset(names))

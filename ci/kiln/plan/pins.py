@@ -13,10 +13,11 @@ from packaging.utils import parse_wheel_filename
 from kiln.plan.steps import Layer
 from kiln.sources import declared, tree
 from kiln.sources.kinds import FolderSource, GitSource, NoSource, PinnedSource, ReleaseSource
+from kiln.sources.wants import Want
 from kiln.stack.document import Node
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack
-from kiln.stack.lock import Lock, Want
+from kiln.stack.lock import Lock
 from kiln.stack.model import Additions, Checkout, Compiled, Sourced
 
 _NEWEST_GLIBC = 45
@@ -26,7 +27,7 @@ _NEWEST_GLIBC = 45
 class Pins:
     loaded: LoadedStack
     lock: Lock
-    stand_ins: dict[str, str]
+    image_overrides: dict[str, str]
     # Each question, and the steps that ask it.
     asked: dict[Want, set[str]] = field(default_factory=dict)
     # Whether a folder's files are hashed. What the lock is asked does not depend on them.
@@ -37,9 +38,9 @@ class Pins:
         return self.lock.get(want)
 
     def image(self, step: str, name: str) -> str:
-        """A stand-in is this machine's own, so it wins over the lock and is never written to it."""
-        if name in self.stand_ins or "@" in name:
-            return self.stand_ins.get(name, name)
+        """An override belongs to this machine. It wins over the lock, and is never locked."""
+        if name in self.image_overrides or "@" in name:
+            return self.image_overrides.get(name, name)
         digest = self._ask(step, Want("images", name))
         return f"{name}@{digest}" if digest else name
 

@@ -6,16 +6,17 @@ from graphlib import TopologicalSorter
 
 from packaging.requirements import Requirement
 
+from kiln.binaries import archs
 from kiln.errors import InputError, choices
-from kiln.plan import blueprint, patches, testing
+from kiln.plan import patches, resolved_stack, test_image
 from kiln.plan.installs import Installs
 from kiln.plan.parts import build_step
 from kiln.plan.pins import Pins
 from kiln.plan.revision import NO_REVISION, Revision
 from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Layer, Plan, Step
-from kiln.stack import archs
+from kiln.sources.wants import Want
 from kiln.stack.loaded import LoadedStack, Part
-from kiln.stack.lock import Lock, Want
+from kiln.stack.lock import Lock
 from kiln.stack.model import Additions, Installed, Runtime
 from kiln.stack.soundness import TEST, TEST_TOOLS, arch_problem
 
@@ -38,13 +39,13 @@ class Request:
 
 
 def make_plan(
-    loaded: LoadedStack, lock: Lock, request: Request, stand_ins: Mapping[str, str]
+    loaded: LoadedStack, lock: Lock, request: Request, image_overrides: Mapping[str, str]
 ) -> Plan:
     if request.release:
         request.revision.require_clean()
     if (request.variant, request.platform or loaded.platform) != (loaded.variant, loaded.platform):
         loaded = loaded.select(request.variant, request.platform)
-    pins = Pins(loaded, lock, dict(stand_ins))
+    pins = Pins(loaded, lock, dict(image_overrides))
     planner = _Planner(pins, request)
     steps = planner.steps()
     if absent := loaded.used - steps.keys() - planner.skipped.keys():
@@ -89,18 +90,20 @@ def make_plan(
         skipped=planner.skipped,
         platforms=loaded.stack.variants[request.variant].platforms,
         is_default=request.variant == loaded.stack.default_variant,
-        blueprint=blueprint.draw(loaded, planner.gpu_archs, request.revision),
+        resolved_stack=resolved_stack.resolve(loaded, planner.gpu_archs, request.revision),
     )
 
 
 def all_wants(
-    loaded: LoadedStack, lock: Lock, stand_ins: Mapping[str, str]
+    loaded: LoadedStack, lock: Lock, image_overrides: Mapping[str, str]
 ) -> dict[Want, set[str]]:
     """Every question that a variant asks of the lock on a platform, and the steps that ask it."""
     asked: dict[Want, set[str]] = {}
     for name, variant in loaded.stack.variants.items():
         for platform in variant.platforms:
-            pins = Pins(loaded.select(name, platform), lock, dict(stand_ins), asked, hashing=False)
+            pins = Pins(
+                loaded.select(name, platform), lock, dict(image_overrides), asked, hashing=False
+            )
             _Planner(pins, Request(name)).steps()
     return asked
 
@@ -174,7 +177,7 @@ class _Planner:
         )
         ordered: list[Step] = [toolchain, system, *built.values(), base, *engine.values(), runtime]
         if self.with_tests:
-            ordered += testing.steps(self.installs, system, runtime)
+            ordered += test_image.steps(self.installs, system, runtime)
         return {step.name: step for step in ordered}
 
     def _image(

@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 from kiln import resources
 from kiln.files import sha256_file, sha256_json
-from kiln.plan.blueprint import Blueprint
+from kiln.plan.resolved_stack import ResolvedStack
 from kiln.plan.revision import Revision
 from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
 from kiln.sources.tree import Tree
-from kiln.stack.lock import Lock, Want
+from kiln.sources.wants import Want
+from kiln.stack.lock import Lock
 from kiln.stack.model import Checks
 from kiln.wheels.stamp import Stamp
 
@@ -192,20 +193,20 @@ class BuildStep:
         return self.source.verbatim_files.files if isinstance(self.source, FolderSource) else ()
 
     @property
-    def stand_ins(self) -> Collection[str]:
-        return self.source.tree.stand_ins if isinstance(self.source, FolderSource) else ()
+    def placeholders(self) -> Collection[str]:
+        return self.source.tree.placeholders if isinstance(self.source, FolderSource) else ()
 
     @cached_property
-    def frame(self) -> "BuildStep | None":
+    def unstamped(self) -> "BuildStep | None":
         """The part of this step that takes a container, if its output is kept too.
 
-        It has no stamp and stand-ins for verbatim files, so its key outlasts a change to those.
+        It has no stamp and placeholders for verbatim files, so its key survives a change to either.
         """
         if not (self.stamp and (self.verbatim or self.stamp.is_engine)):
             return None
         source = self.source
         if isinstance(source, FolderSource):
-            source = FolderSource(source.path, source.tree.standing_in_for(self.verbatim))
+            source = FolderSource(source.path, source.tree.with_placeholders(self.verbatim))
         return replace(self, source=source, stamp=None, pins={}, original_key="")
 
     def on(self, toolchain: ImageRecipe) -> "BuildStep":
@@ -218,7 +219,7 @@ class BuildStep:
     def needs(self) -> tuple[str, ...]:
         if self.prebuilt:
             return self.wanted
-        pinned = self.pins if self.frame else ()
+        pinned = self.pins if self.unstamped else ()
         return tuple(dict.fromkeys(("toolchain", *self.wanted, *pinned)))
 
     @property
@@ -326,7 +327,7 @@ class Plan:
     # Of its variant: every platform that the stack declares, and whether it is the default.
     platforms: tuple[str, ...] = ()
     is_default: bool = False
-    blueprint: Blueprint | None = None
+    resolved_stack: ResolvedStack | None = None
 
     @property
     def skips(self) -> list[str]:

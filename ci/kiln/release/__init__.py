@@ -1,1 +1,1 @@
-"""Takes what was built to its users: staged images, their public names, and PyPI."""
+"""Takes what was built to its users: images, the wheel index and PyPI."""

@@ -12,9 +12,9 @@ from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage
 
 from kiln import process
 from kiln.errors import InputError, KilnError, ServiceError
-from kiln.index.offer import Offer, is_local
-from kiln.index.wheel import Wheel
 from kiln.release.channel import require_tag
+from kiln.release.index.wheel import Wheel
+from kiln.release.index.wheel_set import WheelSet, is_local
 from kiln.settings import Settings
 from kiln.sources.index import Index, version_of
 from kiln.stack.fields import PLATFORMS
@@ -44,11 +44,13 @@ class Pypi:
         self._upload_url = upload_url
         self._files = cache(self._index.project)
 
-    def publish(self, offers: Sequence[Offer], tags: Sequence[str], *, dry_run: bool) -> Uploaded:
+    def publish(
+        self, wheel_sets: Sequence[WheelSet], tags: Sequence[str], *, dry_run: bool
+    ) -> Uploaded:
         if find_spec("twine") is None:
             raise KilnError("twine is not installed", "Install it beside kiln: pip install twine")
         done, due = Uploaded(dry_run), []
-        for wheel, platforms in _chosen(offers, tags).items():
+        for wheel, platforms in _chosen(wheel_sets, tags).items():
             self._check(wheel, platforms)
             held = next(
                 (f for f in self._files(wheel.project) if f.filename == wheel.path.name), None
@@ -121,14 +123,14 @@ class Pypi:
             )
 
 
-def _chosen(offers: Sequence[Offer], tags: Sequence[str]) -> dict[Wheel, list[str]]:
+def _chosen(wheel_sets: Sequence[WheelSet], tags: Sequence[str]) -> dict[Wheel, list[str]]:
     """The engine's wheels, and the platforms that each is for."""
     chosen: dict[str, tuple[Wheel, list[str]]] = {}
-    for offer in offers:
-        offer.require_clean()
-        version = require_tag(tags, offer.leads.values(), offer.commit)
-        for platform, wheels in offer.platforms.items():
-            for wheel in (w for w in wheels if offer.leads.get(w.project) == version):
+    for wheel_set in wheel_sets:
+        wheel_set.require_clean()
+        version = require_tag(tags, wheel_set.top_level.values(), wheel_set.commit)
+        for platform, wheels in wheel_set.platforms.items():
+            for wheel in (w for w in wheels if wheel_set.top_level.get(w.project) == version):
                 if wheel.version.local:
                     raise InputError(
                         f"{wheel.path.name} has a local version, which PyPI refuses",
@@ -138,8 +140,13 @@ def _chosen(offers: Sequence[Offer], tags: Sequence[str]) -> dict[Wheel, list[st
                 if first.sha256 != wheel.sha256:
                     raise InputError(f"{first.path} and {wheel.path} differ", "Name one of them.")
                 platforms.append(platform)
-    declared = {name for offer in offers if offer.receipt for name in offer.receipt.platforms}
-    if missing := declared - {name for offer in offers for name in offer.platforms}:
+    declared = {
+        name
+        for wheel_set in wheel_sets
+        if wheel_set.receipt
+        for name in wheel_set.receipt.platforms
+    }
+    if missing := declared - {name for wheel_set in wheel_sets for name in wheel_set.platforms}:
         raise InputError(f"there is no wheel for {min(missing)}", "Name its build's output too.")
     return dict(chosen[name] for name in sorted(chosen))
 

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from pathlib import Path
 
-from kiln.binaries import coverage, targets
+from kiln.binaries import archs, contents, coverage, targets
 from kiln.binaries.library import Library
+from kiln.errors import InputError, KilnError
 from kiln.report.units import size
 
 
@@ -14,6 +16,44 @@ class Inspection:
     libraries: list[Library]
     gpu: str | None
     gaps: list[str]
+    # The architectures that each library was required to have.
+    required: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, path: Path, gpu: str | None, require_archs: str | None) -> "Inspection":
+        try:
+            device = None if gpu is None else targets.gpu_named(gpu)
+        except ValueError as error:
+            raise InputError.of_value("--gpu", error) from None
+        try:
+            asked = archs.normalise(require_archs or "")
+        except ValueError as error:
+            raise InputError.of_value("--require-archs", error) from None
+        if require_archs is not None and not asked:
+            raise InputError(
+                "--require-archs is empty", 'Write it as "gfx90a;gfx942" or "8.0 9.0a".'
+            )
+        libraries = contents.of_path(path)
+        return cls(libraries, device, list(coverage.gaps(libraries, asked, {})), asked)
+
+    def require_fit(self, name: str, gpu_name: str | None) -> None:
+        """Fail unless the file `name` has the code that was asked for."""
+        vendors = set(map(targets.is_amd, self.required))
+        held = {targets.is_amd(target) for each in self.libraries for target in each.gpu_code}
+        if held and vendors - held and not self.gaps:
+            raise KilnError(f"{name} holds code for another vendor only", "Build it again.")
+        if (self.required or self.gpu) and not held:
+            raise KilnError(
+                f"{name} holds no GPU code",
+                "It was built for the CPU alone, or it compiles its kernels when it runs.",
+            )
+        if self.gaps:
+            raise KilnError("\n".join(self.gaps), "Build it again for the whole list.")
+        if self.gpu and not self.runs:
+            raise KilnError(
+                f"{name} will not run on {gpu_name}",
+                f"Build it again with {self.gpu} in its GPU list.",
+            )
 
     @cached_property
     def loaded(self) -> dict[str, str | None]:

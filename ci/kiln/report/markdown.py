@@ -1,7 +1,7 @@
 """A build's summary, for a CI host's page."""
 
 from kiln.report import markup
-from kiln.report.story import Story
+from kiln.report.build_report import BuildReport
 from kiln.report.units import duration, size
 
 # Starts the last part, whose command only works beside the wheels.
@@ -12,30 +12,30 @@ def has_failed(summary: str) -> bool:
     return not summary.startswith("### Build passed")
 
 
-def render(story: Story) -> str:
+def render(report: BuildReport) -> str:
     steps = [
         (
             span.name,
-            story.state(span),
+            report.state(span),
             duration(span.seconds) if span.end is not None else "",
-            story.why(span),
-            ", ".join(f"{name} {hits}/{of}" for name, hits, of in story.sccache(span.name)),
+            report.why(span),
+            ", ".join(f"{name} {hits}/{of}" for name, hits, of in report.sccache(span.name)),
         )
-        for span in story.spans
+        for span in report.spans
     ]
     blocks = [
-        f"### Build {story.status}: {markup.text(story.title)}",
-        markup.code(story.error) if story.error else None,
+        f"### Build {report.status}: {markup.text(report.title)}",
+        markup.code(report.error) if report.error else None,
         markup.table(("Step", "State", "Time", "Why it ran", "sccache hits"), steps),
     ]
-    if (receipt := story.receipt) and receipt.wheels:
+    if (receipt := report.receipt) and receipt.wheels:
         wheels = [
             (wheel.filename, size(wheel.size), " ".join(receipt.gpu_code.get(wheel.step, ())))
             for wheel in receipt.wheels
         ]
         blocks.append(markup.table(("Wheel", "Size", "GPU code"), wheels))
-    if story.pulls:
-        blocks.append(markup.code("\n".join(story.pulls), "sh"))
-    if story.install:
-        blocks += [INSTALL, markup.code(story.install, "sh")]
+    if report.pulls:
+        blocks.append(markup.code("\n".join(report.pulls), "sh"))
+    if report.install:
+        blocks += [INSTALL, markup.code(report.install, "sh")]
     return markup.document(*blocks)

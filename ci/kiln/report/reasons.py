@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from typing import Any
 
+from kiln.binaries import archs
 from kiln.plan.steps import BuildStep, Step
-from kiln.stack import archs
 from kiln.store.history import Past
 
 _SHOWN_FILES = 3

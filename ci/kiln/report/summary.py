@@ -1,24 +1,10 @@
-"""What a step or a whole build made, in a few words."""
+"""The lines that end a build: where each output is."""
 
 from pathlib import Path
 
-from kiln.build.output import RECEIPT
-from kiln.build.receipt import Receipt
-from kiln.build.results import Results
+from kiln.receipt import RECEIPT, Receipt
 from kiln.report.files import PAGE
 from kiln.sources.tree import written_by_kiln
-
-
-def outcome(results: Results, step: str) -> str:
-    if image := results.images.get(step):
-        return (
-            f"{len(image.layers)} layers, {sum(layer.size for layer in image.layers) / 1e6:.0f} MB"
-        )
-    words = [results.wheels[step].name] if step in results.wheels else []
-    if step in results.reasons and step in results.records:
-        for language, count in results.records[step].report.get("sccache", {}).items():
-            words.append(f"{language} {count['hits']}/{count['hits'] + count['misses']} cached")
-    return ", ".join(words)
 
 
 def summary(receipt: Receipt, out: Path) -> str:

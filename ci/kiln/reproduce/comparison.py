@@ -14,11 +14,11 @@ from anyio import to_thread
 
 from kiln.binaries.region import printable
 from kiln.build.context import Context
-from kiln.build.receipt import Receipt, StepReceipt
 from kiln.build.results import Results
 from kiln.files import sha256_file
-from kiln.images.files import files_of
-from kiln.images.oci import Image, Layer
+from kiln.oci.files import files_of
+from kiln.oci.image import Image, Layer
+from kiln.receipt import Receipt, StepReceipt
 from kiln.reproduce import causes
 from kiln.reproduce.diff import version_changes
 from kiln.reproduce.original import Original

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kiln.binaries.region import printable
-from kiln.build.receipt import Receipt, WheelReceipt
-from kiln.images.assemble import PACKAGES
+from kiln.oci.labels import PACKAGES
+from kiln.receipt import Receipt, WheelReceipt
 from kiln.report.units import size
 from kiln.reproduce.original import Original
 

@@ -1,19 +1,15 @@
 """Finds the receipt and the image of an earlier build, by an image's name or a file's."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from kiln.binaries.region import printable
-from kiln.build.output import RECEIPT
-from kiln.build.receipt import Receipt
 from kiln.errors import InputError
-from kiln.images import attachments
-from kiln.images.oci import Image
-from kiln.images.reference import Reference
-from kiln.images.registry import Registries
+from kiln.oci import attachments
+from kiln.oci.image import Image
+from kiln.oci.reference import Reference
+from kiln.oci.registry import Registries
+from kiln.receipt import RECEIPT, Receipt, parse, read
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,7 @@ async def find(text: str, registries: Registries, platform: str | None = None) -
 
 
 def of_file(path: Path, platform: str | None = None) -> Original:
-    receipt = parse(path.read_bytes(), str(path))
+    receipt = read(path)
     if platform not in (None, receipt.platform):
         raise InputError(f"{path} is not for {platform}", "Leave out --platform.")
     return Original(str(path), receipt, receipt.target, folder=path.parent)
@@ -70,19 +66,3 @@ async def of_image(text: str, registries: Registries, platform: str | None = Non
             f"the receipt that is attached to {named} is another image's", "Do not rely on it."
         )
     return Original(str(named), receipt, steps[-1], address)
-
-
-def parse(content: bytes, where: str) -> Receipt:
-    try:
-        document = json.loads(content)
-        if isinstance(document, dict) and document.get("format", 1) != 1:
-            raise InputError(f"{where} has a format that this kiln cannot read", "Upgrade kiln.")
-        return Receipt.model_validate(document)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        cause = ": ".join(filter(None, [" > ".join(map(str, problem["loc"])), problem["msg"]]))
-    except (ValueError, RecursionError) as error:
-        cause = str(error)
-    raise InputError(
-        f"{where} is not a receipt: {printable(cause)}", f"Name a {RECEIPT} that kiln wrote."
-    )

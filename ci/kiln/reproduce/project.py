@@ -10,9 +10,9 @@ import yaml
 from anyio import to_thread
 
 from kiln.binaries.region import printable
-from kiln.build.receipt import Receipt
 from kiln.errors import InputError, choices
-from kiln.plan.blueprint import SOURCES, Blueprint, Origin, public_url
+from kiln.plan.resolved_stack import SOURCES, Origin, ResolvedStack, public_url
+from kiln.receipt import Receipt
 from kiln.sources import tree
 from kiln.sources.git import Git, HostGit
 from kiln.sources.kinds import GitSource
@@ -28,7 +28,7 @@ class UnsafeReceiptError(InputError):
         )
 
 
-def blueprint_of(receipt: Receipt) -> Blueprint:
+def resolved_stack_of(receipt: Receipt) -> ResolvedStack:
     if receipt.blueprint is None:
         raise InputError(
             "the receipt does not hold its stack, as an earlier kiln wrote it",
@@ -41,22 +41,22 @@ async def write_project(
     receipt: Receipt, root: Path, given: Mapping[str, Path], git: Git, warn: Callable[[str], None]
 ) -> LoadedStack:
     """`given` names, for some of the checkouts, a folder to take them from."""
-    blueprint, root = blueprint_of(receipt), root.resolve()
-    for name in given.keys() - blueprint.checkouts.keys():
+    resolved, root = resolved_stack_of(receipt), root.resolve()
+    for name in given.keys() - resolved.checkouts.keys():
         raise InputError(
-            f'--source: the build has no checkout "{name}"', choices(name, blueprint.checkouts)
+            f'--source: the build has no checkout "{name}"', choices(name, resolved.checkouts)
         )
     root.mkdir(parents=True, exist_ok=True)
-    stack = yaml.safe_dump(blueprint.stack, sort_keys=False, width=100)
+    stack = yaml.safe_dump(resolved.stack, sort_keys=False, width=100)
     (root / DEFAULT_STACK).write_text(stack, encoding="utf-8")
     receipt.lock.write((root / DEFAULT_STACK).with_suffix(".lock"))
-    for name, encoded in blueprint.patches.items():
+    for name, encoded in resolved.patches.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         try:
             (root / name).write_bytes(base64.b64decode(encoded, validate=True))
         except binascii.Error:
             raise InputError("a patch in the receipt is damaged", "Fetch it again.") from None
-    for name, origin in blueprint.checkouts.items():
+    for name, origin in resolved.checkouts.items():
         await _fetch(name, origin, given.get(name), root / SOURCES / name, git, warn)
     loaded = load(DEFAULT_STACK, root, (), receipt.variant, receipt.platform)
     _require_contained(loaded, root)

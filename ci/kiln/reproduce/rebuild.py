@@ -8,20 +8,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from kiln.build.context import Context
-from kiln.build.receipt import Receipt
 from kiln.build.results import Results
 from kiln.build.runner import require_secrets, run_plan
 from kiln.errors import InputError, KilnError
-from kiln.images.oci import Image, Layer
-from kiln.images.reference import Reference
+from kiln.oci.image import Image, Layer
+from kiln.oci.reference import Reference
 from kiln.plan.pending import force
 from kiln.plan.planner import Request, make_plan
 from kiln.plan.revision import Revision
 from kiln.plan.steps import BuildStep, Plan
+from kiln.receipt import Receipt
 from kiln.reproduce.original import Original
-from kiln.reproduce.project import blueprint_of
+from kiln.reproduce.project import resolved_stack_of
+from kiln.sources.wants import describe
 from kiln.stack.loaded import LoadedStack
-from kiln.stack.lock import describe
 from kiln.stack.soundness import TEST
 from kiln.store.directory import DirectoryStore
 from kiln.store.images import ImageStore
@@ -46,13 +46,15 @@ async def rebuild(original: Original, loaded: LoadedStack, context: Context) -> 
     if original.target == TEST and TEST not in loaded.stack.components:
         raise InputError("a receipt does not hold the tests", "Name that commit's runtime image.")
     given = await _given(original, context)
-    stand_ins = _recorded_bases(receipt, loaded)
+    image_overrides = _recorded_bases(receipt, loaded)
     if "toolchain" not in given:
-        stand_ins |= context.fetcher.settings.stand_ins
-    revision = Revision(blueprint_of(receipt).version)
+        image_overrides |= context.fetcher.settings.image_overrides
+    revision = Revision(resolved_stack_of(receipt).version)
     request = Request(receipt.variant, target=original.target, revision=revision)
     # A module's `wheels` stops short of the images, whatever its target.
-    plan = make_plan(loaded, receipt.lock, replace(request, images=bool(receipt.images)), stand_ins)
+    plan = make_plan(
+        loaded, receipt.lock, replace(request, images=bool(receipt.images)), image_overrides
+    )
     if plan.unlocked:
         raise InputError(
             f"the receipt's lock does not pin {describe(plan.unlocked[:3])}",
@@ -65,18 +67,18 @@ async def rebuild(original: Original, loaded: LoadedStack, context: Context) -> 
     for step in plan.build_steps:
         if recorded.get(step.name) != step.inputs["source"]:
             progress.warn(f'the source of "{step.name}" is not the one that was built')
-    plan = _afresh(plan, receipt, given)
+    plan = _uncached(plan, receipt, given)
     context = replace(
         context,
         stores=Stores(DirectoryStore(context.work / ".store")),
         images=_GivenImages(context.registries, given=given),
-        afresh=True,
+        without_sccache=True,
     )
     with progress.showing(plan.steps):
         return await run_plan(plan, context)
 
 
-def _afresh(plan: Plan, receipt: Receipt, given: Mapping[str, Image]) -> Plan:
+def _uncached(plan: Plan, receipt: Receipt, given: Mapping[str, Image]) -> Plan:
     names = [step.name for step in plan.build_steps]
     plan = force(plan, names + [n for n in ("toolchain",) if n in plan.steps and n not in given])
     keys = {step.name: step.key for step in receipt.steps if re.fullmatch("[0-9a-f]{64}", step.key)}
@@ -97,7 +99,7 @@ def _afresh(plan: Plan, receipt: Receipt, given: Mapping[str, Image]) -> Plan:
 
 
 def _recorded_bases(receipt: Receipt, loaded: LoadedStack) -> dict[str, str]:
-    """The lock lacks an image for which the original's machine had a stand-in."""
+    """The lock lacks an image for which the original's machine had an override."""
     names = {"system": loaded.toolchain.runtime_image, "toolchain": loaded.toolchain.image}
     digests = {step.name: str(step.inputs.get("image")) for step in receipt.steps}
     return {

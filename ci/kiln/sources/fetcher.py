@@ -11,14 +11,14 @@ from anyio import to_thread
 
 from kiln.errors import InputError
 from kiln.files import link_or_copy, sha256_file
-from kiln.images.connection import Logins
-from kiln.images.reference import Reference
-from kiln.images.registry import Registries
+from kiln.oci.connection import Logins
+from kiln.oci.reference import Reference
+from kiln.oci.registry import Registries
 from kiln.settings import Settings
 from kiln.sources import declared
 from kiln.sources.git import Git
 from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
-from kiln.stack.lock import Want
+from kiln.sources.wants import Want
 
 if TYPE_CHECKING:
     from kiln.sources.index import Index

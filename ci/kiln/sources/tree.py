@@ -1,7 +1,6 @@
 """Lists, hashes and copies the files of a source folder."""
 
 import hashlib
-import json
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,13 +10,13 @@ from pathspec import GitIgnoreSpec
 
 from kiln.errors import InputError
 from kiln.files import sha256_file
+from kiln.wheels.verbatim import placeholder
 
 # Never source. The second set marks a folder as a cache or a virtual environment.
 _SKIPPED = {".git", ".kiln", "__pycache__"}
 _MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
 # Lists the files that a build wrote to its output folder, one on each line.
 OUTPUT_MARKER = ".kiln-output"
-STAND_IN_MARK = "kiln: this file is verbatim, so the build cannot read it"
 
 # Each set of patterns, with the folder that it applies below, the outermost first.
 _Rules = tuple[tuple[str, GitIgnoreSpec], ...]
@@ -26,7 +25,8 @@ _Rules = tuple[tuple[str, GitIgnoreSpec], ...]
 @dataclass(frozen=True)
 class Tree:
     folder: Path
-    # Relative path -> "file:SHA256", "program:SHA256", "link:TARGET" or "stand-in:".
+    # Relative path -> "file:SHA256", "program:SHA256", "link:TARGET", or for a placeholder
+    # "stand-in:". These words are hashed into keys.
     files: dict[str, str]
 
     def matching(self, patterns: Sequence[str]) -> "Tree":
@@ -35,12 +35,12 @@ class Tree:
         files = {name: self.files[name] for name in map(str, names)}
         return Tree(self.folder, {n: e for n, e in files.items() if e.startswith("file:")})
 
-    def standing_in_for(self, names: Collection[str]) -> "Tree":
+    def with_placeholders(self, names: Collection[str]) -> "Tree":
         """The same files, but that of these only the names count."""
         return Tree(self.folder, self.files | dict.fromkeys(names, "stand-in:"))
 
     @property
-    def stand_ins(self) -> list[str]:
+    def placeholders(self) -> list[str]:
         return [name for name, entry in self.files.items() if entry == "stand-in:"]
 
     def copy_to(self, target: Path) -> None:
@@ -54,18 +54,13 @@ class Tree:
                 path.symlink_to(value)
                 continue
             if kind == "stand-in":
-                path.write_bytes(stand_in(name))
+                path.write_bytes(placeholder(name))
             elif _copy(self.folder / name, path) != value:
                 raise InputError(
                     f"{self.folder / name} changed after the build was planned",
                     "Run the build again.",
                 )
             path.chmod(0o755 if kind == "program" else 0o644)
-
-
-def stand_in(name: str) -> bytes:
-    """What a build finds in place of a verbatim file. It names the file, and fails if imported."""
-    return f"raise RuntimeError({json.dumps(f'{STAND_IN_MARK}: {name}')})\n".encode()
 
 
 def scan(folder: Path, project: Path, exclude: Sequence[str], skip: Collection[Path]) -> Tree:

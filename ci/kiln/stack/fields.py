@@ -10,8 +10,8 @@ from packaging.utils import canonicalize_name
 from pathspec import GitIgnoreSpec
 from pydantic import AfterValidator, BeforeValidator, ByteSize
 
-from kiln.images.reference import Reference
-from kiln.stack import archs
+from kiln.binaries import archs
+from kiln.oci.reference import Reference
 
 PLATFORMS = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
 NAME = r"(?=.{1,64}$)[a-z0-9]+(?:[-_.][a-z0-9]+)*"

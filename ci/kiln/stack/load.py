@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import get_args
 
 from kiln import resources
+from kiln.binaries.archs import Backend
 from kiln.errors import InputError, choices
 from kiln.stack import document, layering, soundness, toolchains, use
-from kiln.stack.archs import Backend
 from kiln.stack.document import Node, shown
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack, is_shipped

@@ -2,9 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
-from textwrap import shorten
 from typing import Annotated, Any, Literal, get_args
 
 from packaging.requirements import Requirement
@@ -13,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from kiln import resources
 from kiln.errors import InputError
 from kiln.files import write_text
-from kiln.sources.kinds import PinnedSource
+from kiln.sources.wants import Section, Want
 from kiln.stack.document import shown
 from kiln.stack.loaded import LoadedStack
 
@@ -25,29 +23,6 @@ Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._+!-]*$")]
 Pinned = Annotated[str, Field(pattern=r"^[A-Za-z0-9][^\n\r@]*$")]
 Declared = Annotated[str, AfterValidator(lambda text: str(Requirement(text)))]
-Section = Literal["images", "git", "sdists", "wheels", "requirements", "python"]
-
-
-@dataclass(frozen=True)
-class Want:
-    """One question that the lock answers. Its text is the key, so an edited one is a new one."""
-
-    section: Section
-    key: str
-    # For git, where to fetch from and the ref. For a release, its index's name and address.
-    # For requirements, the file of `source`. For Python, the version and then the requirements.
-    arguments: tuple[str, ...] = ()
-    source: PinnedSource | None = field(default=None, compare=False)
-    # For Python: limits on what is brought in, and what must not be.
-    bounds: tuple[str, ...] = ()
-    provided: tuple[str, ...] = ()
-
-
-def describe(wants: Iterable[Want]) -> str:
-    return "; ".join(
-        shorten(f"{want.section.removesuffix('s')} {want.key}", 200, placeholder=" ...")
-        for want in wants
-    )
 
 
 class Lock(BaseModel):

@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from kiln.binaries.archs import Backend
 from kiln.stack import fields as f
-from kiln.stack.archs import Backend
 from kiln.stack.automation import Ci, Tests
 from kiln.stack.base import Additions as Additions
 from kiln.stack.base import Model as Model

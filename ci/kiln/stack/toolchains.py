@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from kiln import resources
+from kiln.binaries import archs
+from kiln.binaries.archs import Backend
 from kiln.errors import choices
-from kiln.stack import archs, document
-from kiln.stack.archs import Backend
+from kiln.stack import document
 from kiln.stack.document import Node
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.model import Toolchain

@@ -18,6 +18,7 @@ from kiln.store.location import S3Location
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import ObjectTypeDef
 
 # Parts are streamed from and to the disk, so memory does not grow with a file's size.
 TRANSFER = TransferConfig(multipart_chunksize=16 << 20, max_concurrency=8)
@@ -74,6 +75,25 @@ def sccache_env(location: S3Location) -> dict[str, str]:
         else:
             raise NoCredentialsError
     return {name: value for name, value in env.items() if value}
+
+
+def read(s3: "S3Client", location: S3Location, key: str) -> tuple[bytes, str] | None:
+    """An object's content and ETag, if it exists."""
+    with translating(location):
+        try:
+            response = s3.get_object(Bucket=location.bucket, Key=key)
+        except ClientError as error:
+            if code_of(error) in MISSING:
+                return None
+            raise
+        return response["Body"].read(), response.get("ETag", "")
+
+
+def objects(s3: "S3Client", location: S3Location, prefix: str) -> Iterator["ObjectTypeDef"]:
+    with translating(location):
+        pages = s3.get_paginator("list_objects_v2")
+        for page in pages.paginate(Bucket=location.bucket, Prefix=prefix):
+            yield from page.get("Contents", [])
 
 
 def code_of(error: ClientError) -> str:

@@ -22,7 +22,7 @@ class Past(BaseModel):
     folder: str = ""
     files: dict[str, str] = {}
     seconds: float | None = None
-    # The key of its frame.
+    # The key of its unstamped wheel.
     frame: str | None = None
 
     @classmethod
@@ -31,7 +31,7 @@ class Past(BaseModel):
         if isinstance(step, BuildStep) and isinstance(step.source, FolderSource):
             folder = step.source.path
             files = {n: e[0] + e[-_FILE_HASH:] for n, e in step.source.tree.files.items()}
-            frame = step.frame.key if step.frame else None
+            frame = step.unstamped.key if step.unstamped else None
         inputs = json.loads(json.dumps(step.inputs))
         return cls(
             key=step.key, inputs=inputs, folder=folder, files=files, seconds=seconds, frame=frame

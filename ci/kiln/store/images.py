@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kiln.images.oci import Image
-from kiln.images.reference import Reference
-from kiln.images.registry import DamagedImageError, Registries
+from kiln.oci.image import Image
+from kiln.oci.reference import Reference
+from kiln.oci.registry import DamagedImageError, Registries
 from kiln.store.protocol import LAYOUT
 
 
@@ -17,8 +17,10 @@ class ImageStore:
     others: Sequence[Reference] = ()
 
     @classmethod
-    def open(cls, registries: Registries, own: str | None, others: Sequence[str]) -> "ImageStore":
-        read = [Reference.of_repository(text, "--read-image-store") for text in others]
+    def open(
+        cls, registries: Registries, own: str | None, others: Sequence[str] | None
+    ) -> "ImageStore":
+        read = [Reference.of_repository(text, "--read-image-store") for text in others or ()]
         return cls(registries, Reference.of_repository(own, "--image-store") if own else None, read)
 
     async def check_writable(self) -> None:

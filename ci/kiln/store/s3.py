@@ -126,20 +126,11 @@ class S3Store:
             )
 
     def _read(self, name: str) -> bytes | None:
-        with aws.translating(self._place):
-            try:
-                response = self._client.get_object(Bucket=self._bucket, Key=self._top + name)
-            except ClientError as error:
-                if aws.code_of(error) in aws.MISSING:
-                    return None
-                raise
-            return response["Body"].read()
+        found = aws.read(self._client, self._place, self._top + name)
+        return found[0] if found else None
 
     def _list(self, prefix: str) -> Iterator["ObjectTypeDef"]:
-        with aws.translating(self._place):
-            pages = self._client.get_paginator("list_objects_v2")
-            for page in pages.paginate(Bucket=self._bucket, Prefix=self._top + prefix):
-                yield from page.get("Contents", [])
+        return aws.objects(self._client, self._place, self._top + prefix)
 
     def _by_key(self) -> Iterator[tuple[str, dict[str, "ObjectTypeDef"]]]:
         named = (

@@ -1,1 +1,1 @@
-"""Runs a stack's test areas and benchmarks in an image, and compares two images."""
+"""`kiln test`: runs a stack's test areas and benchmarks in an image, and compares two images."""

@@ -1,0 +1,49 @@
+"""Appends wheel layers to the system image. No container runs, so no builder leaves a trace."""
+
+from collections.abc import Sequence
+
+from kiln.build.layers import WheelLayer
+from kiln.oci.image import Image
+from kiln.oci.labels import PACKAGES, SYSTEM_LABEL
+from kiln.plan.steps import VENV, WORKSPACE, AssemblyStep
+
+_CREATED = "1980-01-01T00:00:00Z"
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def normalised(image: Image) -> Image:
+    """An image as a builder exported it, less the builder's times and history."""
+    config = {
+        key: image.config[key]
+        for key in ("architecture", "variant", "os", "config", "rootfs")
+        if key in image.config
+    }
+    history = [{"created": _CREATED, "created_by": "kiln: system"} for _ in image.layers]
+    return Image(config | {"created": _CREATED, "history": history}, image.layers)
+
+
+def assemble(system: Image, layers: Sequence[WheelLayer], step: AssemblyStep) -> Image:
+    settings = dict(system.config.get("config") or {})
+    env = dict(variable.split("=", 1) for variable in settings.get("Env") or [])
+    env |= {"VIRTUAL_ENV": VENV, "PATH": f"{VENV}/bin:{env.get('PATH', _DEFAULT_PATH)}"}
+    env |= step.env
+    for prefix in step.prefixes.values():
+        env["PATH"] += f":{prefix}/bin"
+        env["LD_LIBRARY_PATH"] = f"{prefix}/lib:{env.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+    settings["Env"] = [f"{name}={value}" for name, value in sorted(env.items())]
+    settings["Labels"] = (
+        (settings.get("Labels") or {}) | step.labels | {SYSTEM_LABEL: system.digest}
+    )
+    if step.entrypoint:
+        settings["Entrypoint"] = list(step.entrypoint)
+        settings.pop("Cmd", None)
+    if step.files:
+        settings["WorkingDir"] = WORKSPACE
+    diff_ids = [*system.config["rootfs"]["diff_ids"], *(each.diff_id for each in layers)]
+    history = [{"created": _CREATED, "created_by": f"kiln: {each.description}"} for each in layers]
+    config = {key: value for key, value in system.config.items() if key != PACKAGES} | {
+        "config": settings,
+        "rootfs": {"type": "layers", "diff_ids": diff_ids},
+        "history": [*system.config["history"], *history],
+    }
+    return Image(config, (*system.layers, *(each.layer for each in layers)))

@@ -1,0 +1,88 @@
+"""A whole build, from the plan to the output folder. Every front end calls `build`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kiln.build import output
+from kiln.build.context import Context
+from kiln.build.delivery import Delivery, Destination, LoadImages, deliver
+from kiln.build.push import NO_EXTRAS, require_stageable, stage_build
+from kiln.build.receipt import make_receipt
+from kiln.build.reporting import Reporter
+from kiln.build.results import Results
+from kiln.build.runner import require_secrets, run_plan
+from kiln.errors import InputError
+from kiln.plan.steps import Plan
+from kiln.receipt import Receipt
+from kiln.release.images.layout import Layout
+
+_NOWHERE = Destination()
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Where the results go. Whatever is left out is not done."""
+
+    folder: Path | None = None
+    images: Destination = _NOWHERE
+    stage: Layout | None = None
+    # The commit to stage the images under, if not the plan's.
+    commit: str | None = None
+
+
+async def build(
+    plan: Plan,
+    context: Context,
+    outputs: Outputs,
+    load: LoadImages,
+    reporter: Reporter | None = None,
+) -> tuple[Results, Receipt]:
+    progress, push, stage = context.progress, outputs.images.push, outputs.stage
+    commit = outputs.commit or plan.revision.commit
+    _refuse_mistakes(plan, context, outputs, commit)
+    builder = f" with {context.builder_choice}" if context.builder_choice else ""
+    progress.say("\n".join([f"Building {plan}{builder}", *plan.skips]))
+    last = ["check", "push"] if push else ["check"] if plan.image_targets else []
+    last += ["stage"] if stage else []
+    reporter = reporter or Reporter(plan, progress, context.logs)
+    with reporter.watching():
+        # A wrong address or login is better found now than after the build.
+        for repository in filter(None, (push, stage.staging if stage else None)):
+            await context.registries.check_push(repository)
+        delivery, staged = Delivery(), dict[str, str]()
+        with progress.showing([*plan.steps, *last]):
+            results = await run_plan(plan, context)
+            if plan.image_targets:
+                delivery = await deliver(results, context, outputs.images, load)
+            if stage and commit:
+                with progress.running("stage"):
+                    extras = outputs.images.extras
+                    staged = await stage_build(results, context, stage, commit, extras)
+        receipt = make_receipt(results, delivery.loaded, delivery.pushed, staged)
+        if outputs.folder:
+            reports = reporter.passed(receipt)
+            output.write_output(outputs.folder, results, receipt, delivery.archives, reports)
+    return results, receipt
+
+
+def _refuse_mistakes(plan: Plan, context: Context, outputs: Outputs, commit: str | None) -> None:
+    push, extras = outputs.images.push, outputs.images.extras
+    require_secrets(plan, context.fetcher.settings)
+    if push and not plan.image_targets:
+        raise InputError(
+            f"--target {plan.target} makes no image to push", "Leave out --push or --target."
+        )
+    if extras != NO_EXTRAS and not (push or outputs.stage):
+        raise InputError("there is no pushed image to attach to", "Pass --push or --stage.")
+    if extras.toolchain and not context.images.own:
+        raise InputError("only a toolchain that was kept can be attached", "Pass --image-store.")
+    if plan.release and "toolchain" in plan.steps and not context.images.own:
+        context.progress.warn(
+            "without --image-store, nobody can get this toolchain to reproduce the build"
+        )
+    if outputs.stage:
+        require_stageable(plan)
+        if commit is None:
+            raise InputError(
+                "staging needs a commit, and the source is not in a git checkout", "Build from one."
+            )

@@ -1,0 +1,24 @@
+"""Hands a build's image to a Dagger engine, and checks it there."""
+
+from functools import partial
+
+import dagger
+
+from kiln.build.check import check_image
+from kiln.build.context import Context
+from kiln.build.results import Results
+from kiln.builders.dagger import DaggerBuilder, run_in
+
+
+async def container_of(
+    results: Results, context: Context, builder: DaggerBuilder
+) -> dagger.Container:
+    image = await context.registries.download(results.images[results.plan.target], context.work)
+    return builder.container(image, context.work)
+
+
+async def check(results: Results, context: Context, builder: DaggerBuilder) -> None:
+    with context.progress.running("check"):
+        async with builder.connect():
+            container = await container_of(results, context, builder)
+            await check_image(results, partial(run_in, container), context)

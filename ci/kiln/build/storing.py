@@ -1,0 +1,46 @@
+"""Turns what a step left in a folder into an entry of the store."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from kiln.build.context import Context
+from kiln.files import sha256_json
+from kiln.plan.steps import BuildStep, Step
+from kiln.store.protocol import Entry, Record
+
+
+def take_report(step: BuildStep, output: Path, context: Context) -> dict[str, object]:
+    """Remove the report of a step's script from its output, and repeat its warnings."""
+    file = output / "report.json"
+    if not file.exists():
+        return {}
+    report = json.loads(file.read_bytes())
+    file.unlink()
+    for warning in report.get("warnings", []):
+        context.progress.warn(f"{step.name}: {warning}")
+    report["network"] = _why_online(step, context) if report.pop("online") else "off"
+    return dict(report)
+
+
+def _why_online(step: BuildStep, context: Context) -> str:
+    if step.network:
+        return "on, as the stack asks"
+    if context.fetcher.settings.sccache:
+        return "on, as sccache is remote"
+    return "on, as the builder cannot turn it off"
+
+
+def packages_digest(report: Mapping[str, object]) -> str:
+    """Names a toolchain that was never exported, and so has no digest as an image."""
+    return f"packages:{sha256_json([report.get('system_packages'), report.get('python_packages')])}"
+
+
+def store_output(
+    step: Step, record: Record, output: Path, context: Context, *, forced: bool
+) -> Entry:
+    """Store the files in `output`, which is moved, and return the entry to go on with."""
+    output = output.rename(context.work / f"{step.name}--{step.key[:12]}")
+    entry = Entry(record.of(output), output)
+    put = context.stores.put_forced if forced else context.stores.put
+    return put(step.key, entry, context.work, context.progress.warn)

@@ -1,0 +1,68 @@
+"""The stores that a call was given, opened from inside a module."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import dagger
+from dagger import object_type
+
+from kiln.errors import InputError
+from kiln.oci.reference import is_loopback
+from kiln.store.directory import DirectoryStore
+from kiln.store.layered import Stores
+from kiln.store.location import S3Location
+from kiln.store.protocol import Store
+
+
+@object_type
+@dataclass(kw_only=True)
+class Caches:
+    """Where a build finds earlier work, and keeps its own"""
+
+    store: str
+    read_stores: list[str]
+    image_store: str
+    read_image_stores: list[str]
+    sccache: str
+    aws: dagger.Secret | None
+    storage: dagger.Service | None
+
+    async def open_stores(self, fallback: Path) -> Stores:
+        # The fallback lasts for one call. Between calls, Dagger's own cache then saves the work.
+        own = await self._open(self.store) if self.store else DirectoryStore(fallback)
+        return Stores(own, [await self._open(address) for address in self.read_stores])
+
+    def sccache_env(self) -> dict[str, str]:
+        if not self.sccache:
+            return {}
+        from kiln.store.aws import sccache_env
+
+        return sccache_env(S3Location.parse(self.sccache))
+
+    def service_for(self, endpoint: str) -> dagger.Service:
+        if self.storage is None:
+            address = urlsplit(endpoint).netloc
+            raise InputError(
+                f"{address} is on your loopback, which a module cannot see",
+                f"Put --storage tcp://{address} before the function's name.",
+            )
+        return self.storage
+
+    async def _open(self, address: str) -> Store:
+        from kiln.store.s3 import S3Store
+
+        return S3Store(await self.reach(address))
+
+    async def reach(self, address: str) -> S3Location:
+        if "://" not in address:
+            raise InputError(
+                f"{address} is a folder, which a module cannot write to",
+                "Name a place in S3, or use the kiln command.",
+            )
+        place = S3Location.parse(address)
+        endpoint = urlsplit(place.endpoint or "")
+        if place.endpoint and is_loopback(endpoint.hostname or ""):
+            service = await self.service_for(place.endpoint).start()
+            place = replace(place, endpoint=await service.endpoint(scheme=endpoint.scheme))
+        return place

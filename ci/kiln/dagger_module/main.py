@@ -1,0 +1,253 @@
+"""The module's main object: a function for each variant, and the machine's settings."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import dagger
+from dagger import DefaultPath, Doc, Ignore, dag, function, object_type
+
+from kiln.dagger_module import release, reproduce
+from kiln.dagger_module.build import Build, Commit, Staging
+from kiln.dagger_module.caches import Caches
+from kiln.dagger_module.inputs import ModuleInputs, reporting, uncached
+from kiln.lock import lock_stack
+from kiln.release.index.publishing import PublishOptions
+from kiln.stack.load import DEFAULT_STACK
+
+_NO_SOURCE = ["**/.git", "**/.venv", "**/.kiln", "**/.*_cache", "**/__pycache__", "dist"]
+Source = Annotated[
+    dagger.Directory,
+    Doc("The project's folder, with the stack file and the sources that it names"),
+    DefaultPath("."),
+    Ignore(_NO_SOURCE),
+]
+Stack = Annotated[str, Doc("A stack file inside the source, or the name of a shipped stack")]
+GpuArchs = Annotated[
+    str | None, Doc('GPU architectures instead of the stack\'s: "gfx90a;gfx942" or "8.0 9.0a+PTX"')
+]
+Platform = Annotated[str | None, Doc("One of the variant's platforms, by default its first")]
+Secrets = Annotated[
+    dagger.Secret | None, Doc("NAME=value lines, for the steps whose `secrets` list those names")
+]
+Use = Annotated[
+    list[str] | None,
+    Doc("NAME turns an optional component on, and NAME=ref:REF and the like switch a source"),
+]
+Variants = Annotated[list[str] | None, Doc("The variants to handle, by default all")]
+GitTag = Annotated[str, Doc("For a release: what `git describe --tags --exact-match` prints")]
+DryRun = Annotated[bool, Doc("Say what would be written, and write nothing")]
+
+
+@object_type
+@dataclass(kw_only=True)
+class Kiln:
+    """Builds and releases a stack. The constructor's arguments name caches, mirrors and logins."""
+
+    ca_bundle: Annotated[
+        dagger.File | None, Doc("PEM certificates that the mirrors are trusted by")
+    ] = None
+    mirrors: Annotated[
+        dagger.Secret | None,
+        Doc("NAME=value lines: PIP_INDEX_URL, KILN_DEBIAN_MIRROR, https_proxy and the like"),
+    ] = None
+    image_overrides: Annotated[
+        str, Doc("Images to use instead of others, as IMAGE=REFERENCE pairs between spaces")
+    ] = ""
+    stand_ins: Annotated[str, Doc("The earlier name of --image-overrides")] = ""
+    registry: Annotated[
+        dagger.Service | None,
+        Doc("A registry on your machine, such as tcp://localhost:5000"),
+    ] = None
+    logins: Annotated[
+        dagger.Secret | None, Doc("REGISTRY=USER:PASSWORD lines, for the registries that ask")
+    ] = None
+    store: Annotated[str, Doc("s3://BUCKET/PREFIX, where each step's wheels are kept")] = ""
+    read_store: Annotated[list[str] | None, Doc("More wheel stores, which are only read")] = None
+    image_store: Annotated[
+        str, Doc("A repository in which the toolchain and the other images are kept")
+    ] = ""
+    read_image_store: Annotated[list[str] | None, Doc("More image stores, which are only read")] = (
+        None
+    )
+    sccache: Annotated[str, Doc("s3://BUCKET/PREFIX, for sccache's cache")] = ""
+    aws: Annotated[
+        dagger.Secret | None, Doc("NAME=value lines: AWS_ACCESS_KEY_ID and the like")
+    ] = None
+    storage: Annotated[
+        dagger.Service | None,
+        Doc("An S3 server on your machine, such as tcp://localhost:8333"),
+    ] = None
+
+    @function
+    def build_rocm(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        gpu_archs: GpuArchs = None,
+        platform: Platform = None,
+        secrets: Secrets = None,
+        use: Use = None,
+    ) -> Build:
+        """Build the rocm variant, for AMD's GPUs"""
+        return self.build("rocm", source, stack, gpu_archs, platform, secrets, use)
+
+    @function
+    def build_cuda(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        gpu_archs: GpuArchs = None,
+        platform: Platform = None,
+        secrets: Secrets = None,
+        use: Use = None,
+    ) -> Build:
+        """Build the cuda variant, for NVIDIA's GPUs"""
+        return self.build("cuda", source, stack, gpu_archs, platform, secrets, use)
+
+    @function
+    def build_cpu(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        gpu_archs: GpuArchs = None,
+        platform: Platform = None,
+        secrets: Secrets = None,
+        use: Use = None,
+    ) -> Build:
+        """Build the cpu variant"""
+        return self.build("cpu", source, stack, gpu_archs, platform, secrets, use)
+
+    @function
+    def build(
+        self,
+        variant: Annotated[str, Doc("The name of a variant in the stack")],
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        gpu_archs: GpuArchs = None,
+        platform: Platform = None,
+        secrets: Secrets = None,
+        use: Use = None,
+    ) -> Build:
+        """Build any variant of a stack"""
+        inputs = self._inputs(source, stack, secrets, use)
+        return Build(inputs=inputs, variant=variant, gpu_archs=gpu_archs, platform=platform)
+
+    @uncached
+    async def lock(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        use: Use = None,
+        update: Annotated[list[str] | None, Doc("Steps or images whose pins are to move")] = None,
+    ) -> dagger.File:
+        """The stack's lock, with whatever it lacked pinned"""
+        with reporting():
+            loaded, context = await self._inputs(source, stack, None, use).open()
+            await lock_stack(loaded, context.fetcher, context.progress.say, update or ())
+            return ModuleInputs.file(loaded.lock_file)
+
+    @uncached
+    async def publish_wheels(
+        self,
+        dist: Annotated[dagger.Directory, Doc("A build's output: wheels/ and receipt.json")],
+        to: Annotated[str, Doc("s3://BUCKET/PREFIX, where the index is")],
+        commit: Commit,
+        channel: Annotated[str, Doc("nightly or release, to move that channel too")] = "",
+        tag: GitTag = "",
+        variant: Annotated[str, Doc("The wheels' variant, by default the receipt's")] = "",
+        url: Annotated[str, Doc("Where users reach the index, if not at the bucket")] = "",
+        rehearse: Annotated[bool, Doc("Try the install command with pip and uv")] = True,
+        dry_run: DryRun = False,
+    ) -> str:
+        """Add wheels to a static index, and return the command that installs them"""
+        with reporting():
+            moved = release.channel_of(channel) if channel else None
+            options = PublishOptions(
+                variant, commit, moved, [tag] if tag else [], url=url, dry_run=dry_run
+            )
+            inputs = self._inputs(dist, DEFAULT_STACK)
+            return await release.publish_wheels(inputs, to, options, rehearse=rehearse)
+
+    @uncached
+    async def manifest(
+        self,
+        commit: Commit,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        variants: Variants = None,
+        staging: Staging = "",
+        dry_run: DryRun = False,
+    ) -> str:
+        """Join a commit's staged platforms under one tag for each variant"""
+        with reporting():
+            inputs = self._inputs(source, stack)
+            return await release.manifest(inputs, commit, variants or (), staging, dry_run=dry_run)
+
+    @uncached
+    async def promote(
+        self,
+        channel: Annotated[str, Doc("nightly or release")],
+        commit: Commit,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        tag: GitTag = "",
+        variants: Variants = None,
+        dry_run: DryRun = False,
+    ) -> str:
+        """Give a commit's staged images their public names, and move the aliases forward"""
+        with reporting():
+            inputs = self._inputs(source, stack)
+            return await release.promote(
+                inputs, channel, commit, tag, variants or (), dry_run=dry_run
+            )
+
+    @uncached
+    async def reproduce(
+        self,
+        image: Annotated[str, Doc("An image that kiln pushed")] = "",
+        receipt: Annotated[
+            dagger.File | None, Doc("The receipt.json of a build, instead of --image")
+        ] = None,
+        source: Annotated[
+            dagger.Directory | None,
+            Doc("The project's files, instead of those that git has at the receipt's commit"),
+            Ignore(_NO_SOURCE),
+        ] = None,
+        platform: Annotated[str | None, Doc("The platform to take from a multi-arch image")] = None,
+        secrets: Secrets = None,
+        trust: Annotated[bool, Doc("Give the build's commands the logins of your mirrors")] = False,
+    ) -> str:
+        """Build an image again with every cache off, and fail unless it comes out the same"""
+        with reporting():
+            inputs = self._inputs(source or dag.directory(), DEFAULT_STACK, secrets)
+            return await reproduce.reproduce(
+                inputs, image, receipt, platform, has_source=bool(source), trust=trust
+            )
+
+    def _inputs(
+        self,
+        source: dagger.Directory,
+        stack: str,
+        secrets: dagger.Secret | None = None,
+        use: list[str] | None = None,
+    ) -> ModuleInputs:
+        return ModuleInputs(
+            source=source,
+            stack=stack,
+            secrets=secrets,
+            uses=use or [],
+            ca_bundle=self.ca_bundle,
+            mirrors=self.mirrors,
+            image_overrides=f"{self.stand_ins} {self.image_overrides}",
+            registry=self.registry,
+            logins=self.logins,
+            caches=Caches(
+                store=self.store,
+                read_stores=self.read_store or [],
+                image_store=self.image_store,
+                read_image_stores=self.read_image_store or [],
+                sccache=self.sccache,
+                aws=self.aws,
+                storage=self.storage,
+            ),
+        )

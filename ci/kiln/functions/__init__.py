@@ -1,9 +1,0 @@
-"""Builds the wheels and images of a GPU inference engine from a stack file.
-
-Start with `dagger call build-rocm`, and go on with `wheels export --path dist`, `image`, `base` or
-`publish`.
-"""
-
-from kiln.functions.main import Kiln
-
-__all__ = ["Kiln"]

@@ -1,0 +1,1 @@
+"""What this machine has: engines, mirrors, logins, folders, git and the CI job around kiln."""

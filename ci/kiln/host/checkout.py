@@ -1,0 +1,152 @@
+"""Asks git which revision a project is at."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from kiln import process
+from kiln.errors import InputError
+from kiln.plan.revision import NO_REVISION, Clone, Revision, version_of_ref
+from kiln.release.channel import commit_id
+from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
+from kiln.stack.load import load
+from kiln.stack.loaded import LoadedStack
+
+
+def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = True) -> Revision:
+    """The engine's folder gives the version and the commit. Changes count in any source's."""
+    folders = [
+        loaded.path_of(node.find("source", "path"))
+        for part in loaded.parts()
+        for spec, node in part.sources()
+        if spec.source.path
+    ]
+    folder, engine = home_of(loaded), loaded.stack.engine
+    told = Revision.parse(given) if given is not None else NO_REVISION
+    # The second fails for a folder that merely lies inside another project's checkout.
+    head = process.run(["git", "rev-parse", "HEAD", "HEAD:./"], cwd=folder)
+    if not head.ok:
+        return told
+    version = told.version or (_described(folder) if engine and engine.source.path else None)
+    revision = Revision(version, head.output.split()[0])
+    if not with_changes:
+        return revision
+    tops = {top for each in {loaded.project, *folders} if (top := top_of(each))}
+    changes = {top: _changes(top) for top in sorted(tops)}
+    return replace(
+        revision,
+        changes=(*(name for names in changes.values() for name in names), *(told.changes or ())),
+        clones=tuple(
+            Clone(top, _remote(top), resolved(top, "HEAD") or None, bool(names))
+            for top, names in changes.items()
+        ),
+    )
+
+
+def _remote(top: Path) -> str:
+    """The address as it was written, before this machine's `insteadOf`."""
+    listed = _git(top, "config", "--get-regexp", r"^remote\..*\.url$").splitlines()
+    urls = dict(line.partition(" ")[::2] for line in listed)
+    return urls.get("remote.origin.url") or next(iter(urls.values()), "")
+
+
+def home_of(loaded: LoadedStack) -> Path:
+    """The folder whose checkout a build is named after."""
+    engine = (part for part in loaded.parts() if part.name == "engine" and part.spec.source.path)
+    return next(map(loaded.source_folder, engine), loaded.project)
+
+
+def home_in(source: Path, stack: str | None = None) -> Path:
+    """`home_of` the project in `source`, for a command that also works without a stack."""
+    try:
+        return home_of(load(stack, source))
+    except InputError:
+        return source
+
+
+def commit_of(folder: Path, name: str | None) -> str:
+    """The whole id of a ref, by default of HEAD. An id that git does not know is taken as it is."""
+    if found := resolved(folder, name or "HEAD"):
+        return found
+    if name is None:
+        raise InputError(f"{folder} is not in a git checkout", "Pass --commit.")
+    return commit_id(name)
+
+
+def tags_of(folder: Path, commit: str | None, given: str | None) -> list[str]:
+    """A commit's tags. One that is given is believed only where git does not know the commit."""
+    if not (known := resolved(folder, commit or "HEAD")):
+        return [given] if given else []
+    tags = _git(folder, "tag", "--points-at", known).split()
+    if given and given not in tags:
+        raise InputError(
+            f"{given} is not a tag of commit {known[:12]}", "Fetch the tags, or correct --tag."
+        )
+    return [given] if given else tags
+
+
+def fetch_tags(folder: Path) -> None:
+    """A CI agent's clone may be older than a tag. Where this fails, the tags at hand count."""
+    fetch = ["git", "fetch", "--quiet", "--tags", "origin"]
+    process.run(fetch, env={"GIT_TERMINAL_PROMPT": "0"}, cwd=folder, timeout=300)
+
+
+def branch_of(folder: Path) -> str:
+    return _git(folder, "branch", "--show-current")
+
+
+def top_of(folder: Path) -> Path | None:
+    return Path(top) if (top := _git(folder, "rev-parse", "--show-toplevel")) else None
+
+
+def changed_since(top: Path, base: str) -> list[str] | None:
+    """What differs from the merge base with a ref, committed or not. None if git cannot tell."""
+    start = resolved(top, base) and _git(top, "merge-base", "HEAD", resolved(top, base))
+    listed = process.run(["git", "diff", "--name-only", "--no-renames", "-z", start, "--"], cwd=top)
+    if not (start and listed.ok):
+        return None
+    paths = {*filter(None, listed.output.split("\0")), *_changes(top)}
+    # A submodule is listed by its name alone, and any file in it may have changed.
+    for name in [name.rstrip("/") for name in paths if (top / name).is_dir()]:
+        inside = _git(top / name, "ls-files", "-z", "--recurse-submodules").split("\0")
+        paths |= {f"{name}/{file}" for file in ("", *inside)}
+    return sorted(paths)
+
+
+def resolved(folder: Path, name: str) -> str:
+    """The id of a commit, or nothing."""
+    return _git(
+        folder, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}"
+    )
+
+
+def _described(folder: Path) -> str | None:
+    options = ["--tags", "--long", "--match=v[0-9]*", "--match=[0-9]*.*"]
+    while text := _git(folder, "describe", *options):
+        tag = text.rsplit("-", 2)[0]
+        if version_of_ref(tag):
+            return Revision.parse(text).version
+        # A tag that is a second name for another is shown by a name that excludes nothing.
+        if f"--exclude={tag}" in options:
+            break
+        options.append(f"--exclude={tag}")
+    return None
+
+
+def _changes(top: Path) -> list[str]:
+    options = ["--porcelain", "-z", "--no-renames", "--untracked-files=all"]
+    status = process.run(["git", "--no-optional-locks", "status", *options], cwd=top)
+    if not status.ok:
+        return [f"a checkout that git cannot read ({status.complaint})"]
+    names = [entry[3:] for entry in status.output.split("\0") if entry]
+    outputs = {
+        (marker.parent / name).as_posix()
+        for marker in map(Path, names)
+        if marker.name == OUTPUT_MARKER
+        for name in (OUTPUT_MARKER, *written_by_kiln(top / marker.parent))
+    }
+    return [name for name in names if name not in outputs]
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    done = process.run(["git", *arguments], cwd=folder)
+    return done.output.strip() if done.ok else ""

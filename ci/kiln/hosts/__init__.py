@@ -1,1 +1,0 @@
-"""CI hosts: what started a build, its jobs, and the pipelines of Buildkite and GitHub."""

@@ -1,0 +1,88 @@
+"""`kiln build`: gathers what the build needs from this machine, and runs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from kiln.build import output
+from kiln.build.context import DEFAULT_PARALLEL, Context
+from kiln.build.delivery import Destination
+from kiln.build.main import Outputs, build
+from kiln.build.push import NO_EXTRAS, Extras
+from kiln.host.builders import choose_builder
+from kiln.host.clients import build_settings, host_fetcher
+from kiln.host.folders import new_log_folder, work_folder
+from kiln.host.stores import open_stores
+from kiln.local import cache_scopes
+from kiln.local.delivery import load_images
+from kiln.local.reporting import LocalReporter
+from kiln.lock import locked_plan
+from kiln.oci.reference import Reference
+from kiln.oci.registry import Registries
+from kiln.plan.pending import force
+from kiln.plan.planner import Request
+from kiln.receipt import Receipt
+from kiln.release.images.layout import Layout
+from kiln.report.progress import Progress
+from kiln.stack.loaded import LoadedStack
+from kiln.store.images import ImageStore
+
+
+@dataclass(frozen=True)
+class Job:
+    stack: LoadedStack
+    request: Request
+    out: Path
+    builder: str | None = None
+    tag: str | None = None
+    push: str | None = None
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    store: str | None = None
+    read_stores: Sequence[str] | None = ()
+    image_store: str | None = None
+    read_image_stores: Sequence[str] | None = ()
+    sccache: str | None = None
+    check: bool = True
+    force: Sequence[str] = ()
+    memory: int | None = None
+    jobs: int | None = None
+    parallel: int = DEFAULT_PARALLEL
+    locked: bool = False
+    # Where its images are staged, if they are.
+    stage: Layout | None = None
+    extras: Extras = NO_EXTRAS
+    layer_cache: str | None = None
+    # Whether an image that is not pushed is handed to Docker.
+    load: bool = True
+    # A folder that gets the reports even if the build fails, and whether CI's page gets one.
+    report: Path | None = None
+    annotate: bool = False
+
+
+async def run_job(job: Job) -> Receipt:
+    progress = Progress()
+    tag = Reference.to_write(job.tag, "--tag") if job.tag else None
+    push = Reference.to_write(job.push, "--push") if job.push else None
+    stores = open_stores(job.store, job.read_stores)
+    output.check_writable(job.out)
+    if job.report:
+        job.report.mkdir(parents=True, exist_ok=True)
+    layer_cache = cache_scopes.layer_cache(job.layer_cache, job.stack) if job.layer_cache else None
+    settings = build_settings(job.secrets, job.jobs, job.sccache)
+    fetcher = host_fetcher(settings)
+    registries = Registries(settings.tls, fetcher.logins)
+    images = ImageStore.open(registries, job.image_store, job.read_image_stores)
+    if job.stack.stack.notice:
+        progress.say(job.stack.stack.notice.strip())
+    plan = await locked_plan(job.stack, job.request, fetcher, progress.say, frozen=job.locked)
+    plan = force(plan, job.force)
+    logs = new_log_folder(f"{plan.stack}-{plan.variant}")
+    builder, choice = choose_builder(job.builder, settings, logs, layer_cache)
+    local = job.load and bool(job.tag or not (push or job.stage))
+    outputs = Outputs(job.out, Destination(tag, push, local, job.check, job.extras), job.stage)
+    reporter = LocalReporter(plan, progress, logs, job.report, job.annotate)
+    with work_folder() as work:
+        context = Context(builder, stores, images, fetcher, progress, work, logs)
+        context = replace(context, parallel=job.parallel, memory=job.memory, builder_choice=choice)
+        async with registries:
+            return (await build(plan, context, outputs, load_images, reporter))[1]

@@ -1,0 +1,84 @@
+"""Checks a build's images on this machine, and leaves them in Docker or as archives."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio import to_thread
+
+from kiln.build import delivery
+from kiln.build.check import check_image
+from kiln.build.context import Context
+from kiln.build.delivery import Delivery, Destination
+from kiln.build.results import Results
+from kiln.errors import ServiceError
+from kiln.host.builders import LazyBuilder
+from kiln.oci.reference import Reference
+
+if TYPE_CHECKING:
+    from docker import DockerClient
+
+
+async def deliver(results: Results, context: Context, destination: Destination) -> Delivery:
+    return await delivery.deliver(results, context, destination, load_images)
+
+
+async def load_images(results: Results, context: Context, destination: Destination) -> Delivery:
+    # The Docker SDK takes long to import, and a build that only pushes does without it.
+    from docker.errors import DockerException
+    from requests import RequestException
+
+    from kiln.host import engines
+
+    plan = results.plan
+    tag = destination.tag or Reference.to_write(f"localhost/{plan.stack}", "--tag")
+    if client := engines.find_docker():
+        try:
+            with context.progress.running("check" if destination.check else "load"):
+                loaded = await _load_and_check(client, results, context, tag, destination.check)
+        except (DockerException, RequestException) as error:
+            raise ServiceError(
+                f"Docker did not take the image: {error}", "Check its free space, and try again."
+            ) from error
+        return Delivery(loaded)
+    if destination.check:
+        await _check_on_dagger(results, context)
+    archives = {}
+    for step, image in () if destination.push else results.deliverable.items():
+        archive = archives[f"{step}.tar"] = context.work / f"{step}.tar"
+        whole = await context.registries.download(image, context.work)
+        name = f"{tag.name}:{plan.tag(step, tag.tag)}"
+        await to_thread.run_sync(whole.write_archive, archive, name)
+    return Delivery(archives=archives)
+
+
+async def _load_and_check(
+    client: "DockerClient", results: Results, context: Context, tag: Reference, check: bool
+) -> dict[str, str]:
+    """An image gets its name only once it has passed, so a name never points to a broken one."""
+    from kiln.oci import daemon
+
+    plan, system = results.plan, results.images.get("system")
+    names = {step: daemon.temporary_name() for step in results.deliverable}
+    try:
+        for step, image in results.deliverable.items():
+            await daemon.load(client, context.registries, image, system, names[step], context.work)
+        if check:
+            await check_image(results, partial(daemon.run, client, names[plan.target]), context)
+        for step, name in names.items():
+            client.api.tag(name, tag.name, plan.tag(step, tag.tag))
+    finally:
+        with anyio.CancelScope(shield=True):
+            for name in names.values():
+                await to_thread.run_sync(daemon.untag, client, name)
+    return {step: f"{tag.name}:{plan.tag(step, tag.tag)}" for step in names}
+
+
+async def _check_on_dagger(results: Results, context: Context) -> None:
+    from kiln.build import on_dagger
+    from kiln.builders.dagger import DaggerBuilder
+
+    builder = context.builder.real if isinstance(context.builder, LazyBuilder) else context.builder
+    if not isinstance(builder, DaggerBuilder):
+        raise ServiceError("Docker stopped answering", "Start it, and run the build again.")
+    await on_dagger.check(results, context, builder)

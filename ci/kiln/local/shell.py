@@ -1,0 +1,146 @@
+"""Opens a step's container on Docker, laid out by the same code that lays it out for a build."""
+
+import shutil
+import sys
+import uuid
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import anyio
+
+from kiln import process, resources
+from kiln.build.context import Context
+from kiln.build.runner import require_secrets, run_plan
+from kiln.builders import jobs
+from kiln.builders.bake import BakeBuilder
+from kiln.builders.protocol import Builder, Capacity, ContainerError, Task
+from kiln.errors import InputError, ServiceError, choices
+from kiln.files import write_private
+from kiln.host import engines
+from kiln.host.builders import bake_builder
+from kiln.host.clients import host_fetcher
+from kiln.host.folders import new_log_folder
+from kiln.host.programs import search_path
+from kiln.host.stores import open_stores
+from kiln.lock import locked_plan
+from kiln.oci import daemon
+from kiln.oci.image import Image
+from kiln.oci.registry import Registries
+from kiln.plan.pending import force
+from kiln.plan.planner import Request
+from kiln.plan.steps import BuildStep, ImageRecipe, Plan
+from kiln.report import failure
+from kiln.report.progress import Progress
+from kiln.settings import Settings
+from kiln.stack.loaded import LoadedStack
+from kiln.store.images import ImageStore
+
+
+@dataclass
+class _UpTo:
+    """A builder that stops the build where one step's container would start."""
+
+    inner: Builder
+    step: str
+    build: anyio.CancelScope
+    reached: tuple[BuildStep, Task] | None = None
+    name: str = "bake"
+
+    def connect(self) -> AbstractAsyncContextManager[None]:
+        return self.inner.connect()
+
+    async def prepare(self, image: ImageRecipe, task: Task) -> Capacity:
+        return await self.inner.prepare(image, task)
+
+    async def export(self, image: ImageRecipe, task: Task) -> Image:
+        return await self.inner.export(image, task)
+
+    async def run(self, step: BuildStep, task: Task) -> None:
+        if step.name == self.step:
+            self.reached = step, task
+            self.build.cancel()
+            await anyio.sleep_forever()
+        await self.inner.run(step, task)
+
+
+@dataclass(frozen=True)
+class Shell:
+    builder: BakeBuilder
+    step: BuildStep
+    task: Task
+    image: str
+
+    def enter(self, command: Sequence[str], *, network: bool) -> int:
+        """Returns the command's exit code. The container and its image are then removed."""
+        folder, settings = self.task.folder, self.builder.settings
+        job = jobs.write_step(self.step, folder / "job")
+        shutil.copyfile(resources.DOCKER / "shell.py", job / "shell.py")
+        secrets = settings.mounts() | {
+            "kiln-secrets": settings.granted(self.step.secrets),
+            "kiln-grant": jobs.grant(self.task, settings.sccache),
+        }
+        for name, content in secrets.items():
+            write_private(folder / "secrets" / name, content.encode())
+        mounts = {
+            "/kiln": job,
+            "/in/source": self.task.source,
+            "/in/needs": self.task.needs,
+            "/run/secrets": folder / "secrets",
+        }
+        online = network or self.step.network or settings.sccache
+        words = ["run", "--rm", "--interactive", f"--platform={self.step.image.platform}"]
+        words += ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
+        words += [f"--network={self.builder.network if online else 'none'}"]
+        words += [f"--volume={source}:{target}:ro" for target, source in mounts.items()]
+        words += ["--entrypoint=sh", self.image, "/kiln/enter.sh", "python", "-B", "/kiln/shell.py"]
+        try:
+            return process.run_attached([_docker(), *words, *command], env=engines.docker_env())
+        finally:
+            daemon.untag(engines.connect_docker(), self.image)
+
+
+async def open_shell(
+    loaded: LoadedStack,
+    request: Request,
+    settings: Settings,
+    work: Path,
+    store: str | None,
+    read_stores: Sequence[str] | None,
+    image_store: str | None,
+    read_image_stores: Sequence[str] | None,
+) -> Shell:
+    fetcher, stores, progress = host_fetcher(settings), open_stores(store, read_stores), Progress()
+    plan = await locked_plan(loaded, request, fetcher, progress.say)
+    require_secrets(plan, settings)
+    builder, logs = bake_builder(settings), new_log_folder("shell")
+    async with Registries(settings.tls, fetcher.logins) as registries:
+        images = ImageStore.open(registries, image_store, read_image_stores)
+        context = Context(builder, stores, images, fetcher, progress, work, logs)
+        return await prepare_shell(plan, context, builder)
+
+
+async def prepare_shell(plan: Plan, context: Context, builder: BakeBuilder) -> Shell:
+    """Build what the plan's target needs, unless a store has it."""
+    name, compiled = plan.target, [step.name for step in plan.build_steps if not step.prebuilt]
+    if name not in compiled:
+        raise InputError(f'"{name}" runs no compiler, so it has no shell', choices(name, compiled))
+    _docker()
+    up_to = _UpTo(builder, name, anyio.CancelScope())
+    with up_to.build, context.progress.showing(plan.steps):
+        await run_plan(force(plan, [name]), replace(context, builder=up_to))
+    assert up_to.reached, "a forced step always runs"
+    shell = Shell(builder, *up_to.reached, f"localhost/kiln-shell:{uuid.uuid4()}")
+    try:
+        await builder.load_step_image(shell.step, shell.task, shell.image)
+    except ContainerError:
+        raise failure.explain(f'the image of "{name}"', shell.task.log) from None
+    return shell
+
+
+def _docker() -> str:
+    found = shutil.which("docker", path=search_path())
+    if found is None:
+        raise ServiceError("the docker command is not installed", engines.NO_DOCKER)
+    return found

@@ -1,0 +1,122 @@
+"""Fills the gaps in a lock. A pin moves only when it is told to."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from kiln.errors import InputError, KilnError, ServiceError, choices
+from kiln.plan.planner import Request, all_wants, make_plan
+from kiln.plan.steps import Plan
+from kiln.sources.fetcher import Fetcher
+from kiln.sources.wants import Want, describe
+from kiln.stack.document import shown
+from kiln.stack.loaded import LoadedStack
+from kiln.stack.lock import Lock, read_locks
+
+Say = Callable[[str], None]
+
+
+async def lock_stack(
+    loaded: LoadedStack, fetcher: Fetcher, say: Say, update: Collection[str] = ()
+) -> Lock:
+    """Pin all that any variant needs, move the pins of `update`, and write the stack's lock."""
+    image_overrides, lock = fetcher.settings.image_overrides, read_locks(loaded)
+    owners = all_wants(loaded, lock, image_overrides)
+    names = {name for want in owners for name in _names(want, owners)}
+    for name in update:
+        if name not in names:
+            raise InputError(f'--update: nothing of "{name}" is locked', choices(name, names))
+    stale = {want for want in owners if _names(want, owners) & {*update}}
+    await _fill(loaded, lock, lambda: all_wants(loaded, lock, image_overrides), fetcher, say, stale)
+    # Asked with no overrides, so that a digest pinned on another machine is kept.
+    lock = lock.only(all_wants(loaded, lock, {}))
+    if loaded.used:
+        # The sources that --use replaces are still the stack's, and keep their pins.
+        lock = Lock.read(loaded.lock_file).updated(lock)
+    lock.write(loaded.lock_file)
+    return lock
+
+
+async def drift(loaded: LoadedStack, fetcher: Fetcher) -> list[str]:
+    """What the lock lacks, and each ref, tag and release that has changed since it was pinned."""
+    lock, found = read_locks(loaded), []
+    for want in all_wants(loaded, lock, fetcher.settings.image_overrides):
+        if (pinned := lock.get(want)) is None:
+            found.append(f"{describe([want])} is not pinned")
+        elif want.section not in ("python", "requirements"):
+            try:
+                now = await fetcher.resolve(want)
+            except InputError as error:
+                found.append(f"{describe([want])} is gone: {error.cause}")
+                continue
+            if isinstance(now, dict):
+                changed = [name for name in pinned if now.get(name) != pinned[name]]
+                found += [f"{describe([want])}: {name} has changed or is gone" for name in changed]
+            elif now != pinned:
+                found.append(f"{describe([want])} has moved: {pinned} -> {now}")
+    return found
+
+
+async def locked_plan(
+    loaded: LoadedStack, request: Request, fetcher: Fetcher, say: Say, *, frozen: bool = False
+) -> Plan:
+    """A plan with every pin in place. Those that are missing are resolved, unless `frozen`."""
+    image_overrides, lock = fetcher.settings.image_overrides, read_locks(loaded)
+    plan = make_plan(loaded, lock, request, image_overrides)
+    if not plan.unlocked:
+        return plan
+    if frozen or request.release:
+        raise InputError(
+            f"{shown(loaded.lock_file)} does not pin {describe(plan.unlocked)}",
+            "Run `kiln lock`, and commit the result.",
+        )
+
+    def wants() -> list[Want]:
+        nonlocal plan
+        plan = make_plan(loaded, lock, request, image_overrides)
+        return [*plan.lock.wants(), *plan.unlocked]
+
+    await _fill(loaded, lock, wants, fetcher, say, set())
+    return plan
+
+
+async def _fill(
+    loaded: LoadedStack,
+    lock: Lock,
+    wants: Callable[[], Iterable[Want]],
+    fetcher: Fetcher,
+    say: Say,
+    stale: set[Want],
+) -> None:
+    """An answer can raise more questions: a commit has requirements, and those have hashes."""
+    failures: dict[Want, KilnError] = {}
+    asked = list(wants())
+    while todo := [w for w in asked if w not in failures and (w in stale or lock.get(w) is None)]:
+        for want in todo:
+            say(f"Locking {describe([want])}")
+            stale.discard(want)
+            try:
+                lock.set(want, await fetcher.resolve(want))
+            except KilnError as error:
+                failures[want] = _placed(error, want, loaded)
+        # What did resolve is kept, so that a second try has less to do.
+        Lock.read(loaded.lock_file).updated(lock.only(asked)).write(loaded.lock_file)
+        asked = list(wants())
+    if failures:
+        raise min(failures.values(), key=lambda error: error.exit_code)
+
+
+def _names(want: Want, owners: Mapping[Want, set[str]]) -> set[str]:
+    """What `--update` knows a pin by: the steps that use it, or an image's name."""
+    return owners[want] | ({want.key} if want.section == "images" else set())
+
+
+def _placed(error: KilnError, want: Want, loaded: LoadedStack) -> KilnError:
+    """Add the line of the source that is wrong, or the way round an image that is out of reach."""
+    if isinstance(error, ServiceError) and want.section == "images":
+        hint = "Where no image can be pulled, `kiln host up` bootstraps Debian's."
+        return ServiceError(error.cause, f"{error.next_step} {hint}")
+    if isinstance(error, InputError):
+        for part in loaded.parts():
+            for spec, node in part.sources():
+                if want.key == spec.source.release:
+                    return node.find("source").error(error.cause, error.next_step)
+    return error

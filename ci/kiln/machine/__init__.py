@@ -1,1 +1,0 @@
-"""The machine that the command line runs on. Nothing here exists inside a Dagger module."""

@@ -1,0 +1,1 @@
+"""OCI images and the registry client. Nothing here knows a stack or a plan."""

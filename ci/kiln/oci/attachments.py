@@ -1,0 +1,100 @@
+"""What lies beside an image, under the tag sha256-HEX.KIND. It never changes the image's digest.
+
+The tags are cosign's. Unlike the referrers API, they work on every registry.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from kiln.files import canonical_json
+from kiln.oci.copying import ImageCopy
+from kiln.oci.image import CONFIG, MANIFEST, digest_of
+from kiln.oci.manifests import Manifest
+from kiln.oci.reference import Reference
+from kiln.oci.registry import DamagedImageError, Registries
+from kiln.tasks import each
+
+KINDS = ("receipt", "toolchain", "sbom", "sig", "att")
+_MEDIA_TYPES = {"receipt": "application/vnd.kiln.receipt.v1+json", "sbom": "text/spdx+json"}
+# It makes each manifest unique, as deleting one removes all of its tags.
+_SUBJECT = "kiln.subject"
+_LARGEST = 64 << 20
+
+
+def place_of(repository: Reference, digest: str, kind: str) -> Reference:
+    return repository.tagged(f"{digest.replace(':', '-')}.{kind}")
+
+
+async def attach_file(
+    registries: Registries,
+    image: Reference,
+    kind: str,
+    content: bytes,
+    annotations: Mapping[str, str],
+) -> None:
+    async def upload(blob: bytes, media_type: str) -> dict[str, object]:
+        async def body() -> bytes:
+            return blob
+
+        await (await registries.connection(image)).add_blob(digest_of(blob), None, body)
+        return {"mediaType": media_type, "digest": digest_of(blob), "size": len(blob)}
+
+    assert image.digest is not None
+    # It is shaped like an image, as a registry need not take anything else.
+    rootfs = {"type": "layers", "diff_ids": [digest_of(content)]}
+    config = canonical_json({"architecture": "", "os": "", "rootfs": rootfs})
+    document = {
+        "schemaVersion": 2,
+        "mediaType": MANIFEST,
+        "config": await upload(config, CONFIG),
+        "layers": [await upload(content, _MEDIA_TYPES[kind])],
+        "annotations": {**annotations, _SUBJECT: image.digest},
+    }
+    manifest = Manifest.parse(canonical_json(document), MANIFEST)
+    await registries.put(place_of(image, image.digest, kind), manifest)
+
+
+async def attach_image(
+    registries: Registries, image: Reference, kind: str, other: Reference
+) -> None:
+    """Copy `other` into the image's repository, where an index keeps it from being collected."""
+    assert image.digest is not None
+    children, copying = (await registries.fetch_as_index(other)).children, ImageCopy(registries)
+    await copying.load(other, children)
+    await copying.unload(Reference(image.registry, image.repository))
+    index = Manifest.index(children, {_SUBJECT: image.digest})
+    await registries.put(place_of(image, image.digest, kind), index)
+
+
+async def read_file(registries: Registries, image: Reference, kind: str) -> bytes | None:
+    assert image.digest is not None
+    place = place_of(image, image.digest, kind)
+    if (manifest := await registries.fetch(place)) is None:
+        return None
+    if len(manifest.blobs) != 2 or manifest.blobs[1].size > _LARGEST:
+        raise DamagedImageError(place, "it is not one small file")
+    blob, content = manifest.blobs[1], bytearray()
+    async for chunk in (await registries.connection(place)).read_blob(blob.digest):
+        content += chunk
+        if len(content) > blob.size:
+            break
+    if digest_of(bytes(content)) != blob.digest:
+        raise DamagedImageError(place, f"{blob.digest} is not what was stored")
+    return bytes(content)
+
+
+async def copy_all(
+    registries: Registries, source: Reference, target: Reference, digests: Iterable[str]
+) -> None:
+    """Bring these images' attachments along. One that `target` has stays as it is."""
+
+    async def copy(pair: tuple[str, str]) -> None:
+        manifest = await registries.fetch(place_of(source, *pair))
+        if manifest is None or await registries.resolve(place_of(target, *pair)):
+            return
+        copying = ImageCopy(registries)
+        await copying.load(source, [manifest.described({})])
+        await copying.unload(Reference(target.registry, target.repository))
+        await registries.put(place_of(target, *pair), manifest)
+
+    if source.name != target.name:
+        await each(copy, [(digest, kind) for digest in digests for kind in KINDS])

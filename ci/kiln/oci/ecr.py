@@ -1,0 +1,87 @@
+"""What Amazon's registries do through their own API: logins, deletes and public listings."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from kiln.errors import InputError, KilnError, ServiceError
+from kiln.oci.connection import Login
+
+_PUBLIC = "public.ecr.aws"
+_PRIVATE = re.compile(
+    r"([0-9]{12})\.dkr[.-]ecr(?:-fips)?\.([a-z0-9-]+)\.(?:amazonaws\.com(?:\.cn)?|on\.aws)"
+)
+_REFUSED = ("AccessDenied", "UnrecognizedClient", "ExpiredToken", "RepositoryNotFound")
+
+
+@dataclass(frozen=True)
+class Ecr:
+    registry: str
+    region: str
+    # The public registry has none in its name.
+    account: str | None
+
+    @classmethod
+    def of(cls, registry: str) -> "Ecr | None":
+        if found := _PRIVATE.fullmatch(registry):
+            return cls(registry, found[2], found[1])
+        return cls(registry, "us-east-1", None) if registry == _PUBLIC else None
+
+    def login(self) -> Login | None:
+        try:
+            with self._client() as client:
+                grant = client.get_authorization_token()["authorizationData"]
+        except KilnError:
+            # Anyone may pull from the public one.
+            if self.account:
+                raise
+            return None
+        return Login.decode((grant[0] if self.account else grant)["authorizationToken"])
+
+    def public_tags(self, repository: str) -> list[str]:
+        """The public registry does not promise the distribution API's listing."""
+        with self._client() as client:
+            pages = client.get_paginator("describe_image_tags").paginate(**self._name(repository))
+            return [each["imageTag"] for page in pages for each in page["imageTagDetails"]]
+
+    def delete(self, repository: str, digest: str) -> None:
+        with self._client() as client:
+            images = [{"imageDigest": digest}]
+            answer = client.batch_delete_image(**self._name(repository), imageIds=images)
+        # A refusal comes inside an answer of 200.
+        for failure in answer.get("failures", []):
+            if failure["failureCode"] != "ImageNotFound":
+                raise KilnError(
+                    f"{self.registry}/{repository} kept {digest}: {failure['failureReason']}",
+                    "Remove what holds it, or pin its commit.",
+                )
+
+    def _name(self, repository: str) -> dict[str, str]:
+        if self.account:
+            return {"registryId": self.account, "repositoryName": repository}
+        # A public name starts with its registry's alias.
+        return {"repositoryName": repository.partition("/")[2]}
+
+    @contextmanager
+    def _client(self) -> Iterator[Any]:
+        import boto3
+        from botocore.config import Config
+        from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+        session: Any = boto3.Session
+        config = Config(retries={"mode": "standard"}, connect_timeout=10)
+        try:
+            service = "ecr" if self.account else "ecr-public"
+            yield session(region_name=self.region).client(service, config=config)
+        except (BotoCoreError, ClientError) as error:
+            cause = f"{self.registry}: {error}"
+            if isinstance(error, NoCredentialsError) or any(code in cause for code in _REFUSED):
+                next_step = "Check the name, and give boto3 credentials with rights to it."
+                raise InputError(cause, next_step) from error
+            raise ServiceError(cause, "Check your network, then try again.") from error
+
+
+def ecr_login(registry: str) -> Login | None:
+    return ecr.login() if (ecr := Ecr.of(registry)) else None

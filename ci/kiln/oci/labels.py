@@ -1,0 +1,6 @@
+"""What kiln adds to an image's configuration."""
+
+# The digest of the system image that an image was assembled on.
+SYSTEM_LABEL = "kiln.system"
+# The key of a system image's config that lists its packages. It would not fit in a label.
+PACKAGES = "kiln.packages"

@@ -1,0 +1,108 @@
+"""Writes the jobs that are due as a Buildkite pipeline."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from kiln import process
+from kiln.errors import InputError, ServiceError
+from kiln.pipelines.commands import artifacts
+from kiln.pipelines.jobs import Job
+from kiln.pipelines.run import Inputs, Run
+
+# In one upload, unless Buildkite has raised that quota.
+MOST_STEPS = 500
+_GATE, _VERSION, _GPUS, _FORCE = "release", "kiln-version", "kiln-gpu-archs", "kiln-force"
+
+
+def pipeline(run: Run, jobs: Sequence[Job]) -> dict[str, Any]:
+    # A release's jobs join a build that has the same ones already.
+    prefix = "release--" if run.inputs.release else ""
+    steps: list[dict[str, Any]] = []
+    for job in jobs:
+        words = ["job", job.id, *run.arguments, *run.inputs.arguments]
+        steps.append(
+            {
+                "label": f"release: {job.label}" if prefix else job.label,
+                "key": prefix + job.id,
+                "depends_on": [prefix + need for need in job.needs],
+                **_command(job, words),
+                "artifact_paths": f"{artifacts(job)}/**/*",
+            }
+        )
+    if run.is_trusted and not run.inputs.release:
+        wheels = [job for job in jobs if job.kind == "wheels"]
+        words = ["buildkite", *run.arguments, "--from-gate", "--upload"]
+        planning = {"label": "release: plan", "key": "release--plan", "depends_on": [_GATE]}
+        steps += [_gate(wheels), planning | _command(wheels[0], words)]
+    return {"steps": steps}
+
+
+def _command(job: Job, words: Sequence[str]) -> dict[str, Any]:
+    runner = job.runner or (("arm64",) if job.loaded.platform == "linux/arm64" else ())
+    tags = [label.partition("=")[::2] if "=" in label else ("queue", label) for label in runner]
+    script = "\n".join([*job.ci.setup, shlex.join(["kiln", "pipeline", *words])])
+    if "\\$" in script:
+        raise InputError(
+            "ci.setup or an option holds \\$, which Buildkite's upload would change",
+            "Put the $ in single quotes, or move that command to a script.",
+        )
+    causes: list[dict[str, object]] = [
+        # A job that was cancelled or timed out may end with -1 too, but has a reason.
+        {"exit_status": -1, "signal_reason": "none"},
+        {"signal_reason": "agent_stop"},
+        {"exit_status": ServiceError.exit_code},
+    ]
+    return {
+        # The upload would otherwise paste in variables, and some of those are anyone's text.
+        "command": script.replace("$", "$$"),
+        **({"agents": dict(tags)} if tags else {}),
+        "timeout_in_minutes": math.ceil(job.ci.timeout / 60),
+        "retry": {"automatic": [cause | {"limit": 2} for cause in causes]},
+    }
+
+
+def _gate(after: Sequence[Job]) -> dict[str, Any]:
+    choices = [{"label": "No", "value": "false"}, {"label": "Yes", "value": "true"}]
+    return {
+        "block": "Release",
+        "key": _GATE,
+        "depends_on": [job.id for job in after],
+        "fields": [
+            {"text": "Version", "key": _VERSION, "hint": "A git tag of this commit must name it."},
+            {
+                "text": "GPU list",
+                "key": _GPUS,
+                "hint": "Instead of the stack's, as in gfx942 9.0a.",
+                "required": False,
+            },
+            {
+                "select": "Rebuild every wheel",
+                "key": _FORCE,
+                "default": "false",
+                "options": choices,
+            },
+        ],
+    }
+
+
+def gate_inputs() -> Inputs:
+    version, gpus, force = (
+        _agent("meta-data", "get", key, "--default", "").strip()
+        for key in (_VERSION, _GPUS, _FORCE)
+    )
+    return Inputs.parse(version, True, gpus, force == "true")
+
+
+def upload(text: str) -> None:
+    _agent("pipeline", "upload", stdin=text)
+
+
+def _agent(*arguments: str, stdin: str = "") -> str:
+    done = process.run(["buildkite-agent", *arguments], stdin=stdin, timeout=900)
+    if done.code == 127:
+        raise InputError(done.complaint, "Run this in a Buildkite job.")
+    if not done.ok:
+        raise ServiceError(f"buildkite-agent {arguments[0]} failed: {done.complaint}", "Try again.")
+    return done.output

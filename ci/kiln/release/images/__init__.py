@@ -1,0 +1,1 @@
+"""Stages, joins, promotes and prunes images."""

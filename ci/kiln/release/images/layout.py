@@ -1,0 +1,119 @@
+"""The staged and public names of a variant's images, from the stack's templates."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kiln.errors import InputError
+from kiln.oci.reference import Reference
+from kiln.stack.fields import PLATFORMS
+from kiln.stack.loaded import LoadedStack
+from kiln.stack.model import Names
+
+_KINDS = ("base", "runtime")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One public image, which has a tag for each of its names."""
+
+    repository: Reference
+    # With only {name} left to fill.
+    template: str
+    kind: str
+    # None for all of them together.
+    platform: str | None
+
+    def at(self, name: str) -> Reference:
+        return self.repository.tagged(self.template.replace("{name}", name))
+
+    def find(self, name: str, tag: str) -> str | None:
+        """What stands in `tag` for the placeholder of `name`, such as the commit."""
+        before, after = re.split(r"\{\w+\}", self.template.replace("{name}", name))
+        found = re.fullmatch(f"{re.escape(before)}(.+){re.escape(after)}", tag)
+        return found[1] if found else None
+
+
+@dataclass(frozen=True)
+class Layout:
+    variant: str
+    platforms: tuple[str, ...]
+    given_staging: Reference | None
+    # The first is written last, so its name stands for all.
+    slots: tuple[Slot, ...]
+    names: Names
+
+    @property
+    def staging(self) -> Reference:
+        if self.given_staging is None:
+            raise InputError(
+                "there is no staging repository", "Set release.staging in the stack, or --staging."
+            )
+        return self.given_staging
+
+    def staged(self, commit: str, kind: str, platform: str | None = None) -> Reference:
+        # No variant's name holds two dashes in a row.
+        arch = [PLATFORMS[platform]] if platform else []
+        return self.staging.tagged("--".join([commit, self.variant, kind, *arch]))
+
+    def all_staged(self, commit: str) -> list[Reference]:
+        platforms = (None, *PLATFORMS) if self.given_staging else ()
+        return [self.staged(commit, kind, each) for each in platforms for kind in _KINDS]
+
+
+def layouts(
+    loaded: LoadedStack,
+    variants: Sequence[str] = (),
+    staging: str | None = None,
+    to: Sequence[str] = (),
+) -> list[Layout]:
+    """Of these variants, or of all. `staging` and `to` replace the stack's repositories."""
+    every = {
+        name: _layout(loaded.select(name, None), staging, to)
+        for name in dict.fromkeys((*loaded.stack.variants, *variants))
+    }
+    owners: dict[Reference, str] = {}
+    for name, layout in every.items():
+        for slot in layout.slots:
+            if (shown := slot.at("NAME")) in owners:
+                raise InputError(
+                    f'two images would be named {shown}, of "{owners[shown]}" and of "{name}"',
+                    "Tell them apart in release.tags or release.base_tags, as with {-variant}.",
+                )
+            owners[shown] = name
+    return [every[name] for name in dict.fromkeys(variants or every)]
+
+
+def _layout(loaded: LoadedStack, staging: str | None, to: Sequence[str]) -> Layout:
+    spec = loaded.stack.release
+    public = [Reference.of_repository(text, "--to") for text in to or spec.repositories]
+    bases = [] if to else [Reference.parse(text) for text in spec.base_repositories]
+    slots = (
+        *_slots(loaded, public, spec.tags, "runtime"),
+        *_slots(loaded, bases or public, spec.base_tags, "base"),
+    )
+    staging = staging or spec.staging
+    return Layout(
+        variant=loaded.variant,
+        platforms=loaded.stack.variants[loaded.variant].platforms,
+        given_staging=Reference.of_repository(staging, "--staging") if staging else None,
+        slots=slots if public else (),
+        names=spec.names,
+    )
+
+
+def _slots(
+    loaded: LoadedStack, repositories: Sequence[Reference], templates: Sequence[str], kind: str
+) -> Iterator[Slot]:
+    variant = loaded.variant
+    is_default = variant == loaded.stack.default_variant
+    for repository in repositories:
+        for template in templates:
+            text = template.replace("{variant}", variant)
+            text = text.replace("{-variant}", "" if is_default else f"-{variant}")
+            text = text.replace("{variant-}", "" if is_default else f"{variant}-")
+            if "{arch}" not in text:
+                yield Slot(repository, text, kind, None)
+                continue
+            for platform in loaded.stack.variants[variant].platforms:
+                yield Slot(repository, text.replace("{arch}", PLATFORMS[platform]), kind, platform)

@@ -1,0 +1,200 @@
+"""Publishes a build's wheels: the files, the commit's view, a rehearsal, and then the channel."""
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from packaging.version import Version
+
+from kiln.errors import InputError
+from kiln.release.channel import Channel, commit_id, require_tag
+from kiln.release.index import moves, rendering
+from kiln.release.index.command import installs
+from kiln.release.index.rehearsal import Rehearsal
+from kiln.release.index.storage import IndexStorage
+from kiln.release.index.view import NIGHTLY, RECORD, Build, Place, View
+from kiln.release.index.wheel import Wheel
+from kiln.release.index.wheel_set import WheelSet
+from kiln.stack.fields import NAME, PLATFORMS, index_url
+
+_FILES_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class PublishOptions:
+    """What is left out comes from the build's receipt."""
+
+    variant: str | None = None
+    commit: str | None = None
+    channel: Channel | None = None
+    # The commit's, in git.
+    tags: Sequence[str] = ()
+    platforms: Sequence[str] = ()
+    is_default: bool = False
+    url: str | None = None
+    dry_run: bool = False
+
+
+@dataclass
+class Published:
+    dry_run: bool
+    # The views that show this build.
+    views: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # Python and machine -> the command.
+    commands: dict[str, str] = field(default_factory=dict)
+    rehearsed: bool = False
+
+    def __str__(self) -> str:
+        verb = "would publish" if self.dry_run else "published"
+        proof = "rehearsed with pip and uv" if self.rehearsed else "not rehearsed"
+        lines = [*(f"{verb} {view}" for view in self.views), *self.notes]
+        lines += [f"# {target}, {proof}\n{command}" for target, command in self.commands.items()]
+        return "".join(f"{line}\n" for line in lines)
+
+
+def publish(
+    storage: IndexStorage, wheel_set: WheelSet, options: PublishOptions, rehearsal: Rehearsal | None
+) -> Published:
+    own, build = _identify(wheel_set, options)
+    try:
+        url = index_url(options.url).removesuffix("/") + "/" if options.url else storage.url
+    except ValueError as error:
+        raise InputError.of_value("--url", error) from None
+    channel = _places(own, build, options)
+
+    def grown(view: View | None) -> View:
+        return moves.with_build(view, build, nightly=options.channel is Channel.nightly)
+
+    view = grown(own.read(storage))
+    _check(storage, own, channel, _whole(view, build))
+    if wheel_set.is_guess:
+        _check_engine(storage, own, build)
+    if not options.dry_run:
+        _upload(storage, wheel_set.wheels, build.commit)
+        view = own.change(storage, grown)
+        rendering.render(storage, own, view)
+    build, flat = _whole(view, build), False
+    done = Published(options.dry_run, [url + own.folder])
+    if rehearsal and not options.dry_run:
+        flat = rehearsal.needs_flat_page(own, min(build.files, key=lambda file: file.name))
+        for install in installs(build):
+            rehearsal.run(install, own, flat=flat)
+        done.rehearsed = True
+    elif url == storage.url and url.startswith("http") and not options.dry_run:
+        flat = not storage.needs_folder_pages
+    done.commands = {
+        str(each.target): each.command(url, own, flat=flat) for each in installs(build)
+    }
+    if channel and build.missing:
+        done.notes.append(f"{url}{channel[0].folder} waits for {', '.join(build.missing)}.")
+        return done
+    if options.channel is Channel.nightly and not options.dry_run:
+        own.change(storage, lambda view: grown(view).model_copy(update={"shipped": True}))
+    for place in channel:
+        shown = _move(storage, place, build, dry_run=options.dry_run)
+        if shown.top_level == build.top_level and (
+            place.name != NIGHTLY or shown.commit == build.commit
+        ):
+            done.views.append(url + place.folder)
+            # The root follows the version's view, which may be an earlier commit's.
+            build = shown
+        else:
+            versions = ", ".join(shown.top_level.values())
+            done.notes.append(f"{url}{place.folder} stays at {versions}, which is newer.")
+    return done
+
+
+def _identify(wheel_set: WheelSet, options: PublishOptions) -> tuple[Place, Build]:
+    receipt = wheel_set.receipt
+    variant, commit = options.variant or wheel_set.variant, options.commit or wheel_set.commit
+    if commit and not options.commit and len(commit) < 40:
+        raise InputError(f"the receipt has only the start of commit {commit}", "Pass --commit.")
+    if not (variant and commit):
+        missing = "commit" if variant else "variant"
+        raise InputError(f"no receipt names the {missing} of these wheels", f"Pass --{missing}.")
+    if not re.fullmatch(NAME, variant) or variant == NIGHTLY:
+        raise InputError(f"{variant!r} cannot name a variant's folder", "Use one such as rocm.")
+    if unknown := set(options.platforms) - PLATFORMS.keys():
+        raise InputError(f"{min(unknown)} is no platform", f"Choose from: {', '.join(PLATFORMS)}.")
+    wheel_set.check_is_of(variant, commit_id(commit))
+    if options.channel:
+        wheel_set.require_clean()
+    build = Build(
+        commit=commit,
+        top_level=wheel_set.top_level,
+        pinned=wheel_set.pinned,
+        declared=tuple(sorted({*(options.platforms or (receipt.platforms if receipt else ()))})),
+        is_default=options.is_default or bool(receipt and receipt.is_default),
+        platforms={
+            name: tuple(wheel.under(commit) for wheel in wheels)
+            for name, wheels in wheel_set.platforms.items()
+        },
+    )
+    return Place(commit, variant), build
+
+
+def _places(own: Place, build: Build, options: PublishOptions) -> list[Place]:
+    if options.channel is not Channel.release:
+        return [Place(NIGHTLY, own.variant)] if options.channel else []
+    version = require_tag(options.tags, build.top_level.values(), build.commit)
+    names = [version] if Version(version).is_prerelease else [version, ""]
+    return [Place(name, own.variant) for name in names]
+
+
+def _whole(view: View, build: Build) -> Build:
+    """This build, with the platforms that others have published."""
+    return moves.build_in(view, build) or build
+
+
+def _check(storage: IndexStorage, own: Place, channel: Sequence[Place], build: Build) -> None:
+    installs(build)
+    for place in (own, *channel):
+        if place.name in build.top_level.values() and (released := place.read(storage)):
+            moves.check_same(released.builds[0], build)
+        rendering.check_free(storage, place, View(serial=0, builds=(build,)))
+        # At the top of a view, projects and variants are folders side by side.
+        clashes = {
+            name
+            for name in ({file.project for file in build.files} if build.is_default else ())
+            if name in (NIGHTLY, own.variant) or storage.read(f"{place.top}{name}/{RECORD}")
+        }
+        if not place.read(storage) and (page := storage.read(f"{place.folder}index.json")):
+            clashes |= {own.variant} if b'"versions"' in page.content else set()
+        if clashes:
+            raise InputError(
+                f'"{min(clashes)}" would be both a project of the default variant and a folder',
+                "Rename the variant.",
+            )
+
+
+def _check_engine(storage: IndexStorage, own: Place, build: Build) -> None:
+    """Without a receipt, only earlier builds can tell that the engine's wheel is missing."""
+    for name in (NIGHTLY, ""):
+        view = Place(name, own.variant).read(storage)
+        if view and not view.builds[0].top_level.keys() & {file.project for file in build.files}:
+            raise InputError(
+                f"there is no wheel of {min(view.builds[0].top_level)}, the engine of this index",
+                "Add it, or name the project that takes its place with --engine.",
+            )
+
+
+def _upload(storage: IndexStorage, wheels: Sequence[Wheel], commit: str) -> None:
+    def upload(wheel: Wheel) -> None:
+        path = wheel.under(commit).path
+        storage.add(path, wheel.path)
+        storage.add(f"{path}.metadata", wheel.metadata)
+
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        list(pool.map(upload, wheels))
+
+
+def _move(storage: IndexStorage, place: Place, build: Build, *, dry_run: bool) -> Build:
+    """Returns what the view then shows. One that stays is rendered too, in case a kill cut that."""
+    move = moves.forward if place.name in (NIGHTLY, "") else moves.as_version
+    if dry_run:
+        return move(place.read(storage), build).builds[0]
+    view = place.change(storage, lambda view: move(view, build))
+    rendering.render(storage, place, view)
+    return view.builds[0]

@@ -1,0 +1,112 @@
+"""Runs the printed install command with pip and with uv, up to the point of installing."""
+
+import json
+import platform
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from packaging.utils import canonicalize_name
+
+from kiln import process
+from kiln.errors import KilnError, ServiceError
+from kiln.release.index.command import Install
+from kiln.release.index.pages import FLAT
+from kiln.release.index.view import File, Place
+from kiln.settings import Settings, hide_login
+from kiln.sources.index import Index, find_uv
+from kiln.wheels.target import NEWEST_GLIBC
+
+_TIMEOUT = 3600
+# Reading the metadata of a source release would run its code beside the credentials.
+_DRY = ("--dry-run", "--only-binary", ":all:", "--target", "nowhere")
+_OUTAGE = re.compile(r"Retrying|timed out|[Ff]ailed to (fetch|download|connect)|Server Error")
+_UNMOVED = "The wheels are under their commit, and no channel has moved."
+
+
+class Rehearsal:
+    def __init__(self, settings: Settings, url: str) -> None:
+        """`url` is where this process reaches the index."""
+        self.settings = settings
+        self.url = url.removesuffix("/") + "/"
+
+    def needs_flat_page(self, place: Place, file: File) -> bool:
+        """Whether the server has no page for a folder's address, which an index is asked by."""
+        if self.url.startswith("file:"):
+            return False
+        view = self.url + quote(place.folder)
+        with Index(self.settings).session() as session:
+            for page in (f"{file.project}/", FLAT):
+                answer = session.get(view + page, timeout=60)
+                if answer.ok and file.sha256 in answer.text:
+                    return page == FLAT
+        error = ServiceError if answer.status_code >= 500 else KilnError
+        raise error(
+            f"{view}{FLAT} does not list the wheels: the server answered {answer.status_code}",
+            f"{_UNMOVED} Let anyone read the bucket, name its address with --url, or pass "
+            "--no-rehearse.",
+        )
+
+    def run(self, install: Install, place: Place, *, flat: bool) -> None:
+        arguments = install.arguments(self.url, place, flat=flat)
+        with Index(self.settings).variables() as env, tempfile.TemporaryDirectory() as work:
+            for name, installer in (("pip", _pip), ("uv", _uv)):
+                taken = dict(installer(install, arguments, env, Path(work)))
+                for file in install.files:
+                    got = taken.get(file.project, "from nowhere")
+                    if got not in (file.sha256, file.version, file.name):
+                        raise KilnError(
+                            f"for {install.target}, {name} takes {file.project} {got} and not "
+                            f"{file.name}",
+                            f"{_UNMOVED} Remove that file from the other index.",
+                        )
+
+
+def _pip(
+    install: Install, arguments: list[str], env: Mapping[str, str], work: Path
+) -> Iterator[tuple[str, str]]:
+    target = install.target
+    command = [sys.executable, "-m", "pip", "install", *arguments, *_DRY, "--report", "report"]
+    command += ["--quiet", "--no-cache-dir", "--disable-pip-version-check", "--no-input"]
+    command += ["--python-version", f"{target.python}.99"]
+    if (target.minor, target.machine) != (sys.version_info.minor, platform.machine()):
+        # pip would evaluate markers for this machine, so other projects are left to uv.
+        pinned = (file for file in install.files if file.project in install.pinned)
+        command += ["--no-deps", *(f"{file.project}=={file.version}" for file in pinned)]
+    _run("pip", [*command, *(f"--platform={tag}" for tag in target.platforms)], install, env, work)
+    for each in json.loads((work / "report").read_bytes())["install"]:
+        about, hashes = each["metadata"], each["download_info"]["archive_info"].get("hashes", {})
+        # Version and hash both, so that an error says what was taken.
+        ours = {file.sha256 for file in install.files}
+        sha256 = hashes.get("sha256")
+        other = f"{about['version']} with the hash {sha256}"
+        yield canonicalize_name(about["name"]), sha256 if sha256 in ours else other
+
+
+def _uv(
+    install: Install, arguments: list[str], env: Mapping[str, str], work: Path
+) -> Iterator[tuple[str, str]]:
+    target = install.target
+    command = [find_uv(), "pip", "install", *arguments, *_DRY, "--no-config", "--no-cache"]
+    command += ["--python", sys.executable, "--python-version", f"{target.python}.99"]
+    command += ["--python-platform", f"{target.machine}-manylinux_2_{NEWEST_GLIBC}"]
+    said = _run("uv", [*command, "--color", "never"], install, env, work)
+    for name, version, url in re.findall(r"(?m)^ \+ ([\w.-]+)(?:==(\S+)| @ ([^\s#]+))", said):
+        yield canonicalize_name(name), version or unquote(url.rpartition("/")[2])
+
+
+def _run(
+    name: str, command: list[str], install: Install, env: Mapping[str, str], work: Path
+) -> str:
+    done = process.run(command, env=env, cwd=work, timeout=_TIMEOUT)
+    if not done.ok:
+        error = ServiceError if _OUTAGE.search(done.errors) else KilnError
+        complaint = hide_login(done.complaint)
+        raise error(
+            f"for {install.target}, {name} cannot install what was published:\n    {complaint}",
+            f"{_UNMOVED} Mend the cause and run this again, or pass --no-rehearse.",
+        )
+    return done.errors

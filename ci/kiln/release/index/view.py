@@ -1,0 +1,120 @@
+"""What one folder of an index shows. Its pages are made from this record alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from packaging.version import Version
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from kiln.errors import InputError
+from kiln.release.index.storage import IndexStorage, update
+
+RECORD = "_kiln.json"
+NIGHTLY = "nightly"
+ANY = "any"
+FILENAME = r"[A-Za-z0-9][A-Za-z0-9_.+!-]*\.whl"
+
+_Hex = Annotated[str, Field(pattern="^[0-9a-f]+$")]
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, populate_by_name=True)
+
+
+class File(_Frozen):
+    project: Annotated[str, Field(pattern="^[a-z0-9-]+$")]
+    version: str
+    name: Annotated[str, Field(pattern=f"^{FILENAME}$")]
+    commit: _Hex
+    sha256: _Hex
+    size: int
+    metadata_sha256: _Hex
+    requires_python: str | None
+
+    @property
+    def path(self) -> str:
+        # With the hash in it, racing publishers cannot overwrite each other's bytes.
+        return f"{self.commit}/_files/{self.sha256[:16]}/{self.name}"
+
+
+class Build(_Frozen):
+    """The wheels of one version of one commit, for one variant."""
+
+    commit: _Hex
+    # The projects that users ask for, as a rule the engine alone, and their public versions.
+    # The stored format calls them "leads".
+    top_level: dict[str, str] = Field(alias="leads")
+    # The projects that they require by a local version, and the platforms to wait for.
+    pinned: tuple[str, ...]
+    declared: tuple[str, ...]
+    is_default: bool
+    platforms: dict[str, tuple[File, ...]]
+
+    @property
+    def files(self) -> set[File]:
+        return {file for files in self.platforms.values() for file in files}
+
+    @property
+    def missing(self) -> list[str]:
+        return [platform for platform in self.declared if platform not in self.platforms]
+
+    def versions_beside(self, other: "Build") -> list[Version]:
+        return [
+            Version(self.top_level[name])
+            for name in sorted(self.top_level.keys() & other.top_level)
+        ]
+
+
+class View(_Frozen):
+    format: Literal[1] = 1
+    # It grows with each change of the pages.
+    serial: int
+    # One, but for a commit that was built again under a tag.
+    builds: tuple[Build, ...]
+    # What some page may still show, while the view moves.
+    earlier: tuple[File, ...] = ()
+    # The commits of this same version that it has moved on from.
+    passed: tuple[str, ...] = ()
+    # Of a commit's view: whether it was offered as a nightly, and whether it then became whole.
+    nightly: bool = False
+    shipped: bool = False
+
+    @property
+    def files(self) -> set[File]:
+        return {file for build in self.builds for file in build.files}
+
+
+@dataclass(frozen=True)
+class Place:
+    # A commit, "nightly", a version, or nothing for the newest release.
+    name: str
+    variant: str
+
+    @property
+    def top(self) -> str:
+        return f"{self.name}/" if self.name else ""
+
+    @property
+    def folder(self) -> str:
+        return f"{self.top}{self.variant}/"
+
+    def read(self, storage: IndexStorage) -> View | None:
+        held = storage.read(self.folder + RECORD)
+        return self._parse(storage, held.content) if held else None
+
+    def change(self, storage: IndexStorage, change: Callable[[View | None], View]) -> View:
+        def changed(content: bytes | None) -> bytes:
+            view = change(None if content is None else self._parse(storage, content))
+            return view.model_dump_json(indent=1, by_alias=True).encode()
+
+        return self._parse(storage, update(storage, self.folder + RECORD, changed))
+
+    def _parse(self, storage: IndexStorage, content: bytes) -> View:
+        try:
+            return View.model_validate_json(content)
+        except ValidationError:
+            raise InputError(
+                f"{self.folder}{RECORD} in {storage.location} is damaged, or a newer kiln wrote it",
+                "Upgrade kiln, or restore that file.",
+            ) from None

@@ -1,0 +1,142 @@
+"""A folder of wheels, checked to be one whole build."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version
+
+from kiln.errors import InputError, choices
+from kiln.receipt import Receipt, read
+from kiln.release.channel import is_among
+from kiln.release.index.view import ANY
+from kiln.release.index.wheel import Wheel
+from kiln.stack.fields import PLATFORMS
+from kiln.wheels import folder as folders
+
+
+@dataclass(frozen=True)
+class WheelSet:
+    wheels: tuple[Wheel, ...]
+    # The projects that users ask for, and their public versions.
+    top_level: dict[str, str]
+    platforms: dict[str, tuple[Wheel, ...]]
+    receipt: Receipt | None
+    # Whether nobody named the top-level projects, which are then the wheels that no other requires.
+    is_guess: bool
+
+    @classmethod
+    def read(cls, folder: Path, engine: str | None = None) -> "WheelSet":
+        """`folder` may be a build's output, or its wheels/."""
+        paths, receipt_file = folders.find(folder)
+        receipt = read(receipt_file) if receipt_file else None
+        hashes = {each.filename: each.sha256 for each in receipt.wheels} if receipt else {}
+        if stray := [path.name for path in paths if receipt and path.name not in hashes]:
+            raise InputError(f"{stray[0]} is not in {receipt_file}", "Remove it, or build again.")
+        wheels = tuple(Wheel.read(path, hashes.get(path.name)) for path in paths)
+        top_level = _top_level(wheels, receipt, engine, folder)
+        platforms = {receipt.platform: wheels} if receipt else _by_platform(wheels)
+        for platform, own in platforms.items():
+            _check_whole(own, top_level, platform)
+        return cls(wheels, top_level, platforms, receipt, not (receipt or engine))
+
+    @property
+    def commit(self) -> str | None:
+        return self.receipt.commit if self.receipt else None
+
+    @property
+    def variant(self) -> str | None:
+        return self.receipt.variant if self.receipt else None
+
+    @property
+    def pinned(self) -> tuple[str, ...]:
+        """The projects that the top-level ones pin to a local version. No public index has it."""
+        pins = (each for w in self.wheels if w.project in self.top_level for each in w.requires)
+        return tuple(sorted({each.name for each in pins if is_local(each) and not each.marker}))
+
+    def check_is_of(self, variant: str | None, commit: str | None) -> None:
+        if (receipt := self.receipt) is None:
+            return
+        if variant not in (None, receipt.variant):
+            raise InputError(
+                f'these wheels are of the variant "{receipt.variant}", not "{variant}"',
+                "Correct --variant, or leave it out.",
+            )
+        if commit and receipt.commit and not is_among(commit, [receipt.commit]):
+            raise InputError(
+                f"these wheels were built from {receipt.commit}, not {commit}",
+                "Correct --commit, or leave it out.",
+            )
+
+    def require_clean(self) -> None:
+        if self.receipt and self.receipt.dirty:
+            raise InputError(
+                "these wheels were built from a tree with changes",
+                "Commit or stash the changes, and build again.",
+            )
+
+
+def _top_level(
+    wheels: Sequence[Wheel], receipt: Receipt | None, engine: str | None, folder: Path
+) -> dict[str, str]:
+    projects = {wheel.project for wheel in wheels}
+    if engine:
+        names = {str(canonicalize_name(engine))}
+        if not names <= projects:
+            raise InputError(
+                f"there is no wheel of {engine} in {folder}", choices(engine, projects)
+            )
+    elif receipt:
+        names = {each.name for each in receipt.wheels if each.step == "engine"}
+    else:
+        names = projects - {r.name for w in wheels for r in w.requires if r.name != w.project}
+    if not names:
+        raise InputError(
+            f"the engine's wheel is not in {folder}",
+            "Build it too, or name the project that users install with --engine.",
+        )
+    top_level: dict[str, str] = {}
+    for wheel in wheels:
+        version = wheel.version.public
+        if wheel.project in names and top_level.setdefault(wheel.project, version) != version:
+            raise InputError(f"{folder} holds two versions of {wheel.project}", "Remove one.")
+    return dict(sorted(top_level.items()))
+
+
+def _by_platform(wheels: Sequence[Wheel]) -> dict[str, tuple[Wheel, ...]]:
+    own = {wheel: _platform_of(wheel) for wheel in wheels}
+    names = sorted(set(own.values()) - {ANY}) or [ANY]
+    return {name: tuple(w for w in wheels if own[w] in (name, ANY)) for name in names}
+
+
+def _platform_of(wheel: Wheel) -> str:
+    for tag in parse_wheel_filename(wheel.path.name)[3]:
+        if tag.platform == ANY:
+            return ANY
+        for platform, machine in PLATFORMS.items():
+            if tag.platform.startswith(("manylinux", "linux")) and tag.platform.endswith(machine):
+                return platform
+    raise InputError(f"{wheel.path.name} is not for {' or '.join(PLATFORMS)}", "Remove it.")
+
+
+def _check_whole(wheels: Sequence[Wheel], top_level: dict[str, str], platform: str) -> None:
+    if absent := top_level.keys() - {wheel.project for wheel in wheels}:
+        raise InputError(f"there is no wheel of {min(absent)} for {platform}", "Build it too.")
+    for top in (wheel for wheel in wheels if wheel.project in top_level):
+        for requirement in (each for each in top.requires if each.marker is None):
+            versions = [wheel.version for wheel in wheels if wheel.project == requirement.name]
+            if (versions or is_local(requirement)) and not _is_met(requirement, versions):
+                raise InputError(
+                    f"{top.path.name} requires {requirement}, which is not beside it",
+                    "Publish the whole output of one build.",
+                )
+
+
+def is_local(requirement: Requirement) -> bool:
+    return any("+" in each.version for each in requirement.specifier)
+
+
+def _is_met(requirement: Requirement, versions: Sequence[Version]) -> bool:
+    return any(requirement.specifier.contains(each, prereleases=True) for each in versions)
