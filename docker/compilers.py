@@ -1,27 +1,36 @@
-"""Sends every compiler through sccache, and says where that did not work."""
+"""Runs sccache for a step's compilers, and says where that did not work."""
 
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import launcher
+import wrappers
 from console import Console, StepError
+from wrappers import WRAPPERS, script
 
-WRAPPERS = Path("/build/bin")
-_COMPILERS = ("cc", "c++", "gcc", "g++", "hipcc", "nvcc")
-# A compiler that runs under sccache calls others, as nvcc calls gcc. Those go straight through.
-_LAUNCHER = """#!/bin/sh
-[ -z "$KILN_IN_SCCACHE" ] || exec "$@"
-KILN_IN_SCCACHE=1 exec sccache "$@"
-"""
+__all__ = ["WRAPPERS", "cached", "counts", "script", "warn_of_bypass"]
+
 # The section that holds a language's GPU code, and how sccache's names for it start.
 _GPU_SECTIONS = {b".hip_fatbin\0": "HIP", b".nv_fatbin\0": "CUDA"}
+
+
+@dataclass
+class _Server:
+    # Set while it runs.
+    program: Path | None = None
+    serves_nvcc: bool = True
+
+
+_server = _Server()
 
 
 @contextmanager
@@ -30,22 +39,59 @@ def cached(
 ) -> Iterator[dict[str, dict[str, int]]]:
     """Run sccache for the block. Afterwards, the value holds each language's hits and misses.
 
-    With sccache `off`, the build still finds its compilers under the same names.
+    With sccache `off`, the build still finds it and its compilers under the same names.
     """
-    counts: dict[str, dict[str, int]] = {}
-    if not shutil.which("sccache"):
+    totals: dict[str, dict[str, int]] = {}
+    if not (found := shutil.which("sccache")):
         console.warn("the toolchain has no sccache, so nothing is cached")
-        yield counts
+        yield totals
         return
+    sccache = Path(found).resolve()
+    os.environ["SCCACHE_SERVER_UDS"] = launcher.SOCKET
     if off:
-        _wrap_compilers('#!/bin/sh\nexec "$@"\n')
-        yield counts
+        with wrappers.installed(sccache, cache=False, cache_nvcc=False):
+            yield totals
         return
+    _start(console, sccache, folder, remote)
+    try:
+        _server.serves_nvcc = _serves_nvcc(console, sccache)
+        with wrappers.installed(sccache, cache=True, cache_nvcc=_server.serves_nvcc) as program:
+            _server.program = program
+            try:
+                yield totals
+                stats = _stats()
+            finally:
+                _server.program = None
+    finally:
+        subprocess.run([sccache, "--stop-server"], capture_output=True)
+    totals.update(_by_language(stats))
+    _warn_of_failures(console, stats, read_only="SCCACHE_S3_NO_CREDENTIALS" in remote)
+
+
+def counts() -> dict[str, dict[str, int]]:
+    """The running server's hits and misses by language, if one runs. Any thread may ask."""
+    return _by_language(_stats())
+
+
+def warn_of_bypass(console: Console, counts: Mapping[str, object], objects: Iterable[Path]) -> None:
+    """Warn where these object files hold GPU code of a language that sccache never saw."""
+    known = [*counts] if _server.serves_nvcc else [*counts, "CUDA"]
+    unseen = {
+        s: lang for s, lang in _GPU_SECTIONS.items() if not any(n.startswith(lang) for n in known)
+    }
+    for path in objects if shutil.which("sccache") else ():
+        if not unseen:
+            return
+        content = path.read_bytes()
+        for section in [section for section in unseen if section in content]:
+            language = unseen.pop(section)
+            console.warn(f"{language} bypasses sccache: it saw no request for {path.name}")
+
+
+def _start(console: Console, sccache: Path, folder: Path, remote: Mapping[str, str]) -> None:
     if remote and re.search(r"S3:\s+false", subprocess.getoutput("sccache --help")):
         # It would ignore the settings, and fill a local cache without a word.
         raise StepError("this sccache is built without S3: add sccache to python_packages")
-    # Steps may share a network, so a port would not do.
-    os.environ["SCCACHE_SERVER_UDS"] = "/build/sccache.sock"
     server = {
         # One GPU source file can outlast the idle timer.
         "SCCACHE_IDLE_TIMEOUT": "0",
@@ -55,71 +101,67 @@ def cached(
     }
     # Only the server is given the credentials. It outlives this call, so it must hold no pipe.
     with tempfile.TemporaryFile("w+") as output:
-        command, env = ["sccache", "--start-server"], {**os.environ, **server}
+        command, env = [str(sccache), "--start-server"], {**os.environ, **server}
         if subprocess.run(command, env=env, stdout=output, stderr=output).returncode:
             output.seek(0)
             console.say(output.read())
             raise StepError("sccache could not open its cache")
-    _wrap_compilers(_LAUNCHER)
+
+
+def _serves_nvcc(console: Console, sccache: Path) -> bool:
+    """sccache runs nvcc's stages itself, and gets them wrong for a release that it does not know.
+
+    A real file would show that only after minutes, so an empty kernel is tried first.
+    """
+    if not (nvcc := wrappers.find_nvcc()):
+        return True
+    with tempfile.TemporaryDirectory() as work:
+        Path(work, "probe.cu").write_text("__global__ void probe() {}\n")
+        command = [nvcc, "-c", "probe.cu", "-o", "probe.o"]
+        tried = subprocess.run([sccache, *command], cwd=work, capture_output=True, text=True)
+        subprocess.run([sccache, "--zero-stats"], capture_output=True)
+        # An nvcc that fails by itself, as for want of a host compiler, says nothing of sccache.
+        if (
+            not tried.returncode
+            or subprocess.run(command, cwd=work, capture_output=True).returncode
+        ):
+            return True
+    said = (tried.stderr + tried.stdout).strip().partition("\n")[0]
+    console.warn(
+        f"CUDA is not cached, as this sccache fails with this nvcc ({said}): "
+        "put a newer sccache in python_packages"
+    )
+    return False
+
+
+def _stats() -> dict[str, Any]:
+    if not (program := _server.program):
+        return {}
     try:
-        yield counts
-        stats = json.loads(subprocess.check_output(["sccache", "-s", "--stats-format=json"]))[
-            "stats"
-        ]
-        for outcome in ("hits", "misses"):
-            for language, count in stats[f"cache_{outcome}"]["counts"].items():
-                counts.setdefault(language, {"hits": 0, "misses": 0})[outcome] = count
-        read_only = "SCCACHE_S3_NO_CREDENTIALS" in remote
-        if stats["cache_write_errors"] and not stats["cache_writes"] and not read_only:
-            console.warn(
-                f"sccache's cache is unwritable: all {stats['cache_write_errors']} writes failed"
-            )
-    finally:
-        subprocess.run(["sccache", "--stop-server"], capture_output=True)
+        command = [str(program), "--show-stats", "--stats-format=json"]
+        shown = subprocess.run(command, capture_output=True, timeout=60).stdout
+        return dict(json.loads(shown)["stats"])
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        # It was stopped meanwhile.
+        return {}
 
 
-def warn_of_bypass(console: Console, counts: Mapping[str, object], objects: Iterable[Path]) -> None:
-    """Warn where these object files hold GPU code of a language that sccache never saw."""
-    unseen = {
-        s: lang for s, lang in _GPU_SECTIONS.items() if not any(n.startswith(lang) for n in counts)
-    }
-    for path in objects if shutil.which("sccache") else ():
-        content = path.read_bytes()
-        for section in [section for section in unseen if section in content]:
-            language = unseen.pop(section)
-            console.warn(f"{language} bypasses sccache: it saw no request for {path.name}")
+def _by_language(stats: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+    found: dict[str, dict[str, int]] = {}
+    for outcome in ("hits", "misses") if stats else ():
+        for language, count in stats[f"cache_{outcome}"]["counts"].items():
+            found.setdefault(language, {"hits": 0, "misses": 0})[outcome] = count
+    return found
 
 
-def _wrap_compilers(launch: str) -> None:
-    """Catch a compiler whether it is found on PATH, through CC and CXX, or by CMake or torch."""
-    env = os.environ
-    launcher = script("kiln-sccache", launch)
-    search = os.pathsep.join([env["PATH"], f"{env.get('CUDA_HOME', '/usr/local/cuda')}/bin"])
-
-    def wrap(name: str, command: str) -> str | None:
-        program, *arguments = shlex.split(command)
-        if not (real := shutil.which(program, path=search)) or Path(real).name == "sccache":
-            return None
-        return script(name, f'#!/bin/sh\nexec {shlex.join([launcher, real, *arguments])} "$@"\n')
-
-    wrappers = {name: wrap(name, name) for name in _COMPILERS}
-    for variable, default in (("CC", "cc"), ("CXX", "c++")):
-        if wrapper := wrap(default, env.get(variable) or default):
-            env[variable] = wrapper
-    if wrappers["nvcc"]:
-        # Some releases of torch would ask nvcc for dependencies in a way that sccache cannot cache.
-        env.setdefault("TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES", "1")
-        # CMake locates the toolkit from the compiler's own path, so it gets the real one.
-        env.setdefault("CUDACXX", str(shutil.which("nvcc", path=search)))
-        env.setdefault("PYTORCH_NVCC", wrappers["nvcc"])
-    env["CMAKE_CUDA_COMPILER_LAUNCHER"] = env["CMAKE_HIP_COMPILER_LAUNCHER"] = launcher
-    # For a recent hipcc that is called by its path, as torch calls it.
-    env["HIP_CLANG_LAUNCHER"] = launcher
-    env["PATH"] = os.pathsep.join([str(WRAPPERS), env["PATH"]])
-
-
-def script(name: str, text: str) -> str:
-    WRAPPERS.mkdir(parents=True, exist_ok=True)
-    (WRAPPERS / name).write_text(text)
-    (WRAPPERS / name).chmod(0o755)
-    return str(WRAPPERS / name)
+def _warn_of_failures(console: Console, stats: Mapping[str, Any], *, read_only: bool) -> None:
+    if stats.get("cache_write_errors") and not stats["cache_writes"] and not read_only:
+        console.warn(
+            f"sccache's cache is unwritable: all {stats['cache_write_errors']} writes failed"
+        )
+    if launcher.FAILURES.exists():
+        first, *rest = launcher.FAILURES.read_text().splitlines()
+        console.warn(
+            f"sccache failed on {1 + len(rest)} of the compiles, which then ran without it. "
+            f"The first was of {first}"
+        )

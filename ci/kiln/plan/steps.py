@@ -27,6 +27,7 @@ STEP_FILES = (
     "compilers.py",
     "console.py",
     "jobs.py",
+    "launcher.py",
     "ordered.py",
     "packing.py",
     "prefixes.py",
@@ -34,6 +35,7 @@ STEP_FILES = (
     "sources.py",
     "steady.py",
     "surroundings.py",
+    "wrappers.py",
 )
 
 # Both images keep their Python packages here.

@@ -1,0 +1,110 @@
+"""One call of a compiler. A compile goes through sccache, and all else straight to the compiler.
+
+Run as: launcher.py SCCACHE NAME PROGRAM ARGUMENT...
+NAME is the compiler's argv[0]. With an empty SCCACHE, nothing is cached.
+"""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+# Steps may share a network, so a port would not do.
+SOCKET = "/build/sccache.sock"
+# One line for each compile that failed through sccache and worked without it.
+FAILURES = Path("/build/sccache.failures")
+# Set for a compiler, so that those it calls are not cached again, as nvcc calls gcc.
+NESTED = "KILN_IN_SCCACHE"
+# How a script that leads here starts.
+HEADER = "#!/bin/sh\n# kiln's compiler wrapper\n"
+
+_COMPILES = re.compile(r"-c|--compile|-dc|--device-c|--?(cubin|fatbin|ptx)|@.+")
+# With these, a call prints something, or reads or writes a file that sccache does not know.
+_UNCACHEABLE = re.compile(
+    r"-|/dev/.*|-[EHMSVv]|-MM|-MJ.*|-###|-aux-info|-Wa,-a.*|-fsyntax-only|-fstack-usage"
+    r"|--?(help|version|verbose|dryrun|dump|print-|keep|save-temps).*"
+    r"|-f(dump-|opt-info|time-|callgraph-info|save-optimization-record).*"
+)
+_KILLED = re.compile(rb"Killed\b|signal 9\b")
+
+
+def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
+    if not (found := shutil.which(program)):
+        print(f"{program}: not found", file=sys.stderr)
+        sys.exit(127)
+    if _leads_here(found):
+        _become(found, name, arguments)
+    # A project may have an sccache of its own, and put that in front of a wrapper.
+    cache = sccache and NESTED not in os.environ and _parent() != "sccache"
+    os.environ.update({NESTED: "1", "SCCACHE_SERVER_UDS": SOCKET})
+    if cache and Path(found).name == "rustc":
+        _become(sccache, sccache, (found, *arguments))
+    if not (cache and _is_compile(arguments)):
+        _become(found, name, arguments)
+
+    command = [sccache, found, *arguments, *_cuid(found, name, arguments)]
+    done = subprocess.run(command, capture_output=True, close_fds=False)
+    # The step retries a kill itself, with fewer jobs.
+    if done.returncode == 0 or _KILLED.search(done.stderr):
+        sys.stdout.buffer.write(done.stdout)
+        sys.stderr.buffer.write(done.stderr)
+        sys.exit(done.returncode)
+    # Whether the source or sccache is at fault, the compiler's own answer counts.
+    code = subprocess.run([name, *arguments], executable=found, close_fds=False).returncode
+    if code == 0:
+        said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+        with FAILURES.open("a") as failures:
+            failures.write(f"{Path(name).name}: {said[:200]}\n")
+    sys.exit(code if code >= 0 else 128 - code)
+
+
+def _leads_here(program: str) -> bool:
+    """Whether it is a wrapper, or hipcc, whose clang is one."""
+    if Path(program).name == "hipcc":
+        return True
+    with Path(program).open("rb") as stream:
+        return stream.read(len(HEADER)) == HEADER.encode()
+
+
+def _parent() -> str:
+    try:
+        return Path(f"/proc/{os.getppid()}/comm").read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _is_compile(arguments: tuple[str, ...]) -> bool:
+    return any(map(_COMPILES.fullmatch, arguments)) and not any(
+        map(_UNCACHEABLE.fullmatch, arguments)
+    )
+
+
+def _cuid(program: str, name: str, arguments: tuple[str, ...]) -> list[str]:
+    """Clang names symbols of a HIP file after a hash of its arguments, which sccache rearranges.
+
+    So it is told the hash of the call as it was made, and the object is the same with and without.
+    """
+    is_hip = any(word in ("hip", "-xhip") or word.endswith(".hip") for word in arguments)
+    if not is_hip or any(word.startswith(("-cuid", "-fuse-cuid")) for word in arguments):
+        return []
+    shown = subprocess.run([name, "-###", *arguments], executable=program, capture_output=True)
+    return [word.decode() for word in re.findall(rb'"(-cuid=\w+)"', shown.stderr)[:1]]
+
+
+def _become(program: str, name: str, arguments: tuple[str, ...]) -> NoReturn:
+    # Python ignores these, and the compiler would inherit that.
+    for each in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(each, signal.SIG_DFL)
+    try:
+        os.execv(program, [name, *arguments])
+    except OSError:
+        # A shell also runs a script that lacks its #! line.
+        os.execv("/bin/sh", ["sh", program, *arguments])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
