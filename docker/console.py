@@ -1,10 +1,13 @@
 """A step's output: printed and logged, with secrets masked."""
 
+import os
 import re
+import select
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 # How compilers, sccache, make and the shell report the signal that the kernel's OOM killer sends.
@@ -13,6 +16,9 @@ _KILLED = re.compile(
     rb"|\] (Killed|Error 137)$|^Killed$",
     re.IGNORECASE,
 )
+# BuildKit drops all that a step prints after 2 MiB, which would hide its progress and its end.
+_PRINTED_BYTES = 1 << 20
+_LAST_LINES = 40
 
 
 class StepError(Exception):
@@ -20,11 +26,15 @@ class StepError(Exception):
 
 
 class Console:
-    def __init__(self, log: Path, secrets: Iterable[str]) -> None:
+    def __init__(self, log: Path, secrets: Iterable[str], *, clip: bool = False) -> None:
+        """With `clip`, commands print only their first and last lines. The log gets them all."""
         self._log = log.open("wb", buffering=0)
         # Output is masked line by line, so a secret of several lines is too.
         lines = {line.strip().encode() for secret in secrets for line in secret.splitlines()}
         self._secrets = sorted(filter(None, lines), key=len, reverse=True)
+        self._room = _PRINTED_BYTES if clip else sys.maxsize
+        self._held = deque[bytes](maxlen=_LAST_LINES)
+        self.on_line: Callable[[bytes], None] = lambda line: None
         self.saw_kill = False
         self.warnings: list[str] = []
 
@@ -34,7 +44,9 @@ class Console:
         self.say(f"warning: {text}")
 
     def say(self, text: str) -> None:
-        self._write(f"{text}\n".encode())
+        while self._held:
+            show(self._held.popleft())
+        show(self._logged(f"{text}\n".encode()))
 
     def run(
         self, command: Sequence[str], cwd: str | None = None, env: Mapping[str, str] | None = None
@@ -51,16 +63,49 @@ class Console:
             )
         except FileNotFoundError as error:
             raise StepError(f"the toolchain has no {command[0]}: add it to packages") from error
-        for line in child.stdout or ():
-            self.saw_kill |= bool(_KILLED.search(line.rstrip()))
-            self._write(line)
-        if child.wait():
+        with child:
+            try:
+                for line in _lines(child):
+                    self._note(line)
+                child.wait()
+            finally:
+                child.kill()
+        if child.returncode:
             self.saw_kill |= child.returncode in (-9, 137)
             raise StepError(f"{Path(command[0]).name} ended with exit code {child.returncode}")
 
-    def _write(self, line: bytes) -> None:
+    def _note(self, line: bytes) -> None:
+        self.saw_kill |= bool(_KILLED.search(line.rstrip()))
+        self.on_line(line := self._logged(line))
+        if self._room < 0:
+            self._held.append(line[:2000].rstrip(b"\n") + b"\n")
+            return
+        self._room -= len(line)
+        show(line if self._room >= 0 else b"[the rest of this output is in the step's log]\n")
+
+    def _logged(self, line: bytes) -> bytes:
         for secret in self._secrets:
             line = line.replace(secret, b"***")
         self._log.write(line)
-        sys.stdout.buffer.write(line)
-        sys.stdout.buffer.flush()
+        return line
+
+
+def show(line: bytes) -> None:
+    """Print a line without logging it."""
+    sys.stdout.buffer.write(line)
+    sys.stdout.buffer.flush()
+
+
+def _lines(child: "subprocess.Popen[bytes]") -> Iterator[bytes]:
+    """Its output up to its own end, though a process that it left behind may hold the pipe."""
+    assert child.stdout is not None
+    pipe, rest, is_last = child.stdout.fileno(), b"", False
+    while not is_last:
+        # Once it has ended, one read takes all that the pipe holds.
+        is_last = child.poll() is not None
+        if select.select([pipe], [], [], 0 if is_last else 0.5)[0]:
+            is_last |= not (chunk := os.read(pipe, 1 << 20))
+            *lines, rest = (rest + chunk).split(b"\n")
+            yield from (line + b"\n" for line in lines)
+    if rest:
+        yield rest + b"\n"

@@ -3,6 +3,9 @@
 import glob
 import os
 import shutil
+import stat
+import tarfile
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +37,9 @@ def _unpack(source: dict[str, Any], target: Path) -> Path:
     mounted = _MOUNTED / source["name"]
     if source["archive"]:
         unpacked = target.with_name("archive.unpacked")
-        shutil.unpack_archive(mounted / source["archive"], unpacked)
+        _extract(mounted / source["archive"], unpacked)
         entries = list(unpacked.iterdir())
-        (entries[0] if len(entries) == 1 else unpacked).rename(target)
+        (entries[0] if len(entries) == 1 and entries[0].is_dir() else unpacked).rename(target)
     elif mounted.is_dir():
         shutil.copytree(mounted, target, symlinks=True)
     else:
@@ -45,6 +48,23 @@ def _unpack(source: dict[str, Any], target: Path) -> Path:
     if not folder.is_dir():
         raise StepError(f"the source has no subdirectory {source['subdirectory']}")
     return folder
+
+
+def _extract(archive: Path, folder: Path) -> None:
+    """By its content, as an address need not end in the archive's kind."""
+    folder.mkdir(parents=True)
+    if tarfile.is_tarfile(archive):
+        shutil.unpack_archive(archive, folder, "tar")
+        return
+    with zipfile.ZipFile(archive) as zipped:
+        # zipfile itself drops modes and links.
+        for member in zipped.infolist():
+            path, mode = Path(zipped.extract(member, folder)), member.external_attr >> 16
+            if stat.S_ISLNK(mode):
+                path.unlink()
+                path.symlink_to(os.fsdecode(zipped.read(member)))
+            elif mode & 0o100:
+                path.chmod(0o755)
 
 
 def _require_ref(variable: str, root: Path, file: str, ref: str) -> None:

@@ -8,18 +8,20 @@ import json
 import os
 import re
 import shutil
+import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 import compilers
+import determinism
+import environment
 import jobs
 import packing
 import prefixes
+import progress
 import project
 import sources
-import steady
-import surroundings
 from console import Console, StepError
 
 NEEDS, OUT = Path("/in/needs"), Path("/out")
@@ -27,6 +29,10 @@ NEEDS, OUT = Path("/in/needs"), Path("/out")
 BUILD, CACHE = Path("/build"), Path("/cache")
 MADE = BUILD / "out"
 AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+
+class Overtime(BaseException):
+    """Not an Exception, so that no retry and no build front end catches it."""
 
 
 def read_secret(name: str) -> dict[str, Any]:
@@ -46,7 +52,8 @@ def begin() -> tuple[dict[str, Any], dict[str, Any], Console]:
     keys = [value for name, value in grant.get("sccache", {}).items() if name in AWS_KEYS]
     passwords = re.findall(r"://[^/:@\s]*:([^/@\s]+)@", " ".join(os.environ.values()))
     os.environ.update(secrets)
-    return spec, grant, Console(CACHE / "build.log", [*secrets.values(), *keys, *passwords])
+    hidden = [*secrets.values(), *keys, *passwords]
+    return spec, grant, Console(CACHE / "build.log", hidden, clip=not grant.get("whole_output"))
 
 
 def wheels_needed() -> list[Path]:
@@ -59,12 +66,12 @@ def set_up(spec: dict[str, Any], console: Console) -> Path:
         raise StepError(f"the secret {missing[0]} was not given")
     MADE.mkdir(parents=True)
     os.environ["KILN_OUT"] = str(MADE)
-    steady.set_up(spec["epoch"], spec["env"], strip=spec["strip"])
+    determinism.set_up(spec["epoch"], spec["env"], strip=spec["strip"])
     source = sources.lay_out(console, spec, BUILD)
     prefixes.install(NEEDS, spec["prefixes"])
-    before = steady.packages()
+    before = determinism.packages()
     project.install_needs(console, wheels_needed())
-    steady.date_new_packages(before, spec["epoch"])
+    determinism.date_new_packages(before, spec["epoch"])
     return source
 
 
@@ -81,16 +88,18 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
     source = set_up(spec, console)
     before = set(BUILD.rglob("*.o"))
     count = jobs.first_count(grant.get("jobs"), spec["memory_per_job"])
-    with compilers.cached(
-        console, CACHE / "sccache", grant.get("sccache", {}), off=grant.get("afresh", False)
-    ) as counts:
+    off = grant.get("without_sccache", False)
+    with (
+        compilers.cached(console, CACHE / "sccache", grant.get("sccache", {}), off=off) as counts,
+        progress.reported(console, spec["name"], compilers.counts),
+    ):
         count = jobs.run_with_retries(console, count, lambda: attempt(spec, console, source))
     # CMake compiles its probes, in folders of these names, without a launcher.
     objects = [p for p in sorted(set(BUILD.rglob("*.o")) - before) if "CompilerId" not in str(p)]
-    if not grant.get("afresh"):
+    if not off:
         compilers.warn_of_bypass(console, counts, filter(Path.is_file, objects))
     report = {"jobs": count, "sccache": counts, "warnings": console.warnings}
-    report |= surroundings.describe()
+    report |= environment.describe()
 
     if spec["prefix"]:
         prefixes.pack(MADE, spec["prefix"], spec["epoch"], OUT)
@@ -109,13 +118,23 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
     return report | {"kernel_files": list(kernels)}
 
 
+def _overtime(*_: object) -> None:
+    raise Overtime
+
+
 def main() -> int:
     spec, grant, console = begin()
+    signal.signal(signal.SIGALRM, _overtime)
     try:
+        signal.alarm(spec["timeout"] or 0)
         report = build(spec, grant, console)
+        signal.alarm(0)
+    except Overtime:
+        console.say(f"kiln: timed out after {spec['timeout']} s")
+        return 1
     except (StepError, OSError) as error:
         console.say(f"kiln: {error}")
-        if not surroundings.is_online():
+        if not environment.is_online():
             console.say("note: this step has no network")
         return 1
     (OUT / "report.json").write_text(json.dumps(report, sort_keys=True))

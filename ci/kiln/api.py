@@ -70,6 +70,7 @@ def run_build(
     read_image_stores: Sequence[str] = (),
     sccache: str | None = None,
     jobs: int | None = None,
+    keep_going: bool = False,
 ) -> Receipt:
     """Build the wheels and images, write the output folder, and return its receipt."""
     job = Job(
@@ -87,6 +88,7 @@ def run_build(
         sccache=sccache,
         jobs=jobs,
         locked=locked,
+        keep_going=keep_going,
     )
     return _run(lambda: run_job(job))
 

@@ -24,7 +24,9 @@ async def lock_stack(
     for name in update:
         if name not in names:
             raise InputError(f'--update: nothing of "{name}" is locked', choices(name, names))
-    stale = {want for want in owners if _names(want, owners) & {*update}}
+    # What a pinned source declares cannot change, and that source may be gone by now.
+    movable = [want for want in owners if want.section != "requirements"]
+    stale = {want for want in movable if _names(want, owners) & {*update}}
     await _fill(loaded, lock, lambda: all_wants(loaded, lock, image_overrides), fetcher, say, stale)
     # Asked with no overrides, so that a digest pinned on another machine is kept.
     lock = lock.only(all_wants(loaded, lock, {}))

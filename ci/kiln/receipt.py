@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from kiln.binaries.region import printable
 from kiln.errors import InputError
 from kiln.plan.resolved_stack import ResolvedStack
-from kiln.stack.lock import Lock
+from kiln.stack.lock import Lock, Sha256
 
 RECEIPT = "receipt.json"
 
@@ -17,6 +17,8 @@ RECEIPT = "receipt.json"
 class StepReceipt(BaseModel):
     name: str
     key: str
+    # Of a wheel whose version holds another hash than `key`: that hash.
+    content_key: Sha256 | None = None
     needs: list[str]
     # Whether this build found the step in the store.
     cached: bool

@@ -100,6 +100,7 @@ def test_old_keywords_and_attributes_do_what_they_did(tmp_path):
     from kiln.index.publishing import Order, publish
     from kiln.index.shelf import open_shelf
     from kiln.index.view import Place
+
     from kiln.settings import Settings
 
     settings = dataclasses.replace(Settings(stand_ins={"a": "b"}), stand_ins={"a": "c"})

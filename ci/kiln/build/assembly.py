@@ -5,7 +5,7 @@ from functools import partial
 import anyio
 from anyio import to_thread
 
-from kiln.build import layers, workspace
+from kiln.build import layers, refused, workspace
 from kiln.build.context import Context
 from kiln.build.image_config import assemble
 from kiln.build.layers import WheelLayer
@@ -39,7 +39,8 @@ class Assembler:
         gates.check_settings(step.name, image, Secrets.of(context.fetcher.settings))
         # The budgets are for what users pull.
         if step.files is None:
-            await gates.check_size(plan, step.name, image, context.registries, context.work)
+            with refused.setting_image_aside(step.name, image, context):
+                await gates.check_size(plan, step.name, image, context.registries, context.work)
         # Only an image that has passed its check is kept.
         if place := await context.images.find(step.name, step.key, image):
             image = image.held_by(place)

@@ -29,6 +29,10 @@ class Context:
     without_sccache: bool = False
     # Which builder this is and why, in a few words, if there was a choice.
     builder_choice: str = ""
+    # Whether a failure leaves the steps running that do not need the failed one.
+    keep_going: bool = False
+    # Where what a gate refuses is put, if not beside the logs.
+    refused: Path | None = None
 
     @property
     def registries(self) -> Registries:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from kiln.build import refused
 from kiln.build.assembly import store_checked
 from kiln.build.context import Context
 from kiln.build.push import NO_EXTRAS, Extras, push_built
@@ -46,7 +47,8 @@ async def deliver(
     if not destination.check:
         progress.mark("check", "stored" if passed else "skipped")
     if destination.check or destination.local:
-        delivery = await load(results, context, destination)
+        with refused.setting_image_aside(plan.target, results.images[plan.target], context):
+            delivery = await load(results, context, destination)
     if destination.check:
         await store_checked(results, context)
     if push := destination.push:

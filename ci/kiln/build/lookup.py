@@ -1,21 +1,27 @@
 """Asks the stores for a plan's outputs, and downloads only those that are needed."""
 
+from collections.abc import Mapping
+
 import anyio
 from anyio import to_thread
 
+from kiln.build import refused
 from kiln.build.context import Context
 from kiln.build.results import Results
 from kiln.plan.pending import is_delivered
 from kiln.plan.steps import BuildStep, ImageStep, Step
+from kiln.store.history import Past
 from kiln.store.protocol import Entry
 
 
-async def look_up(results: Results, context: Context) -> None:
+async def look_up(
+    results: Results, context: Context, past: Mapping[str, Past] | None = None
+) -> None:
     plan, warn = results.plan, context.progress.warn
 
-    async def download(step: Step) -> Entry | None:
+    async def download(key: str) -> Entry | None:
         return await to_thread.run_sync(
-            context.stores.get, step.key, context.work, warn, abandon_on_cancel=True
+            context.stores.get, key, context.work, warn, abandon_on_cancel=True
         )
 
     async def get(step: Step) -> None:
@@ -27,14 +33,23 @@ async def look_up(results: Results, context: Context) -> None:
             results.images[step.name] = image
         elif not is_delivered(plan, step) and step.name != "kernels":
             return
-        elif entry := await download(step):
+        elif entry := await download(step.key):
             results.add(step.name, entry)
-        elif (
-            isinstance(step, BuildStep)
-            and step.unstamped
-            and (entry := await download(step.unstamped))
-        ):
+        elif isinstance(step, BuildStep) and not step.prebuilt:
+            await get_compiled(step)
+
+    async def get_compiled(step: BuildStep) -> None:
+        """An output that spares the container: unstamped, refused, or with another tag."""
+        if step.unstamped and (entry := await download(step.unstamped.key)):
             results.unstamped[step.name] = entry
+            return
+        keys, last = [refused.key_of(step)], (past or {}).get(step.name)
+        if last and not step.unstamped and last.content_key == step.content_key != step.key:
+            keys.append(last.key)
+        for key in keys:
+            if entry := await download(key):
+                results.compiled[step.name] = entry
+                return
 
     kernels = plan.steps.get("kernels")
     last = kernels if kernels and not is_delivered(plan, kernels) else None
@@ -44,7 +59,7 @@ async def look_up(results: Results, context: Context) -> None:
                 tasks.start_soon(get, step)
     if last is None:
         return
-    if "engine" not in results.entries and "engine" not in results.unstamped:
+    if "engine" not in {*results.entries, *results.unstamped, *results.compiled}:
         await get(last)
     elif record := await to_thread.run_sync(context.stores.record, last.key):
         results.records[last.name] = record

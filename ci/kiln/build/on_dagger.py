@@ -21,4 +21,5 @@ async def check(results: Results, context: Context, builder: DaggerBuilder) -> N
     with context.progress.running("check"):
         async with builder.connect():
             container = await container_of(results, context, builder)
-            await check_image(results, partial(run_in, container), context)
+            # The upload of a large image must not count against the check's time limit.
+            await check_image(results, partial(run_in, await container.sync()), context)

@@ -16,7 +16,7 @@ from kiln.gates.leaks import Secrets
 from kiln.plan.steps import PREFIX_FILE, BuildStep
 from kiln.store.protocol import Entry
 from kiln.wheels import tags, verbatim
-from kiln.wheels.stamp import stamp
+from kiln.wheels.stamp import TAG_WARNING, stamp
 
 Report = dict[str, Any]
 
@@ -30,10 +30,10 @@ class PostProcessor:
         self._warn = context.progress.warn
         self._secrets = Secrets.of(context.fetcher.settings)
 
-    def recheck(self) -> None:
-        """Limits are in no key, so what the store had is held to today's."""
+    def recheck(self, only: Collection[str] | None = None) -> None:
+        """Check stored outputs against the current limits, which are in no key."""
         results = self._results
-        for step in self._plan.build_steps:
+        for step in (s for s in self._plan.build_steps if only is None or s.name in only):
             if record := results.records.get(step.name):
                 gates.check_libraries(self._plan, step, libraries_in(record.report))
             if wheel := results.wheels.get(step.name):
@@ -99,7 +99,7 @@ class PostProcessor:
             wheel,
             libraries,
             step.stamp,
-            step.key,
+            step.content_key,
             pinned,
             tags.names_of(held),
             out,
@@ -108,9 +108,10 @@ class PostProcessor:
         for warning in warnings:
             self._warn(f"{step.name}: {warning}")
         gates.check_wheel(self._plan, step, wheel)
+        earlier = [w for w in report.get("warnings", []) if not w.startswith(TAG_WARNING)]
         return report | {
             "libraries": list(map(asdict, libraries)),
-            "warnings": [*report.get("warnings", []), *warnings],
+            "warnings": list(dict.fromkeys([*earlier, *warnings])),
         }
 
 

@@ -94,6 +94,7 @@ def _step(step: Step, results: Results) -> StepReceipt:
         receipt.source = f"image {step.image.name}"
     if isinstance(step, BuildStep):
         receipt.source = str(step.source)
+        receipt.content_key = step.content_key if step.content_key != step.key else None
         if record:
             noted = _NOTED & record.report.keys()
             facts = {"outputs": record.files} | {name: record.report[name] for name in noted}

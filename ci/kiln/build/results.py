@@ -36,6 +36,8 @@ class Results:
     checked: set[str] = field(default_factory=set)
     # The steps that this run did, as opposed to finding them in a store, and why.
     reasons: dict[str, list[str]] = field(default_factory=dict)
+    # Of steps that must run, what an earlier container made and the gates must judge again.
+    compiled: dict[str, Entry] = field(default_factory=dict)
 
     def holds(self, step: Step) -> bool:
         """Whether a step's output, or its unstamped wheel, is at hand."""

@@ -1,12 +1,17 @@
 """Turns what a step left in a folder into an entry of the store."""
 
 import json
+import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+from anyio import to_thread
 
 from kiln.build.context import Context
 from kiln.files import sha256_json
-from kiln.plan.steps import BuildStep, Step
+from kiln.plan.steps import BuildStep, Plan, Step
 from kiln.store.protocol import Entry, Record
 
 
@@ -44,3 +49,18 @@ def store_output(
     entry = Entry(record.of(output), output)
     put = context.stores.put_forced if forced else context.stores.put
     return put(step.key, entry, context.work, context.progress.warn)
+
+
+def new_record(step: Step, context: Context, started: float, **facts: Any) -> Record:
+    """`started` is on the monotonic clock."""
+    seconds = round(time.monotonic() - started, 1)
+    return Record(
+        step=step.name, builder=context.builder.name, seconds=seconds, inputs=step.inputs, **facts
+    )
+
+
+async def store_in_thread(
+    plan: Plan, step: Step, record: Record, output: Path, context: Context
+) -> Entry:
+    store = partial(store_output, step, record, output, context, forced=step.name in plan.forced)
+    return await to_thread.run_sync(store, abandon_on_cancel=True)

@@ -73,7 +73,7 @@ def _add_step(bake: Bakefile, plan: Plan, step: BuildStep, source: Path) -> None
         "built": bake.step(step, source, needs, suffix="--built"),
         "pinned": _gather(bake, f"{step.name}--pins", pinned) if pinned else empty,
     }
-    context = jobs.write_stamp(step.stamp, step.key, bake.folder / "stamps" / step.name)
+    context = jobs.write_stamp(step.stamp, step.content_key, bake.folder / "stamps" / step.name)
     description = f"{step.source} at {step.source.pin}"
     bake.add(step.name, "_stamp", context=str(context), contexts=contexts, description=description)
 

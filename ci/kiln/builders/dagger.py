@@ -81,7 +81,7 @@ class DaggerBuilder:
             sccache["SCCACHE_ENDPOINT"] = f"{endpoint.scheme}://sccache:{port}"
         own = {
             "kiln-secrets": self.settings.granted(step.secrets),
-            "kiln-grant": jobs.grant(task, sccache),
+            "kiln-grant": jobs.grant(task, sccache, whole_output=True),
         }
         # A name stands for one value in a session, and each step has values of its own.
         secrets = {n: self.session.client.set_secret(f"{n}-{step.name}", v) for n, v in own.items()}

@@ -13,7 +13,7 @@ from kiln import resources
 from kiln.builders.protocol import Task
 from kiln.files import EPOCH
 from kiln.plan.steps import LAYER_FILES, MAIN_SOURCE, STEP_FILES, VENV, BuildStep, Extra, Layer
-from kiln.sources.kinds import ReleaseSource
+from kiln.sources.kinds import Download
 from kiln.wheels import tags
 from kiln.wheels.stamp import Stamp
 
@@ -36,6 +36,8 @@ def write_layer(layer: Layer, folder: Path) -> Path:
 
 def write_step(step: BuildStep, folder: Path) -> Path:
     spec = {
+        "name": step.name,
+        "timeout": step.timeout,
         "output": step.output,
         "source": _source(MAIN_SOURCE, Extra(step.source, step.subdirectory)),
         "inputs": [_source(name, extra) for name, extra in step.extras.items()],
@@ -60,7 +62,7 @@ def write_step(step: BuildStep, folder: Path) -> Path:
 def _source(name: str, extra: Extra) -> dict[str, object]:
     return {
         "name": name,
-        "archive": extra.source.filename if isinstance(extra.source, ReleaseSource) else None,
+        "archive": extra.source.filename if isinstance(extra.source, Download) else None,
         "subdirectory": extra.subdirectory,
         "named_in": extra.named_in,
     }
@@ -84,9 +86,10 @@ def write_probe(folder: Path) -> Path:
     return write_job(folder, ("capacity.py",), {"nonce": uuid.uuid4().hex})
 
 
-def grant(task: Task, sccache: Mapping[str, str]) -> str:
+def grant(task: Task, sccache: Mapping[str, str], *, whole_output: bool = False) -> str:
     """/run/secrets/kiln-grant: what a step is given that must stay out of every cache key."""
-    return json.dumps({"jobs": task.jobs, "sccache": sccache, "afresh": task.without_sccache})
+    granted = {"jobs": task.jobs, "sccache": sccache, "without_sccache": task.without_sccache}
+    return json.dumps(granted | {"whole_output": whole_output})
 
 
 def write_job(folder: Path, scripts: tuple[str, ...], files: Mapping[str, str | bytes]) -> Path:

@@ -8,6 +8,9 @@ from typing import Protocol
 from kiln.oci.image import Image
 from kiln.plan.steps import BuildStep, ImageRecipe
 
+# Among a build's logs: where a builder with one session for all steps prints their output.
+SESSION_LOG = "dagger-session.log"
+
 
 class ContainerError(Exception):
     """A container could not run, or ended with an error. The task's log says why."""

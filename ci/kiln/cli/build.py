@@ -83,6 +83,10 @@ def build(
         typer.Option(metavar="DIR", help="Write the reports there too, even after a failure."),
     ] = None,
     annotate: common.Annotate = True,
+    keep_going: Annotated[
+        bool,
+        typer.Option("--keep-going", help="After a failure, finish the steps that do not need it."),
+    ] = False,
 ) -> None:
     """Build a variant's wheels and images."""
     from kiln.host import attesting
@@ -115,6 +119,7 @@ def build(
         load=load_image,
         report=report,
         annotate=annotate,
+        keep_going=keep_going,
     )
     try:
         receipt = common.run(lambda: run_job(job))

@@ -97,7 +97,7 @@ Use = Annotated[
     typer.Option(
         metavar="NAME[=SOURCE]",
         help="Turn an optional component on, or switch one or the engine to ref:REF, path:DIR, "
-        "git:URL#REF, sdist:NAME==VERSION or wheel:NAME==VERSION@INDEX.",
+        "git:URL#REF, url:ARCHIVE, sdist:NAME==VERSION or wheel:NAME==VERSION@INDEX.",
     ),
 ]
 GpuArchs = Annotated[

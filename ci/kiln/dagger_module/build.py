@@ -47,6 +47,7 @@ class Build:
     is_release: bool = False
     repository: str = ""
     commit: str | None = None
+    goes_on: bool = False
 
     @function
     def with_origin(
@@ -66,6 +67,11 @@ class Build:
     def release(self, version: Version) -> "Build":
         """Build a release: refuse uncommitted changes, an incomplete lock and direct URLs"""
         return replace(self, described=version, is_release=True)
+
+    @function
+    def keep_going(self) -> "Build":
+        """After a failure, finish the steps that do not need it, and list all failures"""
+        return replace(self, goes_on=True)
 
     @function
     def base(self) -> "Build":
@@ -160,6 +166,20 @@ class Build:
                 raise InputError(f'"{step}" has left no log on this engine', "Build it first.")
             return task.log.read_text(errors="replace")
 
+    @uncached
+    async def refused(self) -> dagger.Directory:
+        """Build everything, and return what the gates refuse, in a folder for each step"""
+        with reporting():
+            plan, context = await replace(self, goes_on=True)._plan()
+            folder = context.work / ".refused"
+            try:
+                await _build(plan, replace(context, refused=folder), Outputs())
+            except Exception:
+                if not folder.exists():
+                    raise
+                return ModuleInputs.directory(folder)
+            raise InputError("no gate refuses anything", "Ask for `output` or `wheels` instead.")
+
     async def _plan(
         self, *, images: bool = True, logins: Mapping[str, Login] | None = None
     ) -> tuple[Plan, Context]:
@@ -187,7 +207,7 @@ class Build:
             # A call that ends at the build hides what a function prints, but shows its spans.
             telemetry.get_tracer().start_span(loaded.stack.notice.strip()).end()
         plan = await locked_plan(loaded, request, context.fetcher, context.progress.say)
-        return loaded, plan, context
+        return loaded, plan, replace(context, keep_going=self.goes_on)
 
 
 def _builder(context: Context) -> DaggerBuilder:

@@ -16,6 +16,7 @@ import dagger
 from dagger import dag, function, object_type
 
 from kiln.build.context import Context
+from kiln.build.refused import WHERE
 from kiln.builders.dagger import DaggerBuilder
 from kiln.dagger_module.caches import Caches
 from kiln.errors import InputError, KilnError, first_leaf
@@ -210,6 +211,7 @@ def reporting() -> Iterator[None]:
         text = re.sub(
             rf"The full log is {re.escape(str(_LOGS))}/(\S+)\.log", _where_to_look, str(error)
         )
+        text = re.sub(rf"{WHERE} \S+", "To look at it, end the same call with: refused", text)
         text = re.sub(rf"({re.escape(str(_SCRATCH))}/|(?<![\w/]))source/", "", text)
         # The SDK would log a traceback, which says nothing to the user.
         logging.getLogger("dagger.mod").disabled = True

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kiln.builders.protocol import Builder, Capacity, Task
+from kiln.builders.protocol import SESSION_LOG, Builder, Capacity, Task
 from kiln.errors import InputError, ServiceError
 from kiln.oci.image import Image
 from kiln.plan.steps import BuildStep, ImageRecipe
@@ -53,7 +53,7 @@ class LazyBuilder:
 
         if self.where:
             use_dagger_at(self.where)
-        return DaggerBuilder(HostSession(self.logs / "dagger-session.log"), self.settings)
+        return DaggerBuilder(HostSession(self.logs / SESSION_LOG), self.settings)
 
     def connect(self) -> AbstractAsyncContextManager[None]:
         return self.real.connect()

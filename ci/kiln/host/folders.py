@@ -29,6 +29,11 @@ def new_log_folder(label: str) -> Path:
     return Path(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-", dir=root))
 
 
+def refused_folder(label: str) -> Path:
+    """For what the gates refused last of each step. It does not grow with each try."""
+    return _pruned("refused") / label
+
+
 def own_folder(*names: str, inside: Path = Path()) -> Path:
     """A folder of kiln's in a project. It is no source, and git ignores it."""
     write_text(inside / ".kiln" / ".gitignore", "*\n")

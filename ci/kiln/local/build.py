@@ -11,7 +11,7 @@ from kiln.build.main import Outputs, build
 from kiln.build.push import NO_EXTRAS, Extras
 from kiln.host.builders import choose_builder
 from kiln.host.clients import build_settings, host_fetcher
-from kiln.host.folders import new_log_folder, work_folder
+from kiln.host.folders import new_log_folder, refused_folder, work_folder
 from kiln.host.stores import open_stores
 from kiln.local import cache_scopes
 from kiln.local.delivery import load_images
@@ -57,6 +57,7 @@ class Job:
     # A folder that gets the reports even if the build fails, and whether CI's page gets one.
     report: Path | None = None
     annotate: bool = False
+    keep_going: bool = False
 
 
 async def run_job(job: Job) -> Receipt:
@@ -84,5 +85,7 @@ async def run_job(job: Job) -> Receipt:
     with work_folder() as work:
         context = Context(builder, stores, images, fetcher, progress, work, logs)
         context = replace(context, parallel=job.parallel, memory=job.memory, builder_choice=choice)
+        refused = refused_folder(f"{plan.stack}-{plan.variant}")
+        context = replace(context, keep_going=job.keep_going, refused=refused)
         async with registries:
             return (await build(plan, context, outputs, load_images, reporter))[1]

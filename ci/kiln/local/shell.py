@@ -79,7 +79,7 @@ class Shell:
         shutil.copyfile(resources.DOCKER / "shell.py", job / "shell.py")
         secrets = settings.mounts() | {
             "kiln-secrets": settings.granted(self.step.secrets),
-            "kiln-grant": jobs.grant(self.task, settings.sccache),
+            "kiln-grant": jobs.grant(self.task, settings.sccache, whole_output=True),
         }
         for name, content in secrets.items():
             write_private(folder / "secrets" / name, content.encode())

@@ -60,12 +60,12 @@ def build_step(
         command=spec.build,
         secrets=() if prebuilt else spec.secrets,
         wanted=tuple(wanted),
-        sees={name: built[name].key for name in sees},
+        sees={name: built[name].content_key for name in sees},
         memory_per_job=memory or None,
         cache=f"kiln-{loaded.stack.name}-{loaded.variant}-{machine}-{part.name}",
         shared_layers=len(toolchain.layers),
         stamp=stamp,
-        pins={name: built[name].key for name in sees if built[name].is_public},
+        pins={name: built[name].content_key for name in sees if built[name].is_public},
         subdirectory=spec.subdirectory,
         patches=tuple(patches.read(part)),
         unpatched=_unpatched(part, source),
@@ -79,6 +79,7 @@ def build_step(
         gpu_libraries=spec.gpu_libraries + (kernels.gpu_libraries if kernels else ()),
         external_libraries=external,
         strip=spec.strip,
+        timeout=spec.timeout,
     )
 
 

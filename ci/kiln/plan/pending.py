@@ -24,15 +24,18 @@ def is_delivered(plan: Plan, step: Step) -> bool:
     return is_stored(plan, step) and (step.name != "kernels" or plan.target == "kernels")
 
 
-def pending(plan: Plan, held: Callable[[Step], bool]) -> set[str]:
-    """`held` is asked about the plan's steps, and about their unstamped wheels."""
+def pending(plan: Plan, held: Callable[[Step], bool], compiled: Collection[str] = ()) -> set[str]:
+    """`held` is asked about the plan's steps, and about their unstamped wheels.
+
+    The steps in `compiled` need no container, though no store holds their output.
+    """
     steps = plan.steps.values()
     names = {step.name for step in steps if is_delivered(plan, step) and not held(step)}
     names |= plan.forced
 
     def compiles(step: BuildStep) -> bool:
         only_filled = step.unstamped and step.name not in plan.forced and held(step.unstamped)
-        return step.name in names and not (step.prebuilt or only_filled)
+        return step.name in names and not (step.prebuilt or only_filled or step.name in compiled)
 
     compiling = {step.name for step in plan.build_steps if compiles(step)}
     if "engine" in compiling and "kernels" in plan.steps and not held(plan.steps["kernels"]):

@@ -6,13 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 
 from kiln.plan.steps import Layer
 from kiln.sources import declared, tree
-from kiln.sources.kinds import FolderSource, GitSource, NoSource, PinnedSource, ReleaseSource
+from kiln.sources.kinds import (
+    ArchiveSource,
+    FolderSource,
+    GitSource,
+    NoSource,
+    PinnedSource,
+    ReleaseSource,
+)
 from kiln.sources.wants import Want
 from kiln.stack.document import Node
 from kiln.stack.fields import PLATFORMS
@@ -74,7 +82,7 @@ class Pins:
             return []
         if not source.pin:
             return None
-        name = source.pin if isinstance(source, GitSource) else source.filename
+        name = source.filename if isinstance(source, ReleaseSource) else source.pin
         listed = self._ask(step, Want("requirements", f"{name}: {file}", (file,), source))
         return None if listed is None else list(listed)
 
@@ -88,6 +96,14 @@ class Pins:
                 url = str(self.loaded.path_of(node.find("git")))
             commit = self._ask(step, Want("git", name, (url, source.ref or "HEAD")))
             return GitSource(name, url, commit or "", spec.submodules)
+        if source.url:
+            url = source.url
+            if url.startswith("file:"):
+                url = unquote(url.removeprefix("file://"))
+            elif not url.startswith(("http:", "https:")):
+                url = str(self.loaded.path_of(node.find("url")))
+            sha256 = self._ask(step, Want("archives", source.release, (url,)))
+            return ArchiveSource(source.release, url, sha256 or "")
         if source.path:
             more = spec.checkout if isinstance(spec, Compiled) else Checkout()
             folder = self.loaded.path_of(node.find("path"))

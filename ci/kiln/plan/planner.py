@@ -168,7 +168,7 @@ class _Planner:
         engine = {name: built.pop(name) for name in ("kernels", "engine") if name in built}
         base = self._base(system, built)
         if engine:
-            public = {name: step.key for name, step in built.items() if step.is_public}
+            public = {name: step.content_key for name, step in built.items() if step.is_public}
             engine["engine"] = replace(engine["engine"], pins=public)
         wheels = base.wheels | ({"engine": engine["engine"].key} if engine else {})
         spec = self.loaded.stack.runtime

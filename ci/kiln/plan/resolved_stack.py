@@ -18,8 +18,9 @@ from kiln.stack.lock import Commit
 # The folder of the checkouts, beside the stack, and the name of the one that holds the project.
 SOURCES = "sources"
 PROJECT = "project"
-# Keys that have done their work once a variant is chosen.
-_SETTLED = ("recipe", "variants", "backends", "platforms", "optional", "patches")
+# Keys that have done their work once a variant is chosen. A timeout would be too short for a
+# reproduction, which has no sccache.
+_SETTLED = ("recipe", "variants", "backends", "platforms", "optional", "patches", "timeout")
 _KEPT = ("format", "name", "indexes", "runtime", "checks")
 
 PatchPath = Annotated[str, Field(pattern=r"^patches/[0-9]+/[^/\x00]*[^/\x00.]$")]

@@ -26,15 +26,16 @@ STEP_FILES = (
     "capacity.py",
     "compilers.py",
     "console.py",
+    "determinism.py",
+    "environment.py",
     "jobs.py",
     "launcher.py",
     "ordered.py",
     "packing.py",
     "prefixes.py",
+    "progress.py",
     "project.py",
     "sources.py",
-    "steady.py",
-    "surroundings.py",
     "wrappers.py",
 )
 
@@ -145,7 +146,7 @@ class BuildStep:
     env: dict[str, str]
     command: str | None
     secrets: tuple[str, ...]
-    # The steps that it names, and the key of every step whose output it sees.
+    # The steps that it names, and the content key of every step whose output it sees.
     wanted: tuple[str, ...]
     sees: dict[str, str]
     # For one job, with all its nvcc threads.
@@ -154,7 +155,7 @@ class BuildStep:
     cache: str
     # How many of its image's layers are the toolchain's. Any after them is its own.
     shared_layers: int
-    # What is written into its wheel once that is built, and the key of each step that it may pin.
+    # What is written into its built wheel, and the content key of each step that it may pin.
     stamp: Stamp | None = None
     pins: dict[str, str] = field(default_factory=dict)
     subdirectory: str = "."
@@ -174,8 +175,11 @@ class BuildStep:
     external_libraries: tuple[str, ...] = ()
     nonce: str = ""
     strip: bool = True
-    # In a reproduction: the key that the original had, which is part of its wheel's version.
+    # In a reproduction: the keys that the original had. The second is in its wheel's version.
     original_key: str = ""
+    original_content_key: str = ""
+    # In seconds. It is in no key.
+    timeout: int | None = None
 
     @property
     def prebuilt(self) -> bool:
@@ -209,7 +213,9 @@ class BuildStep:
         source = self.source
         if isinstance(source, FolderSource):
             source = FolderSource(source.path, source.tree.with_placeholders(self.verbatim))
-        return replace(self, source=source, stamp=None, pins={}, original_key="")
+        return replace(
+            self, source=source, stamp=None, pins={}, original_key="", original_content_key=""
+        )
 
     def on(self, toolchain: ImageRecipe) -> "BuildStep":
         """This step, for a builder that gets the toolchain in another way."""
@@ -259,6 +265,18 @@ class BuildStep:
     @cached_property
     def key(self) -> str:
         return self.original_key or sha256_json(self.inputs)
+
+    @cached_property
+    def content_key(self) -> str:
+        """Its key, less what only decides its wheel's platform tag.
+
+        The wheel's version and the keys of its dependents hold this one, so that a change to
+        `external_libraries` compiles nothing.
+        """
+        if self.original_key or not self.stamp:
+            return self.original_content_key or self.key
+        stamp = asdict(replace(self.stamp, external_libraries=()))
+        return sha256_json(self.inputs | {"stamp": stamp})
 
 
 @dataclass(frozen=True)

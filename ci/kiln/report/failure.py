@@ -1,10 +1,12 @@
 """Finds, in the log of a failed step, the lines that say why."""
 
 import re
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
-from kiln.errors import KilnError, ServiceError
+from kiln.errors import InputError, KilnError, ServiceError
+from kiln.report.units import duration
 
 # The most telling kind first. Within a kind the first match counts, as later ones follow from it.
 _KINDS = [
@@ -42,6 +44,8 @@ def first_error(log: str) -> tuple[int, str]:
 def explain(what: str, log: Path) -> KilnError:
     text = log.read_text(errors="replace") if log.exists() else ""
     rank, excerpt = first_error(text)
+    if late := re.search(r"(?m)^kiln: timed out after (\d+) s$", text):
+        return timed_out(what, int(late[1]), log)
     if "\nkiln: a compiler was killed for memory" in text:
         return KilnError(
             f"{what} was killed for memory, even with one job:\n{excerpt}",
@@ -59,3 +63,22 @@ def explain(what: str, log: Path) -> KilnError:
             f"Check with `kiln doctor`, then try again. The full log is {log}",
         )
     return KilnError(f"{what} failed:\n{excerpt}", f"The full log is {log}")
+
+
+def timed_out(what: str, seconds: int, log: Path) -> KilnError:
+    return KilnError(
+        f"{what} did not end within its timeout of {duration(seconds)}",
+        f"Raise its `timeout`, or see where it hangs. The full log is {log}",
+    )
+
+
+def of_several(failures: Mapping[str, KilnError], blocked: Sequence[str]) -> KilnError:
+    """One error for a build that kept going. It has the failures' exit code if they share one."""
+    lines = [f"{len(failures)} of the steps failed: {', '.join(failures)}\n"]
+    lines += [f"[{name}] {error}\n" for name, error in failures.items()]
+    lines += [f"These could not finish without them: {', '.join(blocked)}."] if blocked else []
+    codes = {error.exit_code for error in failures.values()}
+    kind = next((k for k in (InputError, ServiceError) if codes == {k.exit_code}), KilnError)
+    several = kind("\n".join(lines), "All other steps are in the store, and will not run again.")
+    several.step = next((error.step for error in failures.values() if error.step), None)
+    return several

@@ -1,7 +1,8 @@
 """Each step's state and time: a live table on a terminal, and plain lines in a log."""
 
+import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -14,8 +15,10 @@ from rich.text import Text
 from kiln.report.units import duration
 
 State = Literal[
-    "waiting", "running", "done", "stored", "not needed", "skipped", "failed", "stopped"
+    "waiting", "running", "done", "stored", "not needed", "skipped", "failed", "stopped", "blocked"
 ]
+
+HEARTBEAT_SECONDS = 60.0
 
 _STYLES = {"running": "bold yellow", "done": "green", "stored": "cyan", "failed": "bold red"}
 
@@ -26,6 +29,12 @@ class _Row:
     detail: str = ""
     started: float | None = None
     ended: float | None = None
+    # Says how far it is while it runs.
+    status: Callable[[], str] = str
+
+    @property
+    def text(self) -> str:
+        return (self.state == "running" and self.status()) or self.detail
 
     @property
     def time(self) -> str:
@@ -85,10 +94,29 @@ class Progress:
     def showing(self, steps: Iterable[str]) -> Iterator[None]:
         self._rows = {name: _Row() for name in steps}
         if not self._console.is_interactive:
-            yield
+            with self._heartbeat():
+                yield
             return
         with Live(console=self._console, get_renderable=self._table, redirect_stdout=False):
             yield
+
+    @contextmanager
+    def _heartbeat(self) -> Iterator[None]:
+        """Shows a log's reader that the build lives, and keeps CI from ending a silent job."""
+        ended = threading.Event()
+
+        def beat() -> None:
+            while not ended.wait(HEARTBEAT_SECONDS):
+                for name, row in list(self._rows.items()):
+                    if row.state == "running":
+                        status = row.status()
+                        self.say(f"[{name}] running for {row.time}" + (status and f": {status}"))
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
 
     @contextmanager
     def running(self, step: str) -> Iterator[None]:
@@ -108,8 +136,14 @@ class Progress:
     def describe(self, step: str, detail: str) -> None:
         self._rows[step].detail = detail
 
+    def follow(self, step: str, status: Callable[[], str]) -> None:
+        """`status` says how far a running step is. Another thread calls it."""
+        self._rows[step].status = status
+
     def mark(self, step: str, state: State) -> None:
-        row = self._rows[step]
+        row = self._rows.setdefault(step, _Row())
+        if row.state == state:
+            return
         row.state = state
         if not self._console.is_interactive:
             took = f" in {row.time}" if row.ended else ""
@@ -122,5 +156,5 @@ class Progress:
         table.add_column(overflow="fold")
         for name, row in list(self._rows.items()):
             state = Text(row.state, style=_STYLES.get(row.state, "dim"))
-            table.add_row(Text(name), state, row.time, Text(row.detail, style="dim"))
+            table.add_row(Text(name), state, row.time, Text(row.text, style="dim"))
         return table

@@ -99,6 +99,8 @@ def _require_contained(loaded: LoadedStack, root: Path) -> None:
         for spec, node in part.sources():
             if (url := spec.source.git) and not (public_url(url) and re.match(r"[^/]*:", url)):
                 raise UnsafeReceiptError(f"names the repository {url}, which is on this machine")
+            if (url := spec.source.url) and not url.startswith(("http:", "https:")):
+                raise UnsafeReceiptError(f"names the archive {url}, which is on this machine")
             if spec.source.path:
                 paths.append(loaded.path_of(node.find("source", "path")))
         for path in paths:

@@ -82,6 +82,7 @@ def _uncached(plan: Plan, receipt: Receipt, given: Mapping[str, Image]) -> Plan:
     names = [step.name for step in plan.build_steps]
     plan = force(plan, names + [n for n in ("toolchain",) if n in plan.steps and n not in given])
     keys = {step.name: step.key for step in receipt.steps if re.fullmatch("[0-9a-f]{64}", step.key)}
+    content_keys = {step.name: step.content_key or "" for step in receipt.steps}
     nonce = uuid.uuid4().hex
 
     def apart(step: BuildStep) -> BuildStep:
@@ -91,6 +92,7 @@ def _uncached(plan: Plan, receipt: Receipt, given: Mapping[str, Image]) -> Plan:
             step,
             image=replace(step.image, layers=layers),
             original_key=keys.get(step.name, ""),
+            original_content_key=content_keys.get(step.name, ""),
             # A receipt must not reach the compiler caches of your own builds.
             cache=f"reproduce-{step.name}",
         )

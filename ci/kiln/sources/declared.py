@@ -20,6 +20,7 @@ DIRECT = "direct:"
 
 _LARGEST = 1 << 20
 _MOST_INCLUDES = 8
+_LISTS = (".toml", ".txt", ".in", f".dist-info/{METADATA}")
 
 # A path -> the text of that file, if there is one.
 Read = Callable[[str], str | None]
@@ -53,32 +54,33 @@ def in_folder(folder: Path) -> Read:
 
 
 def in_archive(archive: Path, name: str) -> Read:
-    """Paths start in a source release's one folder, and in a wheel's .dist-info."""
+    """Paths start in an archive's top folder if it has just one, and in a wheel's .dist-info."""
     try:
-        files = dict(_members(archive, name))
+        files = dict(_members(archive))
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise InputError(
             f"{name} cannot be unpacked: {str(error).splitlines()[0]}", "Choose another release."
         ) from None
-    return lambda path: _text(files[path]) if path in files else None
+    if name.endswith(".whl"):
+        folders = {m[1] for path in files if (m := re.match(r"([^/]*\.dist-info)/", path))}
+    else:
+        folders = {path.partition("/")[0] for path in files if path.strip(".")}
+    top = f"{min(folders)}/" if len(folders) == 1 and any("/" in path for path in files) else ""
+    return lambda path: _text(files[top + path]) if top + path in files else None
 
 
-def _members(archive: Path, name: str) -> Iterator[tuple[str, bytes]]:
-    wanted = (
-        r"[^/]*\.dist-info/(METADATA)" if name.endswith(".whl") else r"[^/]+/(.*\.(?:toml|txt|in))"
-    )
-    if name.endswith((".whl", ".zip")):
+def _members(archive: Path) -> Iterator[tuple[str, bytes]]:
+    """Every path, with the content of those that may list requirements."""
+    if not tarfile.is_tarfile(archive):
         with zipfile.ZipFile(archive) as zipped:
             for entry in zipped.namelist():
-                if found := re.fullmatch(wanted, entry):
-                    with zipped.open(entry) as stream:
-                        yield found[1], stream.read(_LARGEST)
+                with zipped.open(entry) as stream:
+                    yield entry, stream.read(_LARGEST) if entry.endswith(_LISTS) else b""
         return
     with tarfile.open(archive) as tar:
         for member in tar:
-            found = re.fullmatch(wanted, member.name.removeprefix("./"))
-            if found and member.isfile() and (content := tar.extractfile(member)):
-                yield found[1], content.read(_LARGEST)
+            content = member.isfile() and member.name.endswith(_LISTS) and tar.extractfile(member)
+            yield member.name.removeprefix("./"), content.read(_LARGEST) if content else b""
 
 
 def _text(content: bytes) -> str:

@@ -17,7 +17,7 @@ from kiln.oci.registry import Registries
 from kiln.settings import Settings
 from kiln.sources import declared
 from kiln.sources.git import Git
-from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
+from kiln.sources.kinds import ArchiveSource, Download, FolderSource, GitSource, PinnedSource
 from kiln.sources.wants import Want
 
 if TYPE_CHECKING:
@@ -33,12 +33,12 @@ class Fetcher:
     downloads: Path
 
     async def fetch(self, source: PinnedSource, target: Path) -> None:
-        """Create `target`, holding the source's files or, for a release, its one file."""
+        """Create `target`, holding the source's files or, for a download, its one file."""
         if isinstance(source, FolderSource):
             await to_thread.run_sync(source.tree.copy_to, target)
         elif isinstance(source, GitSource):
             await self.git.checkout(source, target)
-        elif isinstance(source, ReleaseSource):
+        elif isinstance(source, Download):
             cached = await to_thread.run_sync(self._download, source, abandon_on_cancel=True)
             link_or_copy(cached, target / source.filename)
         else:
@@ -55,6 +55,9 @@ class Fetcher:
         if want.section == "git":
             url, ref = want.arguments
             return ref if re.fullmatch("[0-9a-f]{40}", ref) else await self.git.resolve(url, ref)
+        if want.section == "archives":
+            unpinned = ArchiveSource(want.key, want.arguments[0], "")
+            return (await to_thread.run_sync(self._download, unpinned, abandon_on_cancel=True)).name
         if want.section == "requirements":
             return await self._declared(want.source, *want.arguments)
         if want.section == "python":
@@ -65,9 +68,10 @@ class Fetcher:
         return await to_thread.run_sync(self._index(*want.arguments).files, release, kind)
 
     async def _declared(self, source: PinnedSource | None, file: str) -> list[str]:
-        if isinstance(source, ReleaseSource):
+        if isinstance(source, Download):
             archive = await to_thread.run_sync(self._download, source, abandon_on_cancel=True)
-            read = await to_thread.run_sync(declared.in_archive, archive, source.filename)
+            name = source.name if isinstance(source, ArchiveSource) else source.filename
+            read = await to_thread.run_sync(declared.in_archive, archive, name)
             return declared.requirements(read, file, source)
         assert isinstance(source, GitSource)
         with tempfile.TemporaryDirectory() as work:
@@ -75,10 +79,15 @@ class Fetcher:
             await self.git.checkout(replace(source, submodules=()), folder)
             return declared.requirements(declared.in_folder(folder), file, source)
 
-    def _download(self, source: ReleaseSource) -> Path:
+    def _download(self, source: Download) -> Path:
         cached = self.downloads / source.pin
-        if not (cached.is_file() and sha256_file(cached) == source.pin):
-            self._index(*source.index).download(source.release, source.filename, source.pin, cached)
+        if cached.is_file() and sha256_file(cached) == source.pin:
+            return cached
+        if isinstance(source, ArchiveSource):
+            from kiln.sources import archives
+
+            return archives.fetch(source, self.settings, self.downloads)
+        self._index(*source.index).download(source.release, source.filename, source.pin, cached)
         return cached
 
     async def _digest(self, image: Reference) -> str:

@@ -19,10 +19,10 @@ from pypi_simple import (
 
 from kiln import process
 from kiln.errors import InputError, KilnError, ServiceError
-from kiln.files import replacing, sha256_file
+from kiln.files import replacing
 from kiln.settings import INDEX_VARIABLE, Settings, hide_login
+from kiln.sources import http
 
-_TIMEOUT = 180
 _CHECK_MIRROR = "Check pip's index-url, your proxy and your CA bundle, then try again."
 
 
@@ -60,7 +60,7 @@ class Index:
                     f"the package index no longer has {filename}",
                     "Choose another version, or a mirror that has this one.",
                 )
-            if (actual := _download(session, package, temporary)) != sha256:
+            if (actual := http.download(session, package.url, temporary)) != sha256:
                 raise KilnError(
                     f"{filename} has the hash {actual}, but the lock says {sha256}",
                     "Find out why the file changed. To accept it, remove its entry from the lock.",
@@ -105,47 +105,34 @@ class Index:
             for url in (self._main, *self._extra):
                 with suppress(NoSuchProjectError):
                     client = PyPISimple(url, session=session)
-                    found += client.get_project_page(name, timeout=_TIMEOUT).packages
+                    found += client.get_project_page(name, timeout=http.TIMEOUT).packages
         return found
 
     def sha256_of(self, package: DistributionPackage) -> str:
         if known := package.digests.get("sha256"):
             return known
         with self.session() as session, tempfile.TemporaryDirectory() as work:
-            return _download(session, package, Path(work) / "file")
+            return http.download(session, package.url, Path(work) / "file")
 
     @contextmanager
     def variables(self) -> Iterator[dict[str, str]]:
         """What points pip and uv to this index, and has them and twine trust the CA bundle."""
-        env = self._proxies() | {"UV_DEFAULT_INDEX": self._main, "PIP_INDEX_URL": self._main}
+        env = http.proxies(self._settings)
+        env |= {"UV_DEFAULT_INDEX": self._main, "PIP_INDEX_URL": self._main}
         if extra := " ".join(self._extra):
             env |= {"UV_INDEX": extra, "PIP_EXTRA_INDEX_URL": extra}
-        with self._ca_file() as ca_file:
+        with http.ca_file(self._settings) as ca_file:
             trust = ("SSL_CERT_FILE", "PIP_CERT", "TWINE_CERT")
             yield env | (dict.fromkeys(trust, ca_file) if ca_file else {})
 
-    def _proxies(self) -> dict[str, str]:
-        return {name: url for name, url in self._settings.env.items() if name.endswith("_proxy")}
-
-    @contextmanager
-    def _ca_file(self) -> Iterator[str | None]:
-        with tempfile.NamedTemporaryFile("w", suffix=".pem", encoding="utf-8") as file:
-            file.write(self._settings.ca_bundle)
-            file.flush()
-            yield file.name if self._settings.ca_bundle else None
-
     @contextmanager
     def session(self) -> Iterator[requests.Session]:
-        with self._ca_file() as ca_file, requests.Session() as session:
-            session.verify = ca_file or True
-            session.proxies = {
-                name.removesuffix("_proxy"): url for name, url in self._proxies().items()
-            }
-            try:
+        try:
+            with http.session(self._settings) as session:
                 yield session
-            except requests.RequestException as error:
-                cause = hide_login(str(error))
-                raise ServiceError(f"the package index failed: {cause}", _CHECK_MIRROR) from None
+        except requests.RequestException as error:
+            cause = hide_login(str(error))
+            raise ServiceError(f"the package index failed: {cause}", _CHECK_MIRROR) from None
 
     def _packages(self, release: str) -> list[DistributionPackage]:
         name, _, version = release.partition("==")
@@ -166,12 +153,3 @@ def version_of(text: str | None) -> Version | None:
         return Version(text or "")
     except InvalidVersion:
         return None
-
-
-def _download(session: requests.Session, package: DistributionPackage, target: Path) -> str:
-    with session.get(package.url, stream=True, timeout=_TIMEOUT) as response:
-        response.raise_for_status()
-        with target.open("wb") as stream:
-            for chunk in response.iter_content(1 << 20):
-                stream.write(chunk)
-    return sha256_file(target)

@@ -1,4 +1,4 @@
-"""A step's source, pinned: a folder, a commit, or a file on the package index."""
+"""A step's source, pinned: a folder, a commit, an archive, or a file on the package index."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -53,6 +53,19 @@ class ReleaseSource:
 
 
 @dataclass(frozen=True)
+class ArchiveSource:
+    # As the stack writes it, and where that leads: an address, or a file's whole path.
+    name: str
+    url: str
+    pin: str
+    # The address is in no key, so a build must not learn anything from the file's name.
+    filename: str = "archive"
+
+    def __str__(self) -> str:
+        return f"url {self.name}"
+
+
+@dataclass(frozen=True)
 class NoSource:
     """For a build that takes all it needs from the toolchain."""
 
@@ -62,4 +75,6 @@ class NoSource:
         return "the toolchain"
 
 
-PinnedSource = FolderSource | GitSource | ReleaseSource | NoSource
+# The sources that are one file, known by its hash.
+Download = ReleaseSource | ArchiveSource
+PinnedSource = FolderSource | GitSource | Download | NoSource

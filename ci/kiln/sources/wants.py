@@ -7,7 +7,7 @@ from typing import Literal
 
 from kiln.sources.kinds import PinnedSource
 
-Section = Literal["images", "git", "sdists", "wheels", "requirements", "python"]
+Section = Literal["images", "git", "archives", "sdists", "wheels", "requirements", "python"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Want:
     section: Section
     key: str
     # For git, where to fetch from and the ref. For a release, its index's name and address.
+    # For an archive, where to fetch it from.
     # For requirements, the file of `source`. For Python, the version and then the requirements.
     arguments: tuple[str, ...] = ()
     source: PinnedSource | None = field(default=None, compare=False)

@@ -71,6 +71,21 @@ def _git_url(text: str) -> str:
     return text
 
 
+def _archive_url(text: str) -> str:
+    # The text is not quoted back, as it may hold a password.
+    if re.match(r"\w+://[^/]*@", text):
+        raise ValueError(
+            "the address holds a login, which would be copied to the lock and the receipt\n"
+            "Remove it, and put it in ~/.netrc."
+        )
+    if not re.fullmatch(r"https?://[^\s/]+/\S+|file:///\S+|(?![\w+.-]+:)[^\0\r\n]+", text):
+        raise ValueError(
+            "this is not the address of an archive\n"
+            "Write an http, https or file address, or a path from the stack file."
+        )
+    return text
+
+
 def index_url(text: str) -> str:
     # The text is not quoted back, as it may hold a password.
     if not re.fullmatch(r"https?://[^\s/@]+(?:/\S*)?", text):
@@ -175,6 +190,7 @@ GitUrl = Annotated[
     _matching(r"(?!-|\w+::)[^\s\0]+", "a git URL", "Write it as for git clone."),
     AfterValidator(_git_url),
 ]
+ArchiveUrl = Annotated[str, AfterValidator(_archive_url)]
 GitRef = Annotated[
     str, _matching(r"\w[\w./+@-]*", "a git ref", "Name a branch, a tag or a commit.")
 ]

@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from packaging.requirements import Requirement
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
 
 from kiln import resources
 from kiln.errors import InputError
@@ -31,11 +39,17 @@ class Lock(BaseModel):
     format: Literal[1] = 1
     images: dict[str, Digest] = {}
     git: dict[str, Commit] = {}
+    archives: dict[str, Sha256] = {}
     sdists: dict[str, Annotated[dict[FileName, Sha256], Field(min_length=1)]] = {}
     wheels: dict[str, Annotated[dict[FileName, Sha256], Field(min_length=1)]] = {}
     # What a pinned source asks for, so that planning need not fetch it.
     requirements: dict[str, list[Declared]] = {}
     python: dict[str, dict[Pinned, list[Sha256]]] = {}
+
+    @model_serializer(mode="wrap")
+    def _without_unused_archives(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A kiln that knows no archives refuses that key, even an empty one."""
+        return {key: value for key, value in dump(self).items() if value or key != "archives"}
 
     def get(self, want: Want) -> Any:
         return getattr(self, want.section).get(want.key)

@@ -13,7 +13,7 @@ from kiln.stack.base import UnknownKeyError as UnknownKeyError
 
 
 class Source(Model):
-    """Where code comes from. Give one of `path`, `git`, `sdist` and `wheel`."""
+    """Where code comes from. Give one of `path`, `git`, `url`, `sdist` and `wheel`."""
 
     path: f.Line | None = None
     """A folder, relative to the stack file."""
@@ -21,6 +21,8 @@ class Source(Model):
     """A git repository."""
     ref: f.GitRef | None = None
     """With `git`: a branch, tag or commit, by default HEAD. Alone, it changes an inherited one."""
+    url: f.ArchiveUrl | None = None
+    """A tar or zip archive: its address, or its path from the stack file. Its hash is locked."""
     sdist: f.Release | None = None
     """A source release on the package index, as `NAME==VERSION`."""
     wheel: f.Release | None = None
@@ -37,15 +39,16 @@ class Source(Model):
         """What the lock knows it by. A folder is not locked."""
         if self.git:
             return f"{self.git}@{self.ref or 'HEAD'}"
-        return (self.sdist or self.wheel or "") + (f" from {self.index}" if self.index else "")
+        named = self.url or self.sdist or self.wheel or ""
+        return named + (f" from {self.index}" if self.index else "")
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if self.ref and not self.git:
             raise ValueError("only a git source has a ref\nRemove ref, or use git.")
-        if sum(bool(kind) for kind in (self.path, self.git, self.sdist, self.wheel)) != 1:
+        if sum(bool(kind) for kind in (self.path, self.git, self.url, self.sdist, self.wheel)) != 1:
             raise ValueError(
-                "a source needs exactly one of path, git, sdist and wheel\n"
+                "a source needs exactly one of path, git, sdist and wheel, or a url\n"
                 "Write, for example, source: {path: src}"
             )
         if self.index and not (self.sdist or self.wheel):
@@ -125,6 +128,8 @@ class Compiled(Sourced, Additions):
     """**A shell command** that replaces the default build, and writes to `$KILN_OUT`."""
     memory_per_job: f.Memory | None = None
     """What one compiler takes, such as `2GiB`. A CUDA job counts it `NVCC_THREADS` times."""
+    timeout: f.Seconds | None = None
+    """How long its container may run, such as `8h`. By default there is no limit."""
     secrets: f.Variables = ()
     """Secrets that its build may read, as variables of these names."""
     gpu_libraries: f.Texts = ()

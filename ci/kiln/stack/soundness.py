@@ -77,7 +77,8 @@ def _check_part(loaded: LoadedStack, part: Part) -> None:
     for variable, each in part.spec.inputs.items():
         if each.source.wheel or each.source.verbatim:
             raise part.node.find("inputs", variable, "source").error(
-                "an input is neither a wheel nor verbatim", "Use a plain path, git or sdist source."
+                "an input is neither a wheel nor verbatim",
+                "Use a plain path, git, url or sdist source.",
             )
     source = part.node.find("source")
     if part.name == "kernels" and (part.spec.source.verbatim or part.spec.checkout.verbatim):
@@ -90,7 +91,7 @@ def _check_part(loaded: LoadedStack, part: Part) -> None:
     ):
         raise source.error(
             f'"{part.name}" has something to build, but its source is a prebuilt wheel',
-            "Use a path, git or sdist source, or remove `build` and `kernels`.",
+            "Use a path, git, url or sdist source, or remove `build` and `kernels`.",
         )
 
 

@@ -7,9 +7,12 @@ from typing import Any
 from kiln.errors import InputError, choices
 from kiln.stack.document import Node
 
-_FORMS = "ref:REF, path:DIR, git:URL[#REF], sdist:NAME==VERSION or wheel:NAME==VERSION[@INDEX]"
+_FORMS = (
+    "ref:REF, path:DIR, git:URL[#REF], url:ARCHIVE, sdist:NAME==VERSION or "
+    "wheel:NAME==VERSION[@INDEX]"
+)
 # For each kind of source, the character that starts its second part, and that part's key.
-_KINDS = {"ref": "", "path": "", "sdist": "", "git": "#ref", "wheel": "@index"}
+_KINDS = {"ref": "", "path": "", "url": "", "sdist": "", "git": "#ref", "wheel": "@index"}
 
 
 def document(arguments: Sequence[str], parts: Collection[str], workdir: Path) -> Node:

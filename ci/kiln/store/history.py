@@ -24,6 +24,7 @@ class Past(BaseModel):
     seconds: float | None = None
     # The key of its unstamped wheel.
     frame: str | None = None
+    content_key: str | None = None
 
     @classmethod
     def of(cls, step: Step, seconds: float | None = None) -> "Past":
@@ -34,7 +35,13 @@ class Past(BaseModel):
             frame = step.unstamped.key if step.unstamped else None
         inputs = json.loads(json.dumps(step.inputs))
         return cls(
-            key=step.key, inputs=inputs, folder=folder, files=files, seconds=seconds, frame=frame
+            key=step.key,
+            inputs=inputs,
+            folder=folder,
+            files=files,
+            seconds=seconds,
+            frame=frame,
+            content_key=step.content_key if isinstance(step, BuildStep) else None,
         )
 
 

@@ -21,6 +21,8 @@ from kiln.wheels import metadata, tags
 from kiln.wheels.pins import Pinner
 from kiln.wheels.rewrite import rewrite
 
+TAG_WARNING = "its tag is"
+
 
 @dataclass(frozen=True)
 class Stamp:
@@ -43,7 +45,7 @@ def stamp(
     folder: Path,
     warn: Callable[[str], None],
 ) -> Path:
-    """Write the stamped wheel to `folder`."""
+    """Write the stamped wheel to `folder`. One that has this key's stamp gets only a new tag."""
     about = metadata.read(wheel)
     with ZipFile(wheel) as archive:
         description = archive.read(f"{about.folder}/WHEEL").decode()
@@ -62,7 +64,7 @@ def stamp(
             libraries, spec.machine, spec.external_libraries, pinned_libraries
         )
         if problem:
-            warn(f"its tag is {platform}, which an index may refuse: {problem}")
+            warn(f"{TAG_WARNING} {platform}, which an index may refuse: {problem}")
         triples = [f"{py}-{abi}-{platform}" for py in pythons.split(".") for abi in abis.split(".")]
         fields = {"Tag": triples, "Root-Is-Purelib": ["false"]}
 
@@ -88,6 +90,8 @@ def _version(own: Version, spec: Stamp, key: str) -> str:
         public = spec.version or own.public
         return str(Version(f"{public}+{spec.local}" if spec.local else public))
     # Vendors' indices have +cu130 and +cpu too, so the step's key makes the version ours.
+    if (own.local or "").endswith(f"k{key[:8]}"):
+        return str(own)
     parts = [own.local, spec.local, f"k{key[:8]}"]
     return str(Version(f"{own.public}+{'.'.join(filter(None, parts))}"))
 

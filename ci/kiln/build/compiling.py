@@ -1,0 +1,155 @@
+"""Takes one build step from its sources to the store: container, gates and stamp."""
+
+import shutil
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import anyio
+from anyio import to_thread
+
+from kiln.build import refused
+from kiln.build.context import Context
+from kiln.build.postprocess import PostProcessor, Report
+from kiln.build.results import Results
+from kiln.build.storing import new_record, packages_digest, store_in_thread, take_report
+from kiln.builders.protocol import Task
+from kiln.errors import KilnError
+from kiln.files import link_or_copy
+from kiln.plan.steps import BuildStep, ImageRecipe
+from kiln.report import failure
+from kiln.sources.kinds import FolderSource
+from kiln.store.protocol import Entry, Record
+
+# A container ends itself at its timeout, with a whole log. This much later, kiln stops waiting.
+_GRACE_SECONDS = 60
+
+
+class Compiler:
+    def __init__(self, results: Results, context: Context) -> None:
+        self._plan, self._results, self._context = results.plan, results, context
+        self._postprocessor = PostProcessor(results, context)
+        # Known once the toolchain is there, which every step that compiles waits for.
+        self.toolchain: ImageRecipe | None = None
+        # Set when the image store holds the toolchain, which goes on beside the first compilers.
+        self.toolchain_stored = anyio.Event()
+
+    def needs_container(self, step: BuildStep) -> bool:
+        results = self._results
+        is_spared = step.name in results.unstamped or step.name in results.compiled
+        return step.name in results.reasons and not (step.prebuilt or is_spared)
+
+    async def recheck(self, step: BuildStep) -> None:
+        try:
+            await to_thread.run_sync(self._postprocessor.recheck, [step.name])
+        except KilnError as error:
+            if entry := self._results.entries.get(step.name):
+                await self._set_aside(error, step, entry.folder)
+            raise
+
+    async def fetch(self, step: BuildStep, task: Task) -> None:
+        fetcher = self._context.fetcher
+        if step.prebuilt:
+            await fetcher.fetch(step.source, task.out / "wheels")
+        if self.needs_container(step):
+            await fetcher.fetch_all((step.unstamped or step).sources, task.source)
+        if step.verbatim and isinstance(step.source, FolderSource):
+            await to_thread.run_sync(step.source.verbatim_files.copy_to, task.verbatim)
+
+    async def build(
+        self, step: BuildStep, task: Task, await_pins: Callable[[], Awaitable[None]]
+    ) -> Entry:
+        """`await_pins` is called between the container and the stamp of an unstamped wheel."""
+        started = time.monotonic()
+        if step.prebuilt:
+            return await self._finish(step, task, started, Report(), keep_refused=False)
+        if step.unstamped is None:
+            return await self._compile(step, task, started)
+        if unstamped := self._results.unstamped.get(step.name):
+            report = _without_compilers(unstamped.record)
+        else:
+            unstamped = await self._compile(step.unstamped, task, started)
+            report, took = unstamped.record.report, time.monotonic() - started
+            await await_pins()
+            started = time.monotonic() - took
+        try:
+            fill = self._postprocessor.fill
+            report = await to_thread.run_sync(fill, step, unstamped, task, report)
+        except KilnError as error:
+            await self._set_aside(error, step, task.out if task.out.exists() else unstamped.folder)
+            raise
+        toolchain = unstamped.record.toolchain
+        record = new_record(step, self._context, started, report=report, toolchain=toolchain)
+        return await store_in_thread(self._plan, step, record, task.out, self._context)
+
+    async def _compile(self, step: BuildStep, task: Task, started: float) -> Entry:
+        if earlier := self._results.compiled.get(step.name):
+            return await self._judge_again(step, task, earlier)
+        await self._run_container(step, task)
+        shutil.move(task.out / "build.log", task.log)
+        report = take_report(step, task.out, self._context)
+        await self.toolchain_stored.wait()
+        image = self._results.images.get("toolchain")
+        toolchain = image.digest if image else packages_digest(report)
+        return await self._finish(step, task, started, report, toolchain=toolchain)
+
+    async def _run_container(self, step: BuildStep, task: Task) -> None:
+        task.needs.mkdir()
+        for need in step.sees:
+            entry = self._results.entries[need]
+            for name in entry.record.files:
+                link_or_copy(entry.folder / name, task.needs / need / name)
+        assert self.toolchain is not None
+        with anyio.move_on_after(step.timeout and step.timeout + _GRACE_SECONDS) as scope:
+            await self._context.builder.run(step.on(self.toolchain), task)
+        if scope.cancelled_caught and step.timeout:
+            raise failure.timed_out(f'step "{step.name}"', step.timeout, task.log)
+
+    async def _judge_again(self, step: BuildStep, task: Task, earlier: Entry) -> Entry:
+        record = earlier.record
+        await to_thread.run_sync(refused.link_files, earlier.folder, task.out)
+        started, report = time.monotonic() - record.seconds, _without_compilers(record)
+        try:
+            entry = await self._finish(
+                step, task, started, report, keep_refused=False, toolchain=record.toolchain
+            )
+        except KilnError as error:
+            error.next_step += (
+                f"\n  An earlier build made it. --force {step.name} compiles it again."
+            )
+            raise
+        await to_thread.run_sync(self._context.stores.own.discard, refused.key_of(step))
+        return entry
+
+    async def _finish(
+        self,
+        step: BuildStep,
+        task: Task,
+        started: float,
+        report: Report,
+        *,
+        keep_refused: bool = True,
+        **facts: Any,
+    ) -> Entry:
+        """Gate, stamp and store `task.out`. `keep_refused` stores it even if a gate refuses it."""
+        context = self._context
+        as_built = await to_thread.run_sync(refused.link_files, task.out, task.folder / "as-built")
+        try:
+            passed = await to_thread.run_sync(self._postprocessor.finish, step, task, report)
+        except KilnError as error:
+            record = new_record(step, context, started, report=report, **facts)
+            await self._set_aside(error, step, as_built, record if keep_refused else None)
+            raise
+        record = new_record(step, context, started, report=passed, **facts)
+        return await store_in_thread(self._plan, step, record, task.out, context)
+
+    async def _set_aside(
+        self, error: KilnError, step: BuildStep, output: Path, record: Record | None = None
+    ) -> None:
+        await to_thread.run_sync(refused.set_aside, error, step, output, self._context, record)
+
+
+def _without_compilers(record: Record) -> Report:
+    """The report of an output, for a build in which no compiler ran."""
+    return {key: value for key, value in record.report.items() if key not in ("sccache", "jobs")}

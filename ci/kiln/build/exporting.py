@@ -1,0 +1,68 @@
+"""Makes the toolchain, system and test-tools images on the builder, and stores them."""
+
+import shutil
+import time
+from dataclasses import replace
+
+from anyio import to_thread
+
+from kiln.build import refused
+from kiln.build.context import Context
+from kiln.build.image_config import normalised
+from kiln.build.layers import WheelLayer, as_image
+from kiln.build.results import Results
+from kiln.build.storing import new_record, store_in_thread
+from kiln.builders.protocol import Task
+from kiln.gates import image as gates
+from kiln.gates.leaks import Secrets
+from kiln.oci.image import Image
+from kiln.plan.steps import ImageRecipe, ImageStep
+
+
+class Exporter:
+    def __init__(self, results: Results, context: Context) -> None:
+        self.plan, self.results, self.context = results.plan, results, context
+
+    async def export(self, step: ImageStep, task: Task) -> None:
+        context, started = self.context, time.monotonic()
+        if step.parent:
+            image = await self._export_top(step.image, self.results.images[step.parent], task)
+        else:
+            image = normalised(await context.builder.export(step.image, task))
+        secrets = Secrets.of(context.fetcher.settings)
+        if step.name == "system":
+            with refused.setting_image_aside(step.name, image, context):
+                image = await to_thread.run_sync(gates.check_system, self.plan, image, secrets)
+                await gates.check_size(self.plan, step.name, image, context.registries, task.folder)
+        else:
+            await to_thread.run_sync(gates.check_toolchain, image, secrets, step.name)
+        if context.images.own:
+            self.results.images[step.name] = image
+            await self.store(step)
+        else:
+            image.write_layout(task.out)
+            record = new_record(step, context, started)
+            entry = await store_in_thread(self.plan, step, record, task.out, context)
+            self.results.add(step.name, entry)
+            await to_thread.run_sync(shutil.rmtree, task.folder)
+
+    async def _export_top(self, recipe: ImageRecipe, parent: Image, task: Task) -> Image:
+        """The last layer of a recipe, built on the parent itself if a registry has that."""
+        if parent.address:
+            recipe = replace(recipe, base=str(parent.address), layers=recipe.layers[-1:])
+        whole = await self.context.builder.export(recipe, task)
+        *below, top = whole.config["rootfs"]["diff_ids"]
+        if below != parent.config["rootfs"]["diff_ids"]:
+            self.context.progress.warn(
+                "the tests' packages were installed on another build of the system image. "
+                "--image-store rules that out"
+            )
+        layer = WheelLayer(whole.layers[-1], top, "the tests' packages")
+        return as_image([layer], recipe.platform)
+
+    async def store(self, step: ImageStep) -> None:
+        """Put its image in the image store, if there is one."""
+        context, images = self.context, self.results.images
+        images[step.name] = await context.images.put(
+            step.name, step.key, images[step.name], context.work
+        )

@@ -1,0 +1,65 @@
+"""What a step's container prints, and what kiln reads of it while the step runs."""
+
+import importlib
+import os
+import signal
+import time
+
+import pytest
+
+from kiln import resources
+from kiln.report.live import LiveStatus
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(resources.DOCKER)
+    return importlib.import_module
+
+
+def test_the_time_left_follows_the_recent_rate_and_not_the_first_hits(script):
+    tally = script("progress").Tally()
+    for done in range(1, 501):
+        tally.note(b"[%d/1000] Building\n" % done, done / 100)
+    for done in range(501, 561):
+        tally.note(b"[%d/1000] Building\n" % done, 5 + (done - 500) * 20)
+    counts = {"C/C++": {"hits": 480, "misses": 50}, "HIP": {"hits": 20, "misses": 10}}
+    described = tally.describe(counts, 1205)
+    assert described.startswith("560/1000, sccache hits 500/560, about 2h 2")
+
+
+def test_a_second_run_of_ninja_starts_a_new_estimate(script):
+    tally = script("progress").Tally()
+    assert tally.describe({}, 0) == ""
+    for now, line in enumerate([b"[1/2] a", b"[2/2] b", b"x[9/9] no count", b"[  1%] c"]):
+        tally.note(line, now * 100)
+    assert tally.describe({}, 301) == "1%"
+
+
+def test_a_flood_is_logged_whole_and_printed_at_both_ends(script, tmp_path, capfd):
+    console = script("console").Console(tmp_path / "log", ["499999"], clip=True)
+    console.run(["seq", "500000"])
+    console.say("the end")
+    printed = capfd.readouterr().out
+    assert len(printed) < 1.1 * (1 << 20)
+    assert printed.startswith("+ seq 500000\n1\n2\n")
+    assert printed.endswith("499998\n***\n500000\nthe end\n")
+    assert (tmp_path / "log").read_text().count("\n") == 500_002
+
+
+def test_a_command_ends_though_its_child_holds_the_pipe(script, tmp_path):
+    started = time.monotonic()
+    command = ["sh", "-c", "sleep 60 & printf $!"]
+    script("console").Console(tmp_path / "log", []).run(command)
+    os.kill(int((tmp_path / "log").read_text().split()[-1]), signal.SIGKILL)
+    assert time.monotonic() - started < 30
+
+
+def test_the_status_is_the_latest_whole_line_of_that_step(tmp_path):
+    log, status = tmp_path / "log", LiveStatus("a.b", [tmp_path / "absent", tmp_path / "log"])
+    assert status.latest() == ""
+    log.write_text("kiln-progress a.b: 1/9\nkiln-progress axb: 5/9\nkiln-progress a.b: 2")
+    assert status.latest() == "1/9"
+    with log.open("a") as stream:
+        stream.write("/9\n" + "other output\n" * 99)
+    assert status.latest() == status.latest() == "2/9"
