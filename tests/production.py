@@ -15,12 +15,13 @@ BUILDS = [
 ]
 
 
-def loaded(stack, variant, platform=None):
-    """With every option on that the platform has."""
+def loaded(stack, variant, platform=None, use=()):
+    """With every option on that the platform has, and these further arguments of --use."""
     options = [name for name in OPTIONS if (name, platform) != ("lmcache", "linux/arm64")]
-    return load(stack, ROOT, options if variant.startswith("cuda") else [], variant, platform)
+    options = options if variant.startswith("cuda") else []
+    return load(stack, ROOT, [*options, *use], variant, platform)
 
 
-def plan(stack, variant, platform=None):
-    view = loaded(stack, variant, platform)
-    return make_plan(view, Lock(), Request(variant, platform=platform), {})
+def plan(stack, variant, platform=None, use=(), gpu_archs=None):
+    view = loaded(stack, variant, platform, use)
+    return make_plan(view, Lock(), Request(variant, gpu_archs, platform), {})

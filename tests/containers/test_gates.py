@@ -106,6 +106,13 @@ def test_binaries_for_another_cpu(build, refused, tmp_path):
     assert "/opt/tool of the system image is for aarch64" in refused(tmp_path, "bake")
 
 
+def test_a_stub_for_another_cpu_beside_the_native_file(build, tmp_path):
+    stub = "/opt/kit/stubs/aarch64-linux-gnu/tool"
+    setup = f"install -D /bin/true /opt/kit/tool; install -D /bin/true {stub}; {MISLABEL}{stub}"
+    amend(one_step_project(tmp_path), runtime={"setup": setup})
+    assert build(tmp_path, "bake", "--target", "system").receipt["images"].keys() == {"system"}
+
+
 def test_a_secret_in_a_wheel(refused, builder, store, tmp_path):
     token = uuid.uuid4().hex
     command = f'echo "$TOKEN" > solo/config.txt; {BUILD_WHEEL} # {uuid.uuid4()}'

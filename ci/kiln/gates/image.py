@@ -15,9 +15,10 @@ from kiln.binaries import elf
 from kiln.binaries.library import FAMILIES, Library, newest, numbered
 from kiln.binaries.region import Region
 from kiln.errors import KilnError
+from kiln.gates.foreign import check_cpus
 from kiln.gates.leaks import Secrets, leak
 from kiln.gates.sizes import over_budget
-from kiln.gates.wheel import foreign, symbol_needed
+from kiln.gates.wheel import symbol_needed
 from kiln.images.assemble import PACKAGES
 from kiln.images.files import files_of
 from kiln.images.inventory import STATUS, Inventory
@@ -51,14 +52,13 @@ def check_system(plan: Plan, image: Image, secrets: Secrets) -> Image:
     machine, defined = PLATFORMS[plan.platform], dict[str, list[str]]()
     strict = secrets.also(b"SCCACHE_", "a setting of sccache")
     check_settings("system", image, secrets)
-    inventory = Inventory()
+    inventory, cpus = Inventory(), dict[str, str]()
     for path, size, content in chain.from_iterable(map(files_of, image.layers)):
         where, start = f"{path} of the system image", content.read(-1 if path == STATUS else 20)
         inventory.note(path, start)
-        cpu = elf.cpu_of(start)
-        is_foreign = cpu not in (None, machine, _ALSO_RUNS[machine])
-        if is_foreign and not tags.matches(path, plan.checks.foreign_binaries):
-            raise foreign(where, str(cpu), plan.platform)
+        if (cpu := elf.cpu_of(start)) and cpu != _ALSO_RUNS[machine]:
+            # A later layer may replace the file, but the earlier one is still shipped.
+            cpus[path] = cpu if cpu != machine else cpus.get(path, cpu)
         if path.endswith("/sccache/config"):
             raise leak(where, "a setting of sccache")
         defined.pop(path.replace("/.wh.", "/"), None)
@@ -68,6 +68,7 @@ def check_system(plan: Plan, image: Image, secrets: Secrets) -> Image:
             (strict if path.startswith(_CONFIGURATION) else secrets).refuse_in(
                 content, where, start
             )
+    check_cpus(plan, cpus, "{path} of the system image")
     abi = " ".join(f"{name}_{number}" for name, number in newest(chain(*defined.values())).items())
     settings = image.config.get("config") or {}
     labels = (settings.get("Labels") or {}) | {ABI_LABEL: abi}

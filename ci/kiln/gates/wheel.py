@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Collection, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from kiln.binaries import coverage
 from kiln.binaries.contents import open_wheel
 from kiln.binaries.library import Library
 from kiln.errors import KilnError
+from kiln.gates.foreign import check_cpus
+from kiln.gates.foreign import foreign as foreign
+from kiln.gates.gpu_code import check_gpu_code
 from kiln.gates.leaks import Secrets
 from kiln.gates.sizes import over_budget
 from kiln.plan.steps import BuildStep, Plan
@@ -16,28 +17,11 @@ from kiln.stack.fields import PLATFORMS
 from kiln.wheels import metadata, pins, tags
 
 
-def check_libraries(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -> None:
+def check_libraries(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -> list[str]:
+    """Returns the warnings."""
     machine, subject = PLATFORMS[plan.platform], f'"{step.name}"'
-    for each in libraries:
-        is_foreign = each.machine not in (None, machine)
-        if is_foreign and not tags.matches(each.path, plan.checks.foreign_binaries):
-            raise foreign(f"{subject}: {each.path}", str(each.machine), plan.platform)
-    # A prebuilt wheel was never given the list, so it only has to run on those GPUs.
-    found = coverage.gaps(
-        libraries, step.gpu_archs, step.missing_gpu_archs, exact=not step.prebuilt
-    )
-    if gaps := list(found):
-        raise KilnError(
-            "\n".join(f"{subject}: {gap}" for gap in gaps),
-            "Make its build follow $KILN_GPU_ARCHS, or declare the gap in its missing_gpu_archs.",
-        )
-    compiled = [each.path for each in libraries if each.gpu_code]
-    for pattern in step.gpu_libraries if plan.gpu_archs else ():
-        if not any(fnmatchcase(path, pattern) for path in compiled):
-            raise KilnError(
-                f"{subject}: no library that matches {pattern} holds GPU code",
-                "See in its log why it was built for the CPU, or correct gpu_libraries.",
-            )
+    check_cpus(plan, {e.path: e.machine for e in libraries if e.machine}, f"{subject}: {{path}}")
+    warnings = check_gpu_code(plan, step, libraries)
     own = [each for each in libraries if each.machine == machine]
     if plan.checks.manylinux and not (step.prefix or step.image_only):
         _check_ceiling(subject, own, machine, plan.checks.manylinux)
@@ -49,6 +33,7 @@ def check_libraries(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -
                 f"{subject} bundles {each.path}, which its users must get from elsewhere",
                 'Leave it out. If this wheel is its home, add "!PATTERN" to external_libraries.',
             )
+    return warnings
 
 
 def check_wheel(plan: Plan, step: BuildStep, wheel: Path) -> None:
@@ -79,13 +64,6 @@ def check_for_secrets(wheel: Path, secrets: Secrets, only: Collection[str] | Non
             for name in archive.namelist() if only is None else only:
                 with archive.open(name) as stream:
                     secrets.refuse_in(stream, f"{name} of {wheel.name}")
-
-
-def foreign(subject: str, machine: str, platform: str) -> KilnError:
-    return KilnError(
-        f"{subject} is for {machine}, but the platform is {platform}",
-        "Build or download it for this platform, or list it in checks.foreign_binaries.",
-    )
 
 
 def symbol_needed(library: Library, version: str, symbol: str) -> str:
