@@ -50,11 +50,13 @@ UNSEEN = {
     "torchvision": "BUILD_VERSION FORCE_CUDA version.txt",
     "torchaudio": "BUILD_VERSION version.txt",
     "triton": "3.7.1",
+    "mori": "MORI_SKIP_PRECOMPILE",
     "gdrcopy": "github.com/NVIDIA/gdrcopy",
 }
 # These belong to kiln, the shell, make and Python's build tools.
 COMMON = re.compile(
-    r"KILN_.*|DESTDIR|LD_LIBRARY_PATH|--(wheel|no-isolation|skip-\S+|outdir|build-lib|dist-dir)"
+    r"KILN_.*|CC|CXX|DESTDIR|LD_LIBRARY_PATH"
+    r"|--(wheel|no-isolation|skip-\S+|outdir|build-lib|dist-dir)"
 )
 _FACT = re.compile(
     r"(?<![\w-])(--[a-z][\w-]+|-D\w+|[A-Z][A-Z0-9]*_[A-Z0-9_]+|/opt/rocm/[\w/]+\w|[\w/]+\.(?:py|sh|txt))"

@@ -1,6 +1,11 @@
 """What the `release` and `vllm` stacks plan."""
 
+import json
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import production
 import pytest
@@ -77,6 +82,53 @@ def test_a_list_of_gpus_that_skips_components_needs_no_other_lock():
 def test_only_the_recipes_that_download_have_a_network():
     steps = production.plan("vllm", "rocm").build_steps
     assert {step.name for step in steps if step.network} == {"torch", "triton", "nixl"}
+
+
+def test_only_torch_and_its_two_libraries_get_gcc_13():
+    plan = production.plan("vllm", "rocm")
+    with_13 = {
+        step.name: (step.env.get("CC"), step.env.get("CXX"))
+        for step in plan.build_steps
+        if any("g++-13" in layer.packages for layer in step.image.layers)
+    }
+    assert with_13 == dict.fromkeys(["torchvision", "torchaudio"], ("gcc-13", "g++-13"))
+    # The other steps import torch too, which takes that compiler's run-time libraries.
+    assert {"libgcc-s1", "libstdc++6"} <= {*plan.steps["toolchain"].image.layers[-1].packages}
+
+
+@pytest.mark.parametrize(("variant", "forced"), [("rocm", "1"), ("cuda", "1"), ("cpu", None)])
+def test_torchvision_compiles_gpu_operators_on_a_builder_without_a_gpu(variant, forced):
+    assert production.plan("release", variant).steps["torchvision"].env.get("FORCE_CUDA") == forced
+
+
+def run_recipe(folder, variant, name, setup_py, jobs):
+    """Runs a recipe's command on a setup.py that prints JSON."""
+    step = production.plan("release", variant).steps[name]
+    if setup_py:
+        write(folder, {"setup.py": setup_py})
+    path = f"{Path(sys.executable).parent}:{os.defpath}"
+    env = step.env | {"PATH": path, "KILN_JOBS": str(jobs), "KILN_OUT": "out"}
+    return json.loads(subprocess.check_output(["sh", "-ec", step.command], cwd=folder, env=env))
+
+
+def test_mori_gets_the_list_of_gpus_and_the_budgets_jobs(tmp_path):
+    setup_py = """
+        import json, os
+        print(json.dumps([os.environ["MORI_GPU_ARCHS"], "-j", f"{os.cpu_count()}"]))
+        """
+    assert run_recipe(tmp_path, "rocm", "mori", setup_py, 998) == ["gfx942;gfx950", "-j", "998"]
+    # After a memory kill, the command runs again in the same folder with half the jobs.
+    assert run_recipe(tmp_path, "rocm", "mori", None, 499)[2] == "499"
+
+
+@pytest.mark.parametrize("variant", ["cuda", "rocm"])
+def test_flash_attn_leaves_the_cxx_standard_to_torch(tmp_path, variant):
+    setup_py = """
+        import json
+        print(json.dumps([["-O3", "-std=c++17"], ["-O3","-std=c++17",
+            "-DX"]]))
+        """
+    assert run_recipe(tmp_path, variant, "flash-attn", setup_py, 1) == [["-O3"], ["-O3", "-DX"]]
 
 
 def test_a_fork_takes_ten_lines_and_its_python_edits_compile_nothing(tmp_path):

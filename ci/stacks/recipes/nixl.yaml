@@ -23,7 +23,7 @@ when:
       ninja -C /build/meson -j "$KILN_JOBS" install
       python contrib/tomlutil.py --wheel-name nixl-rocm pyproject.toml
       python -m build --wheel --no-isolation --skip-dependency-check --outdir /build/plain \
-        $(printf -- '-Csetup-args=%s ' $options)
+        -Ccompile-args="-j$KILN_JOBS" $(printf -- '-Csetup-args=%s ' $options)
       auditwheel repair /build/plain/*.whl --wheel-dir "$KILN_OUT" --plat "manylinux_2_35_$(uname -m)" \
         --exclude 'libamdhip64*' --exclude 'libcore*' --exclude 'libpull*' --exclude 'libhsa-runtime64*'
       python contrib/wheel_add_ucx_plugins.py --ucx-plugins-dir /usr/local/ucx/lib/ucx \

@@ -6,10 +6,16 @@ build: |
   export BUILD_VERSION="${KILN_VERSION:-$(cat version.txt)}"
   python setup.py bdist_wheel --dist-dir "$KILN_OUT"
 memory_per_job: 3GiB
+gpu_libraries: torchvision/_C*.so
 runtime:
   packages: [libjpeg8]
   python_packages: [numpy, pillow]
 when:
-  cuda:
-    # Otherwise it compiles its GPU operators only where it finds a GPU.
+  # Otherwise it compiles its GPU operators, HIP's too, only where it finds a GPU.
+  cuda: &gpu
     env: {FORCE_CUDA: "1"}
+  rocm: *gpu
+  # The same compiler as torch's.
+  amd-rocm:
+    packages+: [g++-13]
+    env: {CC: gcc-13, CXX: g++-13}

@@ -12,9 +12,9 @@ before_packages: &gcc
     add-apt-repository --yes ppa:ubuntu-toolchain-r/test
     apt-get purge --yes --autoremove software-properties-common
     rm -rf /var/lib/apt/lists/*
-packages: [g++-13]
-setup:
-  - update-alternatives --install /usr/bin/gcc gcc /usr/bin/gcc-13 13 --slave /usr/bin/g++ g++ /usr/bin/g++-13
+# Every step can load torch, but only a recipe that asks for g++-13 has it: what that compiles needs
+# symbols that are too new for manylinux_2_35, and hipcc takes the headers of the newest GCC it finds.
+packages: [libgcc-s1, libstdc++6]
 env:
   ROCM_PATH: /opt/rocm
   LD_LIBRARY_PATH: /opt/rocm/lib

@@ -17,7 +17,8 @@ packages: [ca-certificates, g++, g++-12, git, make, pkg-config, python3.12-dev, 
 python_packages: [build, cmake<4, hatchling, ninja, sccache==0.10.0, setuptools<80, wheel]
 setup:
   - update-alternatives --install /usr/bin/gcc gcc /usr/bin/gcc-12 12 --slave /usr/bin/g++ g++ /usr/bin/g++-12
-external_libraries: [libtorch*, libc10*]
+# torch's own libraries, but not libtorchaudio or libtorchcodec.
+external_libraries: [libtorch.so*, libtorch_*, libc10.so*, libc10_*]
 runtime:
   before_packages: *python
   # Triton and torch.compile build a small extension when a kernel first runs.
