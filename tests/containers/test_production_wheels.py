@@ -1,0 +1,119 @@
+"""Vendors' own wheels of the pinned components, through the gates. It downloads about 2.5 GB."""
+
+import functools
+import json
+import re
+import shutil
+
+import production
+import pytest
+from support import kiln_json, write
+
+from kiln.binaries import contents
+from kiln.errors import KilnError
+from kiln.gates.wheel import check_libraries, check_wheel
+from kiln.machine.mirrors import host_settings
+from kiln.sources.index import Index
+from kiln.stack.fields import PLATFORMS
+from kiln.wheels.target import Target
+
+pytestmark = pytest.mark.proof
+
+AMD64, ARM64, CUDA_12 = "linux/amd64", "linux/arm64", "cuda12.9.1-ubuntu22.04"
+# The names on PyPI of what the CUDA variants build from source.
+FROM_SOURCE = {
+    "torch": "torch",
+    "torchvision": "torchvision",
+    "torchaudio": "torchaudio",
+    "triton": "triton",
+    "flashinfer": "flashinfer-python",
+    "engine": "vllm",
+}
+PREBUILT = [
+    (name, variant, platform)
+    for name in ("lmcache", "mooncake", "nixl")
+    for variant in ("cuda", CUDA_12)
+    for platform in (AMD64, ARM64)
+    if (name, platform) != ("lmcache", ARM64)
+]
+
+
+@pytest.fixture(scope="module")
+def vendor(tmp_path_factory):
+    """vendor(NAME==VERSION, platform) is that wheel for Python 3.12, and its libraries."""
+    index, folder = Index(host_settings()), tmp_path_factory.mktemp("vendor")
+
+    @functools.cache
+    def fetch(pin, platform):
+        files, target = index.files(pin, "wheel"), Target(12, PLATFORMS[platform])
+        name = next(name for name in files if target.takes(name, None))
+        index.download(pin, name, files[name], folder / name)
+        return folder / name, contents.of_wheel(folder / name)
+
+    yield fetch
+    shutil.rmtree(folder)
+
+
+def source_of(name, variant="cuda", platform=AMD64):
+    parts = production.loaded("vllm", variant, platform).parts()
+    return next(part.spec.source for part in parts if part.name == name)
+
+
+def pin_of(name):
+    source = source_of(name)
+    return source.sdist or f"{FROM_SOURCE[name]}=={source.ref.removeprefix('v')}"
+
+
+def warned_of(plan, name, wheel, libraries):
+    """Runs the gates, and returns the libraries that they warn of."""
+    check_wheel(plan, plan.steps[name], wheel)
+    return [warning.split()[0] for warning in check_libraries(plan, plan.steps[name], libraries)]
+
+
+@pytest.mark.parametrize(("name", "variant", "platform"), PREBUILT)
+def test_a_prebuilt_component_passes(vendor, name, variant, platform):
+    found = vendor(source_of(name, variant, platform).wheel, platform)
+    assert warned_of(production.plan("vllm", variant, platform), name, *found) == []
+
+
+@pytest.mark.parametrize("name", FROM_SOURCE)
+def test_a_vendors_wheel_passes_in_place_of_the_source(vendor, name):
+    plan = production.plan("vllm", "cuda", use=[f"{name}=wheel:{pin_of(name)}"])
+    warned = warned_of(plan, name, *vendor(pin_of(name), AMD64))
+    if name == "engine":
+        assert "vllm/_flashmla_C.abi3.so" in warned
+        assert "vllm/_C_stable_libtorch.abi3.so" not in warned
+    else:
+        assert warned == (["torch/lib/libtorch_cuda_linalg.so"] if name == "torch" else [])
+
+
+@pytest.mark.parametrize("name", FROM_SOURCE)
+def test_a_vendors_wheel_passes_as_if_the_recipe_had_built_it(vendor, name):
+    """The list is the variant's for vLLM. torch's projects leave 8.9 to the code for 8.6."""
+    listed = None if name == "engine" else "8.0 8.6 9.0 10.0 12.0"
+    wheel, libraries = vendor(pin_of(name), AMD64)
+    # torchvision's release job copies NVIDIA's libraries in afterwards, and the recipe does not.
+    built = [each for each in libraries if not each.path.startswith("torchvision.libs/")]
+    assert warned_of(production.plan("vllm", "cuda", gpu_archs=listed), name, wheel, built) == []
+
+
+def test_a_vendors_wheel_is_still_refused_for_a_gpu_that_it_cannot_serve(vendor):
+    plan = production.plan("vllm", "cuda", use=["torch=wheel:torch==2.13.0"], gpu_archs="11.0")
+    with pytest.raises(KilnError, match=re.escape("libtorch_cuda.so lacks sm_110")):
+        warned_of(plan, "torch", *vendor("torch==2.13.0", AMD64))
+
+
+def test_the_docs_switch_to_a_prebuilt_torch_works(tmp_path):
+    write(tmp_path, {"kiln.yaml": "extends: vllm"})
+    options = ["--use", "torch=wheel:torch==2.13.0", "--target", "torch", "--builder", "bake"]
+    receipt = kiln_json("build", "cuda", *options, "--store", "store", "--out", "out", cwd=tmp_path)
+    shutil.rmtree(tmp_path)
+    assert {"sm_75", "sm_120"} <= receipt["gpu_code"]["torch"].keys()
+
+
+def test_a_system_image_with_nvidias_stub_for_aarch64_passes(build, run_in, tmp_path):
+    runtime = {"python_packages": ["nvidia-cutlass-dsl-libs-cu13==4.7.1"]}
+    stack = {"name": "stub", "variants": {"cpu": {"toolchain": "debian-cpu"}}, "runtime": runtime}
+    built = build(write(tmp_path, {"kiln.yaml": json.dumps(stack)}), "bake", "--target", "system")
+    stubs = run_in(built.image, "find", "/opt/venv", "-path", "*/stubs/aarch64*/*.so")
+    assert "libcute_dsl_runtime.so" in stubs
