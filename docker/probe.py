@@ -1,8 +1,18 @@
-"""Runs in a finished image, and imports the packages of the wheels named as arguments."""
+"""Runs in a finished image, and imports packages, each in a process of its own.
 
+One process would let a package pass only because an earlier one had loaded its libraries.
+"""
+
+import argparse
+import signal
+import subprocess
 import sys
-from importlib import import_module, metadata
+from importlib import metadata
 from pathlib import Path
+
+# The seconds that an import which may fail is given, so that it cannot use up the check's time.
+_OPTIONAL_LIMIT = 120
+_IMPORT = "import importlib, sys; importlib.import_module(sys.argv.pop())"
 
 
 def packages(name: str) -> list[str]:
@@ -12,7 +22,46 @@ def packages(name: str) -> list[str]:
     return [package for package in found if package.lower() == name.lower()] or found
 
 
-for wheel in sys.argv[1:]:
-    for package in packages(Path(wheel).name.partition("-")[0]):
-        import_module(package)
-        print(f"imported {package}")
+def packages_of(wheels: list[str]) -> list[str]:
+    return [name for wheel in wheels for name in packages(Path(wheel).name.partition("-")[0])]
+
+
+def failure_of(module: str, limit: int | None = None) -> str | None:
+    """What a failed import printed. Its last line is the cause."""
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", _IMPORT, module],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=limit,
+        )
+    except subprocess.TimeoutExpired:
+        return f"it did not end within {limit} s"
+    if done.returncode == 0:
+        print(f"{done.stdout}{done.stderr}imported {module}", flush=True)
+        return None
+    output = (done.stdout + done.stderr).strip()
+    if done.returncode < 0:
+        return f"{output}\nit was ended by a signal: {signal.strsignal(-done.returncode)}".strip()
+    return output or f"it ended with exit code {done.returncode}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("wheels", nargs="*", help="wheels whose packages must import")
+    parser.add_argument("--module", action="append", default=[], help="one that must import")
+    parser.add_argument("--optional", action="append", default=[], help="a wheel that need not")
+    arguments = parser.parse_args()
+    for module in dict.fromkeys([*arguments.module, *packages_of(arguments.wheels)]):
+        if failure := failure_of(module):
+            print(f"{failure}\nkiln-failed {module}")
+            return 1
+    for module in packages_of(arguments.optional):
+        if failure := failure_of(module, _OPTIONAL_LIMIT):
+            print(f"{failure}\nkiln-warning {module} does not import: {failure.splitlines()[-1]}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
