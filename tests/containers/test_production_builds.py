@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from support import Built, kiln_json, write
 
-from kiln.machine.mirrors import host_settings
-from kiln.machine.state import HostState
+from kiln.host.mirrors import host_settings
+from kiln.host.state import HostState
 from kiln.sources.index import Index
 
 pytestmark = pytest.mark.proof

@@ -9,7 +9,7 @@ import production
 import pytest
 from support import kiln, write
 
-from kiln.machine.mirrors import host_settings
+from kiln.host.mirrors import host_settings
 from kiln.sources.index import Index
 
 pytestmark = pytest.mark.proof

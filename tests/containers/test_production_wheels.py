@@ -12,7 +12,7 @@ from support import kiln_json, write
 from kiln.binaries import contents
 from kiln.errors import KilnError
 from kiln.gates.wheel import check_libraries, check_wheel
-from kiln.machine.mirrors import host_settings
+from kiln.host.mirrors import host_settings
 from kiln.sources.index import Index
 from kiln.stack.fields import PLATFORMS
 from kiln.wheels.target import Target

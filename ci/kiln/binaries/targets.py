@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection, Iterable
 
+from kiln.binaries import archs
 from kiln.binaries.hardware import hardware
 from kiln.errors import choices
-from kiln.stack import archs
 
 _NVIDIA = re.compile(r"(sm|compute)_([0-9]+)([af]?)")
 # SPIR-V, which AMD's runtime compiles for whichever GPU it finds.

@@ -19,11 +19,11 @@ from kiln.gates.foreign import check_cpus
 from kiln.gates.leaks import Secrets, leak
 from kiln.gates.sizes import over_budget
 from kiln.gates.wheel import symbol_needed
-from kiln.images.assemble import PACKAGES
-from kiln.images.files import files_of
-from kiln.images.inventory import STATUS, Inventory
-from kiln.images.oci import Image
-from kiln.images.registry import Registries
+from kiln.oci.files import files_of
+from kiln.oci.image import Image
+from kiln.oci.inventory import STATUS, Inventory
+from kiln.oci.labels import PACKAGES
+from kiln.oci.registry import Registries
 from kiln.plan.steps import Plan
 from kiln.stack.fields import PLATFORMS
 from kiln.wheels import tags
