@@ -183,6 +183,18 @@ def test_an_unmet_requirement_must_be_declared(build, refused, builder, tmp_path
     assert built.receipt["images"]["runtime"]["checked"]
 
 
+def test_a_base_wheel_that_does_not_import(build, refused, plain_bake, tmp_path):
+    def project(**keys):
+        return write(one_step_project(tmp_path, **keys), {"solo/solo/__init__.py": "import absent"})
+
+    cause = "ModuleNotFoundError: No module named 'absent'"
+    assert f"warning: runtime: solo does not import: {cause}" in build(project(), "bake").log
+    assert "does not import" not in build(project(imports=[]), "bake").log
+    assert f"as solo does not import:\n    {cause}\n" in refused(project(imports="solo"), "bake")
+    with pytest.raises(AssertionError, match=cause):
+        plain_bake(tmp_path)
+
+
 def test_a_public_copy_beside_the_built_wheel(refused, tmp_path):
     write(one_step_project(tmp_path), python_project("six", folder="solo"))
     amend(tmp_path, runtime={"python_packages": ["six==1.16.0"]})

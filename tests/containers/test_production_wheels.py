@@ -1,19 +1,22 @@
-"""Vendors' own wheels of the pinned components, through the gates. It downloads about 2.5 GB."""
+"""Vendors' own wheels of the pinned components, through the gates. It downloads about 6 GB."""
 
 import functools
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 
 import production
 import pytest
-from support import kiln_json, write
+from support import ROOT, kiln_json, write
 
 from kiln.binaries import contents
 from kiln.errors import KilnError
 from kiln.gates.wheel import check_libraries, check_wheel
 from kiln.host.mirrors import host_settings
-from kiln.sources.index import Index
+from kiln.sources.index import Index, find_uv
 from kiln.stack.fields import PLATFORMS
 from kiln.wheels.target import Target
 
@@ -109,6 +112,27 @@ def test_the_docs_switch_to_a_prebuilt_torch_works(tmp_path):
     receipt = kiln_json("build", "cuda", *options, "--store", "store", "--out", "out", cwd=tmp_path)
     shutil.rmtree(tmp_path)
     assert {"sm_75", "sm_120"} <= receipt["gpu_code"]["torch"].keys()
+    (warning,) = receipt["steps"][0]["warnings"]
+    assert warning.startswith("torch/lib/libtorch_cuda_linalg.so lacks sm_75: ")
+
+
+def test_the_modules_that_the_recipes_name_import_without_a_gpu(tmp_path):
+    """In an environment of 7 GB. flash-attn has no wheel, and its own test imports it."""
+    imports = production.plan("release", "cuda").steps["runtime"].imports
+    del imports["flash-attn"]
+    pins = [source_of(name).wheel or pin_of(name) for name in imports]
+    uv, python = [find_uv(), "--quiet", "--no-cache"], tmp_path / "bin/python"
+    subprocess.run([*uv, "venv", "--python", sys.executable, tmp_path], check=True)
+    with Index(host_settings()).variables() as env:
+        install = [*uv, "pip", "install", "--only-binary=:all:", "--python", python, *pins]
+        subprocess.run(install, env=os.environ | env, check=True)
+    modules = [module for listed in imports.values() for module in listed]
+    probe = [python, ROOT / "docker/probe.py", *(f"--module={module}" for module in modules)]
+    env = os.environ | {"HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(probe, env=env, capture_output=True, text=True)
+    shutil.rmtree(tmp_path)
+    assert re.findall(r"(?m)imported (\w+)$", done.stdout) == modules, done.stdout
+    assert len(modules) == 8
 
 
 def test_a_system_image_with_nvidias_stub_for_aarch64_passes(build, run_in, tmp_path):

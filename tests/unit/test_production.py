@@ -84,6 +84,13 @@ def test_only_the_recipes_that_download_have_a_network():
     assert {step.name for step in steps if step.network} == {"torch", "triton", "nixl"}
 
 
+@pytest.mark.parametrize("image", ["base", "runtime"])
+@pytest.mark.parametrize("variant", COMPONENTS)
+def test_torch_and_its_libraries_must_import_in_the_image(variant, image):
+    imports = production.plan("release", variant).steps[image].imports
+    assert {name: imports[name] for name in TORCH} == {name: (name,) for name in TORCH}
+
+
 def test_only_torch_and_its_two_libraries_get_gcc_13():
     plan = production.plan("vllm", "rocm")
     with_13 = {
@@ -91,7 +98,7 @@ def test_only_torch_and_its_two_libraries_get_gcc_13():
         for step in plan.build_steps
         if any("g++-13" in layer.packages for layer in step.image.layers)
     }
-    assert with_13 == dict.fromkeys(["torchvision", "torchaudio"], ("gcc-13", "g++-13"))
+    assert with_13 == dict.fromkeys(TORCH, ("gcc-13", "g++-13"))
     # The other steps import torch too, which takes that compiler's run-time libraries.
     assert {"libgcc-s1", "libstdc++6"} <= {*plan.steps["toolchain"].image.layers[-1].packages}
 

@@ -1,7 +1,8 @@
-"""Starts the finished image once, to prove that the engine imports and the packages agree."""
+"""Starts the finished image once, to prove that its wheels import and its packages agree."""
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 
 import anyio
 
@@ -23,6 +24,15 @@ def _script(name: str) -> str:
     return (resources.DOCKER / name).read_text()
 
 
+def _probe_arguments(step: AssemblyStep, wheels: Mapping[str, Path]) -> list[str]:
+    """A component may need a GPU to import, so it only has to if the stack names its modules."""
+    arguments = [f"--module={module}" for listed in step.imports.values() for module in listed]
+    for name in step.wheels:
+        if name in wheels and name not in step.imports:
+            arguments.append(("" if name == "engine" else "--optional=") + wheels[name].name)
+    return arguments
+
+
 async def check_image(results: Results, run: RunInImage, context: Context) -> None:
     step = results.plan.steps[results.plan.target]
     if not isinstance(step, AssemblyStep):
@@ -39,8 +49,11 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
         with log.open("a") as stream:
             stream.write(output)
         if code:
+            module = re.search("(?m)^kiln-failed (.*)", output)
+            output = output[: module.start()] if module else output
             raise KilnError(
-                f"the {step.name} image failed its check with exit code {code}:\n"
+                f"the {step.name} image failed its check with exit code {code}"
+                + (f", as {module[1]} does not import:\n" if module else ":\n")
                 + failure.first_error(output)[1],
                 "If a package is missing, add it to the stack's runtime.packages or "
                 f"runtime.python_packages. The full log is {log}",
@@ -48,8 +61,12 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
         return output
 
     # Apart, because what an import prints could land in the middle of the listing.
-    if "engine" in step.wheels:
-        await attempt([*python, _script("probe.py"), wheels["engine"].name])
+    if arguments := _probe_arguments(step, wheels):
+        output = await attempt([*python, _script("probe.py"), *arguments])
+        for warning in re.findall("(?m)^kiln-warning (.*)", output):
+            context.progress.warn(
+                f"{step.name}: {warning}. If that is expected, give its component `imports: []`"
+            )
     output = await attempt([*python, _script("installed.py")])
     installed = Installed.model_validate_json(re.findall("(?m)^kiln-installed (.*)", output)[0])
     check_installed(installed, [wheels[n] for n in step.wheels if n in wheels], step.conflicts)

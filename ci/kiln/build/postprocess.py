@@ -52,6 +52,9 @@ class PostProcessor:
             return self._stamp(step, wheel, libraries, task, report)
         if step.prebuilt:
             gates.check_wheel(self._plan, step, wheel)
+            report = report | {"warnings": gates.check_libraries(self._plan, step, libraries)}
+            for warning in report["warnings"]:
+                self._warn(f"{step.name}: {warning}")
         return report | {"libraries": list(map(asdict, libraries))}
 
     def fill(self, step: BuildStep, unstamped: Entry, task: Task, report: Report) -> Report:

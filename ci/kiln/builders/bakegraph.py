@@ -108,7 +108,10 @@ def _add_check(bake: Bakefile, plan: Plan) -> None:
     runtime = plan.steps["runtime"]
     assert isinstance(runtime, AssemblyStep)
     contexts, lines = {"runtime": bake.link("runtime")}, ["FROM runtime"]
-    if "engine" in plan.steps:
+    if modules := [f"--module={name}" for listed in runtime.imports.values() for name in listed]:
+        command = json.dumps(["python", "/kiln/probe.py", *modules])
+        lines.append(f"RUN --network=none --mount=target=/kiln {command}")
+    if "engine" in plan.steps and "engine" not in runtime.imports:
         contexts["engine"] = bake.link("engine")
         mounts = "--mount=target=/kiln --mount=from=engine,target=/in"
         lines.append(f"RUN --network=none {mounts} python /kiln/probe.py /in/wheels/*.whl")

@@ -1,6 +1,6 @@
 """Stack + lock + source hashes -> steps."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
@@ -175,6 +175,7 @@ class _Planner:
         runtime = replace(
             base, name="runtime", wheels=wheels, entrypoint=spec.entrypoint, check=spec.check
         )
+        runtime = replace(runtime, imports=self._imports(wheels))
         ordered: list[Step] = [toolchain, system, *built.values(), base, *engine.values(), runtime]
         if self.with_tests:
             ordered += test_image.steps(self.installs, system, runtime)
@@ -219,4 +220,13 @@ class _Planner:
             labels=labels | stack.runtime.labels,
             conflicts=stack.checks_of(variant).conflicts,
             prefixes={name: step.prefix for name, step in components.items() if step.prefix},
+            imports=self._imports(components),
         )
+
+    def _imports(self, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
+        specs = {name: self.parts[name].spec for name in names}
+        return {
+            name: spec.imports
+            for name, spec in specs.items()
+            if isinstance(spec, Installed) and spec.imports is not None
+        }

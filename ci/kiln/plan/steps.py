@@ -295,6 +295,8 @@ class AssemblyStep:
     prefixes: dict[str, str] = field(default_factory=dict)
     entrypoint: tuple[str, ...] = ()
     check: tuple[str, ...] = ()
+    # For each step that names them, the modules that must import.
+    imports: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # Of the test image: the keys of image steps that lie beneath the wheels, and the files on top.
     tools: dict[str, str] = field(default_factory=dict)
     files: Tree | None = None
@@ -315,6 +317,7 @@ class AssemblyStep:
             # An image is kept under its key once it has passed these.
             "check": self.check,
             "conflicts": self.conflicts,
+            **({"imports": self.imports} if self.imports else {}),
             "docker": _hashes(("installed.py", "probe.py")),
         }
 

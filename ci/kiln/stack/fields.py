@@ -171,6 +171,12 @@ Variable = Annotated[
     str,
     _matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name", "Use letters, digits and _."),
 ]
+Module = Annotated[
+    str,
+    _matching(
+        r"[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*", "a module's name", "Write it as `import` takes it."
+    ),
+]
 SystemPackage = Annotated[
     str,
     _matching(
@@ -240,6 +246,7 @@ Commits = Annotated[tuple[Commit, ...], BeforeValidator(_words)]
 TagTemplates = Annotated[tuple[TagTemplate, ...], BeforeValidator(_one_or_many)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_words)]
 Variables = Annotated[tuple[Variable, ...], BeforeValidator(_words), AfterValidator(_sorted)]
+Modules = Annotated[tuple[Module, ...], BeforeValidator(_words)]
 Distributions = Annotated[
     tuple[Distribution, ...], BeforeValidator(_words), AfterValidator(_sorted)
 ]

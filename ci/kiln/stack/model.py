@@ -145,6 +145,8 @@ class Installed(Compiled):
     """What it needs to run."""
     provides: f.Distributions = ()
     """Its distribution's name. No requirement then brings a public package of that name."""
+    imports: f.Modules | None = None
+    """Modules that must import in the image, without a GPU. By default kiln tries its packages."""
 
 
 class Component(Installed):

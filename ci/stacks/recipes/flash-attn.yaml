@@ -1,5 +1,6 @@
 source: {sdist: flash-attn==2.8.3}
 provides: flash-attn
+imports: flash_attn
 backends: [cuda, rocm]
 needs: [torch]
 python_packages: [ninja, packaging, psutil]

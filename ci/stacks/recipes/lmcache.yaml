@@ -5,6 +5,8 @@ optional: true
 image_only: true
 gpu_libraries: lmcache/c_ops*
 when:
+  nvidia-cuda-13.0.3:
+    imports: lmcache
   nvidia-cuda-12.9.1:
     # Later releases need CUDA 13.
     source: {wheel: lmcache==0.4.4}

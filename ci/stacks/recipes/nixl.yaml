@@ -4,6 +4,7 @@ when:
   cuda:
     source: {wheel: nixl==1.4.1}
     optional: true
+    imports: nixl
   rocm:
     source: {git: "https://github.com/ai-dynamo/nixl.git", ref: 231d56753047c989062a5cb2ac703a1ad761c7d2}
     provides: nixl-rocm

@@ -1,5 +1,6 @@
 source: {git: "https://github.com/pytorch/pytorch.git", ref: v2.13.0}
 provides: torch
+imports: torch
 packages: [liblzma-dev, libnuma-dev, libopenblas-dev]
 build: |
   [ "$KILN_BACKEND" != rocm ] || python tools/amd_build/build_amd.py
@@ -27,3 +28,7 @@ when:
     env: {USE_SYSTEM_NCCL: "1"}
     memory_per_job: 5GiB
     gpu_libraries: torch/lib/libtorch_cuda.so
+  # It calls __truncsfbf2, which only GCC 13 and later have.
+  amd-rocm:
+    packages+: [g++-13]
+    env: {CC: gcc-13, CXX: g++-13}

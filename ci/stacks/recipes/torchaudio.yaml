@@ -1,5 +1,6 @@
 source: {git: "https://github.com/pytorch/audio.git", ref: v2.11.0}
 provides: torchaudio
+imports: torchaudio
 needs: [torch]
 build: |
   export BUILD_VERSION="${KILN_VERSION:-$(cat version.txt)}"

@@ -1,5 +1,6 @@
 source: {git: "https://github.com/pytorch/vision.git", ref: v0.28.0}
 provides: torchvision
+imports: torchvision
 needs: [torch]
 packages: [libjpeg-dev]
 build: |

@@ -1,6 +1,7 @@
 # The version that torch 2.13.0 requires.
 source: {git: "https://github.com/triton-lang/triton.git", ref: v3.7.1}
 provides: triton
+imports: triton
 backends: [cuda, rocm]
 packages: [zlib1g-dev]
 # It downloads a prebuilt LLVM, and NVIDIA's assembler.

@@ -6,6 +6,6 @@ packages: [ca-certificates, cmake, g++, git, make, ninja-build, python3-dev, pyt
 # Debian's sccache is built without S3.
 python_packages: [build, hatchling, sccache==0.10.0, setuptools, wheel]
 # The stack's torch is the only one that a process may load.
-external_libraries: [libtorch*, libc10*]
+external_libraries: [libtorch.so*, libtorch_*, libc10.so*, libc10_*]
 runtime:
   packages: [ca-certificates, libgomp1, python3, python3-venv]
