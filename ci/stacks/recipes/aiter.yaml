@@ -5,10 +5,15 @@ needs: [torch, triton]
 supported_gpu_archs: [gfx942, gfx950]
 requirements: requirements.txt
 python_packages: [pyyaml]
-build: python setup.py bdist_wheel --dist-dir "$KILN_OUT"
+build: |
+  # A source release has its C++ one level down, and setup.py reads it from both places.
+  [ -d csrc ] || cp -R aiter_meta/. .
+  python setup.py bdist_wheel --dist-dir "$KILN_OUT"
 env:
   PREBUILD_KERNELS: "1"
   AITER_USE_SYSTEM_TRITON: "1"
 memory_per_job: 4GiB
+# Where it finds no torch, it compiles nothing and still makes a wheel.
+gpu_libraries: aiter/jit/*.so
 runtime:
   requirements: requirements.txt

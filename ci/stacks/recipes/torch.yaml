@@ -5,7 +5,8 @@ packages: [liblzma-dev, libnuma-dev, libopenblas-dev]
 build: |
   [ "$KILN_BACKEND" != rocm ] || python tools/amd_build/build_amd.py
   export PYTORCH_BUILD_VERSION="${KILN_VERSION:-$(cat version.txt)}" PYTORCH_BUILD_NUMBER=1
-  python setup.py bdist_wheel --dist-dir "$KILN_OUT"
+  # The back end is setuptools up to 2.13, and scikit-build-core from 2.14.
+  python -m build --wheel --no-isolation --skip-dependency-check --outdir "$KILN_OUT"
 env:
   CMAKE_PREFIX_PATH: /opt/venv
   BLAS: OpenBLAS
@@ -16,11 +17,15 @@ runtime:
   packages: [libnuma1, libopenblas0]
   python_packages: [filelock, fsspec, jinja2, networkx, numpy, setuptools, sympy, typing-extensions]
 when:
+  cpu:
+    # Otherwise it clones NCCL.
+    env: {USE_CUDA: "0", USE_ROCM: "0"}
   rocm:
     # vLLM 0.31.0 was built on this branch's commit 733fca1.
     source: {git: "https://github.com/ROCm/pytorch.git", ref: release/2.13}
     # Its CMake downloads AOTriton.
     network: true
+    env: {USE_CUDA: "0", USE_ROCM: "1"}
     memory_per_job: 4GiB
     gpu_libraries: torch/lib/libtorch_hip.so
   cuda:
