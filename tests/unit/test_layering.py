@@ -175,3 +175,26 @@ variants:
 def test_a_mistake_is_refused_with_its_place(plan, text, use, message):
     with pytest.raises(InputError, match=message):
         plan(text, use=use)
+
+
+MATRIX = "cuda{cuda}-ubuntu{ubuntu}"
+
+
+def fork(folder, variants, extends="release", name="kiln.yaml"):
+    write(folder, {name: f"extends: {extends}\nvariants:\n  {variants}\n"})
+    return load(name, folder).stack.variants
+
+
+def test_a_fork_removes_a_matrix_by_its_name(tmp_path):
+    assert [*fork(tmp_path, f"{MATRIX}: null")] == ["rocm", "cuda", "cpu"]
+    kept = fork(tmp_path, f"{MATRIX}: null\n  cuda12.9.1-ubuntu24.04: {{gpu_archs: 9.0}}")
+    assert [*kept] == ["rocm", "cuda", "cuda12.9.1-ubuntu24.04", "cpu"]
+    with pytest.raises(InputError, match=r'kiln.yaml:3: there is no matrix .*\n.*"cuda\{cuda\}-ub'):
+        fork(tmp_path, "cuda{cuda}-ubuntu{os}: null")
+
+
+def test_a_fork_changes_each_variant_of_a_matrix(tmp_path):
+    changed = fork(tmp_path, f"{MATRIX}: {{gpu_archs: 9.0}}", name="middle.yaml")
+    assert [v.gpu_archs for name, v in changed.items() if "ubuntu" in name] == [("9.0",)] * 4
+    assert len(changed["cuda"].gpu_archs) > 1
+    assert [*fork(tmp_path, f"{MATRIX}: null", "middle.yaml")] == ["rocm", "cuda", "cpu"]

@@ -13,6 +13,9 @@ MAX_VARIANTS = 256
 _APPENDS = re.compile(r"[a-z_]+\+")
 _ONLY_FROM_SOURCE = ("build", "kernels")
 
+# A variant's name with its placeholders -> each combination of their values.
+Matrices = dict[str, list[dict[str, str]]]
+
 
 class _Removed(Node):
     """A null that has removed something. It stays, to do the same to the layers further down."""
@@ -74,23 +77,44 @@ def chosen(node: Node, words: Collection[str], known: Collection[str] | None) ->
     return result
 
 
-def with_matrices(root: Node) -> Node:
-    """Replace each variant that has a `matrix` by one for every combination of its values."""
+def with_matrices(root: Node, matrices: Matrices | None = None) -> Node:
+    """Replace each variant that has a `matrix` by one for every combination of its values.
+
+    `matrices` holds those of the documents beneath this one, and gains its own. An entry that has
+    the name of one, and no `matrix`, changes or removes each of its variants.
+    """
     listed = root.entries.get("variants")
     if listed is None or not listed.entries:
         return root
+    matrices = {} if matrices is None else matrices
     variants: dict[str, Node] = {}
+    inherited: dict[str, Node] = {}
     for pattern, node in listed.entries.items():
         body = dict(node.entries)
-        matrix = body.pop("matrix", None)
-        for values in _combinations(matrix) if matrix else [{}]:
+        if matrix := body.pop("matrix", None):
+            combinations = _combinations(matrix)
+            matrices.setdefault(pattern, []).extend(combinations)
+            node = replace(node, value=body)
+        elif pattern in matrices:
+            inherited |= {_filled_text(pattern, v): _filled(node, v) for v in matrices[pattern]}
+            continue
+        elif node.value is None and "{" in pattern:
+            raise node.error(
+                f'there is no matrix "{pattern}" to remove', choices(pattern, matrices)
+            )
+        else:
+            combinations = [{}]
+        for values in combinations:
             name = _filled_text(pattern, values)
             if name in variants:
                 raise node.error(
                     f'two variants are named "{name}"',
                     "Put each key of the matrix in the name, as in cuda{version}.",
                 )
-            variants[name] = _filled(replace(node, value=body), values) if matrix else node
+            variants[name] = _filled(node, values) if matrix else node
+    # What is said of one variant wins over what is said of its matrix.
+    for name, node in inherited.items():
+        variants[name] = over(variants[name], node) if name in variants else node
     return replace(root, value=root.entries | {"variants": replace(listed, value=variants)})
 
 

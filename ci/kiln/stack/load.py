@@ -153,4 +153,5 @@ def _read_chain(file: Path) -> list[Node]:
         if found in [each.file for each in documents]:
             raise parent.error(f"{shown(found)} extends itself", "Remove one `extends`.")
         documents.append(document.read(found))
-    return list(map(layering.with_matrices, documents))
+    matrices: layering.Matrices = {}
+    return [layering.with_matrices(each, matrices) for each in reversed(documents)][::-1]
