@@ -181,6 +181,7 @@ MATRIX = "cuda{cuda}-ubuntu{ubuntu}"
 
 
 def fork(folder, variants, extends="release", name="kiln.yaml"):
+    write(folder, {"csrc/CMakeLists.txt": "", "engine/setup.py": ""})
     write(folder, {name: f"extends: {extends}\nvariants:\n  {variants}\n"})
     return load(name, folder).stack.variants
 
