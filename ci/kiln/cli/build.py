@@ -25,11 +25,17 @@ def build(
     version: common.Version = None,
     release: Annotated[
         bool,
-        typer.Option("--release", help="Refuse a dirty tree, a gap in the lock and direct URLs."),
+        typer.Option(
+            "--release",
+            help="Build a release: refuse uncommitted changes, an incomplete lock and direct URLs.",
+        ),
     ] = False,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="For wheels/ and receipt.json.  [default: dist/VARIANT]"),
+        typer.Option(
+            metavar="DIR",
+            help="The folder for the wheels, receipt and reports.  [default: dist/VARIANT]",
+        ),
     ] = None,
     tag: Annotated[
         str | None,
@@ -40,10 +46,13 @@ def build(
     ] = None,
     push: Annotated[
         str | None,
-        typer.Option(metavar="REPO[:TAG]", help="Push the images there, once they have passed."),
+        typer.Option(
+            metavar="REPO[:TAG]",
+            help="Push the images to this repository once they pass the check.",
+        ),
     ] = None,
     check: Annotated[
-        bool, typer.Option(help="Start a new image once, before it is named or pushed.")
+        bool, typer.Option(help="Start and check a new image before tagging or pushing it.")
     ] = True,
     secret: common.Secrets = None,
     stores: StoreOptions = NO_STORES,
@@ -54,16 +63,22 @@ def build(
     memory: Annotated[
         str | None,
         typer.Option(
-            metavar="SIZE", help="The memory to plan for, as in 64GiB.  [default: the builder's]"
+            metavar="SIZE",
+            help="The memory that the build may plan for, such as 64GiB.  [default: the builder's]",
         ),
     ] = None,
     jobs: common.Jobs = None,
-    parallel: Annotated[int, typer.Option(min=1, metavar="N", help="Steps at once.")] = 4,
+    parallel: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most steps that may compile at once.")
+    ] = 4,
     locked: common.Locked = False,
     as_json: common.Json = False,
     use: common.Use = None,
     stage: Annotated[
-        bool, typer.Option("--stage", help="Push the images to staging, under their commit.")
+        bool,
+        typer.Option(
+            "--stage", help="Push the images to the staging repository, tagged by commit."
+        ),
     ] = False,
     staging: common.Staging = None,
     sbom: Annotated[
@@ -72,20 +87,27 @@ def build(
     sign: common.Sign = None,
     attach_toolchain: Annotated[
         bool,
-        typer.Option("--attach-toolchain", help="Push it beside the images, for kiln reproduce."),
+        typer.Option(
+            "--attach-toolchain", help="Push the toolchain image too, for kiln reproduce."
+        ),
     ] = False,
     layer_cache: common.LayerCache = None,
     load_image: Annotated[
-        bool, typer.Option("--load/--no-load", help="Hand an image that is not pushed to Docker.")
+        bool, typer.Option("--load/--no-load", help="Load images that are not pushed into Docker.")
     ] = True,
     report: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Write the reports there too, even after a failure."),
+        typer.Option(
+            metavar="DIR", help="Also write the reports to this folder, even after a failure."
+        ),
     ] = None,
     annotate: common.Annotate = True,
     keep_going: Annotated[
         bool,
-        typer.Option("--keep-going", help="After a failure, finish the steps that do not need it."),
+        typer.Option(
+            "--keep-going",
+            help="After a failure, finish the steps that do not need the failed one.",
+        ),
     ] = False,
 ) -> None:
     """Build a variant's wheels and images."""

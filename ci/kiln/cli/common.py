@@ -39,27 +39,34 @@ Builder = Annotated[
     typer.Option(
         metavar="bake[:NAME]|dagger[:ADDRESS]",
         autocompletion=lambda: [name.value for name in BuilderName],
-        help="With a Buildx builder's name, or a remote engine's address.  "
-        "[default: Dagger where an engine answers, else Bake]",
+        help="The builder to use, with an optional Buildx builder name or Dagger engine "
+        "address.  "
+        "[default: Dagger if it is running, else Bake]",
     ),
 ]
 LayerCache = Annotated[
     str | None,
     typer.Option(
-        metavar="REPO", envvar="KILN_LAYER_CACHE", help="Keep Bake's layers there, by branch."
+        metavar="REPO",
+        envvar="KILN_LAYER_CACHE",
+        help="A repository for Bake's layer caches, one for each branch.",
     ),
 ]
-Annotate = Annotated[bool, typer.Option(help="Post the summary, if this is Buildkite or GitHub.")]
+Annotate = Annotated[
+    bool, typer.Option(help="On Buildkite or GitHub, post the summary to the build's page.")
+]
 Secrets = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME[=FILE]", help="A secret, from the variable NAME or from a file."),
+    typer.Option(
+        metavar="NAME[=FILE]", help="Pass a secret, from the variable NAME or from a file."
+    ),
 ]
 Sccache = Annotated[
     str | None,
     typer.Option(
         metavar="S3",
         envvar="KILN_SCCACHE",
-        help="Keep sccache's cache there, and not in the builder.",
+        help="Keep sccache's cache at this S3 address, instead of in the builder.",
     ),
 ]
 Sign = Annotated[
@@ -68,7 +75,10 @@ Sign = Annotated[
 ]
 ImagePlatform = Annotated[
     str | None,
-    typer.Option(metavar="OS/ARCH", help="Of an image that has several.  [default: linux/amd64]"),
+    typer.Option(
+        metavar="OS/ARCH",
+        help="The platform to take from a multi-arch image.  [default: linux/amd64]",
+    ),
 ]
 Variant = Annotated[
     str,
@@ -78,91 +88,132 @@ Variant = Annotated[
 ]
 OnlyVariant = Annotated[
     str | None,
-    typer.Argument(help="[default: the stack's default or only one]", autocompletion=_variants),
+    typer.Argument(
+        help="The variant to use.  [default: the stack's default variant, or its only one]",
+        autocompletion=_variants,
+    ),
 ]
 Stack = Annotated[
     str | None,
     typer.Option(
-        metavar="FILE_OR_NAME", help="A stack file, or a shipped stack.  [default: kiln.yaml]"
+        metavar="FILE_OR_NAME",
+        help="A stack file, or the name of a shipped stack.  [default: kiln.yaml]",
     ),
 ]
 Source = Annotated[
     Path,
     typer.Option(
-        metavar="DIR", help="The project's folder: --stack and a shipped stack's paths start there."
+        metavar="DIR",
+        help="The project's folder. --stack and a shipped stack's paths are relative to it.",
     ),
 ]
 Use = Annotated[
     list[str] | None,
     typer.Option(
         metavar="NAME[=SOURCE]",
-        help="Turn an optional component on, or switch one or the engine to ref:REF, path:DIR, "
-        "git:URL#REF, url:ARCHIVE, sdist:NAME==VERSION or wheel:NAME==VERSION@INDEX.",
+        help="Turn on an optional component, or switch the source of a component or the "
+        "engine. SOURCE is ref:REF, path:DIR, git:URL#REF, url:ARCHIVE, "
+        "sdist:NAME==VERSION or wheel:NAME==VERSION@INDEX.",
     ),
 ]
 GpuArchs = Annotated[
     str | None,
     typer.Option(
-        metavar="LIST", help='Instead of the stack\'s: "gfx90a;gfx942" or "8.0 9.0a+PTX".'
+        metavar="LIST",
+        help='The GPU architectures to compile for, such as "gfx90a;gfx942" or "8.0 '
+        '9.0a+PTX".  '
+        "[default: the variant's]",
     ),
 ]
 Platform = Annotated[
     str | None,
-    typer.Option(metavar="OS/ARCH", help="One of the variant's platforms.  [default: its first]"),
+    typer.Option(
+        metavar="OS/ARCH", help="The platform to build for.  [default: the variant's first]"
+    ),
 ]
 Target = Annotated[
     str | None,
-    typer.Option(metavar="STEP", help="Stop at base, at wheels (no images), or at any step."),
+    typer.Option(
+        metavar="STEP",
+        help='Build only this step and what it needs. "wheels" builds the wheels and no image.',
+    ),
 ]
 Version = Annotated[
     str | None,
-    typer.Option("--version", metavar="VERSION", help="The engine's.  [default: from git's tags]"),
+    typer.Option(
+        "--version", metavar="VERSION", help="The engine's version.  [default: from git's tags]"
+    ),
 ]
 Store = Annotated[
     str | None,
     typer.Option(
         metavar="DIR_OR_S3",
         envvar="KILN_STORE",
-        help="Where outputs are kept.  [default: the user's cache folder]",
+        help="The store, which caches each step's output.  [default: the user's cache folder]",
     ),
 ]
 ReadStores = Annotated[
     list[str] | None,
-    typer.Option("--read-store", metavar="DIR_OR_S3", help="A further store, which is only read."),
+    typer.Option(
+        "--read-store",
+        metavar="DIR_OR_S3",
+        help="Also read from this store, but never write to it.",
+    ),
 ]
 ImageStore = Annotated[
     str | None,
     typer.Option(
         metavar="REPO",
         envvar="KILN_IMAGE_STORE",
-        help="A repository in which the toolchain and the other images are kept.",
+        help="A repository that caches the toolchain and the other images.",
     ),
 ]
 ReadImageStores = Annotated[
     list[str] | None,
-    typer.Option("--read-image-store", metavar="REPO", help="A further one, which is only read."),
+    typer.Option(
+        "--read-image-store",
+        metavar="REPO",
+        help="Also read from this image store, but never write to it.",
+    ),
 ]
 Jobs = Annotated[
     int | None,
-    typer.Option(min=1, metavar="N", help="Compilers at once in a step.  [default: the CPUs]"),
+    typer.Option(
+        min=1,
+        metavar="N",
+        help="The most compiler jobs that a step may run.  [default: the number of CPUs]",
+    ),
 ]
 Locked = Annotated[
-    bool, typer.Option("--locked", help="Refuse a stack that the lock does not cover.")
+    bool, typer.Option("--locked", help="Fail if the lock lacks a pin, instead of adding it.")
 ]
 Variants = Annotated[
-    list[str] | None, typer.Argument(metavar="[VARIANT]...", help="[default: all of the stack's]")
+    list[str] | None,
+    typer.Argument(metavar="[VARIANT]...", help="The variants to handle.  [default: all]"),
 ]
-Commit = Annotated[str | None, typer.Option(metavar="SHA", help="[default: the checkout's HEAD]")]
+Commit = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SHA", help="The commit whose staged images to use.  [default: the checkout's HEAD]"
+    ),
+]
 GitTag = Annotated[
     str | None,
     typer.Option("--tag", metavar="TAG", help="The release's git tag.  [default: the commit's]"),
 ]
 Repositories = Annotated[
     list[str] | None,
-    typer.Option("--to", metavar="REPO", help="Instead of the stack's release.repositories."),
+    typer.Option(
+        "--to",
+        metavar="REPO",
+        help="A public repository.  [default: the stack's release.repositories]",
+    ),
 ]
 Staging = Annotated[
-    str | None, typer.Option(metavar="REPO", help="Instead of the stack's release.staging.")
+    str | None,
+    typer.Option(
+        metavar="REPO", help="The staging repository.  [default: the stack's release.staging]"
+    ),
 ]
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")

@@ -9,11 +9,13 @@ from kiln.cli import common
 
 def diff(
     old: Annotated[str, typer.Argument(metavar="A", help="An image, or a receipt.json.")],
-    new: Annotated[str, typer.Argument(metavar="B", help="Another.")],
+    new: Annotated[
+        str, typer.Argument(metavar="B", help="The image or receipt.json to compare with A.")
+    ],
     platform: common.ImagePlatform = None,
     as_json: common.Json = False,
 ) -> None:
-    """Show what changed from one build to another, and what its users must pull."""
+    """Show what changed between two builds, and which layers users must pull."""
     from kiln.host.clients import host_registries
     from kiln.reproduce import diff as diffing
     from kiln.reproduce.original import find

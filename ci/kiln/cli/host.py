@@ -14,10 +14,10 @@ app = typer.Typer(no_args_is_help=True, help="Set up what this machine lacks, or
 def up(
     platforms: Annotated[
         list[str] | None,
-        typer.Option("--platform", metavar="OS/ARCH", help="Also emulate this platform."),
+        typer.Option("--platform", metavar="OS/ARCH", help="Set up emulation of this platform."),
     ] = None,
 ) -> None:
-    """Start a loopback registry, and an engine and a base image where there are none."""
+    """Start a local registry. Also start Docker and bootstrap a base image, if they are missing."""
     from kiln.host import setup
 
     setup.up(common.say, platforms or ())
@@ -33,7 +33,7 @@ def down() -> None:
 
 @app.command()
 def env() -> None:
-    """Print the variables for using that engine by hand: eval "$(kiln host env)"."""
+    """Print the variables that point docker to kiln's private engine: eval "$(kiln host env)"."""
     from kiln.host import setup
 
     for name, value in setup.shell_env().items():

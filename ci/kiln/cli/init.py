@@ -11,10 +11,16 @@ from kiln.cli import common
 def init(
     backends: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[rocm|cuda|cpu]...", help="[default: what the sources are for]"),
+        typer.Argument(
+            metavar="[rocm|cuda|cpu]...",
+            help="The variants to write.  [default: detected from the sources]",
+        ),
     ] = None,
     gpu_archs: Annotated[
-        str | None, typer.Option(metavar="LIST", help='The GPUs to build for: "gfx942 9.0".')
+        str | None,
+        typer.Option(
+            metavar="LIST", help='The GPU architectures to build for, such as "gfx942 9.0".'
+        ),
     ] = None,
     source: common.Source = Path(),
 ) -> None:

@@ -16,13 +16,15 @@ def inspect(
     gpu: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="Fail unless it runs on h100, mi300x, gfx1151, sm_120..."
+            metavar="NAME",
+            help="Fail unless the file runs on this GPU, such as h100, mi300x, gfx1151 or sm_120.",
         ),
     ] = None,
     require_archs: Annotated[
         str | None,
         typer.Option(
-            metavar="LIST", help="Fail unless each library was compiled for all of these."
+            metavar="LIST",
+            help="Fail unless each library was compiled for all of these GPU architectures.",
         ),
     ] = None,
     as_json: common.Json = False,

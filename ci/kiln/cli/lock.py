@@ -17,10 +17,14 @@ def lock(
     use: common.Use = None,
     update: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Move the pins of this step, or of this image."),
+        typer.Option(metavar="NAME", help="Update the pins of this step or image."),
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Write nothing, and fail on a gap or on drift.")
+        bool,
+        typer.Option(
+            "--check",
+            help="Write nothing. Fail if a pin is missing, or a ref, tag or release has changed.",
+        ),
     ] = False,
 ) -> None:
     """Pin the images, git refs, releases and Python packages that the lock lacks."""

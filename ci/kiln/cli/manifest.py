@@ -13,14 +13,20 @@ def manifest(
     variants: common.Variants = None,
     commit: common.Commit = None,
     if_ready: Annotated[
-        bool, typer.Option("--if-ready", help="Pass over a variant that lacks a platform.")
+        bool,
+        typer.Option(
+            "--if-ready", help="Skip a variant that lacks a platform, instead of failing."
+        ),
     ] = False,
     add: Annotated[
         list[str] | None,
-        typer.Option(metavar="IMAGE", help="First stage this image, as one from plain Bake."),
+        typer.Option(
+            metavar="IMAGE",
+            help="First stage this runtime image, such as one that plain Bake pushed.",
+        ),
     ] = None,
     add_base: Annotated[
-        list[str] | None, typer.Option(metavar="IMAGE", help="The same, for a base image.")
+        list[str] | None, typer.Option(metavar="IMAGE", help="First stage this base image.")
     ] = None,
     version: common.Version = None,
     stack: common.Stack = None,

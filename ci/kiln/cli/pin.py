@@ -10,15 +10,17 @@ from kiln.cli import common
 
 def pin(
     file: Annotated[Path, typer.Argument(metavar="REQUIREMENTS", help="A requirements file.")],
-    wheels: Annotated[Path, typer.Option(metavar="DIR", help="A build's output, or any wheels.")],
+    wheels: Annotated[
+        Path, typer.Option(metavar="DIR", help="A build's output folder, or any folder of wheels.")
+    ],
     public: Annotated[
         bool, typer.Option("--public", help="Pin the public versions, without their local parts.")
     ] = False,
     release: Annotated[
-        bool, typer.Option("--release", help="Refuse a requirement that stays a direct URL.")
+        bool, typer.Option("--release", help="Fail if a requirement on a direct URL remains.")
     ] = False,
 ) -> None:
-    """Print a requirements file with these wheels pinned. Those that it lacks are added."""
+    """Print a requirements file with these wheels pinned, adding any that it lacks."""
     from kiln.wheels import folder, requirements
     from kiln.wheels.pins import Pinner
 

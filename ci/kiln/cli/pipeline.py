@@ -19,11 +19,18 @@ app = typer.Typer(no_args_is_help=True, help="Write a CI pipeline, or run one of
 
 Store = Annotated[
     str | None,
-    typer.Option(metavar="DIR_OR_S3", help="[default: the stack's ci.store, or $KILN_STORE]"),
+    typer.Option(
+        metavar="DIR_OR_S3",
+        help="The store that jobs share.  [default: the stack's ci.store, or $KILN_STORE]",
+    ),
 ]
 ImageStore = Annotated[
     str | None,
-    typer.Option(metavar="REPO", help="[default: its ci.image_store, or $KILN_IMAGE_STORE]"),
+    typer.Option(
+        metavar="REPO",
+        help="The image store that jobs share.  "
+        "[default: the stack's ci.image_store, or $KILN_IMAGE_STORE]",
+    ),
 ]
 Version = Annotated[
     str | None,
@@ -31,16 +38,19 @@ Version = Annotated[
         "--version",
         metavar="VERSION",
         envvar="KILN_INPUT_VERSION",
-        help="[default: from git's tags]",
+        help="The engine's version.  [default: from git's tags]",
     ),
 ]
 Release = Annotated[
-    bool, typer.Option("--release", envvar="KILN_INPUT_RELEASE", help="Release that version.")
+    bool,
+    typer.Option("--release", envvar="KILN_INPUT_RELEASE", help="Build and publish a release."),
 ]
 GpuArchs = Annotated[
     str | None,
     typer.Option(
-        metavar="LIST", envvar="KILN_INPUT_GPU_ARCHS", help="For a release, AMD's and NVIDIA's."
+        metavar="LIST",
+        envvar="KILN_INPUT_GPU_ARCHS",
+        help="For a release: the AMD and NVIDIA GPU architectures to build for.",
     ),
 ]
 Force = Annotated[
@@ -75,16 +85,25 @@ _DEFAULTS = RunOptions()
 @with_groups
 def buildkite(
     upload: Annotated[
-        bool, typer.Option("--upload", help="Hand it to the agent, and print nothing.")
+        bool,
+        typer.Option(
+            "--upload",
+            help="Upload the pipeline through the Buildkite agent, instead of printing it.",
+        ),
     ] = False,
-    nightly: Annotated[bool, typer.Option("--nightly", help="As for a scheduled build.")] = False,
+    nightly: Annotated[
+        bool, typer.Option("--nightly", help="Generate a nightly, as for a scheduled build.")
+    ] = False,
     from_gate: Annotated[
-        bool, typer.Option("--from-gate", help="Release what was typed into the gate.")
+        bool,
+        typer.Option(
+            "--from-gate", help="Generate a release from the answers in the Release gate."
+        ),
     ] = False,
     options: RunOptions = _DEFAULTS,
     as_json: common.Json = False,
 ) -> None:
-    """Print this build's steps: a job for whatever is not stored yet."""
+    """Print a Buildkite pipeline, with a job for each step that is not stored yet."""
     from kiln.host import checkout
     from kiln.pipelines import buildkite as host
     from kiln.pipelines import planning
@@ -119,7 +138,7 @@ def github(
     options: RunOptions = _DEFAULTS,
     as_json: common.Json = False,
 ) -> None:
-    """Print a workflow to commit. On each run, it skips whatever is stored."""
+    """Print a GitHub workflow to commit. Each run skips the steps that are already stored."""
     from kiln.pipelines import github as host
     from kiln.pipelines import planning
     from kiln.pipelines.jobs import fingerprint
@@ -146,14 +165,21 @@ def github(
 @app.command()
 @with_groups
 def job(
-    name: Annotated[str, typer.Argument(metavar="ID", help="As in the pipeline.")],
+    name: Annotated[
+        str, typer.Argument(metavar="ID", help="The job's id in the generated pipeline.")
+    ],
     retries: Annotated[
-        int, typer.Option(min=0, metavar="N", help="How often a command runs again after exit 75.")
+        int,
+        typer.Option(
+            min=0, metavar="N", help="How many times to retry a command that exits with 75."
+        ),
     ] = 0,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print its commands.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the job's commands, and run none.")
+    ] = False,
     options: RunOptions = _DEFAULTS,
 ) -> None:
-    """Run one job, at the top of a checkout."""
+    """Run one job of a generated pipeline, from the top of a checkout."""
     from kiln.host import checkout
     from kiln.pipelines import ci_job, planning
     from kiln.pipelines.commands import commands

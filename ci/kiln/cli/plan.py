@@ -21,7 +21,7 @@ def plan(
     as_json: common.Json = False,
     use: common.Use = None,
 ) -> None:
-    """Show a variant's steps, and why each would run. Needs no engine."""
+    """Show a variant's steps, and why each would run. Needs neither Docker nor Dagger."""
     from kiln.local.plan import forecast
     from kiln.local.request import request_for
     from kiln.stack.load import load

@@ -12,14 +12,18 @@ from kiln.release.channel import Channel
 
 def promote(
     channel: Annotated[
-        Channel, typer.Option(metavar="nightly|release", help="Which names the images get.")
+        Channel,
+        typer.Option(metavar="nightly|release", help="The channel whose tags the images get."),
     ],
     variants: common.Variants = None,
     commit: common.Commit = None,
     tag: common.GitTag = None,
     rollback: Annotated[
         bool,
-        typer.Option("--rollback", help="Move the aliases back: to --commit or --tag, or by one."),
+        typer.Option(
+            "--rollback",
+            help="Move the aliases back to --commit or --tag, or else to the previous build.",
+        ),
     ] = False,
     stack: common.Stack = None,
     source: common.Source = Path(),

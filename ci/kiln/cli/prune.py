@@ -15,14 +15,18 @@ def prune(
     keep: Annotated[
         int | None,
         typer.Option(
-            min=1, metavar="N", help="Nightlies of each variant.  [default: the stack's, or 14]"
+            min=1,
+            metavar="N",
+            help="How many nightlies of each variant to keep.  "
+            "[default: the stack's release.keep, or 14]",
         ),
     ] = None,
     pin: Annotated[
-        list[str] | None, typer.Option(metavar="SHA", help="Keep this commit's as well.")
+        list[str] | None, typer.Option(metavar="SHA", help="Also keep this commit's nightly.")
     ] = None,
     index: Annotated[
-        str | None, typer.Option(metavar="DIR_OR_S3", help="Prune this index, and not the stack's.")
+        str | None,
+        typer.Option(metavar="DIR_OR_S3", help="Prune this wheel index instead of the stack's."),
     ] = None,
     to: common.Repositories = None,
     staging: common.Staging = None,

@@ -18,23 +18,35 @@ Engine = Annotated[
 
 @app.command()
 def wheels(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A build's output, or any wheels.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(metavar="DIR", help="A build's output folder, or any folder of wheels."),
+    ],
     to: Annotated[
-        str | None, typer.Option(metavar="DIR_OR_S3", help="[default: the stack's release.index]")
+        str | None,
+        typer.Option(
+            metavar="DIR_OR_S3",
+            help="The index to publish to.  [default: the stack's release.index]",
+        ),
     ] = None,
-    variant: Annotated[str | None, typer.Option(help="[default: the receipt's]")] = None,
+    variant: Annotated[
+        str | None, typer.Option(help="The wheels' variant.  [default: the receipt's]")
+    ] = None,
     commit: Annotated[
-        str | None, typer.Option(metavar="SHA", help="[default: the receipt's]")
+        str | None,
+        typer.Option(metavar="SHA", help="The wheels' commit.  [default: the receipt's]"),
     ] = None,
     channel: Annotated[
         Channel | None,
         typer.Option(
-            metavar="nightly|release", help="Move this channel too, once every platform is there."
+            metavar="nightly|release",
+            help="Also move this channel, once every platform is published.",
         ),
     ] = None,
     tag: common.GitTag = None,
     url: Annotated[
-        str | None, typer.Option("--url", metavar="URL", help="Where users reach the index.")
+        str | None,
+        typer.Option("--url", metavar="URL", help="The address at which users reach the index."),
     ] = None,
     platforms: Annotated[
         list[str] | None,
@@ -43,10 +55,16 @@ def wheels(
         ),
     ] = None,
     default: Annotated[
-        bool, typer.Option("--default", help="Show it at the top of each view too.")
+        bool,
+        typer.Option(
+            "--default",
+            help="Treat this as the default variant, which is also served without its name.",
+        ),
     ] = False,
     engine: Engine = None,
-    rehearse: Annotated[bool, typer.Option(help="Try the install command with pip and uv.")] = True,
+    rehearse: Annotated[
+        bool, typer.Option(help="Test the install command with pip and uv before moving a channel.")
+    ] = True,
     stack: common.Stack = None,
     source: common.Source = Path(),
     dry_run: common.DryRun = False,
@@ -67,17 +85,26 @@ def wheels(
 def pypi(
     folders: Annotated[
         list[Path],
-        typer.Argument(metavar="DIR...", help="The default variant's output, for each platform."),
+        typer.Argument(
+            metavar="DIR...", help="The default variant's output folders, one for each platform."
+        ),
     ],
     tag: common.GitTag = None,
     repository_url: Annotated[
         str | None,
         typer.Option(
-            metavar="URL", envvar="TWINE_REPOSITORY_URL", help="Upload there, not to PyPI."
+            metavar="URL",
+            envvar="TWINE_REPOSITORY_URL",
+            help="Upload to this server instead of PyPI.",
         ),
     ] = None,
     index_url: Annotated[
-        str | None, typer.Option(metavar="URL", help="Its index.  [default: simple/ beside it]")
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="The package index of the server to upload to.  "
+            "[default: simple/ next to the upload address]",
+        ),
     ] = None,
     engine: Engine = None,
     source: common.Source = Path(),

@@ -19,28 +19,41 @@ def reproduce(
         list[str] | None,
         typer.Option(
             metavar="[NAME=]DIR",
-            help="Take a checkout, by default the project's, from this clone or folder.",
+            help="Read sources from this clone or folder. NAME picks one of the receipt's "
+            "checkouts, by default the project's.",
         ),
     ] = None,
     edit: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Build nothing: write the stack, lock and sources there."),
+        typer.Option(
+            metavar="DIR",
+            help="Build nothing, and write the stack, lock and sources to this folder.",
+        ),
     ] = None,
     trust: Annotated[
-        bool, typer.Option("--trust", help="Lend it your git logins and those of your mirrors.")
+        bool,
+        typer.Option(
+            "--trust", help="Let the rebuild use your logins for git and for package mirrors."
+        ),
     ] = False,
     builder: common.Builder = None,
     secret: common.Secrets = None,
     read_image_stores: Annotated[
         list[str] | None,
-        typer.Option("--read-image-store", metavar="REPO", help="Look for the toolchain here too."),
+        typer.Option(
+            "--read-image-store",
+            metavar="REPO",
+            help="Also look for the toolchain in this image store.",
+        ),
     ] = None,
     jobs: common.Jobs = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keep the new wheels and their receipt.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Write the new wheels and their receipt to this folder."),
     ] = None,
     tag: Annotated[
-        str | None, typer.Option(metavar="NAME[:TAG]", help="Load the new image into Docker.")
+        str | None,
+        typer.Option(metavar="NAME[:TAG]", help="Load the new image into Docker under this name."),
     ] = None,
     as_json: common.Json = False,
 ) -> None:

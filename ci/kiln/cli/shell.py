@@ -11,15 +11,22 @@ from kiln.cli.groups import NO_STORES, StoreOptions, with_groups
 
 @with_groups
 def shell(
-    step: Annotated[str, typer.Argument(help="A component, kernels or engine.")],
+    step: Annotated[
+        str, typer.Argument(help="The step to open: a component's name, kernels or engine.")
+    ],
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="[default: bash]")
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- COMMAND...]", help="The command to run in the container.  [default: bash]"
+        ),
     ] = None,
     variant: Annotated[
-        str | None, typer.Option(metavar="NAME", help="[default: the stack's first]")
+        str | None,
+        typer.Option(metavar="NAME", help="The variant to use.  [default: the stack's first]"),
     ] = None,
     network: Annotated[
-        bool, typer.Option("--network", help="Turn the network on, as to install a debugger.")
+        bool,
+        typer.Option("--network", help="Turn the network on, for example to install a debugger."),
     ] = False,
     stack: common.Stack = None,
     source: common.Source = Path(),

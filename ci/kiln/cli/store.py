@@ -12,12 +12,12 @@ from kiln.errors import InputError, KilnError
 if TYPE_CHECKING:
     from kiln.store.maintenance import Item
 
-app = typer.Typer(no_args_is_help=True, help="Look after a store.")
+app = typer.Typer(no_args_is_help=True, help="List, verify and clean up the entries of a store.")
 
 
 @app.command()
 def ls(store: common.Store = None, as_json: common.Json = False) -> None:
-    """List the entries."""
+    """List the store's entries."""
     from kiln.host.stores import open_stores
     from kiln.store import maintenance
 
@@ -27,7 +27,7 @@ def ls(store: common.Store = None, as_json: common.Json = False) -> None:
 @app.command()
 def verify(
     store: common.Store = None,
-    repair: Annotated[bool, typer.Option("--repair", help="Remove the damaged ones.")] = False,
+    repair: Annotated[bool, typer.Option("--repair", help="Remove the damaged entries.")] = False,
     as_json: common.Json = False,
 ) -> None:
     """Hash every file, and list the damaged entries. Exits 1 if any is left."""
@@ -52,11 +52,13 @@ def verify(
 @app.command()
 def gc(
     store: common.Store = None,
-    days: Annotated[int, typer.Option(min=0, max=36500, help="Keep what is younger.")] = 30,
+    days: Annotated[
+        int, typer.Option(min=0, max=36500, help="Keep entries younger than this many days.")
+    ] = 30,
     dry_run: common.DryRun = False,
     as_json: common.Json = False,
 ) -> None:
-    """Remove old entries and dead uploads. The latest build of each variant stays."""
+    """Remove old entries and abandoned uploads. The latest build of each variant stays."""
     from kiln.host.stores import open_stores
     from kiln.store import maintenance
 

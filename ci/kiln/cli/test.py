@@ -16,39 +16,58 @@ from kiln.errors import InputError, KilnError
 def run_tests(
     variant: common.OnlyVariant = None,
     area: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Run this area, changed or not.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Run this test area, whether or not its sources changed."
+        ),
     ] = None,
     shard: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Only this shard of it, counted from 0.")
+        int | None,
+        typer.Option(min=0, metavar="N", help="Run only this shard of the area, counted from 0."),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Run every area.")] = False,
     base: Annotated[
         str | None,
         typer.Option(
             metavar="REF",
-            help="Count changes from the merge base with this.  "
+            help="Find changed files by comparing with the merge base of this ref.  "
             "[default: the pull request's base, or the main branch]",
         ),
     ] = None,
     gpus: Annotated[
-        str | None, typer.Option(metavar="all|LIST", help="Pass these GPUs in, as in 0,1.")
+        str | None,
+        typer.Option(
+            metavar="all|LIST", help="Give the tests these GPUs: all, or a list such as 0,1."
+        ),
     ] = None,
     image: Annotated[
-        str | None, typer.Option("--image", metavar="IMAGE", help="Test this one, and build none.")
+        str | None,
+        typer.Option("--image", metavar="IMAGE", help="Test this image instead of building one."),
     ] = None,
     against: Annotated[
         str | None,
-        typer.Option(metavar="IMAGE", help="Run tests and benchmarks there too, and compare."),
+        typer.Option(
+            metavar="IMAGE",
+            help="Also run the tests and benchmarks in this image, and compare the results.",
+        ),
     ] = None,
     max_broken: Annotated[
-        int, typer.Option(min=0, metavar="N", help="How many tests may be broken only here.")
+        int,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="With --against: how many tests may be broken only in your image.",
+        ),
     ] = 0,
     only_list: Annotated[
         bool, typer.Option("--list", help="Say which areas would run, and why.")
     ] = False,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="For junit.xml and logs.  [default: .kiln/tests/VARIANT]"),
+        typer.Option(
+            metavar="DIR",
+            help="The folder for junit.xml and the logs.  [default: .kiln/tests/VARIANT]",
+        ),
     ] = None,
     stack: common.Stack = None,
     source: common.Source = Path(),

@@ -27,10 +27,14 @@ from kiln.release.channel import is_among, whole_commit_id
 from kiln.release.images.layout import layouts
 from kiln.stack.loaded import LoadedStack
 
-Commit = Annotated[str, Doc("What `git rev-parse HEAD` prints. A module cannot ask git")]
-Staging = Annotated[str, Doc("A repository, instead of the stack's release.staging")]
-Step = Annotated[str, Doc("toolchain, system, a component, base, kernels, engine or runtime")]
-Version = Annotated[str, Doc("1.2.3, or what `git describe --tags --long --dirty` prints")]
+Commit = Annotated[str, Doc("The commit id, as `git rev-parse HEAD` prints it")]
+Staging = Annotated[str, Doc("The staging repository, by default the stack's release.staging")]
+Step = Annotated[
+    str, Doc("The step: toolchain, system, a component, base, kernels, engine or runtime")
+]
+Version = Annotated[
+    str, Doc("The engine's version: 1.2.3, or what `git describe --tags --long --dirty` prints")
+]
 
 
 @object_type
@@ -52,15 +56,15 @@ class Build:
     @function
     def with_origin(
         self,
-        repository: Annotated[str, Doc("The address of the repository that the source is")],
+        repository: Annotated[str, Doc("The address of the source's git repository")],
         commit: Commit,
     ) -> "Build":
-        """Say in the receipt where the source is from, so that anyone can reproduce the image"""
+        """Record the source's repository in the receipt, so that anyone can reproduce the image"""
         return replace(self, repository=repository, commit=commit)
 
     @function
     def with_version(self, version: Version) -> "Build":
-        """Give the engine this version. A module cannot ask git for it"""
+        """Set the engine's version, which a Dagger module cannot read from git"""
         return replace(self, described=version)
 
     @function
@@ -70,29 +74,29 @@ class Build:
 
     @function
     def keep_going(self) -> "Build":
-        """After a failure, finish the steps that do not need it, and list all failures"""
+        """After a failure, finish the steps that it does not block, and list all failures"""
         return replace(self, goes_on=True)
 
     @function
     def base(self) -> "Build":
-        """Stop at the base wheels and the base image"""
+        """Build only the base wheels and the base image"""
         return replace(self, stop="base")
 
     @function
     def target(self, step: Step) -> "Build":
-        """Stop at a step"""
+        """Build only one step and the steps that it needs"""
         return replace(self, stop=step)
 
     @uncached
     async def wheels(self) -> dagger.Directory:
-        """The wheels, built without the images"""
+        """Build the wheels and no image, and return them"""
         with reporting():
             plan, context = await self._plan(images=False)
             return (await _output(plan, context)).directory("wheels")
 
     @uncached
     async def image(self) -> dagger.Container:
-        """The image, after it was started once to prove that the engine imports"""
+        """Build the image, check that the engine imports in it, and return it"""
         with reporting():
             plan, context = await self._plan()
             _require_image(plan)
@@ -108,19 +112,21 @@ class Build:
 
     @uncached
     async def receipt(self) -> dagger.File:
-        """What was built from what, with hashes and digests"""
+        """Build everything, and return the receipt: the inputs and outputs, with their hashes"""
         return (await self.output()).file(RECEIPT)
 
     @uncached
     async def sync(self) -> str:
-        """Build everything. A call that ends at the build itself runs this"""
+        """Build everything. This runs when a call asks for no output"""
         # The CLI expects an id of whatever it syncs.
         return str(await (await self.output()).id())
 
     @uncached
     async def publish(
         self,
-        address: Annotated[str, Doc("REPOSITORY[:TAG]; the default tag is the variant")],
+        address: Annotated[
+            str, Doc("Where to push, as REPOSITORY[:TAG]. The default tag is the variant")
+        ],
         username: Annotated[str, Doc("The user name for the registry")] = "",
         password: Annotated[dagger.Secret | None, Doc("The password for the registry")] = None,
     ) -> str:
@@ -143,7 +149,7 @@ class Build:
         commit: Commit,
         staging: Staging = "",
     ) -> str:
-        """Push the checked images by digest, under their commit, for `manifest` and `promote`"""
+        """Push the checked images to the staging repository, for `manifest` and `promote`"""
         with reporting():
             loaded, plan, context = await replace(self, commit=self.commit or commit)._load()
             if not is_among(whole_commit_id(commit), [plan.revision.commit or commit]):
@@ -155,8 +161,8 @@ class Build:
             return str(receipt.images["runtime"].staged)
 
     @uncached
-    async def log(self, step: Annotated[str, Doc("A component, kernels or engine")]) -> str:
-        """The whole output of a step's latest run on this engine, failed or not"""
+    async def log(self, step: Annotated[str, Doc("A component's name, kernels or engine")]) -> str:
+        """Return the full log of a step's latest run on this Dagger engine, failed or not"""
         with reporting():
             plan, context = await replace(self, stop=step)._plan()
             found, task = plan.steps.get(step), Task(context.work, context.logs / "latest")

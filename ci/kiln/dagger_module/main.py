@@ -23,18 +23,25 @@ Source = Annotated[
 ]
 Stack = Annotated[str, Doc("A stack file inside the source, or the name of a shipped stack")]
 GpuArchs = Annotated[
-    str | None, Doc('GPU architectures instead of the stack\'s: "gfx90a;gfx942" or "8.0 9.0a+PTX"')
+    str | None,
+    Doc('The GPU architectures to compile for, such as "gfx90a;gfx942" or "8.0 9.0a+PTX"'),
 ]
-Platform = Annotated[str | None, Doc("One of the variant's platforms, by default its first")]
+Platform = Annotated[str | None, Doc("The platform to build for, by default the variant's first")]
 Secrets = Annotated[
-    dagger.Secret | None, Doc("NAME=value lines, for the steps whose `secrets` list those names")
+    dagger.Secret | None,
+    Doc("Build secrets as NAME=value lines. A step gets those that its `secrets` lists"),
 ]
 Use = Annotated[
     list[str] | None,
-    Doc("NAME turns an optional component on, and NAME=ref:REF and the like switch a source"),
+    Doc(
+        "NAME turns on an optional component. NAME=SOURCE, such as NAME=ref:REF, "
+        "switches its source"
+    ),
 ]
 Variants = Annotated[list[str] | None, Doc("The variants to handle, by default all")]
-GitTag = Annotated[str, Doc("For a release: what `git describe --tags --exact-match` prints")]
+GitTag = Annotated[
+    str, Doc("The release's git tag, as `git describe --tags --exact-match` prints it")
+]
 DryRun = Annotated[bool, Doc("Say what would be written, and write nothing")]
 
 
@@ -44,14 +51,17 @@ class Kiln:
     """Builds and releases a stack. The constructor's arguments name caches, mirrors and logins."""
 
     ca_bundle: Annotated[
-        dagger.File | None, Doc("PEM certificates that the mirrors are trusted by")
+        dagger.File | None, Doc("The CA certificates of your mirrors, as a PEM file")
     ] = None
     mirrors: Annotated[
         dagger.Secret | None,
-        Doc("NAME=value lines: PIP_INDEX_URL, KILN_DEBIAN_MIRROR, https_proxy and the like"),
+        Doc(
+            "Mirror and proxy settings as NAME=value lines, such as PIP_INDEX_URL, "
+            "KILN_DEBIAN_MIRROR and https_proxy"
+        ),
     ] = None
     image_overrides: Annotated[
-        str, Doc("Images to use instead of others, as IMAGE=REFERENCE pairs between spaces")
+        str, Doc("Images to use instead of others, as space-separated IMAGE=REFERENCE pairs")
     ] = ""
     stand_ins: Annotated[str, Doc("The earlier name of --image-overrides")] = ""
     registry: Annotated[
@@ -59,19 +69,21 @@ class Kiln:
         Doc("A registry on your machine, such as tcp://localhost:5000"),
     ] = None
     logins: Annotated[
-        dagger.Secret | None, Doc("REGISTRY=USER:PASSWORD lines, for the registries that ask")
+        dagger.Secret | None, Doc("Registry logins, as REGISTRY=USER:PASSWORD lines")
     ] = None
-    store: Annotated[str, Doc("s3://BUCKET/PREFIX, where each step's wheels are kept")] = ""
-    read_store: Annotated[list[str] | None, Doc("More wheel stores, which are only read")] = None
+    store: Annotated[str, Doc("The store that caches wheels, as s3://BUCKET/PREFIX")] = ""
+    read_store: Annotated[
+        list[str] | None, Doc("Stores to read wheels from, but never write to")
+    ] = None
     image_store: Annotated[
-        str, Doc("A repository in which the toolchain and the other images are kept")
+        str, Doc("A repository that caches the toolchain and the other images")
     ] = ""
-    read_image_store: Annotated[list[str] | None, Doc("More image stores, which are only read")] = (
-        None
-    )
-    sccache: Annotated[str, Doc("s3://BUCKET/PREFIX, for sccache's cache")] = ""
+    read_image_store: Annotated[
+        list[str] | None, Doc("Image stores to read, but never write to")
+    ] = None
+    sccache: Annotated[str, Doc("The address of sccache's cache, as s3://BUCKET/PREFIX")] = ""
     aws: Annotated[
-        dagger.Secret | None, Doc("NAME=value lines: AWS_ACCESS_KEY_ID and the like")
+        dagger.Secret | None, Doc("AWS credentials as NAME=value lines, such as AWS_ACCESS_KEY_ID")
     ] = None
     storage: Annotated[
         dagger.Service | None,
@@ -138,9 +150,9 @@ class Kiln:
         source: Source,
         stack: Stack = DEFAULT_STACK,
         use: Use = None,
-        update: Annotated[list[str] | None, Doc("Steps or images whose pins are to move")] = None,
+        update: Annotated[list[str] | None, Doc("Steps or images whose pins to update")] = None,
     ) -> dagger.File:
-        """The stack's lock, with whatever it lacked pinned"""
+        """Return the stack's lock file, with any missing pins added"""
         with reporting():
             loaded, context = await self._inputs(source, stack, None, use).open()
             await lock_stack(loaded, context.fetcher, context.progress.say, update or ())
@@ -150,13 +162,13 @@ class Kiln:
     async def publish_wheels(
         self,
         dist: Annotated[dagger.Directory, Doc("A build's output: wheels/ and receipt.json")],
-        to: Annotated[str, Doc("s3://BUCKET/PREFIX, where the index is")],
+        to: Annotated[str, Doc("The index to publish to, as s3://BUCKET/PREFIX")],
         commit: Commit,
-        channel: Annotated[str, Doc("nightly or release, to move that channel too")] = "",
+        channel: Annotated[str, Doc("A channel to move to these wheels: nightly or release")] = "",
         tag: GitTag = "",
         variant: Annotated[str, Doc("The wheels' variant, by default the receipt's")] = "",
-        url: Annotated[str, Doc("Where users reach the index, if not at the bucket")] = "",
-        rehearse: Annotated[bool, Doc("Try the install command with pip and uv")] = True,
+        url: Annotated[str, Doc("The index's public address, if it is not the bucket's")] = "",
+        rehearse: Annotated[bool, Doc("Test the install command with pip and uv")] = True,
         dry_run: DryRun = False,
     ) -> str:
         """Add wheels to a static index, and return the command that installs them"""
@@ -186,7 +198,7 @@ class Kiln:
     @uncached
     async def promote(
         self,
-        channel: Annotated[str, Doc("nightly or release")],
+        channel: Annotated[str, Doc("The channel to promote to: nightly or release")],
         commit: Commit,
         source: Source,
         stack: Stack = DEFAULT_STACK,
@@ -204,7 +216,7 @@ class Kiln:
     @uncached
     async def reproduce(
         self,
-        image: Annotated[str, Doc("An image that kiln pushed")] = "",
+        image: Annotated[str, Doc("The image to reproduce, which kiln pushed")] = "",
         receipt: Annotated[
             dagger.File | None, Doc("The receipt.json of a build, instead of --image")
         ] = None,

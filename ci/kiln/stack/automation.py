@@ -12,26 +12,26 @@ class Run(Model):
     command: f.Text
     """**A shell command**, run in `/workspace` of the test image."""
     env: dict[f.Variable, f.Text] = Field(default_factory=dict)
-    """Variables for it, taken literally."""
+    """Environment variables for the command. Their values are not expanded."""
     timeout: f.Seconds = 3600
-    """When one run of it is killed, such as `30m`. The default is `1h`."""
+    """How long one run may take, such as `30m`. The default is `1h`."""
     gpus: int = Field(0, ge=0)
-    """How many GPUs it needs. With any, it is skipped unless `--gpus` is given."""
+    """How many GPUs the command needs. If it needs any, it runs only with `--gpus`."""
     network: bool = False
-    """Whether it may use the network."""
+    """Whether the command may use the network."""
     secrets: f.Variables = ()
-    """Secrets that it may read, as variables of these names."""
+    """The names of secrets that the command gets as environment variables."""
 
 
 class Area(Run):
-    """Tests that run together. JUnit files that it leaves in `$KILN_OUT` are collected."""
+    """Tests that run together. Kiln collects the JUnit files that they write to `$KILN_OUT`."""
 
     paths: f.Patterns = ()
-    """Patterns, from the repository's top, of what it tests. Without any, it always runs."""
+    """Patterns of the files it tests, from the repository's top. Without any, it always runs."""
     shards: int = Field(1, ge=1, le=256)
-    """How often it runs, each time with another `$KILN_SHARD`, from 0 to below `$KILN_SHARDS`."""
+    """How many shards to run. `$KILN_SHARD` is each one's index from 0, out of `$KILN_SHARDS`."""
     soft_fail: bool = False
-    """Whether its failure is only reported."""
+    """Whether a failure is only reported, and does not fail the run."""
 
 
 class Benchmark(Run):
@@ -40,9 +40,9 @@ class Benchmark(Run):
     lower: f.Texts = ()
     """Patterns such as `*.latency_ms`, of the numbers for which lower is better."""
     higher: f.Texts = ()
-    """The same, for those where higher is."""
+    """Patterns such as `*.tokens_per_s`, of the numbers for which higher is better."""
     runs: int = Field(5, ge=1, le=1000)
-    """How often it runs in each image. The default is 5. With 1, every change is beyond noise."""
+    """How many times it runs in each image, by default 5. With 1, no change counts as noise."""
     threshold: f.Fraction = 0.05
     """How much worse a number may get. The default is `5%`."""
 
@@ -61,7 +61,7 @@ class Tests(Additions):
     requirements: f.InnerPaths = ()
     """The project's requirements files, which are added to `python_packages`."""
     run_all: f.Patterns = ()
-    """Patterns like an area's `paths`, whose change runs every area. The stack's own files do."""
+    """Patterns of files whose change runs every area, as a change to the stack or lock does."""
     areas: dict[f.Name, Area] = Field(default_factory=dict)
     """The test areas, by name."""
     benchmarks: dict[f.Name, Benchmark] = Field(default_factory=dict)
@@ -69,16 +69,16 @@ class Tests(Additions):
 
 
 class Untrusted(Model):
-    """Where pull requests and side branches write. They only read what the others wrote."""
+    """Where pull requests and side branches write. They can only read the main branch's caches."""
 
     store: f.Line | None = None
-    """The default is `pull-requests` below the store."""
+    """Their store. The default is the folder `pull-requests` under the main store."""
     image_store: f.Repository | None = None
-    """The default is the image store's name with `-pull-requests`."""
+    """Their image store. The default is the main one's name with the suffix `-pull-requests`."""
     sccache: f.Line | None = None
-    """The default is `pull-requests` below sccache's."""
+    """Their sccache address. The default is the folder `pull-requests` under the main one."""
     index: f.Line | None = None
-    """An S3 address for their wheels. Without it, those are artifacts of the job."""
+    """The S3 address of an index for their wheels. Without it, the wheels are job artifacts."""
     index_url: f.IndexUrl | None = None
     """Where users reach that index."""
 
@@ -89,42 +89,42 @@ class Ci(Model):
     store: f.Line | None = None
     """An S3 address, or a folder that all runners share. The default is `$KILN_STORE`."""
     image_store: f.Repository | None = None
-    """The repository through which jobs hand on images. The default is `$KILN_IMAGE_STORE`."""
+    """The repository in which jobs share images. The default is `$KILN_IMAGE_STORE`."""
     sccache: f.Line | None = None
-    """An S3 address. The default is `$KILN_SCCACHE`, if that is set."""
+    """The S3 address of sccache's cache. The default is `$KILN_SCCACHE`, if that is set."""
     layer_cache: f.Repository | None = None
     """A repository for Bake's layer caches. The default is `$KILN_LAYER_CACHE`, if that is set."""
     pull_requests: Untrusted = Untrusted()
-    """The same places, for builds that no release may depend on."""
+    """Separate caches for pull requests and side branches, which no release reads."""
     variants: f.Names = ()
     """The variants to build. The default is all."""
     runner: f.Labels = ()
     """Buildkite's queue, with any `TAG=VALUE`, or GitHub's labels. See [CI](ci.md)."""
     gpu_runner: f.Labels = ()
-    """The same, for test areas that need a GPU. Without it they are left out."""
+    """The queue or labels for test areas that need a GPU. Without it, those areas do not run."""
     builder: f.Line | None = None
     """The jobs' `--builder`."""
     setup: f.Texts = ()
-    """**Shell commands** that start every job, as to install kiln and log in to a registry."""
+    """**Shell commands** that start every job, for example to install kiln or to log in."""
     timeout: f.Seconds = 12 * 3600
-    """When the host ends a job. The default is `12h`."""
+    """How long a job may run before the CI host ends it. The default is `12h`."""
     main_branch: f.Branch = "main"
     """The branch that nightlies come from. The default is `main`."""
     attach_toolchain: bool = False
     """Whether staged images get `--attach-toolchain`."""
     sbom: bool = False
-    """Whether they get `--sbom`."""
+    """Whether staged images get `--sbom`."""
     sign: f.Line | None = None
     """The key for `--sign`, such as `env://COSIGN_KEY`."""
     rehearse: bool = True
-    """Whether `kiln publish wheels` rehearses the install. A private index needs `false`."""
+    """Whether `kiln publish wheels` tests the install command. A private index needs `false`."""
     pypi: bool = False
     """Whether a release ends with `kiln publish pypi`."""
     schedule: f.Cron = "17 3 * * *"
     """On GitHub: when the nightly starts, in UTC. The default is `17 3 * * *`."""
     secrets: f.Variables = ()
-    """On GitHub: the repository's secrets that jobs get, beside those that steps and tests name."""
+    """On GitHub: repository secrets that jobs get, on top of those that steps and tests name."""
     environment: f.Name | None = None
     """On GitHub: the environment whose secrets the main branch and tags get instead."""
     permissions: dict[f.Name, Literal["read", "write", "none"]] = Field(default_factory=dict)
-    """On GitHub: those of the job's token, beside `contents: read`."""
+    """On GitHub: the permissions of the job's token, in addition to `contents: read`."""

@@ -31,10 +31,10 @@ class Model(BaseModel):
 
 class Additions(Model):
     before_packages: f.Texts = ()
-    """**Shell commands** that run first, as to add a source to apt."""
+    """**Shell commands** that run before packages are installed, perhaps to add an apt source."""
     packages: f.SystemPackages = ()
     """System packages to install with apt."""
     python_packages: f.Requirements = ()
     """Python requirements to install. The lock pins them and their dependencies by hash."""
     setup: f.Texts = ()
-    """**Shell commands**, run after those are installed."""
+    """**Shell commands** that run after the packages are installed."""

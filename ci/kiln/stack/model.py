@@ -20,9 +20,9 @@ class Source(Model):
     git: f.GitUrl | None = None
     """A git repository."""
     ref: f.GitRef | None = None
-    """With `git`: a branch, tag or commit, by default HEAD. Alone, it changes an inherited one."""
+    """With `git`: a branch, tag or commit, by default HEAD. Alone, it replaces an inherited ref."""
     url: f.ArchiveUrl | None = None
-    """A tar or zip archive: its address, or its path from the stack file. Its hash is locked."""
+    """A tar or zip archive, by address or by a path relative to the stack file. Locked by hash."""
     sdist: f.Release | None = None
     """A source release on the package index, as `NAME==VERSION`."""
     wheel: f.Release | None = None
@@ -80,71 +80,71 @@ class Checkout(Model):
     """Keys that a source gets whenever it is a `path`, as with `--use NAME=path:DIR`."""
 
     exclude: f.Texts = ()
-    """As in a source."""
+    """Patterns of files to leave out, like a source's `exclude`."""
     verbatim: f.Texts = ()
-    """As in a source."""
+    """Patterns of files that the build only copies, like a source's `verbatim`."""
 
 
 class Sourced(Model):
     source: Source = NO_SOURCE
     """Where its code comes from. Only a component with `build`, or kernels, may leave it out."""
     subdirectory: f.InnerPath = "."
-    """The folder of the source that counts."""
+    """The folder inside the source to use. The default is the source's top folder."""
     submodules: f.InnerPaths | None = None
-    """The submodules to fetch of a git source. The default is all, and `[]` is none."""
+    """With a git source: the submodules to fetch. The default is all, and `[]` is none."""
 
 
 class Input(Sourced):
-    """A further source that a build would otherwise download. The variable names its folder."""
+    """An extra source that the build would otherwise download. The variable holds its path."""
 
     named_in: f.InnerPath | None = None
-    """A file of the main source that must hold this one's ref, so that the two cannot drift."""
+    """A file in the main source that must contain this input's ref, or the step fails."""
 
 
 class Compiled(Sourced, Additions):
     recipe: f.Line | None = None
-    """A shipped recipe's name, or a file with any of these keys, which these are laid over."""
+    """A shipped recipe's name, or a file that holds any of these keys. Keys here override it."""
     patches: f.Lines = ()
     """Files for `git apply`, relative to the file that names them."""
     inputs: dict[f.Variable, Input] = Field(default_factory=dict)
-    """Further sources, each by the variable that its build finds it in."""
+    """Extra sources. Each key is the variable that gives the build that source's path."""
     checkout: Checkout = Checkout()
-    """What applies if its source is a folder."""
+    """The `exclude` and `verbatim` patterns to use if the source is a `path`."""
     network: bool = False
-    """Whether its build may use the network."""
+    """Whether the build may use the network."""
     strip: bool = True
     """Whether `$LDFLAGS` tells the linker to leave out symbols and debugging information."""
     supported_gpu_archs: f.Words = ()
-    """Patterns such as `gfx9*`. It gets those of the list that match. With none, it is skipped."""
+    """Patterns such as `gfx9*`. The step builds for matching GPUs, and is skipped if none match."""
     requirements: f.InnerPaths = ()
     """Requirements files in its source, which are added to `python_packages`."""
     without: f.Distributions = ()
     """Packages to leave out of the requirements that kiln reads from its source."""
     needs: f.Names = ()
-    """Components whose wheels, with all that they need, are installed before it builds."""
+    """Components to install before this step builds, along with everything that they need."""
     env: dict[f.Variable, f.Text] = Field(default_factory=dict)
-    """Variables for its build, taken literally."""
+    """Environment variables for the build. Their values are not expanded."""
     build: f.Text | None = None
     """**A shell command** that replaces the default build, and writes to `$KILN_OUT`."""
     memory_per_job: f.Memory | None = None
-    """What one compiler takes, such as `2GiB`. A CUDA job counts it `NVCC_THREADS` times."""
+    """The memory of one compiler job, such as `2GiB`. For CUDA, multiplied by `NVCC_THREADS`."""
     timeout: f.Seconds | None = None
-    """How long its container may run, such as `8h`. By default there is no limit."""
+    """How long the step's container may run, such as `8h`. By default there is no limit."""
     secrets: f.Variables = ()
-    """Secrets that its build may read, as variables of these names."""
+    """The names of secrets that the build gets as environment variables."""
     gpu_libraries: f.Texts = ()
     """Patterns of paths in its wheel. In a GPU variant, each must match a library with GPU code."""
     missing_gpu_archs: dict[f.Line, f.GpuArchsOrAny] = Field(default_factory=dict)
-    """For a pattern of paths in its wheel, the architectures that those may lack. `"*"` is any."""
+    """Maps a pattern of paths in the wheel to architectures that they may lack. `"*"` is any."""
     external_libraries: f.Texts = ()
-    """More patterns like the toolchain's. `!PATTERN` takes back one that this wheel provides."""
+    """Adds to the toolchain's `external_libraries`. `!PATTERN` lets this wheel contain one."""
 
 
 class Installed(Compiled):
     runtime: PartRuntime = PartRuntime()
-    """What it needs to run."""
+    """The packages and variables that it needs in the image."""
     provides: f.Distributions = ()
-    """Its distribution's name. No requirement then brings a public package of that name."""
+    """The package name of its wheel. Kiln then never installs a public package of that name."""
     imports: f.Modules | None = None
     """Modules that must import in the image, without a GPU. By default kiln tries its packages."""
 
@@ -153,17 +153,17 @@ class Component(Installed):
     """A base wheel or an install prefix. By default it is built as a standard Python project."""
 
     variants: f.Names = ()
-    """The variants that have it. The default is all. In the others, a need of it is dropped."""
+    """The variants that include it, by default all. Other variants drop it from every `needs`."""
     backends: f.Backends = ()
-    """The same, by the variant's back end: `cpu`, `cuda` or `rocm`."""
+    """The back ends that include it, by default all: `cpu`, `cuda` or `rocm`."""
     platforms: f.Platforms = ()
-    """The same, by the platform."""
+    """The platforms that include it, by default all."""
     optional: bool = False
     """Whether it is left out unless `--use NAME` asks for it."""
     image_only: bool = False
-    """Whether its wheel only goes into the image. It is then neither delivered nor pinned."""
+    """Whether its wheel goes only into the image, and not into `wheels/` or the engine's pins."""
     prefix: f.Prefix | None = None
-    """Instead of a wheel, `build` fills this folder below `$KILN_OUT`, for the image."""
+    """An install folder that `build` fills under `$KILN_OUT`, instead of making a wheel."""
 
 
 class Kernels(Compiled):
@@ -199,7 +199,7 @@ class Toolchain(Additions):
     """An image with compilers, Python and sccache, and the runtime that goes with it."""
 
     extends: f.Name | None = None
-    """A shipped toolchain to start from. Packages and `setup` are added to its own."""
+    """A shipped toolchain to start from. The packages and `setup` here are added to it."""
     description: f.Line | None = None
     """A few words for messages, such as `ROCm 5.7`."""
     backend: Backend | None = None
@@ -207,34 +207,34 @@ class Toolchain(Additions):
     image: f.ImageName | None = None
     """The image to start from. Required, unless it is inherited."""
     python: f.PythonVersion | None = None
-    """The Python that the image has or its packages bring. Required, unless it is inherited."""
+    """The version of Python in the image or its packages. Required, unless it is inherited."""
     gpu_archs: f.GpuArchs = ()
-    """The architectures that it can compile. Left out, any of its back end's is let through."""
+    """The GPU architectures that it can compile for. The default is any of its back end's."""
     platforms: f.Platforms = ()
-    """The platforms that it exists for. The default is all."""
+    """The platforms that the toolchain supports. The default is all."""
     env: dict[f.Variable, f.Text] = Field(default_factory=dict)
     """Variables for every step that it builds."""
     local_version: f.LocalVersion | None = None
     """What follows `+` in its wheels' versions. The default is the variant's name."""
     external_libraries: f.Texts = ()
-    """Patterns of libraries that users get elsewhere. A wheel may link to one, but not hold it."""
+    """Patterns of libraries that a wheel may link to but not contain, as users install them."""
     runtime: ToolchainRuntime = ToolchainRuntime()
     """What the system image needs."""
 
 
 class Checks(Model):
-    """Limits that every build is held to. A variant's keys replace the stack's."""
+    """Limits that every build must meet. A variant's keys replace the stack's."""
 
     manylinux: f.Glibc | None = None
     """The newest manylinux tag that a wheel may need, as its glibc version: `2.35`."""
     wheel_size: f.Budget | None = None
-    """The most that a wheel may weigh, such as `500MB`."""
+    """The largest allowed size of a wheel, such as `500MB`."""
     image_size: f.Budget | None = None
-    """The same for the compressed layers of the base or runtime image, together."""
+    """The largest allowed compressed size of the base or runtime image."""
     layer_size: f.Budget | None = None
-    """The same for any one of those layers."""
+    """The largest allowed compressed size of one layer of the base or runtime image."""
     conflicts: dict[f.Distribution, f.Distributions] = Field(default_factory=dict)
-    """For a package in the image, the requirements of its own that may go unmet."""
+    """Maps a package in the image to those of its requirements that may go unmet."""
     foreign_binaries: f.Texts = ()
     """Patterns of paths, in a wheel or the system image, that may be for another CPU."""
 
@@ -243,13 +243,13 @@ class Names(Model):
     """What `{name}` stands for in a tag."""
 
     commit: f.CommitName = "nightly-{commit}"
-    """One nightly. The default is `nightly-{commit}`."""
+    """The fixed name of one nightly. The default is `nightly-{commit}`."""
     nightly: f.Alias = "nightly"
-    """The newest nightly. The default is `nightly`."""
+    """The alias of the newest nightly. The default is `nightly`."""
     version: f.VersionName = "v{version}"
-    """One release. The default is `v{version}`."""
+    """The fixed name of one release. The default is `v{version}`."""
     latest: f.Alias = "latest"
-    """The newest release that is no pre-release. The default is `latest`."""
+    """The alias of the newest release, not counting pre-releases. The default is `latest`."""
 
     @model_validator(mode="after")
     def _two_aliases(self) -> Self:
@@ -270,17 +270,17 @@ class Release(Model):
     repositories: f.Repositories = ()
     """The public repositories."""
     base_repositories: f.Repositories = ()
-    """Those of the base images. The default is the same."""
+    """The public repositories of the base images. The default is `repositories`."""
     tags: f.TagTemplates = Field(("{name}{-variant}", "{name}{-variant}-{arch}"), min_length=1)
-    """The runtime image's. The default is `{name}{-variant}` and `{name}{-variant}-{arch}`."""
+    """The runtime image's tags, by default `{name}{-variant}` and `{name}{-variant}-{arch}`."""
     base_tags: f.TagTemplates = ("{name}{-variant}-base",)
-    """The base image's. The default is `{name}{-variant}-base`, and `[]` is none."""
+    """Tags of the base image. The default is `{name}{-variant}-base`, and `[]` is none."""
     names: Names = Names()
     """The names of nightlies and releases."""
     keep: int = Field(14, ge=1)
     """How many nightlies of each variant `kiln prune` keeps. The default is 14."""
     pinned: f.Commits = ()
-    """Commits whose nightlies it keeps as well."""
+    """Commits whose nightlies `kiln prune` always keeps."""
 
 
 class Variant(Model):
@@ -291,7 +291,7 @@ class Variant(Model):
     gpu_archs: f.GpuArchs = ()
     """What to compile for: `[gfx90a, gfx942]`, `"gfx90a;gfx942"` or `"8.0 9.0a 10.0+PTX"`."""
     platforms: f.Platforms = ("linux/amd64",)
-    """The platforms that it is built for. A build takes the first, unless told another."""
+    """The variant's platforms. A build uses the first, unless `--platform` names another."""
     checks: Checks = Checks()
     """Limits for this variant alone."""
 
@@ -309,11 +309,11 @@ class Stack(Model):
     format: Literal["1"] = "1"
     """The version of this file format."""
     extends: f.Line | None = None
-    """A shipped stack's name or another stack file, which this one is laid over."""
+    """A shipped stack's name or another stack file, to start from. Keys here override it."""
     name: f.Name
-    """The stack's name, which its local images carry."""
+    """The stack's name, which is also the name of its local images."""
     notice: f.Text | None = None
-    """What kiln says before it builds, such as how long that takes."""
+    """A message that kiln prints before it builds, such as how long the build takes."""
     indexes: dict[f.Name, f.IndexUrl] = Field(default_factory=dict)
     """Package indices that a source may name. `$KILN_INDEX_NAME` adds or replaces one."""
     variants: dict[f.Name, Variant] = Field(min_length=1)
@@ -333,7 +333,7 @@ class Stack(Model):
     tests: Tests | None = None
     """The test image, and what `kiln test` runs in it."""
     ci: Ci = Ci()
-    """What `kiln pipeline` needs to know of your CI."""
+    """The settings of the pipelines that `kiln pipeline` generates."""
 
     def checks_of(self, variant: str) -> Checks:
         own = self.variants[variant].checks
