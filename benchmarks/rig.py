@@ -30,7 +30,7 @@ def run(
     if not done.ok:
         raise KilnError(
             f"{' '.join(map(str, command))} failed:\n{done.errors[-4000:]}",
-            "No figure was taken. Mend that, and run the benchmark again.",
+            "No figure was taken. Fix that, and run the benchmark again.",
         )
     return done.output
 

@@ -1,4 +1,4 @@
-"""Stand-ins for Buildkite and GitHub Actions, from their docs. Each job is a real process."""
+"""Fakes of Buildkite and GitHub Actions, from their docs. Each job is a real process."""
 
 import json
 import os

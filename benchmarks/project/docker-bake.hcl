@@ -28,7 +28,7 @@ target "tuned" {
   output     = stage == "wheels" ? ["type=local,dest=out/wheels"] : pushed("cpu")
 }
 
-# The monolith: the base is built and pushed under one hash, and then stands in for its stages.
+# The monolith: the base is built and pushed under one hash, and then replaces its stages.
 
 target "foundation" {
   name     = "monolith-${stage}"

@@ -112,7 +112,7 @@ def _names(want: Want, owners: Mapping[Want, set[str]]) -> set[str]:
 
 
 def _placed(error: KilnError, want: Want, loaded: LoadedStack) -> KilnError:
-    """Add the line of the source that is wrong, or the way round an image that is out of reach."""
+    """Add the line of the wrong source, or a workaround for an image that cannot be pulled."""
     if isinstance(error, ServiceError) and want.section == "images":
         hint = "Where no image can be pulled, `kiln host up` bootstraps Debian's."
         return ServiceError(error.cause, f"{error.next_step} {hint}")

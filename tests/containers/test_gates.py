@@ -51,7 +51,7 @@ def test_the_tag_is_measured_and_held_under_the_ceiling(build, refused, builder,
     assert "Root-Is-Purelib: false\n" in description
     assert "Tag: py3-none-manylinux_2_36_x86_64\n" in description
 
-    # The stored wheel is held to a lower ceiling without being built again.
+    # The stored wheel is checked against a lower ceiling without being built again.
     message = refused(amend(tmp_path, checks={"manylinux": "2.35"}), builder, *WHEELS)
     assert refusal in message
     assert "running" not in message

@@ -81,7 +81,7 @@ def python_312(tmp_path, docker_client, registry):
     create = ["micromamba", "create", "--yes", "--quiet", "--always-copy", "-c", "conda-forge"]
     places = ["--prefix", context / "env", "--relocate-prefix", "/opt/python"]
     subprocess.run([*create, *places, "python=3.12"], check=True)
-    (debian,) = HostState.load().stand_in_references().values() or ["debian:13-slim"]
+    (debian,) = HostState.load().image_overrides().values() or ["debian:13-slim"]
     dockerfile = f"FROM {debian}\nCOPY env /opt/python\nENV PATH=$PATH:/opt/python/bin\n"
     write(context, {"Dockerfile": dockerfile})
     name = f"{registry}/python-312:{uuid.uuid4().hex}"

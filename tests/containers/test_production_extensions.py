@@ -13,7 +13,7 @@ from support import write
 
 pytestmark = pytest.mark.proof
 
-# A last step stands in for the image, which would hold 5 GB of NVIDIA's libraries.
+# A last step replaces the image, which would hold 5 GB of NVIDIA's libraries.
 # Without a `runtime` of its own, each component shares the one layer that has those.
 STACK = """
 name: extensions

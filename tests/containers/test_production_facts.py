@@ -139,7 +139,7 @@ def test_each_download_of_vllms_cmake_is_an_input_at_its_ref(release):
 
 @pytest.mark.parametrize("variant", ["rocm", "cuda", "cuda12.9.1-ubuntu22.04", "cpu"])
 def test_vllms_requirements_lock_beside_the_stacks_wheels(tmp_path, variant):
-    """The images and the git sources are out of reach, so others stand in for them."""
+    """The images and the git sources are out of reach, so others replace them."""
     loaded = production.loaded("vllm", variant, "linux/amd64")
     images = {"image": "debian:13-slim", "runtime": {"image": "debian:13-slim"}}
     toolchain = {"extends": loaded.stack.variants[variant].toolchain.extends, **images}

@@ -10,7 +10,7 @@ from kiln.host.state import HostState
 
 
 @pytest.fixture
-def stand_in():
+def image_override():
     image = {"docker.io/library/debian:13-slim": f"debian@sha256:{'0' * 64}"}
     HostState(registry_port=9, stand_ins=image).save()
 
@@ -35,12 +35,12 @@ def stand_in():
         ("cpu --builder make", "is not bake, bake:NAME, dagger or dagger:ADDRESS"),
     ],
 )
-def test_bad_input_exits_2_before_any_engine_is_needed(project, stand_in, arguments, message):
+def test_bad_input_exits_2_before_any_engine_is_needed(project, image_override, arguments, message):
     assert message in kiln("build", *arguments.split(), cwd=project, code=2).stderr
     assert not (project / "dist").exists()
 
 
-def test_a_missing_secret_is_refused_and_a_mistaken_one_is_not_echoed(tmp_path, stand_in):
+def test_a_missing_secret_is_refused_and_a_mistaken_one_is_not_echoed(tmp_path, image_override):
     one_step_project(tmp_path, secrets=["TOKEN"])
     assert "needs the secret TOKEN" in kiln("build", "cpu", cwd=tmp_path, code=2).stderr
     assert (
@@ -49,7 +49,7 @@ def test_a_missing_secret_is_refused_and_a_mistaken_one_is_not_echoed(tmp_path, 
     )
 
 
-def test_locked_refuses_what_the_lock_lacks(tmp_path, stand_in):
+def test_locked_refuses_what_the_lock_lacks(tmp_path, image_override):
     one_step_project(tmp_path, source={"sdist": "tool==1"})
     assert (
         "does not pin sdist tool==1"
@@ -57,7 +57,7 @@ def test_locked_refuses_what_the_lock_lacks(tmp_path, stand_in):
     )
 
 
-def test_someone_elses_receipt_is_not_overwritten(project, stand_in):
+def test_someone_elses_receipt_is_not_overwritten(project, image_override):
     write(project, {"out/receipt.json": "mine"})
     assert "is not kiln's" in kiln("build", "cpu", "--out", "out", cwd=project, code=2).stderr
 
@@ -65,7 +65,7 @@ def test_someone_elses_receipt_is_not_overwritten(project, stand_in):
 @pytest.mark.parametrize(
     ("options", "words"), [([], "kiln host up"), (["--builder=dagger"], "Dagger")]
 )
-def test_without_an_engine_a_build_says_how_to_get_one(project, stand_in, options, words):
+def test_without_an_engine_a_build_says_how_to_get_one(project, image_override, options, words):
     assert words in kiln("build", "cpu", *options, cwd=project, code=75).stderr
 
 
@@ -75,7 +75,7 @@ def test_plan_needs_no_engine_and_prints_one_document(project):
     assert (steps["beta"]["needs"], steps["beta"]["cached"]) == (["toolchain", "alpha"], False)
 
 
-def test_doctor_names_what_is_missing_and_how_to_get_it(stand_in):
+def test_doctor_names_what_is_missing_and_how_to_get_it(image_override):
     report = json.loads(
         kiln("doctor", "--json", env={"PIP_INDEX_URL": "http://127.0.0.1:9"}, code=1).stdout
     )

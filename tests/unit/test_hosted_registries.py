@@ -1,4 +1,4 @@
-"""Docker Hub's and ECR's own APIs, against stand-ins on the loopback."""
+"""Docker Hub's and ECR's own APIs, against fakes on the loopback."""
 
 import base64
 import json

@@ -134,9 +134,9 @@ def test_a_publisher_that_is_overtaken_at_any_write_leaves_the_newer_build(serve
             put(folders[10], through(relay, url), 10)
             if not overtaken:
                 break
-            shelf = open_storage(url)
+            storage = open_storage(url)
             for page in ("motor/index.html", "base/index.html", "base/index.json", "wheels.html"):
-                text = shelf.read(f"nightly/rocm/{page}").content.decode()
+                text = storage.read(f"nightly/rocm/{page}").content.decode()
                 assert [n for n in folders if sha(n) in text] == [20], (number, page)
     assert number > 8
 

@@ -11,12 +11,12 @@ from kiln.stack.load import load
 from kiln.stack.lock import read_locks
 
 DEBIAN = "docker.io/library/debian:13-slim"
-STAND_IN = {DEBIAN: f"127.0.0.1:5000/debian@sha256:{'0' * 64}"}
+OVERRIDES = {DEBIAN: f"127.0.0.1:5000/debian@sha256:{'0' * 64}"}
 
 
-def plan(folder, variant="cpu", stack=None, stand_ins=STAND_IN, **request):
+def plan(folder, variant="cpu", stack=None, overrides=OVERRIDES, **request):
     loaded = load(stack, folder)
-    return make_plan(loaded, read_locks(loaded), Request(variant, **request), stand_ins)
+    return make_plan(loaded, read_locks(loaded), Request(variant, **request), overrides)
 
 
 def keys(folder, *arguments, **options):
@@ -69,13 +69,13 @@ def test_comments_order_memory_and_the_checkouts_place_change_no_key(project, tm
     write(elsewhere, files)
     os.utime(elsewhere / "alpha/alpha.c", (0, 0))
     (elsewhere / "alpha/alpha.c").chmod(0o600)
-    moved = {DEBIAN: STAND_IN[DEBIAN].replace("5000", "5001")}
-    assert keys(elsewhere, stand_ins=moved) == before
+    moved = {DEBIAN: OVERRIDES[DEBIAN].replace("5000", "5001")}
+    assert keys(elsewhere, overrides=moved) == before
 
 
 def test_the_base_images_digest_is_in_every_key(project):
-    other = {DEBIAN: STAND_IN[DEBIAN][:-1] + "1"}
-    assert changed(keys(project), keys(project, stand_ins=other)) == set(keys(project))
+    other = {DEBIAN: OVERRIDES[DEBIAN][:-1] + "1"}
+    assert changed(keys(project), keys(project, overrides=other)) == set(keys(project))
 
 
 def test_the_gpu_list_counts_but_not_its_spelling():

@@ -93,7 +93,7 @@ def test_a_file_that_is_no_receipt(tmp_path, text, cause):
     assert cause in kiln("diff", tmp_path, tmp_path, code=2).stderr
 
 
-def test_a_receipt_without_a_blueprint_can_still_be_compared(project):
+def test_a_receipt_without_a_resolved_stack_can_still_be_compared(project):
     new = receipt_of(project)
     saved({key: new[key] for key in new if key != "blueprint"}, project / "old.json")
     assert "run kiln diff" in kiln("reproduce", "old.json", cwd=project, code=2).stderr

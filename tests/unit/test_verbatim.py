@@ -24,14 +24,14 @@ def engine(folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "same_frame"),
+    ("name", "same_unstamped"),
     [("motor/__init__.py", True), ("motor/new.py", False), ("pyproject.toml", False)],
 )
-def test_only_an_edit_of_a_verbatim_file_keeps_the_frame(tmp_path, name, same_frame):
+def test_only_an_edit_of_a_verbatim_file_keeps_the_unstamped_wheel(tmp_path, name, same_unstamped):
     before = engine(demo_project(tmp_path))
     after = engine(write(tmp_path, {f"engine/{name}": "# edited"}))
     assert after.key != before.key
-    assert (after.unstamped.key == before.unstamped.key) == same_frame
+    assert (after.unstamped.key == before.unstamped.key) == same_unstamped
 
 
 def test_the_build_cannot_import_a_verbatim_file(tmp_path):
@@ -56,22 +56,22 @@ def pack(tmp_path_factory):
 
 
 @given(st.dictionaries(st.sampled_from(["a.py", "b, c.py", "é/d.py", "z.py"]), st.binary()))
-def test_a_filled_frame_has_the_bytes_of_a_plain_build(pack, tmp_path_factory, files):
+def test_a_filled_wheel_has_the_bytes_of_a_plain_build(pack, tmp_path_factory, files):
     source, fixed = tmp_path_factory.mktemp("source"), {"tool/lib.so": b"native" * 999}
     for name, content in files.items():
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_bytes(content)
-    frame = pack(fixed | {f"tool/{name}": placeholder(name) for name in files})
-    verbatim.check_unstamped(frame, files)
-    verbatim.fill(frame, source, files, source / WHEEL)
+    unstamped = pack(fixed | {f"tool/{name}": placeholder(name) for name in files})
+    verbatim.check_unstamped(unstamped, files)
+    verbatim.fill(unstamped, source, files, source / WHEEL)
     plain = pack(fixed | {f"tool/{name}": content for name, content in files.items()})
     assert (source / WHEEL).read_bytes() == plain.read_bytes()
 
 
 def test_a_build_that_changes_a_verbatim_file_is_refused(pack):
-    frame = pack({"tool/a.py": b"# generated\n" + placeholder("a.py")})
+    unstamped = pack({"tool/a.py": b"# generated\n" + placeholder("a.py")})
     with pytest.raises(KilnError, match=r"tool/a\.py .* no plain copy"):
-        verbatim.check_unstamped(frame, ["a.py"])
+        verbatim.check_unstamped(unstamped, ["a.py"])
 
 
 @pytest.mark.parametrize(

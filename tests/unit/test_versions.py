@@ -81,13 +81,13 @@ def test_a_version_changes_the_engines_key_alone(project):
 
 
 def test_only_a_build_that_works_out_its_version_is_told_it(project):
-    def frame():
+    def unstamped():
         request = Request("cpu", revision=Revision("2"))
         return make_plan(load(None, project), Lock(), request, {}).steps["engine"].unstamped
 
-    assert "KILN_VERSION" not in frame().env
+    assert "KILN_VERSION" not in unstamped().env
     write(project, {"engine/pyproject.toml": '[project]\ndynamic = ["version"]\n'})
-    assert frame().env["SETUPTOOLS_SCM_PRETEND_VERSION"] == "2"
+    assert unstamped().env["SETUPTOOLS_SCM_PRETEND_VERSION"] == "2"
 
 
 def stamped(folder, name, requires=(), pinned=(), *, engine=False, local="cu130", code=""):

@@ -58,7 +58,7 @@ def survey(folder: Path) -> Survey:
     try:
         project = dict(tomllib.loads(text or "").get("project", {}))
     except (ValueError, TypeError) as error:
-        raise InputError(f"pyproject.toml cannot be read: {error}", "Mend it.") from None
+        raise InputError(f"pyproject.toml cannot be read: {error}", "Fix it.") from None
     imports, arguments = _read_setup(setup or "")
     to_build = _parsed(declared.requirements(read, declared.PYPROJECT, "the project"))
     listed = project.get("dependencies", arguments.get("install_requires"))
@@ -124,7 +124,7 @@ def _parsed(texts: Iterable[object]) -> list[Requirement]:
     except InvalidRequirement as error:
         raise InputError(
             f"one of the project's dependencies cannot be read: {str(error).splitlines()[0]}",
-            "Mend it.",
+            "Fix it.",
         ) from None
     for requirement in found:
         requirement.name = canonicalize_name(requirement.name)

@@ -55,7 +55,7 @@ class Exporter:
         if below != parent.config["rootfs"]["diff_ids"]:
             self.context.progress.warn(
                 "the tests' packages were installed on another build of the system image. "
-                "--image-store rules that out"
+                "Use --image-store to prevent that"
             )
         layer = WheelLayer(whole.layers[-1], top, "the tests' packages")
         return as_image([layer], recipe.platform)

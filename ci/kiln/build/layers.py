@@ -98,7 +98,7 @@ def _install(wheel: Path, root: Path, site: str) -> None:
             installer.install(WheelFile(archive), destination, {"INSTALLER": b"kiln\n"})
     except (InstallerError, ValueError, KeyError, zipfile.BadZipFile, FileExistsError) as error:
         raise KilnError(
-            f"{wheel.name} cannot be installed: {error}", "Mend the build that makes this wheel."
+            f"{wheel.name} cannot be installed: {error}", "Fix the build that makes this wheel."
         ) from error
 
 

@@ -39,7 +39,7 @@ async def look_up(
             await get_compiled(step)
 
     async def get_compiled(step: BuildStep) -> None:
-        """An output that spares the container: unstamped, refused, or with another tag."""
+        """Find an output that needs no container: unstamped, refused, or with another tag."""
         if step.unstamped and (entry := await download(step.unstamped.key)):
             results.unstamped[step.name] = entry
             return

@@ -73,9 +73,11 @@ def _refuse_mistakes(plan: Plan, context: Context, outputs: Outputs, commit: str
             f"--target {plan.target} makes no image to push", "Leave out --push or --target."
         )
     if extras != NO_EXTRAS and not (push or outputs.stage):
-        raise InputError("there is no pushed image to attach to", "Pass --push or --stage.")
+        raise InputError("attachments need an image that is pushed", "Pass --push or --stage.")
     if extras.toolchain and not context.images.own:
-        raise InputError("only a toolchain that was kept can be attached", "Pass --image-store.")
+        raise InputError(
+            "the toolchain can be attached only from an image store", "Pass --image-store."
+        )
     if plan.release and "toolchain" in plan.steps and not context.images.own:
         context.progress.warn(
             "without --image-store, nobody can get this toolchain to reproduce the build"
@@ -84,5 +86,6 @@ def _refuse_mistakes(plan: Plan, context: Context, outputs: Outputs, commit: str
         require_stageable(plan)
         if commit is None:
             raise InputError(
-                "staging needs a commit, and the source is not in a git checkout", "Build from one."
+                "staging needs a commit, and the source is not in a git checkout",
+                "Build from a git checkout.",
             )

@@ -52,7 +52,7 @@ def write_output(
         for name, source in files.items():
             shutil.copyfile(source, staged[name])
         staged[RECEIPT].write_text(receipt.text(), encoding="utf-8")
-        # From here to the last rename there is no receipt, so a kill cannot leave one that lies.
+        # From here to the last rename there is no receipt, so a kill cannot leave a wrong one.
         (out / RECEIPT).unlink(missing_ok=True)
         for name in earlier - staged.keys():
             if (out / name).resolve().is_relative_to(out.resolve()):

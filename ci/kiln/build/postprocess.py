@@ -123,4 +123,6 @@ def _built(step: BuildStep, read: Callable[[], list[Library]]) -> list[Library]:
     try:
         return read()
     except InputError as error:
-        raise KilnError(f'"{step.name}": {error.cause}', "Mend what makes that file.") from None
+        raise KilnError(
+            f'"{step.name}": {error.cause}', "Fix the part of the build that makes that file."
+        ) from None

@@ -55,7 +55,7 @@ class Results:
             if projects.setdefault(project, name) != name:
                 raise KilnError(
                     f'"{projects[project]}" and "{name}" both yield a wheel of {project}',
-                    "Remove one, or keep them to different variants.",
+                    "Remove one, or put them in different variants.",
                 )
 
     @property

@@ -135,7 +135,7 @@ class DaggerBuilder:
         command: list[str],
         secrets: dict[str, dagger.Secret],
     ) -> dagger.Container:
-        """The twin of a RUN in docker/: these mounts last for one command."""
+        """The equivalent of a RUN in docker/: these mounts last for one command."""
         client = self.session.client
         secrets = secrets | {
             name: client.set_secret(name, content)

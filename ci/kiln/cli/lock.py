@@ -48,5 +48,5 @@ def lock(
     if found:
         raise KilnError(
             "\n    ".join([f"{file} is out of date:", *found]),
-            "`kiln lock` fills a gap, and `kiln lock --update NAME` moves a pin.",
+            "`kiln lock` adds missing pins, and `kiln lock --update NAME` moves a pin.",
         )

@@ -46,7 +46,7 @@ def verify(
         )
     for item in damaged:
         opened.discard(item.key)
-    common.say(f"{len(items) - len(damaged)} entries are sound, and {len(damaged)} were removed.")
+    common.say(f"{len(items) - len(damaged)} entries are intact, and {len(damaged)} were removed.")
 
 
 @app.command()

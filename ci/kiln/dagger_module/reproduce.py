@@ -26,7 +26,9 @@ async def reproduce(
     trust: bool,
 ) -> str:
     if bool(image) == bool(receipt):
-        raise InputError("reproduce takes one original", "Pass either --image or --receipt.")
+        raise InputError(
+            "reproduce needs exactly one build to compare with", "Pass either --image or --receipt."
+        )
     context = await inputs.context()
     if receipt:
         file = await receipt.export(str(context.work / ".original" / "receipt.json"))

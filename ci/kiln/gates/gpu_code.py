@@ -1,4 +1,4 @@
-"""Holds the GPU code of a step's libraries against the variant's list of GPUs."""
+"""Checks the GPU code of a step's libraries against the variant's list of GPUs."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase

@@ -87,15 +87,19 @@ def check_settings(name: str, image: Image, secrets: Secrets) -> None:
 
 def check_abi(system: Image, wheels: Mapping[str, Sequence[Library]], machine: str) -> None:
     label = system.config["config"]["Labels"].get(ABI_LABEL, "")
-    offered = dict(filter(None, map(numbered, label.split())))
+    available = dict(filter(None, map(numbered, label.split())))
     for step, libraries in wheels.items():
         for need in tags.system_needs([each for each in libraries if each.machine == machine]):
             family, number = numbered(need[1]) or ("", ())
-            if family in FAMILIES and number > offered.get(family, ()):
-                has = f"{family}_{'.'.join(map(str, offered[family]))}" if family in offered else ""
+            if family in FAMILIES and number > available.get(family, ()):
+                has = (
+                    f"{family}_{'.'.join(map(str, available[family]))}"
+                    if family in available
+                    else ""
+                )
                 raise KilnError(
                     f'"{step}": {symbol_needed(*need)}, but the runtime image has {has or "none"}',
-                    "Give the runtime a system as new as the toolchain's, with its libstdc++.",
+                    "Use a runtime image and a libstdc++ at least as new as the toolchain's.",
                 )
 
 

@@ -40,7 +40,7 @@ def check_installed(
             raise KilnError(
                 f"the image has {built.name} {' and '.join(seen) or 'nowhere'}, "
                 f"but the build made {built.version}",
-                "Take whatever brings the other one out of runtime.python_packages.",
+                "In runtime.python_packages, remove whatever installs the other version.",
             )
     visible = {name: found[0] for name, found in copies.items()}
     if broken := list(_unmet(visible, installed.environment, conflicts)):

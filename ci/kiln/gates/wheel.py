@@ -31,7 +31,7 @@ def check_libraries(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -
         if any(tags.matches(name, step.external_libraries) for name in names):
             raise KilnError(
                 f"{subject} bundles {each.path}, which its users must get from elsewhere",
-                'Leave it out. If this wheel is its home, add "!PATTERN" to external_libraries.',
+                'Leave it out. If this wheel provides it, add "!PATTERN" to external_libraries.',
             )
     return warnings
 

@@ -53,7 +53,7 @@ class Signer:
         if not done.ok:
             raise ServiceError(
                 f"cosign could not sign {image}: {done.complaint}",
-                "It takes cosign 3, and a login that may push there.",
+                "Signing needs cosign 3, and a login that may push there.",
             )
 
 

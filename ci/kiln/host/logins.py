@@ -40,6 +40,6 @@ def docker_login(registry: str) -> Login | None:
         pass
     except (OSError, ValueError, KeyError, AttributeError) as error:
         raise InputError(
-            f"{path} cannot be read: {error}", "Mend it, or run `docker login` again."
+            f"{path} cannot be read: {error}", "Fix it, or run `docker login` again."
         ) from error
     return None

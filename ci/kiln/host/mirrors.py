@@ -83,7 +83,7 @@ def _pip_options() -> dict[str, str]:
     try:
         parser.read(files)
     except configparser.Error as error:
-        raise InputError(f"pip's settings cannot be read: {error}", "Mend that file.") from error
+        raise InputError(f"pip's settings cannot be read: {error}", "Fix that file.") from error
     return {
         name.replace("_", "-"): value
         for section in ("global", "install")

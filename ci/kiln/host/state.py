@@ -40,7 +40,7 @@ class HostState(BaseModel):
     # Set where the registry runs on the user's own Docker instead.
     registry_container: str | None = None
     registry_port: int | None = None
-    # Image -> REPOSITORY@DIGEST of the image in the loopback registry that overrides it.
+    # Image -> REPOSITORY@DIGEST of its override in the local registry. host.json fixes the name.
     stand_ins: dict[str, str] = {}
     # The machines that kiln registered QEMU for.
     emulators: list[str] = []

@@ -55,7 +55,7 @@ class Ecr:
             if failure["failureCode"] != "ImageNotFound":
                 raise KilnError(
                     f"{self.registry}/{repository} kept {digest}: {failure['failureReason']}",
-                    "Remove what holds it, or pin its commit.",
+                    "Remove what refers to it, or pin its commit.",
                 )
 
     def _name(self, repository: str) -> dict[str, str]:

@@ -35,7 +35,7 @@ class Uploaded:
 
 class Pypi:
     def __init__(self, settings: Settings, upload_url: str | None, index_url: str | None) -> None:
-        """Pins are held against PyPI itself, as a mirror may also serve private packages."""
+        """Pins are checked against PyPI itself, as a mirror may also serve private packages."""
         if upload_url and not index_url:
             # PyPI takes uploads on a host of their own.
             site = upload_url.replace("://upload.", "://").removesuffix("/")
@@ -79,7 +79,7 @@ class Pypi:
         if any(tag.platform.startswith("linux") for tag in parse_wheel_filename(name)[3]):
             raise InputError(
                 f"PyPI takes no wheel without a manylinux tag, such as {name}",
-                "Mend what the build warned of.",
+                "Fix what the build's warning about the tag names.",
             )
         for requirement in wheel.requires:
             if requirement.url or is_local(requirement):

@@ -31,7 +31,7 @@ _SHOWN_LINES = 4
 
 
 def first_error(log: str) -> tuple[int, str]:
-    """The kind of the most telling error, lower for surer, and its lines; else the log's end."""
+    """The likeliest cause's rank (lower is surer) and its lines, or else the log's end."""
     lines = _ESCAPES.sub("", log).splitlines()
     for rank, kind in enumerate(_KINDS):
         for index, line in enumerate(lines):

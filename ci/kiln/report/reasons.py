@@ -118,6 +118,6 @@ def _layers(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> Iterator[st
                 yield from (f"package {package} removed" for package in sorted(was - now))
             elif name == "docker" and before and after:
                 yield from _scripts(before[name], after[name])
-            # Of a layer that came or went, only what it installs is news.
+            # For a layer that was added or removed, report only what it installs.
             elif (before and after) or (name in _INSTALLED and (before or after).get(name)):
                 yield f"{name} changed"

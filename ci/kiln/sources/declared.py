@@ -41,7 +41,7 @@ def requirements(read: Read, file: str, subject: object) -> list[str]:
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(
             f"the requirements in {file} of {subject} cannot be read: {error}",
-            "Mend that file, or choose another version of the source.",
+            "Fix that file, or choose another version of the source.",
         ) from None
 
 

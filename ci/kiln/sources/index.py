@@ -143,7 +143,7 @@ def find_uv() -> str:
     if found := shutil.which("uv", path=sysconfig.get_path("scripts")) or shutil.which("uv"):
         return found
     raise KilnError(
-        "locking python_packages and rehearsing an install take uv, which is not installed",
+        "locking python_packages and testing an install need uv, which is not installed",
         "Install it beside kiln (pip install uv), or put it on PATH.",
     )
 

@@ -54,7 +54,7 @@ class ReleaseSource:
 
 @dataclass(frozen=True)
 class ArchiveSource:
-    # As the stack writes it, and where that leads: an address, or a file's whole path.
+    # As the stack writes it, and resolved: an address, or a file's absolute path.
     name: str
     url: str
     pin: str

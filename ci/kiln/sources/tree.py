@@ -36,7 +36,7 @@ class Tree:
         return Tree(self.folder, {n: e for n, e in files.items() if e.startswith("file:")})
 
     def with_placeholders(self, names: Collection[str]) -> "Tree":
-        """The same files, but that of these only the names count."""
+        """The same tree, with placeholders for these files, so that only their names count."""
         return Tree(self.folder, self.files | dict.fromkeys(names, "stand-in:"))
 
     @property
@@ -80,7 +80,7 @@ def scan(folder: Path, project: Path, exclude: Sequence[str], skip: Collection[P
     except OSError as error:
         raise InputError(
             f"{error.filename} cannot be read: {error.strerror}",
-            "Mend its permissions, or leave it out with the source's `exclude`.",
+            "Fix its permissions, or leave it out with the source's `exclude`.",
         ) from error
 
 

@@ -57,7 +57,7 @@ def settled(node: Node) -> Node:
 
 
 def chosen(node: Node, words: Collection[str], known: Collection[str] | None) -> Node:
-    """Lay each `when` whose words all hold over the mapping that it stands in, in order."""
+    """Merge each `when` whose words all match into its enclosing mapping, in order."""
     if not isinstance(node.value, dict):
         return node
     entries = dict(node.value)

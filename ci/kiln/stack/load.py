@@ -52,9 +52,9 @@ class _Chain:
 
     @cached_property
     def outline(self) -> tuple[Node, Stack]:
-        """Only the variants, which say what each `when` is then held against."""
+        """Only the variants, which each `when` is then matched against."""
         root = self._laid((), None)
-        # A mistyped key stays, as it is a better lead than the lack of the key that was meant.
+        # Keep a mistyped key: an error about it helps more than one about the missing key.
         later = Stack.model_fields.keys() - {"format", "name", "variants"}
         kept = {key: node for key, node in root.entries.items() if key not in later}
         root = layering.settled(replace(root, value=kept))
@@ -92,7 +92,8 @@ class _Chain:
         stack = validate(Stack, root)
         if variant not in stack.variants:
             raise outline.find("variants", variant).error(
-                f'a `when` removes the variant "{variant}"', "Shorten its platforms instead."
+                f'a `when` removes the variant "{variant}"',
+                "Limit the variant's `platforms` instead.",
             )
         own = [each.file for each in self.documents if not is_shipped(each.file)]
         loaded = LoadedStack(

@@ -22,17 +22,17 @@ class Past(BaseModel):
     folder: str = ""
     files: dict[str, str] = {}
     seconds: float | None = None
-    # The key of its unstamped wheel.
+    # The key of its unstamped wheel, under its name in the stored format.
     frame: str | None = None
     content_key: str | None = None
 
     @classmethod
     def of(cls, step: Step, seconds: float | None = None) -> "Past":
-        folder, files, frame = "", {}, None
+        folder, files, unstamped = "", {}, None
         if isinstance(step, BuildStep) and isinstance(step.source, FolderSource):
             folder = step.source.path
             files = {n: e[0] + e[-_FILE_HASH:] for n, e in step.source.tree.files.items()}
-            frame = step.unstamped.key if step.unstamped else None
+            unstamped = step.unstamped.key if step.unstamped else None
         inputs = json.loads(json.dumps(step.inputs))
         return cls(
             key=step.key,
@@ -40,7 +40,7 @@ class Past(BaseModel):
             folder=folder,
             files=files,
             seconds=seconds,
-            frame=frame,
+            frame=unstamped,
             content_key=step.content_key if isinstance(step, BuildStep) else None,
         )
 

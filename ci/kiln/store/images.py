@@ -28,7 +28,7 @@ class ImageStore:
             await self.registries.check_push(self.own)
 
     async def get(self, kind: str, key: str, warn: Callable[[str], None]) -> Image | None:
-        """The first sound image for a key. No layer is downloaded. An outage raises."""
+        """The first undamaged image for a key. No layer is downloaded. An outage raises."""
         for repository in self._repositories:
             try:
                 if image := await self.registries.read(_tagged(repository, kind, key)):

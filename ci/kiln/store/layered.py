@@ -38,7 +38,7 @@ class Stores:
         return None
 
     def get(self, key: str, scratch: Path, warn: Callable[[str], None]) -> Entry | None:
-        """The first sound entry for a key. A damaged one in the own store makes way."""
+        """The first undamaged entry for a key. A damaged one in the own store is removed."""
         for store in self:
             try:
                 if record := store.record(key):

@@ -18,7 +18,9 @@ class Gpus:
         if backend == "cpu":
             raise InputError("--gpus: this variant is for the CPU", "Leave it out.")
         if not re.fullmatch(r"all|[\w-]+(?:,[\w-]+)*", text):
-            raise InputError(f"--gpus {text} is no list of GPUs", "Write all, or as in 0,1.")
+            raise InputError(
+                f"--gpus {text} is no list of GPUs", "Write all, or a list such as 0,1."
+            )
         return cls(backend, None if text == "all" else tuple(dict.fromkeys(text.split(","))))
 
     def require(self, name: str, count: int) -> None:

@@ -1,4 +1,4 @@
-"""The wheels in a folder, held against the receipt of the build that wrote them."""
+"""The wheels in a folder, checked against the receipt of the build that wrote them."""
 
 import json
 from pathlib import Path

@@ -82,7 +82,7 @@ class Aliases:
         if newest is None:
             raise InputError(
                 f"no alias shows a {self.channel} that kiln promoted",
-                "Say where to go, with --commit or --tag.",
+                "Name the build to roll back to, with --commit or --tag.",
             )
         moves = []
         for layout, entries in shown.items():

@@ -28,7 +28,7 @@ class Slot:
         return self.repository.tagged(self.template.replace("{name}", name))
 
     def find(self, name: str, tag: str) -> str | None:
-        """What stands in `tag` for the placeholder of `name`, such as the commit."""
+        """The part of `tag` that fills the placeholder of `name`, such as the commit."""
         before, after = re.split(r"\{\w+\}", self.template.replace("{name}", name))
         found = re.fullmatch(f"{re.escape(before)}(.+){re.escape(after)}", tag)
         return found[1] if found else None

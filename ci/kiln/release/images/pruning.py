@@ -55,7 +55,7 @@ async def prune_images(
     needed = await needed_without(doomed)
     doomed = [name for name in doomed if (name.name, tagged[name].digest) not in needed]
     if not dry_run:
-        # Attachments go first, as nothing would lead to them afterwards.
+        # Attachments go first, as nothing would refer to them afterwards.
         gone = await _reach(catalogue, tagged, doomed) - needed
         beside = [
             place

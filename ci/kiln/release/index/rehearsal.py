@@ -107,6 +107,6 @@ def _run(
         complaint = hide_login(done.complaint)
         raise error(
             f"for {install.target}, {name} cannot install what was published:\n    {complaint}",
-            f"{_UNMOVED} Mend the cause and run this again, or pass --no-rehearse.",
+            f"{_UNMOVED} Fix the cause and run this again, or pass --no-rehearse.",
         )
     return done.errors

@@ -23,7 +23,7 @@ class IndexStorage(Protocol):
 
     @property
     def url(self) -> str:
-        """Where it is served, unless something stands in front of it. It ends in a slash."""
+        """Where it is served, unless a proxy or CDN serves it. It ends in a slash."""
 
     @property
     def needs_folder_pages(self) -> bool:

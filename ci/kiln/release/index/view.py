@@ -76,7 +76,7 @@ class View(_Frozen):
     earlier: tuple[File, ...] = ()
     # The commits of this same version that it has moved on from.
     passed: tuple[str, ...] = ()
-    # Of a commit's view: whether it was offered as a nightly, and whether it then became whole.
+    # For a commit's view: whether it was published as a nightly, and then got every platform.
     nightly: bool = False
     shipped: bool = False
 
