@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: rocm cuda cpu test test-unit test-slow test-dagger proof benchmark lint up down requirements reference s3-server tools bytecode
+.PHONY: rocm cuda cpu test test-unit test-slow test-dagger proof benchmark lint up down requirements golden reference s3-server tools bytecode
 
 # The main job, on the stack that needs package mirrors only. Pass options as ARGS="--push ...".
 rocm cuda cpu: up
@@ -63,6 +63,10 @@ tools: .venv/installed
 requirements: .venv/installed
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 		--no-header --no-annotate --output-file requirements/dev.txt pyproject.toml requirements/dev.in
+
+# Records new keys. It refuses new bytes under an old key.
+golden: up
+	KILN_UPDATE_GOLDEN=1 $(BIN)/pytest -k "golden and not dagger" tests/unit/test_keys.py tests/containers/test_golden_build.py
 
 reference: .venv/installed
 	$(BIN)/python -m kiln.stack.reference > docs/stack-reference.md

@@ -1,5 +1,6 @@
 # One build step. The main context holds step.py and step.json, and the result is one folder.
 FROM toolchain AS build
+# In no key, so the build must not see it.
 ARG CACHE
 RUN --mount=target=/kiln \
     --mount=from=source,target=/in/source \
@@ -9,7 +10,7 @@ RUN --mount=target=/kiln \
     --mount=type=secret,id=kiln-ca \
     --mount=type=secret,id=kiln-secrets \
     --mount=type=secret,id=kiln-grant \
-    ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
+    ["env", "-u", "CACHE", "sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
 
 # A step that fails yields nothing, and BuildKit clips what it printed. Its whole log is in its cache.
 FROM toolchain AS recover

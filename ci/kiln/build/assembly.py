@@ -15,6 +15,9 @@ from kiln.gates.leaks import Secrets
 from kiln.plan.steps import AssemblyStep
 from kiln.stack.fields import PLATFORMS
 
+# In the image store, the kind of tag which says that an image has passed a check.
+CHECKED = "checked"
+
 
 class Assembler:
     def __init__(self, results: Results, context: Context) -> None:
@@ -42,7 +45,8 @@ class Assembler:
             with refused.setting_image_aside(step.name, image, context):
                 await gates.check_size(plan, step.name, image, context.registries, context.work)
         # Only an image that has passed its check is kept.
-        if place := await context.images.find(step.name, step.key, image):
+        passed = await context.images.find(CHECKED, step.check_key, image)
+        if passed and (place := await context.images.find(step.name, step.key, image)):
             image = image.held_by(place)
             results.checked.add(step.name)
         results.images[step.name] = image
@@ -76,4 +80,5 @@ async def store_checked(results: Results, context: Context) -> None:
         step = results.plan.steps[name]
         if isinstance(step, AssemblyStep) and name not in results.checked:
             results.images[name] = await context.images.put(name, step.key, image, context.work)
+            await context.images.put(CHECKED, step.check_key, results.images[name], context.work)
             results.checked.add(name)

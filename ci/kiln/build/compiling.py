@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 from anyio import to_thread
 
-from kiln.build import refused
+from kiln.build import named_refs, refused
 from kiln.build.context import Context
 from kiln.build.postprocess import PostProcessor, Report
 from kiln.build.results import Results
@@ -41,6 +41,7 @@ class Compiler:
         return step.name in results.reasons and not (step.prebuilt or is_spared)
 
     async def recheck(self, step: BuildStep) -> None:
+        await named_refs.recheck(step, self._results.records[step.name], self._context)
         try:
             await to_thread.run_sync(self._postprocessor.recheck, [step.name])
         except KilnError as error:
@@ -64,6 +65,8 @@ class Compiler:
         started = time.monotonic()
         if step.prebuilt:
             return await self._finish(step, task, started, Report(), keep_refused=False)
+        if kept := self._results.unstamped.get(step.name) or self._results.compiled.get(step.name):
+            await named_refs.recheck(step, kept.record, self._context)
         if step.unstamped is None:
             return await self._compile(step, task, started)
         if unstamped := self._results.unstamped.get(step.name):

@@ -60,6 +60,11 @@ class Exporter:
         layer = WheelLayer(whole.layers[-1], top, "the tests' packages")
         return as_image([layer], recipe.platform)
 
+    async def recheck(self, step: ImageStep) -> None:
+        context, image = self.context, self.results.images[step.name]
+        with refused.setting_image_aside(step.name, image, context):
+            await gates.recheck_system(self.plan, image, context.registries, context.work)
+
     async def store(self, step: ImageStep) -> None:
         """Put its image in the image store, if there is one."""
         context, images = self.context, self.results.images

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kiln.build.layers import WheelLayer
 from kiln.oci.image import Image
-from kiln.oci.labels import PACKAGES, SYSTEM_LABEL
+from kiln.oci.labels import FOREIGN, PACKAGES, SYSTEM_LABEL
 from kiln.plan.steps import VENV, WORKSPACE, AssemblyStep
 
 _CREATED = "1980-01-01T00:00:00Z"
@@ -41,7 +41,7 @@ def assemble(system: Image, layers: Sequence[WheelLayer], step: AssemblyStep) ->
         settings["WorkingDir"] = WORKSPACE
     diff_ids = [*system.config["rootfs"]["diff_ids"], *(each.diff_id for each in layers)]
     history = [{"created": _CREATED, "created_by": f"kiln: {each.description}"} for each in layers]
-    config = {key: value for key, value in system.config.items() if key != PACKAGES} | {
+    config = {k: v for k, v in system.config.items() if k not in (PACKAGES, FOREIGN)} | {
         "config": settings,
         "rootfs": {"type": "layers", "diff_ids": diff_ids},
         "history": [*system.config["history"], *history],

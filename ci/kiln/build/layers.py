@@ -11,15 +11,13 @@ from pathlib import Path
 import installer
 from installer.destinations import SchemeDictionaryDestination
 from installer.exceptions import InstallerError
+from installer.records import InvalidRecordEntry
 from installer.sources import WheelFile
 
 from kiln.errors import KilnError
 from kiln.files import EPOCH, link_or_copy, sha256_file, sha256_json
 from kiln.oci.image import Image, Layer
-from kiln.plan.steps import VENV
-
-# Part of each layer's key in the image store. Replace it whenever a wheel's layers get other bytes.
-_FORMAT = "ff1be9be9c4e4ff1e78f6ce0b83d0f638850a10357b72aeff02cce9af7d19ef8"
+from kiln.plan.steps import VENV, layer_packing
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ def prefix_layers(tar: Path, prefix: str, work: Path) -> list[WheelLayer]:
 
 def key(wheel: Mapping[str, str], python: str, kernels: Collection[str]) -> str:
     """The hash of all that a wheel's layers depend on. `wheel` maps its name to its hash."""
-    return sha256_json([wheel, python, sorted(kernels), _FORMAT])
+    return sha256_json([wheel, python, sorted(kernels), layer_packing()])
 
 
 def as_image(layers: Sequence[WheelLayer], platform: str) -> Image:
@@ -96,7 +94,14 @@ def _install(wheel: Path, root: Path, site: str) -> None:
                 if name.startswith("/") or ".." in name.split("/"):
                     raise ValueError(f"{name} lies outside the wheel")
             installer.install(WheelFile(archive), destination, {"INSTALLER": b"kiln\n"})
-    except (InstallerError, ValueError, KeyError, zipfile.BadZipFile, FileExistsError) as error:
+    except (
+        InstallerError,
+        InvalidRecordEntry,
+        ValueError,
+        KeyError,
+        zipfile.BadZipFile,
+        FileExistsError,
+    ) as error:
         raise KilnError(
             f"{wheel.name} cannot be installed: {error}", "Fix the build that makes this wheel."
         ) from error

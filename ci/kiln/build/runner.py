@@ -124,6 +124,8 @@ class _Run:
 
     async def _take_stored(self, step: Step) -> None:
         name, results = step.name, self.results
+        if isinstance(step, ImageStep) and name == "system":
+            await self.exporter.recheck(step)
         if isinstance(step, ImageStep) and name in results.entries:
             await self.exporter.store(step)
         self.progress.describe(name, outcome(results, name))

@@ -9,6 +9,7 @@ from typing import Any
 
 from anyio import to_thread
 
+from kiln.build import named_refs
 from kiln.build.context import Context
 from kiln.files import sha256_json
 from kiln.plan.steps import BuildStep, Plan, Step
@@ -25,6 +26,7 @@ def take_report(step: BuildStep, output: Path, context: Context) -> dict[str, ob
     for warning in report.get("warnings", []):
         context.progress.warn(f"{step.name}: {warning}")
     report["network"] = _why_online(step, context) if report.pop("online") else "off"
+    report[named_refs.PASSED] = named_refs.checks_of(step)
     return dict(report)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from kiln import resources
 from kiln.builders.protocol import Task
 from kiln.files import EPOCH
+from kiln.plan import cache_versions
 from kiln.plan.steps import LAYER_FILES, MAIN_SOURCE, STEP_FILES, VENV, BuildStep, Extra, Layer
 from kiln.sources.kinds import Download
 from kiln.wheels import tags
@@ -25,6 +26,8 @@ STEP_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
 def write_layer(layer: Layer, folder: Path) -> Path:
     files = {
         "python": layer.python,
+        # Whatever raised it, the builder must not answer from its own cache.
+        "cache-version": str(cache_versions.INSTALL),
         **({"nonce": layer.nonce} if layer.nonce else {}),
         "packages": "\n".join(layer.packages),
         "requirements.txt": layer.requirements,
@@ -52,6 +55,7 @@ def write_step(step: BuildStep, folder: Path) -> Path:
         "secrets": step.secrets,
         "memory_per_job": step.memory_per_job,
         "epoch": EPOCH,
+        "cache_version": cache_versions.BUILD,
         "nonce": step.nonce,
     }
     patches = {f"{index}.patch": content for index, (_, content) in enumerate(step.patches)}

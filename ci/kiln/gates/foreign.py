@@ -17,19 +17,24 @@ _CPU_NAME = re.compile(
 _PACKAGE = re.compile(r"/.*/(?:site|dist)-packages/[^/]+|/[^/]+/[^/]+|")
 
 
-def check_cpus(plan: Plan, cpus: Mapping[str, str], where: str) -> None:
+def check_cpus(plan: Plan, cpus: Mapping[str, str], where: str) -> dict[str, str]:
     """`cpus` maps each binary's path to its CPU. In `where`, {path} stands for that path.
 
     Vendors add stubs for cross-compiling and helpers for other CPUs. Such a file has a CPU's name
     in its path, and its package has the same file for this platform, which a wrong download lacks.
+
+    Returns those that pass only because the stack lists them.
     """
     machine = PLATFORMS[plan.platform]
     native = {_identity(path) for path, cpu in cpus.items() if cpu == machine}
+    excused = {}
     for path, cpu in cpus.items():
-        if cpu == machine or tags.matches(path, plan.checks.foreign_binaries):
+        if cpu == machine or (_CPU_NAME.search(path) and _identity(path) in native):
             continue
-        if not (_CPU_NAME.search(path) and _identity(path) in native):
+        if not tags.matches(path, plan.checks.foreign_binaries):
             raise foreign(where.replace("{path}", path), cpu, plan.platform)
+        excused[path] = cpu
+    return excused
 
 
 def foreign(subject: str, machine: str, platform: str) -> KilnError:

@@ -22,7 +22,7 @@ from kiln.gates.wheel import symbol_needed
 from kiln.oci.files import files_of
 from kiln.oci.image import Image
 from kiln.oci.inventory import STATUS, Inventory
-from kiln.oci.labels import PACKAGES
+from kiln.oci.labels import FOREIGN, PACKAGES
 from kiln.oci.registry import Registries
 from kiln.plan.steps import Plan
 from kiln.stack.fields import PLATFORMS
@@ -35,6 +35,7 @@ _RUNTIME_LIBRARY = re.compile(
     r"(/usr)?(/local)?/lib(64)?(/[\w-]+-gnu)?/lib(c\.so\.6|c-[0-9.]+\.so|stdc\+\+\.so[0-9.]+)"
 )
 _ALSO_RUNS = {"x86_64": "i686", "aarch64": "armv7l"}
+_IN_SYSTEM = "{path} of the system image"
 _CONFIGURATION = ("/etc/", "/root/", "/home/")
 
 
@@ -68,12 +69,18 @@ def check_system(plan: Plan, image: Image, secrets: Secrets) -> Image:
             (strict if path.startswith(_CONFIGURATION) else secrets).refuse_in(
                 content, where, start
             )
-    check_cpus(plan, cpus, "{path} of the system image")
+    excused = check_cpus(plan, cpus, _IN_SYSTEM)
     abi = " ".join(f"{name}_{number}" for name, number in newest(chain(*defined.values())).items())
     settings = image.config.get("config") or {}
     labels = (settings.get("Labels") or {}) | {ABI_LABEL: abi}
     found = {"config": settings | {"Labels": labels}, PACKAGES: inventory.packages()}
-    return Image(image.config | found, image.layers)
+    return Image(image.config | found | ({FOREIGN: excused} if excused else {}), image.layers)
+
+
+async def recheck_system(plan: Plan, image: Image, registries: Registries, work: Path) -> None:
+    """Hold a stored system image to the current limits, without reading its layers."""
+    check_cpus(plan, image.config.get(FOREIGN, {}), _IN_SYSTEM)
+    await check_size(plan, "system", image, registries, work)
 
 
 def check_settings(name: str, image: Image, secrets: Secrets) -> None:

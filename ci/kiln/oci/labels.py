@@ -4,3 +4,5 @@
 SYSTEM_LABEL = "kiln.system"
 # The key of a system image's config that lists its packages. It would not fit in a label.
 PACKAGES = "kiln.packages"
+# The key that lists its binaries for another CPU, if it has any that need an excuse.
+FOREIGN = "kiln.foreign"

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from hashlib import sha256
 from typing import Any, Literal
 
 from kiln import resources
-from kiln.files import sha256_file, sha256_json
+from kiln.files import EPOCH, sha256_file, sha256_json
+from kiln.plan import cache_versions, host_libraries
 from kiln.plan.resolved_stack import ResolvedStack
 from kiln.plan.revision import Revision
 from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
@@ -15,7 +16,7 @@ from kiln.sources.tree import Tree
 from kiln.sources.wants import Want
 from kiln.stack.lock import Lock
 from kiln.stack.model import Checks
-from kiln.wheels.stamp import Stamp
+from kiln.wheels.stamp import Stamp, version_scheme
 
 # The files of docker/ that each kind of container is given.
 LAYER_FILES = ("layer.Dockerfile", "enter.sh", "install.sh")
@@ -49,9 +50,9 @@ MAIN_SOURCE = "main-source"
 PREFIX_FILE = "prefix/files.tar"
 
 
-@cache
-def _hashes(files: tuple[str, ...]) -> dict[str, str]:
-    return {name: sha256_file(resources.DOCKER / name) for name in files}
+def layer_packing() -> dict[str, Any]:
+    """Kiln's share in the bytes of a layer that it packs."""
+    return {"layer": cache_versions.LAYER, "epoch": EPOCH, **host_libraries.for_layers()}
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Layer:
             "python_packages": self.requirements and sha256_json(self.requirements),
             "setup": self.setup,
             "before_packages": self.before_packages,
-            "docker": _hashes(LAYER_FILES),
+            "kiln": {"install": cache_versions.INSTALL},
         }
 
 
@@ -125,7 +126,7 @@ class Extra:
 
     source: PinnedSource
     subdirectory: str
-    # A file of the step's own source, and the ref that it must hold.
+    # A file of the step's own source, and the ref that it must hold. It is in no key.
     named_in: tuple[str, str] | None = None
 
 
@@ -232,6 +233,16 @@ class BuildStep:
 
     @property
     def inputs(self) -> dict[str, Any]:
+        inputs = self._content_inputs
+        if self.stamp:
+            inputs["stamp"] = asdict(self.stamp)
+            inputs["kiln"]["manylinux"] = host_libraries.manylinux_policies(self.stamp.machine)
+            if self.verbatim:
+                inputs["kiln"]["zlib"] = host_libraries.deflate()
+        return inputs
+
+    @property
+    def _content_inputs(self) -> dict[str, Any]:
         source = {"source": _identity(self.source)}
         if self.prebuilt:
             return source
@@ -240,16 +251,22 @@ class BuildStep:
             self.image.layers[self.shared_layers :],
         )
         patterns = self.source.verbatim if isinstance(self.source, FolderSource) else ()
+        kiln: dict[str, Any] = {"build": cache_versions.BUILD, "epoch": EPOCH}
+        stamping = {}
+        if self.stamp:
+            kiln |= {"stamp": cache_versions.STAMP, "version scheme": version_scheme()}
+            stamp = asdict(replace(self.stamp, external_libraries=()))
+            stamping = {"stamp": stamp, "pins": self.pins}
         return source | {
             **({"verbatim": patterns} if patterns else {}),
-            **({"stamp": asdict(self.stamp), "pins": self.pins} if self.stamp else {}),
+            **stamping,
             **({} if self.strip else {"strip": False}),
             "output": self.output,
             "prefix": self.prefix,
             "subdirectory": self.subdirectory,
             "patches": [sha256(content).hexdigest() for _, content in self.patches],
             "inputs": {
-                name: [_identity(extra.source), extra.subdirectory, extra.named_in]
+                name: [_identity(extra.source), extra.subdirectory]
                 for name, extra in self.extras.items()
             },
             "network": self.network,
@@ -259,7 +276,7 @@ class BuildStep:
             "build": self.command,
             "secrets": self.secrets,
             "needs": self.sees,
-            "docker": _hashes(STEP_FILES),
+            "kiln": kiln,
         }
 
     @cached_property
@@ -268,15 +285,12 @@ class BuildStep:
 
     @cached_property
     def content_key(self) -> str:
-        """Its key, less what only decides its wheel's platform tag.
+        """Its key, less what only decides its wheel's platform tag and compression.
 
         The wheel's version and the keys of its dependents hold this one, so that a change to
         `external_libraries` compiles nothing.
         """
-        if self.original_key or not self.stamp:
-            return self.original_content_key or self.key
-        stamp = asdict(replace(self.stamp, external_libraries=()))
-        return sha256_json(self.inputs | {"stamp": stamp})
+        return self.original_content_key or self.original_key or sha256_json(self._content_inputs)
 
 
 @dataclass(frozen=True)
@@ -314,16 +328,19 @@ class AssemblyStep:
             "env": self.env,
             "labels": self.labels,
             "entrypoint": self.entrypoint,
-            # An image is kept under its key once it has passed these.
-            "check": self.check,
-            "conflicts": self.conflicts,
-            **({"imports": self.imports} if self.imports else {}),
-            "docker": _hashes(("installed.py", "probe.py")),
+            "layer order": self.needs,
+            "kiln": {"image": cache_versions.IMAGE, **layer_packing()},
         }
 
     @cached_property
     def key(self) -> str:
         return sha256_json(self.inputs)
+
+    @cached_property
+    def check_key(self) -> str:
+        """Names the image together with all that its check asks of it."""
+        scripts = [sha256_file(resources.DOCKER / name) for name in ("installed.py", "probe.py")]
+        return sha256_json([self.key, self.check, self.conflicts, self.imports, scripts])
 
 
 Step = ImageStep | BuildStep | AssemblyStep

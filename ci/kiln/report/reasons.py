@@ -10,6 +10,7 @@ from kiln.plan.steps import BuildStep, Step
 from kiln.store.history import Past
 
 _SHOWN_FILES = 3
+_CODE = ("install", "build", "stamp", "layer", "image")
 _INSTALLED = ("before_packages", "python_packages", "setup")
 # Variables that follow from the GPU list, which is named once instead.
 _GPU_VARIABLES = {*archs.environment("rocm", []), *archs.environment("cuda", [])}
@@ -21,6 +22,8 @@ def reasons(step: Step, past: Past | None) -> list[str]:
     if past.key == step.key:
         return ["other steps run in it" if step.name == "toolchain" else "not in the store"]
     now = Past.of(step)
+    if "docker" in past.inputs or any("docker" in each for each in past.inputs.get("layers", ())):
+        return ["kiln was upgraded, and its keys have changed"]
     found: list[str] = []
     for name in _differing(past.inputs, now.inputs):
         old, new = past.inputs.get(name), now.inputs.get(name)
@@ -45,9 +48,9 @@ def reasons(step: Step, past: Past | None) -> list[str]:
         elif name == "inputs":
             old, new = old or {}, new or {}
             found += [f"input {each} {_verb(each, old, new)}" for each in _differing(old, new)]
-        elif name == "docker":
-            found += _scripts(old or {}, new or {})
-        else:
+        elif name == "kiln":
+            found += _kiln(old or {}, new or {})
+        elif name != "layer order" or set(old or ()) == set(new or ()):
             found.append(f"{name} changed")
     return list(dict.fromkeys(found))
 
@@ -105,8 +108,12 @@ def _env(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
             yield f"env {name} {_verb(name, old, new)}"
 
 
-def _scripts(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
-    return (f"kiln's docker/{name} changed" for name in _differing(old, new))
+def _kiln(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for name in _differing(old, new):
+        if name == "zlib" and name in old and name in new:
+            yield "this machine's zlib compresses in another way"
+        elif name in old and name in new:
+            yield f"kiln's {name} {'code ' if name in _CODE else ''}changed"
 
 
 def _layers(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> Iterator[str]:
@@ -116,8 +123,8 @@ def _layers(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> Iterator[st
                 was, now = set(before.get(name, ())), set(after.get(name, ()))
                 yield from (f"package {package} added" for package in sorted(now - was))
                 yield from (f"package {package} removed" for package in sorted(was - now))
-            elif name == "docker" and before and after:
-                yield from _scripts(before[name], after[name])
+            elif name == "kiln" and before and after:
+                yield from _kiln(before.get(name, {}), after.get(name, {}))
             # For a layer that was added or removed, report only what it installs.
             elif (before and after) or (name in _INSTALLED and (before or after).get(name)):
                 yield f"{name} changed"

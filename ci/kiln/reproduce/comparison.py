@@ -27,7 +27,11 @@ Walk = Callable[[], Iterator[tuple[str, IO[bytes]]]]
 _SHOWN = 3
 # Keys of other steps, whose own differences are named.
 _DERIVED = ("needs", "pins")
-_INPUTS = {"docker": "kiln's scripts", "source": "source", "additions": "added packages"}
+_INPUTS = {
+    "docker": "kiln's scripts",
+    "kiln": "code of kiln's or another zlib",
+    "additions": "added packages",
+}
 
 
 @dataclass

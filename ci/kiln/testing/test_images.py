@@ -15,6 +15,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from kiln import resources
+from kiln.build.assembly import CHECKED
 from kiln.builders import jobs
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.host.clients import host_registries
@@ -24,7 +25,7 @@ from kiln.local.build import Job, run_job
 from kiln.oci import daemon
 from kiln.oci.connection import REFRESH_TOKEN
 from kiln.oci.reference import Reference
-from kiln.plan.steps import ImageStep, Plan
+from kiln.plan.steps import AssemblyStep, ImageStep, Plan
 from kiln.plan.test_image import TEST_LABEL
 from kiln.report import failure
 from kiln.stack.automation import Tests
@@ -46,7 +47,9 @@ async def built(
     try:
         async with host_registries() as registries:
             store = ImageStore.open(registries, job.image_store, job.read_image_stores)
-            if image := await store.get(TEST, plan.steps[TEST].key, say):
+            step = plan.steps[TEST]
+            assert isinstance(step, AssemblyStep)
+            if image := await store.get(CHECKED, step.check_key, say):
                 say(f"The test image exists: {image.address}")
                 system = await store.get("system", plan.steps["system"].key, say)
                 await daemon.load(client, registries, image, system, name, work)

@@ -1,22 +1,26 @@
 """Replaces some files of a wheel that kiln packed. The others are not compressed again."""
 
 import base64
-import copy
 import csv
 import hashlib
 import io
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from zipfile import ZipFile, ZipInfo
+from zipfile import ZIP_STORED, ZipFile, ZipInfo
 
 
 def rewrite(
-    wheel: Path, replaced: Mapping[str, bytes], target: Path, moved: Mapping[str, str] | None = None
+    wheel: Path,
+    replaced: Mapping[str, bytes],
+    target: Path,
+    moved: Mapping[str, str] | None = None,
+    *,
+    compress: bool = True,
 ) -> None:
     """Write the bytes that packing a wheel with these contents would have given.
 
-    `moved` gives new names to folders at the top, each written with its slash.
+    `moved` gives new names to folders at the top, each written with its slash. Without
+    `compress`, the replaced files and RECORD are stored as they are.
     """
 
     def new_name(name: str) -> str:
@@ -33,13 +37,9 @@ def rewrite(
             info = ZipInfo(new_name(member.filename), member.date_time)
             info.compress_type, info.external_attr = member.compress_type, member.external_attr
             if member.filename in contents:
-                archive.writestr(info, contents[member.filename])
-            elif info.filename != member.filename:
-                info.file_size = member.file_size
-                with source.open(member) as reader, archive.open(info, "w") as writer:
-                    shutil.copyfileobj(reader, writer, 1 << 20)
+                archive.writestr(info, contents[member.filename], None if compress else ZIP_STORED)
             else:
-                _copy_packed(source, member, end, archive)
+                _copy_packed(source, member, end, archive, info)
 
 
 def _updated(record: bytes, replaced: Mapping[str, bytes], new_name: Callable[[str], str]) -> bytes:
@@ -53,14 +53,17 @@ def _updated(record: bytes, replaced: Mapping[str, bytes], new_name: Callable[[s
     return listing.getvalue().encode()
 
 
-def _copy_packed(source: ZipFile, member: ZipInfo, end: int, archive: ZipFile) -> None:
-    """Copy a member's header and compressed bytes, for which zipfile has no function."""
+def _copy_packed(
+    source: ZipFile, member: ZipInfo, end: int, archive: ZipFile, info: ZipInfo
+) -> None:
+    """Copy a member's compressed bytes as `info`, for which zipfile has no function."""
     assert source.fp is not None
     assert archive.fp is not None
-    moved = copy.copy(member)
-    moved.header_offset = archive.start_dir
-    source.fp.seek(member.header_offset)
-    for start in range(member.header_offset, end, 1 << 20):
+    info.CRC, info.file_size = member.CRC, member.file_size
+    info.compress_size, info.header_offset = member.compress_size, archive.start_dir
+    archive.fp.write(info.FileHeader())
+    source.fp.seek(first := end - member.compress_size)
+    for start in range(first, end, 1 << 20):
         archive.fp.write(source.fp.read(min(1 << 20, end - start)))
-    archive.filelist.append(moved)
+    archive.filelist.append(info)
     archive.start_dir = archive.fp.tell()

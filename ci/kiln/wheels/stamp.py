@@ -77,8 +77,16 @@ def stamp(
     old = about.folder.removesuffix(".dist-info")
     renamed = {f"{old}.{kind}/": f"{name}-{version}.{kind}/" for kind in ("dist-info", "data")}
     target = folder / f"{'-'.join([name, version, *build, pythons, abis, platform])}.whl"
-    rewrite(wheel, replaced, target, renamed)
+    # These few small files stay uncompressed, so that no zlib has a say in the bytes.
+    rewrite(wheel, replaced, target, renamed, compress=False)
     return target
+
+
+def version_scheme() -> list[str]:
+    """Examples of the versions that kiln gives, so that a key changes when the scheme does."""
+    specs = [Stamp(False, None, "gpu", "", ()), Stamp(True, "2.0", "gpu", "", ())]
+    specs.append(Stamp(True, None, "", "", ()))
+    return [_version(Version("1.0+own"), spec, "0123456789abcdef" * 4) for spec in specs]
 
 
 def _without_extras(requirement: str) -> str:
