@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: rocm cuda cpu test test-unit test-slow test-dagger proof benchmark lint up down requirements golden reference s3-server tools bytecode
+.PHONY: rocm cuda cpu test test-unit test-slow test-dagger proof proof-rocm benchmark lint up down requirements golden reference s3-server tools bytecode
 
 # The main job, on the stack that needs package mirrors only. Pass options as ARGS="--push ...".
 rocm cuda cpu: up
@@ -29,6 +29,9 @@ test-dagger: up s3-server bytecode
 
 proof: up
 	$(BIN)/pytest -m proof $(ARGS)
+
+proof-rocm: s3-server
+	$(BIN)/python tests/rocm_source/set_up.py $(ARGS)
 
 benchmark: s3-server
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)

@@ -46,7 +46,6 @@ def test_a_base_component_compiles_through_sccache_and_the_engine_needs_it(debia
     assert any(p.startswith("msgspec==") for p in built.step("engine")["python_packages"])
 
 
-@pytest.mark.slow
 def test_every_hip_source_holds_every_requested_target(debian, builder):
     built = debian("rocm", builder)
     bundles = amd_bundles(library(built, "rocm"))
@@ -56,7 +55,6 @@ def test_every_hip_source_holds_every_requested_target(debian, builder):
     assert built.receipt["gpu_code"]["engine"] == dict.fromkeys(bundles[0], len(bundles))
 
 
-@pytest.mark.slow
 def test_the_rocm_images_hold_the_upstream_components(debian, builder, run_in):
     built = debian("rocm", builder)
     code = "from importlib.metadata import version as v; print(v('amdsmi'), v('flash-attn'))"
