@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from masking import spellings
+
 # How compilers, sccache, make and the shell report the signal that the kernel's OOM killer sends.
 _KILLED = re.compile(
     rb"Killed signal terminated|execute command: Killed|(killed by|due to|terminated by) signal 9\b"
@@ -19,6 +21,7 @@ _KILLED = re.compile(
 # BuildKit drops all that a step prints after 2 MiB, which would hide its progress and its end.
 _PRINTED_BYTES = 1 << 20
 _LAST_LINES = 40
+_LONGEST_LINE = 1 << 16
 
 
 class StepError(Exception):
@@ -28,10 +31,9 @@ class StepError(Exception):
 class Console:
     def __init__(self, log: Path, secrets: Iterable[str], *, clip: bool = False) -> None:
         """With `clip`, commands print only their first and last lines. The log gets them all."""
+        self.path = log
         self._log = log.open("wb", buffering=0)
-        # Output is masked line by line, so a secret of several lines is too.
-        lines = {line.strip().encode() for secret in secrets for line in secret.splitlines()}
-        self._secrets = sorted(filter(None, lines), key=len, reverse=True)
+        self._secrets = spellings(secrets)
         self._room = _PRINTED_BYTES if clip else sys.maxsize
         self._held = deque[bytes](maxlen=_LAST_LINES)
         self.on_line: Callable[[bytes], None] = lambda line: None
@@ -107,5 +109,9 @@ def _lines(child: "subprocess.Popen[bytes]") -> Iterator[bytes]:
             is_last |= not (chunk := os.read(pipe, 1 << 20))
             *lines, rest = (rest + chunk).split(b"\n")
             yield from (line + b"\n" for line in lines)
+            # A progress bar rewrites one line for as long as it runs.
+            if len(rest) > _LONGEST_LINE:
+                *lines, rest = rest.split(b"\r")
+                yield from (line + b"\n" for line in lines)
     if rest:
         yield rest + b"\n"

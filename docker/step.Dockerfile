@@ -5,7 +5,7 @@ ARG CACHE
 RUN --mount=target=/kiln \
     --mount=from=source,target=/in/source \
     --mount=from=needs,target=/in/needs \
-    --mount=type=cache,id=${CACHE},target=/cache,sharing=locked \
+    --mount=type=cache,id=${CACHE},target=/cache \
     --mount=type=secret,id=kiln-settings \
     --mount=type=secret,id=kiln-ca \
     --mount=type=secret,id=kiln-secrets \
@@ -15,8 +15,8 @@ RUN --mount=target=/kiln \
 # A step that fails yields nothing, and BuildKit clips what it printed. Its whole log is in its cache.
 FROM toolchain AS recover
 ARG CACHE
-ARG ATTEMPT
-RUN --mount=type=cache,id=${CACHE},target=/cache,sharing=locked ["cp", "/cache/build.log", "/"]
+ARG LOG
+RUN --mount=type=cache,id=${CACHE},target=/cache cp "/cache/logs/$LOG" /build.log
 
 FROM scratch AS log
 COPY --from=recover /build.log /

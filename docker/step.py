@@ -10,9 +10,11 @@ import re
 import shutil
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import cache
 import compilers
 import determinism
 import environment
@@ -22,11 +24,11 @@ import prefixes
 import progress
 import project
 import sources
-from console import Console, StepError
+from console import Console, StepError, show
 
 NEEDS, OUT = Path("/in/needs"), Path("/out")
 # Paths end up in binaries and in sccache's keys, so they are the same on every builder.
-BUILD, CACHE = Path("/build"), Path("/cache")
+BUILD, CACHE = Path("/build"), cache.FOLDER
 MADE = BUILD / "out"
 AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
@@ -53,7 +55,7 @@ def begin() -> tuple[dict[str, Any], dict[str, Any], Console]:
     passwords = re.findall(r"://[^/:@\s]*:([^/@\s]+)@", " ".join(os.environ.values()))
     os.environ.update(secrets)
     hidden = [*secrets.values(), *keys, *passwords]
-    return spec, grant, Console(CACHE / "build.log", hidden, clip=not grant.get("whole_output"))
+    return spec, grant, Console(cache.new_log(), hidden, clip=not grant.get("whole_output"))
 
 
 def wheels_needed() -> list[Path]:
@@ -90,6 +92,7 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
     count = jobs.first_count(grant.get("jobs"), spec["memory_per_job"])
     off = grant.get("without_sccache", False)
     with (
+        nullcontext() if off or grant.get("sccache") else cache.locked(console, spec["name"]),
         compilers.cached(console, CACHE / "sccache", grant.get("sccache", {}), off=off) as counts,
         progress.reported(console, spec["name"], compilers.counts),
     ):
@@ -129,16 +132,16 @@ def main() -> int:
         signal.alarm(spec["timeout"] or 0)
         report = build(spec, grant, console)
         signal.alarm(0)
-    except Overtime:
-        console.say(f"kiln: timed out after {spec['timeout']} s")
-        return 1
-    except (StepError, OSError) as error:
-        console.say(f"kiln: {error}")
-        if not environment.is_online():
+    except (Overtime, StepError, OSError) as error:
+        late = isinstance(error, Overtime)
+        console.say(f"kiln: timed out after {spec['timeout']} s" if late else f"kiln: {error}")
+        if not (late or environment.is_online()):
             console.say("note: this step has no network")
+        # A step that fails yields no files, so kiln fetches its log by this name.
+        show(f"kiln-log {console.path.name}\n".encode())
         return 1
     (OUT / "report.json").write_text(json.dumps(report, sort_keys=True))
-    shutil.copy(CACHE / "build.log", OUT)
+    shutil.move(console.path, OUT / "build.log")
     # The builder caches all that the container holds at its end.
     shutil.rmtree(BUILD)
     return 0

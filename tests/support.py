@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -125,3 +127,27 @@ def commit(folder, files):
     git(folder, "add", "--all")
     git(folder, "commit", "--quiet", "--message", "change")
     return git(folder, "rev-parse", "HEAD")
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def processes_with(text):
+    """The ids of the processes whose command line or environment holds the text."""
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if any(text.encode() in (folder / n).read_bytes() for n in ("cmdline", "environ")):
+                found.append(int(folder.name))
+    return found

@@ -1,5 +1,6 @@
 """Hashing, and writes that a reader sees whole or not at all."""
 
+import errno
 import hashlib
 import json
 import os
@@ -8,6 +9,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from kiln.errors import KilnError, first_leaf
 
 # 1980-01-01, the earliest time that a zip file can hold. Every file that kiln packs carries it.
 EPOCH = 315532800
@@ -26,14 +29,36 @@ def sha256_json(value: object) -> str:
     return hashlib.sha256(canonical_json(value)).hexdigest()
 
 
+def disk_full(error: BaseException, place: Path | None = None) -> KilnError | None:
+    """The error to report if this one is a full disk. `place` is what was being written to."""
+    if not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return None
+    # A copy names its source first, and a write to an open file names nothing.
+    target = error.filename2 or error.filename or place
+    subject = f"there is no room for {target}" if target else "a disk is full"
+    return KilnError(f"{subject}: {error.strerror}", "Free some space there, and run this again.")
+
+
+@contextmanager
+def writing_to(place: Path) -> Iterator[None]:
+    """Name this place if its disk turns out to be full."""
+    try:
+        yield
+    except Exception as raised:
+        if error := disk_full(first_leaf(raised), place):
+            raise error from raised
+        raise
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary name, which takes the place of `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        yield temporary
-        temporary.replace(path)
+        with writing_to(path):
+            yield temporary
+            temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 

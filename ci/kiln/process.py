@@ -1,16 +1,18 @@
-"""The one place that starts other programs. Nothing goes through a shell."""
+"""The one place that starts other programs. None outlives kiln, and no shell parses them."""
 
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
 
 Command = Sequence[str | Path]
+
+_GRACE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,33 @@ class Result:
         return "\n    ".join(lines[-6:]) or f"exit code {self.code}"
 
 
+@contextmanager
+def if_killed(command: Command) -> Iterator[None]:
+    """Run `command` if kiln ends inside this block, as it does on SIGKILL.
+
+    A watcher reads a pipe that only kiln holds. It has its own session, so it survives a signal
+    to kiln's process group.
+    """
+    with subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r line || exec "$@"', "kiln-watcher", *command],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as watcher:
+        try:
+            yield
+        finally:
+            watcher.communicate(b"\n")
+
+
+def _stop(pid: int) -> Command:
+    """What ends a process, or with a negative id a group, and kills it if it lingers."""
+    wait = f'n=0; while kill -0 "$0" && [ $((n += 1)) -le {_GRACE_SECONDS} ]; do sleep 1; done'
+    script = f'kill -TERM "$0"; {wait}; [ "$n" -le {_GRACE_SECONDS} ] || kill -KILL "$0"'
+    return ["/bin/sh", "-c", script, str(pid)]
+
+
 def run(
     command: Command,
     *,
@@ -40,26 +69,31 @@ def run(
 ) -> Result:
     """Run a program to its end. One that is missing or too slow fails as it would in a shell."""
     try:
-        done = subprocess.run(
+        child = subprocess.Popen(
             command,
             env={**os.environ, **(env or {})},
             cwd=cwd,
-            input=stdin,
-            capture_output=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
-            timeout=timeout,
         )
     except (FileNotFoundError, PermissionError):
         return Result(127, "", f"{command[0]} is not installed")
-    except subprocess.TimeoutExpired:
-        return Result(124, "", f"{command[0]} gave no answer in {timeout} s")
-    return Result(done.returncode, done.stdout, done.stderr)
+    with child, if_killed(_stop(child.pid)):
+        try:
+            output, errors = child.communicate(stdin, timeout)
+        except subprocess.TimeoutExpired:
+            return Result(124, "", f"{command[0]} gave no answer in {timeout} s")
+        finally:
+            child.kill()
+    return Result(child.returncode, output, errors)
 
 
 def run_attached(command: Command, *, env: Mapping[str, str]) -> int:
     """Run a program on this terminal. A Ctrl-C is for it to answer."""
-    with subprocess.Popen(command, env={**os.environ, **env}) as child:
+    with subprocess.Popen(command, env={**os.environ, **env}) as child, if_killed(_stop(child.pid)):
         while child.returncode is None:
             with suppress(KeyboardInterrupt):
                 child.wait()
@@ -71,7 +105,7 @@ async def run_logged(
 ) -> int:
     """Run a program with its output in `log`, and unless told otherwise its errors too.
 
-    When cancelled, interrupt it and let it clean up.
+    When cancelled, interrupt it and let it clean up. What it started ends with it.
     """
     with log.open("wb") as stream:
         child = await anyio.open_process(
@@ -81,16 +115,22 @@ async def run_logged(
             stdin=subprocess.DEVNULL,
             stdout=stream,
             stderr=stream if errors else None,
+            start_new_session=True,
         )
-    try:
-        return await child.wait()
-    finally:
-        with anyio.move_on_after(10, shield=True), suppress(ProcessLookupError):
-            if child.returncode is None:
-                child.send_signal(signal.SIGTERM)
-            await child.wait()
-        if child.returncode is None:
-            child.kill()
+    with if_killed(_stop(-child.pid)):
+        try:
+            return await child.wait()
+        finally:
+            with anyio.move_on_after(_GRACE_SECONDS, shield=True):
+                _signal_group(child.pid, signal.SIGTERM)
+                await child.wait()
+            _signal_group(child.pid, signal.SIGKILL)
+
+
+def _signal_group(leader: int, number: signal.Signals) -> None:
+    # macOS says that a group of zombies may not be signalled.
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
 
 
 def start_daemon(command: Command, *, env: Mapping[str, str], log: Path) -> int:

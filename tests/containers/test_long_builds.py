@@ -16,13 +16,8 @@ from demo import BUILD_WHEEL, one_step_project
 from support import KILN, kiln, python_project, write
 
 WHEELS = ("--target", "wheels")
-NINJA = (
-    """
-    rule slow
-      command = sleep 1 && echo 'int x$out;' > $out.c && cc -c $out.c -o $out
-    """.rstrip(" ")
-    + "".join(f"    build n{index}: slow\n" for index in range(16))
-)
+RULE = "rule slow\n  command = sleep 1 && echo 'int x$out;' > $out.c && cc -c $out.c -o $out\n"
+NINJA = RULE + "".join(f"build n{index}: slow\n" for index in range(16))
 
 
 def on_a_terminal(project, *arguments):

@@ -1,9 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from support import make_wheel, write
 
-from kiln.build.output import write_output
+from kiln.build.output import check_writable, write_output
 from kiln.build.receipt import make_receipt
 from kiln.build.results import Results
+from kiln.errors import InputError
 from kiln.plan.planner import Request, make_plan
 from kiln.receipt import Receipt
 from kiln.stack.load import load
@@ -50,3 +53,24 @@ def test_a_failed_copy_leaves_the_earlier_output_whole(project):
     with pytest.raises(FileNotFoundError):
         write_output(out, second, make_receipt(second, {}, {}), {"base.tar": project / "gone"})
     assert (listing(out), (out / "receipt.json").read_text()) == before
+
+
+def test_builds_that_race_for_one_folder_leave_one_whole_result(project):
+    out, builds = project / "out", [results_for(project, str(n)) for n in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda each: write_output(out, each, make_receipt(each, {}, {}), {}), builds))
+    (wheel,) = Receipt.model_validate_json((out / "receipt.json").read_text()).wheels
+    assert listing(out) == [".kiln-output", "receipt.json", f"wheels/{wheel.filename}"]
+
+
+def test_what_a_killed_build_was_copying_goes_before_the_next_is_planned(project):
+    out = write(project / "out", {".partial-x/0": "", ".partial-x/1": "", ".partial-y/mine": ""})
+    check_writable(out)
+    assert listing(out) == [".partial-y/mine"]
+
+
+@pytest.mark.parametrize("garbage", [b"\xff\xfe", b"wheels/\0"])
+def test_a_garbled_list_of_kilns_files_is_named(tmp_path, garbage):
+    (write(tmp_path, {"receipt.json": "{}"}) / ".kiln-output").write_bytes(garbage)
+    with pytest.raises(InputError, match=r"\.kiln-output is damaged"):
+        check_writable(tmp_path)

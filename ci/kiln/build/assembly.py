@@ -3,7 +3,6 @@
 from functools import partial
 
 import anyio
-from anyio import to_thread
 
 from kiln.build import layers, refused, workspace
 from kiln.build.context import Context
@@ -14,6 +13,7 @@ from kiln.gates import image as gates
 from kiln.gates.leaks import Secrets
 from kiln.plan.steps import AssemblyStep
 from kiln.stack.fields import PLATFORMS
+from kiln.tasks import in_thread
 
 # In the image store, the kind of tag which says that an image has passed a check.
 CHECKED = "checked"
@@ -37,7 +37,7 @@ class Assembler:
         added = [layer for name in step.tools for layer in layers.of_image(results.images[name])]
         added += [layer for name in step.wheels for layer in self._layers[name]]
         if step.files:
-            added.append(await to_thread.run_sync(workspace.layer, step.files, context.work))
+            added.append(await in_thread(workspace.layer, step.files, context.work))
         image = assemble(results.images["system"], added, step)
         gates.check_settings(step.name, image, Secrets.of(context.fetcher.settings))
         # The budgets are for what users pull.
@@ -62,7 +62,7 @@ class Assembler:
         key = layers.key(record.files, step.python, kernels)
         if (image := await context.images.get("wheel", key, context.progress.warn)) is None:
             (file,) = (self._results.entries[name].folder / each for each in record.files)
-            packed = await to_thread.run_sync(
+            packed = await in_thread(
                 partial(layers.prefix_layers, file, step.prefixes[name], context.work)
                 if name in step.prefixes
                 else partial(layers.wheel_layers, file, step.python, kernels, context.work)

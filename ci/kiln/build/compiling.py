@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-from anyio import to_thread
 
 from kiln.build import named_refs, refused
 from kiln.build.context import Context
@@ -21,6 +20,7 @@ from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.report import failure
 from kiln.sources.kinds import FolderSource
 from kiln.store.protocol import Entry, Record
+from kiln.tasks import in_thread
 
 # A container ends itself at its timeout, with a whole log. This much later, kiln stops waiting.
 _GRACE_SECONDS = 60
@@ -43,7 +43,7 @@ class Compiler:
     async def recheck(self, step: BuildStep) -> None:
         await named_refs.recheck(step, self._results.records[step.name], self._context)
         try:
-            await to_thread.run_sync(self._postprocessor.recheck, [step.name])
+            await in_thread(self._postprocessor.recheck, [step.name])
         except KilnError as error:
             if entry := self._results.entries.get(step.name):
                 await self._set_aside(error, step, entry.folder)
@@ -56,7 +56,7 @@ class Compiler:
         if self.needs_container(step):
             await fetcher.fetch_all((step.unstamped or step).sources, task.source)
         if step.verbatim and isinstance(step.source, FolderSource):
-            await to_thread.run_sync(step.source.verbatim_files.copy_to, task.verbatim)
+            await in_thread(step.source.verbatim_files.copy_to, task.verbatim)
 
     async def build(
         self, step: BuildStep, task: Task, await_pins: Callable[[], Awaitable[None]]
@@ -78,7 +78,7 @@ class Compiler:
             started = time.monotonic() - took
         try:
             fill = self._postprocessor.fill
-            report = await to_thread.run_sync(fill, step, unstamped, task, report)
+            report = await in_thread(fill, step, unstamped, task, report)
         except KilnError as error:
             await self._set_aside(error, step, task.out if task.out.exists() else unstamped.folder)
             raise
@@ -111,7 +111,7 @@ class Compiler:
 
     async def _judge_again(self, step: BuildStep, task: Task, earlier: Entry) -> Entry:
         record = earlier.record
-        await to_thread.run_sync(refused.link_files, earlier.folder, task.out)
+        await in_thread(refused.link_files, earlier.folder, task.out)
         started, report = time.monotonic() - record.seconds, _without_compilers(record)
         try:
             entry = await self._finish(
@@ -122,7 +122,7 @@ class Compiler:
                 f"\n  An earlier build made it. --force {step.name} compiles it again."
             )
             raise
-        await to_thread.run_sync(self._context.stores.own.discard, refused.key_of(step))
+        await in_thread(self._context.stores.own.discard, refused.key_of(step))
         return entry
 
     async def _finish(
@@ -137,9 +137,9 @@ class Compiler:
     ) -> Entry:
         """Gate, stamp and store `task.out`. `keep_refused` stores it even if a gate refuses it."""
         context = self._context
-        as_built = await to_thread.run_sync(refused.link_files, task.out, task.folder / "as-built")
+        as_built = await in_thread(refused.link_files, task.out, task.folder / "as-built")
         try:
-            passed = await to_thread.run_sync(self._postprocessor.finish, step, task, report)
+            passed = await in_thread(self._postprocessor.finish, step, task, report)
         except KilnError as error:
             record = new_record(step, context, started, report=report, **facts)
             await self._set_aside(error, step, as_built, record if keep_refused else None)
@@ -150,7 +150,7 @@ class Compiler:
     async def _set_aside(
         self, error: KilnError, step: BuildStep, output: Path, record: Record | None = None
     ) -> None:
-        await to_thread.run_sync(refused.set_aside, error, step, output, self._context, record)
+        await in_thread(refused.set_aside, error, step, output, self._context, record)
 
 
 def _without_compilers(record: Record) -> Report:

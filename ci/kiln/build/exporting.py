@@ -4,8 +4,6 @@ import shutil
 import time
 from dataclasses import replace
 
-from anyio import to_thread
-
 from kiln.build import refused
 from kiln.build.context import Context
 from kiln.build.image_config import normalised
@@ -17,6 +15,7 @@ from kiln.gates import image as gates
 from kiln.gates.leaks import Secrets
 from kiln.oci.image import Image
 from kiln.plan.steps import ImageRecipe, ImageStep
+from kiln.tasks import in_thread
 
 
 class Exporter:
@@ -32,10 +31,10 @@ class Exporter:
         secrets = Secrets.of(context.fetcher.settings)
         if step.name == "system":
             with refused.setting_image_aside(step.name, image, context):
-                image = await to_thread.run_sync(gates.check_system, self.plan, image, secrets)
+                image = await in_thread(gates.check_system, self.plan, image, secrets)
                 await gates.check_size(self.plan, step.name, image, context.registries, task.folder)
         else:
-            await to_thread.run_sync(gates.check_toolchain, image, secrets, step.name)
+            await in_thread(gates.check_toolchain, image, secrets, step.name)
         if context.images.own:
             self.results.images[step.name] = image
             await self.store(step)
@@ -44,7 +43,7 @@ class Exporter:
             record = new_record(step, context, started)
             entry = await store_in_thread(self.plan, step, record, task.out, context)
             self.results.add(step.name, entry)
-            await to_thread.run_sync(shutil.rmtree, task.folder)
+            await in_thread(shutil.rmtree, task.folder)
 
     async def _export_top(self, recipe: ImageRecipe, parent: Image, task: Task) -> Image:
         """The last layer of a recipe, built on the parent itself if a registry has that."""

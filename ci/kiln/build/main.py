@@ -1,7 +1,10 @@
 """A whole build, from the plan to the output folder. Every front end calls `build`."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+
+from anyio import from_thread, to_thread
 
 from kiln.build import output
 from kiln.build.context import Context
@@ -61,7 +64,9 @@ async def build(
         receipt = make_receipt(results, delivery.loaded, delivery.pushed, staged)
         if outputs.folder:
             reports = reporter.passed(receipt)
-            output.write_output(outputs.folder, results, receipt, delivery.archives, reports)
+            write = partial(output.write_output, outputs.folder, results, receipt)
+            check = from_thread.check_cancelled
+            await to_thread.run_sync(write, delivery.archives, reports, progress.say, check)
     return results, receipt
 
 

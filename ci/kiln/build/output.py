@@ -1,17 +1,25 @@
 """Writes a build's output folder, leaving alone whatever kiln did not put there."""
 
+import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from kiln import process
 from kiln.build.results import Results
-from kiln.errors import InputError
-from kiln.files import write_text
+from kiln.errors import InputError, ServiceError
+from kiln.files import writing_to
 from kiln.plan.steps import PREFIX_FILE
 from kiln.receipt import RECEIPT, Receipt
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
+
+_PARTIAL = ".partial-"
+# Another build holds the folder only while it copies its results.
+LOCK_SECONDS = 600.0
 
 
 def check_writable(out: Path) -> None:
@@ -23,6 +31,9 @@ def check_writable(out: Path) -> None:
         )
     if (out / RECEIPT).exists() and RECEIPT not in written_by_kiln(out):
         raise InputError(f"{out / RECEIPT} is not kiln's", "Move it, or choose another --out.")
+    if out.is_dir():
+        with suppress(ServiceError), _locked(out, 0, lambda _: None):
+            _remove_partial(out)
 
 
 def write_output(
@@ -31,8 +42,10 @@ def write_output(
     receipt: Receipt,
     archives: dict[str, Path],
     reports: Mapping[str, Path] | None = None,
+    say: Callable[[str], None] = lambda _: None,
+    check_cancelled: Callable[[], None] = lambda: None,
 ) -> None:
-    """Copy everything beside its place first. Only renames follow, and the receipt's is last."""
+    """Of two builds that write to one folder, the later one's result stands, whole."""
     files = {f"wheels/{wheel.name}": wheel for wheel in results.delivered.values()} | archives
     if results.plan.target == "kernels":
         entry = results.entries["kernels"]
@@ -41,23 +54,73 @@ def write_output(
     for step in results.plan.build_steps:
         if step.prefix and step.name == results.plan.target:
             files[f"{step.name}.tar"] = results.entries[step.name].folder / PREFIX_FILE
-    (out / "wheels").mkdir(parents=True, exist_ok=True)
-    earlier = written_by_kiln(out)
-    # A file of the user's that has a report's name stays.
-    files |= {
-        n: path for n, path in (reports or {}).items() if n in earlier or not (out / n).exists()
-    }
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as folder:
+    with writing_to(out):
+        (out / "wheels").mkdir(parents=True, exist_ok=True)
+        with _locked(out, LOCK_SECONDS, say):
+            _remove_partial(out)
+            earlier = written_by_kiln(out)
+            # A file of the user's that has a report's name stays.
+            for name, path in (reports or {}).items():
+                if name in earlier or not (out / name).exists():
+                    files[name] = path
+            _replace(out, files, receipt, earlier, check_cancelled)
+
+
+def _replace(
+    out: Path,
+    files: Mapping[str, Path],
+    receipt: Receipt,
+    earlier: set[str],
+    check_cancelled: Callable[[], None],
+) -> None:
+    """Copy everything beside its place first. Only renames follow, and the receipt's is last."""
+    with (
+        tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=out) as folder,
+        process.if_killed(["rm", "-rf", "--", folder]),
+    ):
+        Path(folder, ".gitignore").write_text("*\n")
         staged = {name: Path(folder, str(index)) for index, name in enumerate([*files, RECEIPT])}
         for name, source in files.items():
             shutil.copyfile(source, staged[name])
+            check_cancelled()
         staged[RECEIPT].write_text(receipt.text(), encoding="utf-8")
+        marker = Path(folder, str(len(staged)))
+        marker.write_text("".join(f"{name}\n" for name in staged), encoding="utf-8")
         # From here to the last rename there is no receipt, so a kill cannot leave a wrong one.
         (out / RECEIPT).unlink(missing_ok=True)
         for name in earlier - staged.keys():
-            if (out / name).resolve().is_relative_to(out.resolve()):
+            if (out / name).resolve().is_relative_to(out.resolve()) and not (out / name).is_dir():
                 (out / name).unlink(missing_ok=True)
-        write_text(out / OUTPUT_MARKER, "".join(f"{name}\n" for name in staged))
+        marker.replace(out / OUTPUT_MARKER)
         for name, path in staged.items():
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             path.replace(out / name)
+
+
+@contextmanager
+def _locked(out: Path, seconds: float, say: Callable[[str], None]) -> Iterator[None]:
+    descriptor, deadline, said = os.open(out, os.O_RDONLY), time.monotonic() + seconds, False
+    try:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() >= deadline:
+                raise ServiceError(
+                    f"another build is still writing to {out}",
+                    "Run this again when it has ended, or choose another --out.",
+                )
+            if not said:
+                say(f"Waiting for another build to finish writing to {out}")
+                said = True
+            time.sleep(0.1)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove_partial(out: Path) -> None:
+    """What a killed build was copying. Kiln numbers those files, which tells them from a user's."""
+    for folder in filter(Path.is_dir, out.glob(f"{_PARTIAL}*")):
+        if all(path.name.isdigit() or path.name == ".gitignore" for path in folder.iterdir()):
+            shutil.rmtree(folder, ignore_errors=True)

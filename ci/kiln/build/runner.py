@@ -31,6 +31,7 @@ from kiln.report.reasons import reasons
 from kiln.settings import Settings
 from kiln.store import history
 from kiln.store.history import Past
+from kiln.tasks import in_thread
 
 
 def require_secrets(plan: Plan, settings: Settings) -> None:
@@ -146,6 +147,7 @@ class _Run:
         async with AsyncExitStack() as turn:
             jobs = 1
             if compiling and self.budget:
+                self.progress.describe(name, "needs memory, or a place among --parallel")
                 jobs = await turn.enter_async_context(self.budget.claim(compiling))
             task = replace(task, jobs=jobs, without_sccache=context.without_sccache)
             with self.progress.running(name):
@@ -159,7 +161,9 @@ class _Run:
         """A need that is stored does not wait for its own needs, so this waits for those too."""
         indirect = step.sees if isinstance(step, BuildStep) else {}
         for need in (*step.needs, *indirect):
+            self.progress.describe(step.name, f"needs {need}")
             await self.finished[need].wait()
+            self.progress.describe(step.name, "")
             if need in self.failures or need in self.blocked:
                 raise _Blocked
 
@@ -184,7 +188,7 @@ class _Run:
             else:
                 await self._prepare(step, task)
         except ContainerError:
-            error = failure.explain(f'step "{step.name}"', task.log)
+            error = await in_thread(failure.explain, f'step "{step.name}"', task.log)
             if isinstance(step, BuildStep) and not task.without_sccache:
                 error.step = step.name
             raise error from None

@@ -1,28 +1,26 @@
 """Runs steps through `docker buildx bake`, one call for each."""
 
 import json
-import re
 import shlex
-import uuid
+import shutil
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from anyio import to_thread
 from docker import DockerClient
 
 from kiln import process, resources
-from kiln.builders import jobs
+from kiln.builders import jobs, logs
 from kiln.builders.bakefile import GRANT_VARIABLE, SECRETS_VARIABLE, Bakefile
 from kiln.builders.protocol import Capacity, ContainerError, Task
+from kiln.errors import ServiceError
 from kiln.oci import daemon
 from kiln.oci.image import Image
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
-
-# BuildKit's prefix on each line that a container prints: its number, and the seconds so far.
-_PREFIX = re.compile(rb"^#\d+ \d+\.\d+ ", re.MULTILINE)
+from kiln.tasks import in_thread
 
 
 @dataclass(frozen=True)
@@ -71,8 +69,8 @@ class BakeBuilder:
                 raise
             # Docker's classic image store cannot write a layout, but it can save an image.
             await self.load(image, task, name := daemon.temporary_name())
-            return await to_thread.run_sync(daemon.take, self.docker, name, task.folder)
-        return await to_thread.run_sync(Image.read_layout, task.folder / "image")
+            return await in_thread(daemon.take, self.docker, name, task.folder)
+        return await in_thread(Image.read_layout, task.folder / "image")
 
     async def run(self, step: BuildStep, task: Task) -> None:
         bake = self._bakefile(step.image, task)
@@ -86,14 +84,14 @@ class BakeBuilder:
         try:
             await self._bake(bake, step.name, task.log, secrets)
         except ContainerError:
-            if b'/kiln/step.py" did not complete' in task.log.read_bytes():
-                await self._recover_log(step, task, secrets)
+            if name := logs.own_log(task.log):
+                await self._recover_log(step, task, name, secrets)
             raise
 
     async def load_step_image(self, step: BuildStep, task: Task, name: str) -> None:
         """Give Docker a step's image, with a copy of the step's sccache and latest log."""
         bake = self._bakefile(step.image, task)
-        mount = f"--mount=type=cache,id={step.cache},target=/kept,sharing=locked"
+        mount = f"--mount=type=cache,id={step.cache},target=/kept"
         lines = ["FROM toolchain", "ARG NAME", f"RUN --network=none {mount} cp -a /kept /cache"]
         lines.append("RUN --network=none mv /cache/build.log /cache/build.log.last || true")
         bake.inline(
@@ -110,14 +108,16 @@ class BakeBuilder:
         """Build an image into Docker."""
         await self._image(image, task, {"type": "docker", "name": name})
 
-    async def _recover_log(self, step: BuildStep, task: Task, env: Mapping[str, str]) -> None:
+    async def _recover_log(
+        self, step: BuildStep, task: Task, name: str, env: Mapping[str, str]
+    ) -> None:
         bake = self._bakefile(step.image, task)
-        args = {"CACHE": step.cache, "ATTEMPT": uuid.uuid4().hex}
+        args = {"CACHE": step.cache, "LOG": name}
         output = ["type=local,dest=out"]
         bake.step(step, task.source, str(task.needs), target="log", args=args, output=output)
         with suppress(ContainerError):
             await self._bake(bake, step.name, task.folder / "recover.log", env)
-            task.log.write_bytes((task.out / "build.log").read_bytes())
+            shutil.move(task.out / "build.log", task.log)
 
     def _bakefile(self, image: ImageRecipe, task: Task) -> Bakefile:
         return Bakefile(task.folder, image.platform, self.settings, self.network)
@@ -136,9 +136,12 @@ class BakeBuilder:
         env = {**self.env, **self.layer_cache, **env}
         if self.network == "host":
             command.append("--allow=network.host")
-        code = await process.run_logged(
-            [*command, bake.name(name)], env=env, cwd=bake.folder, log=log
-        )
-        log.write_bytes(_PREFIX.sub(b"", log.read_bytes()))
+        command.append(bake.name(name))
+        run = partial(process.run_logged, command, env=env, cwd=bake.folder, log=log)
+        code = await (daemon.while_answering(self.docker, run) if self.docker else run())
+        logs.strip_prefixes(log)
+        # The docker command reports its plugin's signal as a shell does.
+        if code < 0 or code > 128:
+            raise ServiceError(f"Buildx was ended by signal {abs(code) % 128}", "Run this again.")
         if code:
             raise ContainerError

@@ -10,15 +10,15 @@ from typing import Protocol
 from urllib.parse import urlsplit
 
 import dagger
-from anyio import to_thread
 
-from kiln.builders import jobs
+from kiln.builders import jobs, logs
 from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.oci.connection import Logins
 from kiln.oci.image import Image
 from kiln.oci.reference import Reference, is_loopback
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
+from kiln.tasks import in_thread
 
 
 class Session(Protocol):
@@ -65,7 +65,7 @@ class DaggerBuilder:
                 .as_tarball(forced_compression=compression)
                 .export(str(archive))
             )
-        return await to_thread.run_sync(Image.read_archive, archive, task.folder / "image")
+        return await in_thread(Image.read_archive, archive, task.folder / "image")
 
     async def run(self, step: BuildStep, task: Task) -> None:
         job = jobs.write_step(step, task.folder / "job")
@@ -89,23 +89,21 @@ class DaggerBuilder:
             with _logging_failure(task):
                 done = await self._exec(container, job, jobs.STEP_COMMAND, secrets).sync()
                 await done.directory("/out").export(str(task.out))
-        except ContainerError as error:
-            if isinstance(error.__cause__, dagger.ExecError):
-                await self.recover_log(step, task)
+        except ContainerError:
+            if name := logs.own_log(task.log):
+                await self.recover_log(step, task, f"logs/{name}")
             raise
 
-    async def recover_log(self, step: BuildStep, task: Task) -> None:
+    async def recover_log(self, step: BuildStep, task: Task, name: str = "build.log") -> None:
         """An error holds only the end of the output. The whole log is in the step's cache."""
         container = self._with_cache(step, task).with_env_variable("ATTEMPT", uuid.uuid4().hex)
         with suppress(dagger.DaggerError):
-            copied = container.with_exec(["cp", "/cache/build.log", "/"])
+            copied = container.with_exec(["cp", f"/cache/{name}", "/build.log"])
             await copied.file("/build.log").export(str(task.log))
 
     def _with_cache(self, step: BuildStep, task: Task) -> dagger.Container:
         volume = self.session.client.cache_volume(step.cache)
-        return self._image(step.image, task).with_mounted_cache(
-            "/cache", volume, sharing=dagger.CacheSharingMode.LOCKED
-        )
+        return self._image(step.image, task).with_mounted_cache("/cache", volume)
 
     def container(self, image: Image, folder: Path) -> dagger.Container:
         """Hand an assembled image to the engine."""
@@ -166,5 +164,5 @@ def _logging_failure(task: Task) -> Iterator[None]:
         task.log.write_text(f"{error.stdout}\n{error.stderr}\n")
         raise ContainerError from error
     except dagger.DaggerError as error:
-        task.log.write_text(f"error: {error}\n")
+        task.log.write_text(f"ERROR: failed to run on Dagger: {error}\n")
         raise ContainerError from error

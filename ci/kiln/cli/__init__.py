@@ -29,6 +29,7 @@ from kiln.cli import (
     test,
 )
 from kiln.errors import KilnError, first_leaf
+from kiln.files import disk_full
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -88,6 +89,7 @@ def main() -> None:
         app(prog_name="kiln")
     except Exception as raised:
         error = first_leaf(raised)
+        error = disk_full(error) or error
         if isinstance(error, OSError) and error.strerror:
             subject = f"{error.filename}: " if error.filename else ""
             error = KilnError(subject + error.strerror, "Check permissions and free space.")

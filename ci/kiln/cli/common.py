@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -16,6 +17,8 @@ import typer
 from kiln.errors import InputError, KilnError
 
 T = TypeVar("T")
+
+_SECONDS_TO_STOP = 8
 RESUME = "Run the same command again to finish."
 
 
@@ -257,12 +260,22 @@ def run(
 
     received: list[int] = []
 
+    def leave() -> None:
+        """A thread that cannot be cancelled holds the job up. Kiln's watchers clean up for it."""
+        show_cursor = "\x1b[?25h\n" if sys.stderr.isatty() else ""
+        say(f"{show_cursor}Interrupted. {if_stopped}")
+        os._exit(128 + received[0])
+
+    deadline = threading.Timer(_SECONDS_TO_STOP, leave)
+
     async def watch(scope: anyio.CancelScope, *, task_status: anyio.abc.TaskStatus[None]) -> None:
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             task_status.started()
             async for number in signals:
                 received.append(number)
                 scope.cancel()
+                if len(received) == 1:
+                    deadline.start()
 
     async def supervised() -> list[T]:
         outcome = []
@@ -280,6 +293,8 @@ def run(
         if not received:
             raise
         outcome = []
+    finally:
+        deadline.cancel()
     if not outcome:
         say(f"Interrupted. {if_stopped}")
         raise typer.Exit(128 + received[0])

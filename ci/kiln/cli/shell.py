@@ -44,7 +44,7 @@ def shell(
     There, `kiln-build` runs the step's build. Nothing that you do in it is kept.
     """
     from kiln.host.clients import build_settings
-    from kiln.host.folders import work_folder
+    from kiln.host.work import work_folder
     from kiln.local.request import request_for
     from kiln.local.shell import open_shell
     from kiln.stack.load import load

@@ -31,8 +31,8 @@ def verify(
     as_json: common.Json = False,
 ) -> None:
     """Hash every file, and list the damaged entries. Exits 1 if any is left."""
-    from kiln.host.folders import work_folder
     from kiln.host.stores import open_stores
+    from kiln.host.work import work_folder
     from kiln.store import maintenance
 
     opened = open_stores(store).own

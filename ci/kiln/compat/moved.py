@@ -64,7 +64,8 @@ NAMES = {
     "build.receipt": _to("receipt", "StepReceipt WheelReceipt LayerReceipt ImageReceipt Receipt"),
     "functions": _to("dagger_module", "Kiln"),
     "host.builders": _to("host.clients", "host_registries host_fetcher build_settings")
-    | _to("host.folders", "new_log_folder own_folder work_folder"),
+    | _to("host.folders", "new_log_folder own_folder")
+    | _to("host.work", "work_folder"),
     "host.setup.debian": _to("host.programs", "program_dirs search_path unpacked"),
     "host.state": _to("host.folders", "cache_dir host_dir")
     | _to("host.stores", "default_store open_stores"),

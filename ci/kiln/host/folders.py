@@ -4,8 +4,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from kiln.files import write_text
@@ -25,13 +24,13 @@ def host_dir() -> Path:
 
 def new_log_folder(label: str) -> Path:
     """Logs outlive a build, and stay out of its output folder."""
-    root = _pruned("logs")
+    root = pruned("logs")
     return Path(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-", dir=root))
 
 
 def refused_folder(label: str) -> Path:
     """For what the gates refused last of each step. It does not grow with each try."""
-    return _pruned("refused") / label
+    return pruned("refused") / label
 
 
 def own_folder(*names: str, inside: Path = Path()) -> Path:
@@ -40,15 +39,8 @@ def own_folder(*names: str, inside: Path = Path()) -> Path:
     return Path(inside, ".kiln", *names)
 
 
-@contextmanager
-def work_folder() -> Iterator[Path]:
-    """Beside the default store, so that outputs are linked into it and not copied."""
-    with tempfile.TemporaryDirectory(dir=_pruned("work"), ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
-
-
-def _pruned(name: str) -> Path:
-    """A folder of the cache, less old logs and the work of builds that were killed long ago."""
+def pruned(name: str) -> Path:
+    """A folder of the cache, less what has not changed for two weeks."""
     root = cache_dir() / name
     root.mkdir(parents=True, exist_ok=True)
     for old in root.iterdir():

@@ -11,8 +11,9 @@ from kiln.build.main import Outputs, build
 from kiln.build.push import NO_EXTRAS, Extras
 from kiln.host.builders import choose_builder
 from kiln.host.clients import build_settings, host_fetcher
-from kiln.host.folders import new_log_folder, refused_folder, work_folder
+from kiln.host.folders import new_log_folder, refused_folder
 from kiln.host.stores import open_stores
+from kiln.host.work import work_folder
 from kiln.local import cache_scopes
 from kiln.local.delivery import load_images
 from kiln.local.reporting import LocalReporter

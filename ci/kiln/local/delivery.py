@@ -4,7 +4,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
-from anyio import to_thread
 
 from kiln.build import delivery
 from kiln.build.check import check_image
@@ -14,6 +13,7 @@ from kiln.build.results import Results
 from kiln.errors import ServiceError
 from kiln.host.builders import LazyBuilder
 from kiln.oci.reference import Reference
+from kiln.tasks import in_thread
 
 if TYPE_CHECKING:
     from docker import DockerClient
@@ -29,13 +29,15 @@ async def load_images(results: Results, context: Context, destination: Destinati
     from requests import RequestException
 
     from kiln.host import engines
+    from kiln.oci import daemon
 
     plan = results.plan
     tag = destination.tag or Reference.to_write(f"localhost/{plan.stack}", "--tag")
     if client := engines.find_docker():
         try:
             with context.progress.running("check" if destination.check else "load"):
-                loaded = await _load_and_check(client, results, context, tag, destination.check)
+                load = partial(_load_and_check, client, results, context, tag, destination.check)
+                loaded = await daemon.while_answering(client, load)
         except (DockerException, RequestException) as error:
             raise ServiceError(
                 f"Docker did not take the image: {error}", "Check its free space, and try again."
@@ -48,7 +50,7 @@ async def load_images(results: Results, context: Context, destination: Destinati
         archive = archives[f"{step}.tar"] = context.work / f"{step}.tar"
         whole = await context.registries.download(image, context.work)
         name = f"{tag.name}:{plan.tag(step, tag.tag)}"
-        await to_thread.run_sync(whole.write_archive, archive, name)
+        await in_thread(whole.write_archive, archive, name)
     return Delivery(archives=archives)
 
 
@@ -68,9 +70,9 @@ async def _load_and_check(
         for step, name in names.items():
             client.api.tag(name, tag.name, plan.tag(step, tag.tag))
     finally:
-        with anyio.CancelScope(shield=True):
+        with anyio.move_on_after(daemon.SILENT_SECONDS, shield=True):
             for name in names.values():
-                await to_thread.run_sync(daemon.untag, client, name)
+                await in_thread(daemon.untag, client, name)
     return {step: f"{tag.name}:{plan.tag(step, tag.tag)}" for step in names}
 
 

@@ -13,9 +13,10 @@ from kiln.build.receipt import make_receipt
 from kiln.errors import InputError
 from kiln.host.builders import choose_builder
 from kiln.host.clients import host_fetcher, host_registries
-from kiln.host.folders import new_log_folder, work_folder
+from kiln.host.folders import new_log_folder
 from kiln.host.mirrors import host_settings
 from kiln.host.stores import open_stores
+from kiln.host.work import work_folder
 from kiln.local.delivery import deliver
 from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries

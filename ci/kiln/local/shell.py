@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import uuid
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
@@ -25,7 +24,7 @@ from kiln.host.folders import new_log_folder
 from kiln.host.programs import search_path
 from kiln.host.stores import open_stores
 from kiln.lock import locked_plan
-from kiln.oci import daemon
+from kiln.oci import daemon, ownership
 from kiln.oci.image import Image
 from kiln.oci.registry import Registries
 from kiln.plan.pending import force
@@ -91,6 +90,7 @@ class Shell:
         }
         online = network or self.step.network or settings.sccache
         words = ["run", "--rm", "--interactive", f"--platform={self.step.image.platform}"]
+        words += [f"--label={ownership.LABEL}={ownership.claim()}"]
         words += ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
         words += [f"--network={self.builder.network if online else 'none'}"]
         words += [f"--volume={source}:{target}:ro" for target, source in mounts.items()]
@@ -131,7 +131,7 @@ async def prepare_shell(plan: Plan, context: Context, builder: BakeBuilder) -> S
     with up_to.build, context.progress.showing(plan.steps):
         await run_plan(force(plan, [name]), replace(context, builder=up_to))
     assert up_to.reached, "a forced step always runs"
-    shell = Shell(builder, *up_to.reached, f"localhost/kiln-shell:{uuid.uuid4()}")
+    shell = Shell(builder, *up_to.reached, daemon.temporary_name())
     try:
         await builder.load_step_image(shell.step, shell.task, shell.image)
     except ContainerError:

@@ -1,22 +1,55 @@
 """Moves images into and out of a Docker engine, and runs a command in one."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import anyio
-from anyio import to_thread
 from docker import DockerClient
 from docker.errors import APIError, DockerException, ImageLoadError
 
+from kiln.errors import ServiceError, first_leaf
+from kiln.oci import ownership
 from kiln.oci.image import Image
 from kiln.oci.labels import SYSTEM_LABEL
 from kiln.oci.registry import Registries
+from kiln.tasks import in_thread
+
+T = TypeVar("T")
+
+PING_SECONDS = 15.0
+SILENT_SECONDS = 120.0
 
 
 def temporary_name() -> str:
-    return f"localhost/kiln-unfinished:{uuid.uuid4().hex}"
+    return ownership.temporary_name()
+
+
+async def while_answering(client: DockerClient, action: Callable[[], Awaitable[T]]) -> T:
+    """Wait as long as `action` takes, but not for an engine that has frozen."""
+
+    async def watch() -> None:
+        while True:
+            await anyio.sleep(PING_SECONDS)
+            # An engine that is gone makes the action itself fail.
+            with anyio.move_on_after(SILENT_SECONDS) as limit, suppress(OSError, DockerException):
+                await in_thread(client.ping)
+            if limit.cancelled_caught:
+                raise ServiceError(
+                    f"Docker has not answered for {SILENT_SECONDS:.0f} s",
+                    "Restart it, and run this again.",
+                )
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch)
+            result = await action()
+            tasks.cancel_scope.cancel()
+    except ExceptionGroup as group:
+        raise first_leaf(group) from None
+    return result
 
 
 async def load(
@@ -31,7 +64,7 @@ async def load(
 
     async def send(omit: Sequence[str]) -> None:
         here = await registries.download(image, work, omit=omit)
-        await to_thread.run_sync(_send, client, here, name, omit, work)
+        await in_thread(_send, client, here, name, omit, work)
 
     if system and client.api.images(filters={"label": f"{SYSTEM_LABEL}={system.digest}"}):
         with suppress(APIError, ImageLoadError):
@@ -62,19 +95,36 @@ def take(client: DockerClient, name: str, work: Path) -> Image:
 
 
 def untag(client: DockerClient, name: str) -> None:
-    with suppress(DockerException):
+    with suppress(DockerException, OSError):
         client.api.remove_image(name)
 
 
 async def run(client: DockerClient, name: str, command: Sequence[str]) -> tuple[int, str]:
     """The exit code and output of a command, run without a network."""
-    container = client.containers.create(name, entrypoint=list(command), network_mode="none")
+    labels = ownership.labels()
+    container = await in_thread(
+        lambda: client.containers.create(
+            name, entrypoint=list(command), network_mode="none", labels=labels
+        )
+    )
     try:
-        container.start()
-        status = await to_thread.run_sync(container.wait, abandon_on_cancel=True)
-        return status["StatusCode"], container.logs().decode(errors="replace")
+        await in_thread(container.start)
+        status = await in_thread(container.wait)
+        return status["StatusCode"], (await in_thread(container.logs)).decode(errors="replace")
     except APIError as error:
         return 127, f"error: {error.explanation}"
     finally:
-        with anyio.CancelScope(shield=True):
-            await to_thread.run_sync(lambda: container.remove(force=True))
+        with anyio.move_on_after(SILENT_SECONDS, shield=True):
+            await in_thread(lambda: container.remove(force=True))
+
+
+def remove_leftovers(client: DockerClient, run: str) -> None:
+    """Remove the containers and temporary images of a run that has ended."""
+    for container in client.api.containers(all=True, filters={"label": f"{ownership.LABEL}={run}"}):
+        with suppress(APIError):
+            client.api.remove_container(container["Id"], v=True, force=True)
+    prefix = f"{ownership.REPOSITORY}:{run}-"
+    for image in client.api.images(f"{prefix}*"):
+        for name in image["RepoTags"]:
+            if name.startswith(prefix):
+                untag(client, name)

@@ -11,7 +11,8 @@ import anyio
 from kiln import process
 from kiln.errors import ServiceError
 from kiln.host import annotations
-from kiln.host.folders import own_folder, work_folder
+from kiln.host.folders import own_folder
+from kiln.host.work import work_folder
 from kiln.pipelines.commands import Command, artifacts, commands
 from kiln.pipelines.jobs import Job
 from kiln.pipelines.planning import has_test_image

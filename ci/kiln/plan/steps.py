@@ -24,6 +24,7 @@ STEP_FILES = (
     "step.Dockerfile",
     "enter.sh",
     "step.py",
+    "cache.py",
     "capacity.py",
     "compilers.py",
     "console.py",
@@ -31,6 +32,7 @@ STEP_FILES = (
     "environment.py",
     "jobs.py",
     "launcher.py",
+    "masking.py",
     "ordered.py",
     "packing.py",
     "prefixes.py",
@@ -309,11 +311,11 @@ class AssemblyStep:
     prefixes: dict[str, str] = field(default_factory=dict)
     entrypoint: tuple[str, ...] = ()
     check: tuple[str, ...] = ()
-    # For each step that names them, the modules that must import.
-    imports: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # Of the test image: the keys of image steps that lie beneath the wheels, and the files on top.
     tools: dict[str, str] = field(default_factory=dict)
     files: Tree | None = None
+    # For each step that names them, the modules that must import.
+    imports: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def needs(self) -> tuple[str, ...]:

@@ -1,68 +1,81 @@
-"""Finds, in the log of a failed step, the lines that say why."""
+"""Turns the log of a failed step into an error, with the exit code that its cause calls for."""
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from functools import partial
 from pathlib import Path
 
 from kiln.errors import InputError, KilnError, ServiceError
+from kiln.report import excerpt
 from kiln.report.units import duration
 
-# The most telling kind first. Within a kind the first match counts, as later ones follow from it.
-_KINDS = [
-    re.compile(pattern)
-    for pattern in (
-        r"\S:\d+(:\d+)?: (fatal )?error\b|\S\(\d+\): (catastrophic )?error\b"
-        r"|^(\S+/)?(nvcc|ptxas|nvlink|clang\S*|gcc|g\+\+|cc1\w*|cc|c\+\+|ld\S*) ?(: )?(fatal|error)"
-        r"|undefined reference to |^CMake Error",
-        r"^E: |^ERROR: (?!failed to|target)|^[\w.]*(Error|Exception): ",
-        r"^(error|kiln): |: not found$",
-        r"^ERROR: ",
-    )
-]
 _OUTAGE = re.compile(
     r"^E: Failed to fetch|Temporary failure (resolving|in name resolution)|NewConnectionError"
-    r"|ReadTimeoutError|Could not resolve host|ProxyError|too many 5\d\d error"
-    r"|failed to do request|Cannot connect to the Docker daemon|error reading from server: EOF"
-    r"|^kiln: sccache could not open its cache"
+    r"|ReadTimeoutError|Could not resolve host|ProxyError|too many 5\d\d error|Failed to connect to"
+    r"|urlopen error|^kiln: sccache could not open its cache"
 )
-_ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
-_SHOWN_LINES = 4
+# A try that another follows. Only pip's last one, which has no retries left, is an outage.
+_RETRIED = re.compile(r"(?i)^\s*(warning|w|ign|err):(?!.*Retry\(total=0\b)")
+# What pip says when it could not reach the index, too.
+_NO_VERSION = re.compile(r"ERROR: (Could not find a version|No matching distribution)")
+# The builder's own last words, when it or its registry went away.
+_BUILDER_LOST = re.compile(
+    r"(?m)^ERROR: (?!.*did not complete).*(failed to do request|Cannot connect to the Docker"
+    r"|\bEOF\b|code = (Unavailable|Canceled)|connection (refused|reset)|closing transport"
+    r"|failed to receive status|status[^\n]*: (5\d\d|429)\b|i/o timeout|connection attempts failed"
+    r"|broken pipe|[Ss]erver disconnected)"
+)
+_TAIL_BYTES = 1 << 16
 
 
 def first_error(log: str) -> tuple[int, str]:
     """The likeliest cause's rank (lower is surer) and its lines, or else the log's end."""
-    lines = _ESCAPES.sub("", log).splitlines()
-    for rank, kind in enumerate(_KINDS):
-        for index, line in enumerate(lines):
-            if kind.search(line[:1000]):
-                following = islice(lines, index, index + _SHOWN_LINES)
-                return rank, "\n".join(f"    {each[:300]}" for each in following if each.strip())
-    return len(_KINDS), "\n".join(f"    {each[:300]}" for each in lines[-_SHOWN_LINES:])
+    found = excerpt.find(log.splitlines())
+    return found.rank, str(found)
 
 
 def explain(what: str, log: Path) -> KilnError:
-    text = log.read_text(errors="replace") if log.exists() else ""
-    rank, excerpt = first_error(text)
-    if late := re.search(r"(?m)^kiln: timed out after (\d+) s$", text):
+    log.touch()
+    with log.open(encoding="utf-8", errors="replace") as stream:
+        found = excerpt.find(iter(partial(stream.readline, _TAIL_BYTES), ""))
+    with log.open("rb") as raw:
+        raw.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        tail = raw.read().decode(errors="replace")
+    where = f"The full log is {log}"
+    if late := re.search(r"(?m)^kiln: timed out after (\d+) s$", tail):
         return timed_out(what, int(late[1]), log)
-    if "\nkiln: a compiler was killed for memory" in text:
+    if "\nkiln: a compiler was killed for memory" in tail:
         return KilnError(
-            f"{what} was killed for memory, even with one job:\n{excerpt}",
-            f"Give the builder more memory. The full log is {log}",
+            f"{what} was killed for memory, even with one job:\n{found}",
+            f"Give the builder more memory. {where}",
         )
-    if rank > 0 and any(_OUTAGE.search(line) for line in text.splitlines()):
-        if "\nnote: this step has no network" in text:
-            return KilnError(
-                f"{what} tried to use the network, which it does not have:\n{excerpt}",
-                "Give it what it downloads as `inputs` or `python_packages`, or set network: true. "
-                f"The full log is {log}",
-            )
-        return ServiceError(
-            f"{what} could not reach a mirror, a cache, a registry or the engine:\n{excerpt}",
-            f"Check with `kiln doctor`, then try again. The full log is {log}",
+    if full := re.search(r"(?im)^.*no space left on device.*", f"{found}\n{tail[-2000:]}"):
+        return KilnError(
+            f"{what} ran out of disk space:\n    {full[0].strip()[:300]}",
+            f"Free the builder's disk, as with `docker buildx prune`, or the one of {log.parent}.",
         )
-    return KilnError(f"{what} failed:\n{excerpt}", f"The full log is {log}")
+    is_offline = "\nnote: this step has no network" in tail
+    # A step that said how it failed was not cut off.
+    lost = None if re.search("(?m)^kiln: ", tail) else _BUILDER_LOST.search(tail[-2000:])
+    if not (lost or _is_outage(found)):
+        return KilnError(f"{what} failed:\n{found}", where)
+    if is_offline:
+        return KilnError(
+            f"{what} tried to use the network, which it does not have:\n{found}",
+            "Give it what it downloads as `inputs` or `python_packages`, or set network: true. "
+            + where,
+        )
+    shown = f"    {lost.string[lost.start() :].splitlines()[0][:300]}" if lost else found
+    return ServiceError(
+        f"{what} could not reach a mirror, a cache, a registry or the engine:\n{shown}",
+        f"Check with `kiln doctor`, then try again. {where}",
+    )
+
+
+def _is_outage(found: excerpt.Excerpt) -> bool:
+    """Only the error itself counts, and not a fault that the build got over before it."""
+    lines = found.lines + (found.before[-3:] if _NO_VERSION.match("".join(found.lines)) else [])
+    return found.rank > 0 and any(_OUTAGE.search(x) and not _RETRIED.match(x) for x in lines)
 
 
 def timed_out(what: str, seconds: int, log: Path) -> KilnError:

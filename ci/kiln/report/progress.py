@@ -33,6 +33,10 @@ class _Row:
     status: Callable[[], str] = str
 
     @property
+    def waits(self) -> bool:
+        return self.state == "waiting" and bool(self.detail)
+
+    @property
     def text(self) -> str:
         return (self.state == "running" and self.status()) or self.detail
 
@@ -106,11 +110,15 @@ class Progress:
         ended = threading.Event()
 
         def beat() -> None:
+            said = list[str]()
             while not ended.wait(HEARTBEAT_SECONDS):
                 for name, row in list(self._rows.items()):
                     if row.state == "running":
                         status = row.status()
                         self.say(f"[{name}] running for {row.time}" + (status and f": {status}"))
+                waits = [f"{n} {r.detail}" for n, r in list(self._rows.items()) if r.waits]
+                if waits and waits != said:
+                    self.say(f"Waiting: {'; '.join(said := waits)}")
 
         threading.Thread(target=beat, daemon=True).start()
         try:

@@ -86,7 +86,15 @@ def scan(folder: Path, project: Path, exclude: Sequence[str], skip: Collection[P
 
 def written_by_kiln(folder: Path) -> set[str]:
     marker = folder / OUTPUT_MARKER
-    return set(marker.read_text(encoding="utf-8").splitlines()) if marker.is_file() else set()
+    if not marker.is_file():
+        return set()
+    names = set(marker.read_text(encoding="utf-8", errors="replace").splitlines())
+    if any("\0" in name or "\ufffd" in name for name in names):
+        raise InputError(
+            f"{marker} is damaged, so kiln cannot tell which files there are its own",
+            "Delete it, with receipt.json and the wheels that kiln wrote beside it.",
+        )
+    return names
 
 
 def _ignore_file(folder: Path) -> _Rules:

@@ -13,8 +13,8 @@ from kiln.errors import InputError
 from kiln.files import write_text
 from kiln.host import annotations, engines
 from kiln.host.clients import host_fetcher
-from kiln.host.folders import work_folder
 from kiln.host.mirrors import host_settings
+from kiln.host.work import work_folder
 from kiln.local.build import Job
 from kiln.lock import locked_plan
 from kiln.plan import test_image as planning

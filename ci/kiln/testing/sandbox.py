@@ -1,6 +1,7 @@
 """Runs one command in an image on Docker. Files are copied, so the engine may be remote."""
 
 import io
+import runpy
 import sys
 import tarfile
 import tempfile
@@ -10,7 +11,6 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
-from xml.sax.saxutils import escape
 
 import anyio
 from anyio import to_thread
@@ -21,6 +21,7 @@ from requests import RequestException
 from kiln import resources
 from kiln.errors import InputError, ServiceError
 from kiln.gates.leaks import Secrets
+from kiln.oci import ownership
 from kiln.plan.steps import WORKSPACE
 from kiln.settings import Settings
 from kiln.stack.automation import Run
@@ -106,6 +107,7 @@ class Sandbox:
                 environment=dict(env),
                 working_dir=WORKSPACE,
                 user=user,
+                labels=ownership.labels(),
                 host_config=api.create_host_config(**config),
             )["Id"]
             try:
@@ -187,11 +189,9 @@ class Sandbox:
                         file.write_bytes(_masked(content.read(), hidden))
 
     def _hidden(self) -> list[bytes]:
-        """Each line of each secret, also as XML spells it."""
         values = [value.decode() for value in Secrets.of(self.settings).values]
-        lines = {line.strip() for value in values for line in value.splitlines()}
-        forms = {form for x in lines for form in (x, escape(x), escape(x, {'"': "&quot;"}))}
-        return sorted((form.encode() for form in forms if len(form) >= 8), key=len, reverse=True)
+        spellings = runpy.run_path(str(resources.DOCKER / "masking.py"))["spellings"]
+        return [form for form in spellings(values) if len(form) >= 8]
 
 
 @contextmanager

@@ -1,0 +1,101 @@
+"""What kiln makes of a failed step's log, and of a full disk."""
+
+import errno
+import json
+import runpy
+import shlex
+import shutil
+import tracemalloc
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+
+from kiln import resources
+from kiln.errors import KilnError
+from kiln.files import writing_to
+from kiln.report import failure
+
+RETRY = (
+    "WARNING: Retrying (Retry(total={}, connect=None)) after connection broken by "
+    "'NewConnectionError(...)': /simple/idna/\n"
+)
+NO_VERSION = "ERROR: Could not find a version that satisfies the requirement idna\n"
+ENDED = "kiln: sh ended with exit code 1\n"
+OFFLINE = "note: this step has no network\n"
+TRACEBACK = "Traceback (most recent call last):\n" + '  File "setup.py", line 1\n' * 30
+CALLED = "subprocess.CalledProcessError: Command 'git' returned non-zero exit status 128.\n"
+
+
+def explain(tmp_path, log):
+    (tmp_path / "log").write_text(log)
+    return failure.explain("step", tmp_path / "log")
+
+
+@pytest.mark.parametrize(
+    ("log", "code", "shown"),
+    [
+        (RETRY.format(4) + "Installed idna\nValueError: no\n" + ENDED, 1, "ValueError: no"),
+        (RETRY.format(4) + NO_VERSION + ENDED, 1, "Could not find a version"),
+        (RETRY.format(4) + "oops\n" + ENDED, 1, "oops"),
+        (RETRY.format(1) + RETRY.format(0) + NO_VERSION + ENDED, 75, "Could not find a version"),
+        ("curl: (6) Could not resolve host: x\nValueError: no\n" + ENDED, 1, "ValueError: no"),
+        ("curl: (6) Could not resolve host: x\n" + ENDED, 75, "curl: (6)"),
+        ("fatal: Could not resolve host: x\n" + TRACEBACK + CALLED + ENDED, 75, "fatal: Could"),
+        ("no such tag\n" + TRACEBACK + CALLED + ENDED, 1, "no such tag"),
+        ("curl: (6) Could not resolve host: x\n" + ENDED + OFFLINE, 1, "tried to use the network"),
+        (
+            "a.c:1:1: error: a probe\nERROR: failed to receive status: EOF\n",
+            75,
+            "failed to receive",
+        ),
+        ("sh: syntax error: unexpected EOF\nERROR: process x did not complete: EOF\n", 1, "syntax"),
+        ("cp: writing 'a.o': No space left on device\n" + ENDED, 1, "ran out of disk space"),
+        ("error[E0425]: cannot find value `x`\nerror: could not compile\n", 1, "E0425"),
+    ],
+)
+def test_the_error_itself_decides_whether_to_retry(tmp_path, log, code, shown):
+    error = explain(tmp_path, log)
+    assert (error.exit_code, shown in error.cause) == (code, True), error
+
+
+def test_an_error_of_no_known_form_is_shown_without_a_word_on_the_network(tmp_path):
+    log = "[1/2] a\n" * 99 + "FAILED: a.o\nsccache: Compiler not supported\n"
+    error = explain(tmp_path, f"{log}ninja: build stopped: subcommand failed.\n{ENDED}{OFFLINE}")
+    assert "Compiler not supported" in error.cause
+    assert "network" not in error.cause
+
+
+@pytest.mark.parametrize("line", ["x" * 999 + "\n", "x" * 1000])
+def test_a_log_is_not_held_in_memory(tmp_path, line):
+    with (tmp_path / "log").open("w") as log:
+        log.writelines([line] * 10_000)
+        log.write("\nValueError: at the end\n")
+    tracemalloc.start()
+    cause = failure.explain("step", tmp_path / "log").cause
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "ValueError: at the end" in cause
+    assert peak < 2 << 20
+
+
+@pytest.mark.parametrize("secret", ['canary"1', "canary'\\2 é", "canary\n<canary&3>"])
+def test_a_secret_is_masked_however_it_is_quoted(secret):
+    spellings = runpy.run_path(str(resources.DOCKER / "masking.py"))["spellings"]([secret])
+    twice = json.dumps(json.dumps(secret))
+    for text in (json.dumps(secret), repr(secret), shlex.quote(secret), quote(secret), twice):
+        masked = text.encode()
+        for each in spellings:
+            masked = masked.replace(each, b"***")
+        assert masked.strip(b"\"'\\") in (b"***", b"***\n***"), text
+
+
+def test_a_full_disk_is_named(tmp_path):
+    with pytest.raises(KilnError, match="no room for /somewhere: No space"):  # noqa: SIM117
+        with writing_to(Path("/elsewhere")), writing_to(Path("/somewhere")):
+            Path("/dev/full").write_text("x")
+    copying = OSError(errno.ENOSPC, "No space left on device", "source", None, "target")
+    with pytest.raises(KilnError, match="no room for target"), writing_to(tmp_path):
+        raise ExceptionGroup("", [copying])
+    with pytest.raises(FileNotFoundError), writing_to(tmp_path):
+        shutil.copyfile(tmp_path / "absent", tmp_path / "copy")
