@@ -89,14 +89,14 @@ def serving(folder: Path) -> Iterator[Server]:
         child = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
         server = Server(f"http://127.0.0.1:{ports['s3.port']}")
-        _wait_until_writable(server, folder)
+        wait_until_writable(server, folder)
         yield server
     finally:
         child.kill()
         child.wait()
 
 
-def _wait_until_writable(server: Server, folder: Path) -> None:
+def wait_until_writable(server: Server, folder: Path) -> None:
     deadline = time.monotonic() + 120
     while time.monotonic() < deadline:
         try:
