@@ -32,7 +32,7 @@ def on_a_terminal(project, *arguments):
                 shown += chunk
     os.close(ours)
     assert child.returncode == 0, shown[-3000:]
-    return shown.decode(errors="replace")
+    return re.sub(r"\x1b\[[0-9;]*m", "", shown.decode(errors="replace"))
 
 
 def test_a_terminal_shows_how_far_a_step_is_after_a_flood_of_output(builder, store, tmp_path):
