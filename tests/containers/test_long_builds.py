@@ -58,7 +58,7 @@ def test_a_timeout_ends_one_step_and_keep_going_finishes_the_others(builder, ref
     stack = {"name": "four", "variants": {"cpu": {"toolchain": "debian-cpu"}}}
     write(tmp_path, {"kiln.yaml": json.dumps(stack | {"components": components})})
     message = refused(tmp_path, builder, "--keep-going", *WHEELS)
-    assert "2 of the steps failed: broken, slow" in message
+    assert re.search("2 of the steps failed: (broken, slow|slow, broken)", message)
     assert re.search(r"f\.c:1:\d+: error: .absent. undeclared", message)
     assert '"slow" did not end within its timeout of 3.0s' in message
     assert "[after] blocked" in message

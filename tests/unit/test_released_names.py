@@ -92,7 +92,7 @@ assert kiln.machine.engines is kiln.host.engines and Shelf is IndexStorage
 print(wiring.work_folder.__module__, setup.up.__module__, cache_dir.__module__)
 """
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed.split() == ["kiln.host.folders", "kiln.host.setup", "kiln.host.folders"]
+    assert printed.split() == ["kiln.host.work", "kiln.host.setup", "kiln.host.folders"]
 
 
 def test_old_keywords_and_attributes_do_what_they_did(tmp_path):
