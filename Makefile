@@ -18,8 +18,14 @@ else
 	@sh tests/side-by-side.sh '$(QUICK) $(addprefix --ignore=,$(BESIDE))' '$(QUICK) $(BESIDE)'
 endif
 
+FIRST_UNITS := $(wildcard tests/unit/test_[a-l]*.py)
+
 test-unit: s3-server tools bytecode
+ifdef ARGS
 	$(QUICK) tests/unit $(ARGS)
+else
+	@sh tests/side-by-side.sh '$(QUICK) tests/unit $(addprefix --ignore=,$(FIRST_UNITS))' '$(QUICK) $(FIRST_UNITS)'
+endif
 
 test-slow: up s3-server tools bytecode
 	$(BIN)/pytest -m slow $(ARGS)
