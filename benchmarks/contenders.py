@@ -20,8 +20,8 @@ from kiln.lock import locked_plan
 from kiln.plan.planner import Request
 from kiln.plan.steps import ImageStep
 from kiln.stack.load import load
-from kiln.store.aws import sccache_env
 from kiln.store.location import S3Location
+from kiln.store.sccache import sccache_env
 
 
 @dataclass

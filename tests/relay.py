@@ -35,6 +35,7 @@ class Handler(BaseHTTPRequestHandler):
                     self.send_header(name, value)
             self.end_headers()
             self.wfile.write(content)
+        self.close_connection |= self.server.hangs_up
 
     do_GET = do_HEAD = do_PUT = do_POST = do_PATCH = do_DELETE = handle_any
 
@@ -44,6 +45,8 @@ class Handler(BaseHTTPRequestHandler):
 
 class Relay(ThreadingHTTPServer):
     request_queue_size = 128
+    # Whether it closes the connection after each answer, as a server that is killed does.
+    hangs_up = False
 
     def __init__(self, target):
         super().__init__(("127.0.0.1", 0), Handler)

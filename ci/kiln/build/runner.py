@@ -45,15 +45,24 @@ def require_secrets(plan: Plan, settings: Settings) -> None:
 
 
 async def run_plan(plan: Plan, context: Context) -> Results:
-    await to_thread.run_sync(context.stores.own.check_writable)
+    stores = context.stores
+    await to_thread.run_sync(stores.own.check_writable, abandon_on_cancel=True)
     await context.images.check_writable()
-    run = _Run(plan, context, await to_thread.run_sync(history.read, context.stores, plan))
-    try:
-        await run.run()
-    finally:
+    past = await to_thread.run_sync(history.read, stores, plan, abandon_on_cancel=True)
+    run = _Run(plan, context, past)
+
+    def write_notes() -> None:
         # After a failure too, so that the next plan compares with the steps that did finish.
         with suppress(KilnError, OSError):
-            history.write(context.stores.own, plan, run.done)
+            history.write(stores.own, plan, run.done)
+        stores.release()
+
+    try:
+        await to_thread.run_sync(stores.hold, history.keys_of(plan))
+        await run.run()
+    finally:
+        with anyio.CancelScope(shield=True):
+            await to_thread.run_sync(write_notes)
     return run.results
 
 

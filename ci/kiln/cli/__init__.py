@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import threading
 from typing import Annotated
 
 import typer
@@ -82,11 +83,23 @@ def _root(
     """
 
 
+def _leave_soon(code: int) -> None:
+    """At its exit, Python waits for threads. After Ctrl-C, one may wait for a silent server."""
+    sys.stdout.flush()
+    timer = threading.Timer(3, os._exit, [code])
+    timer.daemon = True
+    timer.start()
+
+
 def main() -> None:
     # Imports make many objects and no garbage, and collecting among them slows a short command.
     gc.set_threshold(50_000)
     try:
         app(prog_name="kiln")
+    except SystemExit as end:
+        if isinstance(end.code, int) and end.code > 128:
+            _leave_soon(end.code)
+        raise
     except Exception as raised:
         error = first_leaf(raised)
         error = disk_full(error) or error

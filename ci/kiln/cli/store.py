@@ -53,7 +53,7 @@ def verify(
 def gc(
     store: common.Store = None,
     days: Annotated[
-        int, typer.Option(min=0, max=36500, help="Keep entries younger than this many days.")
+        int, typer.Option(min=0, max=36500, help="Keep entries used within this many days.")
     ] = 30,
     dry_run: common.DryRun = False,
     as_json: common.Json = False,

@@ -72,6 +72,7 @@ NAMES = {
     "local.delivery": _to("build.delivery", "Delivery") | {"Order": "build.delivery:Destination"},
     "report.summary": _to("build.results", "outcome"),
     "reproduce.original": _to("receipt", "parse"),
+    "store.aws": _to("store.sccache", "sccache_env"),
     "sources.tree": {
         "STAND_IN_MARK": "wheels.verbatim:PLACEHOLDER_MARK",
         "stand_in": "wheels.verbatim:placeholder",

@@ -36,7 +36,7 @@ class Caches:
     def sccache_env(self) -> dict[str, str]:
         if not self.sccache:
             return {}
-        from kiln.store.aws import sccache_env
+        from kiln.store.sccache import sccache_env
 
         return sccache_env(S3Location.parse(self.sccache))
 

@@ -25,6 +25,6 @@ def build_settings(secrets: Mapping[str, str], jobs: int | None, sccache: str | 
     settings = host_settings(secrets, jobs)
     if not sccache:
         return settings
-    from kiln.store.aws import sccache_env
+    from kiln.store.sccache import sccache_env
 
     return replace(settings, sccache=sccache_env(S3Location.parse(sccache)))

@@ -1,7 +1,9 @@
 """boto3's clients, credentials and errors, as kiln uses them."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import boto3
@@ -9,11 +11,28 @@ from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from botocore import UNSIGNED
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ProfileNotFound
+from botocore.credentials import Credentials
+from botocore.exceptions import (
+    BotoCoreError,
+    ClientError,
+    ConfigParseError,
+    CredentialRetrievalError,
+    InvalidRegionError,
+    NoCredentialsError,
+    PartialCredentialsError,
+    ProfileNotFound,
+    SSOError,
+    TokenRetrievalError,
+)
 from botocore.loaders import create_loader
+from botocore.parsers import ResponseParserError
 from botocore.session import get_session
+from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
+from urllib3.exceptions import HTTPError
 
 from kiln.errors import InputError, KilnError, ServiceError
+from kiln.store import silence
+from kiln.store.credentials import keep_current
 from kiln.store.location import S3Location
 
 if TYPE_CHECKING:
@@ -21,7 +40,9 @@ if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ObjectTypeDef
 
 # Parts are streamed from and to the disk, so memory does not grow with a file's size.
-TRANSFER = TransferConfig(multipart_chunksize=16 << 20, max_concurrency=8)
+TRANSFER = TransferConfig(
+    multipart_chunksize=16 << 20, max_concurrency=16, num_download_attempts=silence.ATTEMPTS
+)
 MISSING = ("NoSuchKey", "404")
 LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
 
@@ -29,52 +50,72 @@ _DEFAULT_REGION = "us-east-1"
 # Shared, as reading S3's description is most of what a new client costs.
 _MODELS = create_loader()
 _CREDENTIALS = "Give boto3 credentials, as with AWS_PROFILE, or add ?anonymous to read without."
+_BROKEN_ANSWERS = (HTTPError, ResponseParserError, RetriesExceededError, S3DownloadFailedError)
 
 
 def client(location: S3Location) -> "S3Client":
+    """If the bucket is in another region than the configured one, the client follows it there."""
+    return connect(location)[0]
+
+
+def connect(location: S3Location) -> tuple["S3Client", Credentials | None]:
+    """A client, and the credentials that it signs with."""
+    with translating(location):
+        session = _session(location)
+        s3 = _client(session, location, silence.SECONDS)
+        silence.Watch(s3, str(location))
+        return s3, None if location.anonymous else session.get_credentials()
+
+
+def located(location: S3Location) -> S3Location:
+    """With its region: the one that it names, or else the bucket's, or else the configured one."""
+    if location.region:
+        return location
+    with translating(location):
+        s3 = _client(_session(location), location, silence.SECONDS / 6)
+    told: list[str] = []
+
+    def note(response_dict: dict[str, dict[str, str]] | None, **_: object) -> None:
+        # S3 names the region even in a refusal or a redirect.
+        told.append(
+            response_dict["headers"].get("x-amz-bucket-region", "") if response_dict else ""
+        )
+
+    s3.meta.events.register("response-received.s3", note)
+    # The first real request says what is wrong with the server or the login.
+    with suppress(BotoCoreError, ClientError):
+        s3.head_bucket(Bucket=location.bucket)
+    return replace(location, region=next(filter(None, told), s3.meta.region_name))
+
+
+def _session(location: S3Location) -> boto3.Session:
+    core = get_session()
+    core.register_component("data_loader", _MODELS)
+    # AWS's other tools read this variable, and CI hosts set it. boto3 does not.
+    region = location.region or os.environ.get("AWS_REGION") or None
+    session = boto3.Session(botocore_session=core, region_name=region)
+    keep_current(core)
+    return session
+
+
+def _client(session: boto3.Session, location: S3Location, seconds: float) -> "S3Client":
     config = Config(
         signature_version=UNSIGNED if location.anonymous else "s3v4",
-        retries={"mode": "standard"},
-        connect_timeout=10,
+        retries={"mode": "standard", "total_max_attempts": silence.ATTEMPTS},
+        # This one also limits each wait while a request is sent.
+        connect_timeout=seconds,
+        read_timeout=seconds,
         max_pool_connections=32,
         # Kiln checks its own hashes, and many servers lack AWS's newer checksums.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    with translating(location):
-        core = get_session()
-        core.register_component("data_loader", _MODELS)
-        session = boto3.Session(botocore_session=core, region_name=location.region)
-        return session.client(
-            "s3",
-            endpoint_url=location.endpoint,
-            region_name=session.region_name or _DEFAULT_REGION,
-            config=config,
-        )
-
-
-def sccache_env(location: S3Location) -> dict[str, str]:
-    """The variables that put sccache on S3. An empty one would make it exit, so none is."""
-    with translating(location):
-        meta = client(location).meta
-        env = {
-            "SCCACHE_BUCKET": location.bucket,
-            "SCCACHE_S3_KEY_PREFIX": location.prefix,
-            "SCCACHE_REGION": meta.region_name,
-            "SCCACHE_ENDPOINT": meta.endpoint_url,
-            "SCCACHE_S3_USE_SSL": str(meta.endpoint_url.startswith("https:")).lower(),
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
-        if location.anonymous:
-            env["SCCACHE_S3_NO_CREDENTIALS"] = "true"
-        elif credentials := boto3.Session().get_credentials():
-            keys = credentials.get_frozen_credentials()
-            env["AWS_ACCESS_KEY_ID"] = keys.access_key or ""
-            env["AWS_SECRET_ACCESS_KEY"] = keys.secret_key or ""
-            env["AWS_SESSION_TOKEN"] = keys.token or ""
-        else:
-            raise NoCredentialsError
-    return {name: value for name, value in env.items() if value}
+    return session.client(
+        "s3",
+        endpoint_url=location.endpoint,
+        region_name=session.region_name or _DEFAULT_REGION,
+        config=config,
+    )
 
 
 def read(s3: "S3Client", location: S3Location, key: str) -> tuple[bytes, str] | None:
@@ -104,21 +145,27 @@ def code_of(error: ClientError) -> str:
 def translating(location: S3Location) -> Iterator[None]:
     try:
         yield
-    except (NoCredentialsError, ProfileNotFound) as error:
+    except (NoCredentialsError, PartialCredentialsError, ProfileNotFound) as error:
         raise InputError(f"{location}: {error}", _CREDENTIALS) from error
-    except (ClientError, BotoCoreError, Boto3Error) as error:
+    except (ConfigParseError, InvalidRegionError) as error:
+        raise InputError(f"{location}: {error}", "Correct it.") from error
+    except (CredentialRetrievalError, SSOError, TokenRetrievalError) as error:
+        raise ServiceError(f"{location}: {error}", "Log in to AWS again.") from error
+    except (ClientError, BotoCoreError, Boto3Error, *_BROKEN_ANSWERS) as error:
         # A managed upload wraps the server's answer.
         answer = error.__context__ if isinstance(error.__context__, ClientError) else error
         raise _translated(answer, location) from error
 
 
 def _translated(error: BaseException, location: S3Location) -> KilnError:
+    if isinstance(error, RetriesExceededError):
+        error = error.last_exception
     cause = f"{location}: {error}"
     if isinstance(error, ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
         if code_of(error) == "NoSuchBucket":
             return InputError(cause, "Create the bucket, or correct its name.")
-        if status in (401, 403) or code_of(error) == "ExpiredToken":
+        if status in (401, 403) or code_of(error) in ("ExpiredToken", "InvalidToken"):
             return ServiceError(
                 cause,
                 "Renew the credentials, and check their rights. Without s3:ListBucket, S3 answers "

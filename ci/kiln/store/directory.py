@@ -1,6 +1,9 @@
 """A store in a folder: v1/KEY holds entry.json and output/."""
 
+import fcntl
+import os
 import shutil
+import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,10 +12,10 @@ from datetime import datetime
 from pathlib import Path
 
 from kiln.errors import InputError
-from kiln.files import link_or_copy, replacing, write_text
+from kiln.files import link_or_copy, write_text
 from kiln.store.protocol import LAYOUT, RECORD, DamagedEntryError, Entry, Record
 
-_CACHE_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# A store of kiln's build outputs.\n"
+_CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# A store of kiln's build outputs.\n"
 _PARTIAL = ".partial-"
 
 
@@ -30,69 +33,133 @@ class DirectoryStore:
 
     def check_writable(self) -> None:
         try:
-            write_text(self._top / "CACHEDIR.TAG", _CACHE_TAG)
+            self._replace(self._top / "CACHEDIR.TAG", _CACHE_TAG)
         except OSError as error:
             raise InputError(
                 f"the store {self.root} cannot be written to: {error.strerror}",
                 "Name another folder with --store, or only read this one with --read-store.",
             ) from error
+        for folder in filter(_is_abandoned, self._top.glob(f"{_PARTIAL}*")):
+            _remove(folder)
 
     def record(self, key: str) -> Record | None:
-        if not (self._top / key).exists():
-            return None
         try:
             return Record.parse((self._top / key / RECORD).read_bytes(), self.location, key)
-        except FileNotFoundError as error:
-            raise DamagedEntryError(self.location, key, f"{RECORD} is missing") from error
+        except OSError as error:
+            if not os.path.lexists(self._top / key):
+                if isinstance(error, PermissionError):
+                    raise
+                return None
+            problem = f"{RECORD}: {error.strerror}"
+            raise DamagedEntryError(self.location, key, problem) from error
 
     def fetch(self, key: str, record: Record, scratch: Path) -> Entry:
-        record.verify(self._top / key / "output", self.location, key)
-        return Entry(record, self._top / key / "output")
+        stored, folder = self._top / key / "output", scratch / uuid.uuid4().hex
+        try:
+            shutil.copytree(stored, folder, copy_function=os.link)
+        except OSError:
+            # On another disk, a copy would cost more than the rare removal during a build does.
+            _remove(folder)
+            folder = stored
+        try:
+            record.verify(folder, self.location, key)
+        except OSError as error:
+            raise DamagedEntryError(self.location, key, str(error)) from error
+        return Entry(record, folder)
 
     def put(self, key: str, entry: Entry) -> bool:
         with self._staging() as staging:
             for name in entry.record.files:
                 link_or_copy(entry.folder / name, staging / "output" / name)
-            write_text(staging / RECORD, entry.record.model_dump_json(indent=1))
+            write_text(staging / RECORD, entry.record.dump())
             try:
                 staging.rename(self._top / key)
             except OSError:
-                if not (self._top / key).exists():
+                if not os.path.lexists(self._top / key):
                     raise
                 return False
         return True
 
     def discard(self, key: str) -> None:
-        with self._staging() as staging, suppress(FileNotFoundError):
-            (self._top / key).rename(staging)
+        self._discard(self._top / key)
 
     def keys(self) -> Iterator[str]:
         return (path.name for path in sorted(self._top.glob("[0-9a-f]" * 64)))
 
     def leftovers(self, before: datetime, *, delete: bool) -> int:
-        size = 0
-        for folder in self._top.glob(f"{_PARTIAL}*"):
-            if folder.stat().st_mtime < before.timestamp():
-                size += sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-                if delete:
-                    shutil.rmtree(folder)
+        size, patterns = 0, (f"{_PARTIAL}*", ".*.partial", "notes/.*.partial")
+        for path in [path for pattern in patterns for path in self._top.glob(pattern)]:
+            # Its writer may end at any moment.
+            with suppress(FileNotFoundError):
+                if path.lstat().st_mtime < before.timestamp() or _is_abandoned(path):
+                    size += sum(f.stat().st_size for f in (path, *path.rglob("*")) if f.is_file())
+                    if delete:
+                        _remove(path)
         return size
 
     def notes(self) -> list[str]:
         return [path.name for path in self._top.glob("notes/*.json")]
 
     def read_note(self, name: str) -> bytes | None:
-        path = self._top / "notes" / name
-        return path.read_bytes() if path.exists() else None
+        try:
+            return (self._top / "notes" / name).read_bytes()
+        except OSError:
+            return None
 
     def write_note(self, name: str, content: bytes) -> None:
-        with replacing(self._top / "notes" / name) as temporary:
-            temporary.write_bytes(content)
+        self._replace(self._top / "notes" / name, content)
+
+    def discard_note(self, name: str) -> None:
+        self._discard(self._top / "notes" / name)
+
+    def _replace(self, path: Path, content: bytes) -> None:
+        with self._staging() as staging:
+            staging.write_bytes(content)
+            if not path.parent.is_dir():
+                with suppress(OSError):
+                    path.parent.unlink()
+                path.parent.mkdir(exist_ok=True)
+            if path.is_dir():
+                _remove(path)
+            staging.replace(path)
+
+    def _discard(self, path: Path) -> None:
+        if os.path.lexists(path):
+            with self._staging() as staging, suppress(FileNotFoundError):
+                path.rename(staging)
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:
-        path = self._top / f"{_PARTIAL}{uuid.uuid4().hex}"
+        """An unused name in a folder of its own, which this process holds a lock in."""
+        folder = self._top / f"{_PARTIAL}{uuid.uuid4().hex}"
+        folder.mkdir(parents=True)
         try:
-            yield path
+            with (folder / "lock").open("w") as lock:
+                # Where there are no locks, only its age tells that a folder is dead.
+                with suppress(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    (folder / "lock").rename(_lock_in(folder))
+                yield folder / "content"
+                _remove(folder / "content")
         finally:
-            shutil.rmtree(path, ignore_errors=True)
+            _remove(folder)
+
+
+def _lock_in(folder: Path) -> Path:
+    """A network disk may keep each machine's locks to itself, so only their own tells of them."""
+    return folder / f"lock-{socket.gethostname()}"
+
+
+def _is_abandoned(folder: Path) -> bool:
+    try:
+        with _lock_in(folder).open("r+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()

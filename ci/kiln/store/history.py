@@ -1,13 +1,14 @@
 """The latest build of each step of a variant, kept as a note to explain the next by."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
 from kiln.plan.steps import BuildStep, Plan, Step
 from kiln.sources.kinds import FolderSource
+from kiln.store import usage
 from kiln.store.layered import Stores
 from kiln.store.protocol import Store
 
@@ -60,11 +61,25 @@ def read(stores: Stores, plan: Plan) -> dict[str, Past]:
 def write(store: Store, plan: Plan, steps: Mapping[str, Past]) -> None:
     before = _read(store, _name(plan))
     if (after := before | dict(steps)) != before:
+        # A trial with other GPUs or sources must not make the usual entries old at once.
+        if replaced := _keys(before.values()) - _keys(after.values()):
+            usage.write(store, replaced)
         store.write_note(_name(plan), History(steps=after).model_dump_json().encode())
 
 
 def current_keys(store: Store) -> set[str]:
-    steps = [past for name in store.notes() for past in _read(store, name).values()]
+    names = [name for name in store.notes() if not usage.is_use(name)]
+    return _keys(past for name in names for past in _read(store, name).values())
+
+
+def keys_of(plan: Plan) -> set[str]:
+    """Every key under which a store may hold a step of the plan."""
+    steps = plan.steps.values()
+    unstamped = [step.unstamped for step in plan.build_steps if step.unstamped]
+    return {step.key for step in (*steps, *unstamped)}
+
+
+def _keys(steps: Iterable[Past]) -> set[str]:
     return {key for past in steps for key in (past.key, past.frame) if key}
 
 

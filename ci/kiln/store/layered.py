@@ -1,9 +1,12 @@
-"""One store that is written to, over any number that are only read."""
+"""One store that takes new entries, over any number that only give theirs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from kiln.errors import KilnError
+from kiln.store import usage
 from kiln.store.directory import DirectoryStore
 from kiln.store.location import S3Location
 from kiln.store.protocol import DamagedEntryError, Entry, Record, Store
@@ -23,6 +26,9 @@ def open_store(location: str) -> Store:
 class Stores:
     own: Store
     others: Sequence[Store] = ()
+    # The keys of the running build, and the name of its note in each store that it has used.
+    _held: set[str] = field(default_factory=set, init=False, compare=False)
+    _notes: dict[int, str] = field(default_factory=dict, init=False, compare=False)
 
     def __iter__(self) -> Iterator[Store]:
         return iter((self.own, *self.others))
@@ -37,17 +43,56 @@ class Stores:
                 continue
         return None
 
+    def hold(self, keys: Iterable[str]) -> None:
+        """Keep collection away from these entries, made already or not, until `release`."""
+        self._held.update(keys)
+        self._note_hold(0)
+
+    def release(self) -> None:
+        """The age of the held entries counts from now."""
+        while self._notes:
+            index, name = self._notes.popitem()
+            with suppress(KilnError, OSError):
+                usage.write([*self][index], self._held, name)
+        self._held.clear()
+
     def get(self, key: str, scratch: Path, warn: Callable[[str], None]) -> Entry | None:
         """The first undamaged entry for a key. A damaged one in the own store is removed."""
-        for store in self:
+        for index, store in enumerate(self):
+            record = None
             try:
                 if record := store.record(key):
+                    self._note_use(index, key)
                     return store.fetch(key, record, scratch)
             except DamagedEntryError as error:
+                with suppress(DamagedEntryError):
+                    if store.record(key) != record or record is None:
+                        # It was removed while it was read, and may be another build's by now.
+                        continue
                 warn(error.cause)
                 if store is self.own:
-                    store.discard(key)
+                    self._remove_damaged(key, warn)
         return None
+
+    def _remove_damaged(self, key: str, warn: Callable[[str], None]) -> None:
+        try:
+            self.own.discard(key)
+        except (KilnError, OSError) as error:
+            warn(f"entry {key[:12]} stays damaged, as it cannot be removed: {error}")
+
+    def _note_use(self, index: int, key: str) -> None:
+        """Where the login may only read, the entry ages as if it had not been used."""
+        if key in self._held:
+            self._note_hold(index)
+            return
+        with suppress(KilnError, OSError):
+            usage.write([*self][index], [key])
+
+    def _note_hold(self, index: int) -> None:
+        if index not in self._notes:
+            name = self._notes[index] = usage.name_for(self._held)
+            with suppress(KilnError, OSError):
+                usage.write([*self][index], self._held, name, running=True)
 
     def put(self, key: str, entry: Entry, scratch: Path, warn: Callable[[str], None]) -> Entry:
         """Store an entry, and return the one that won, so that racing builds go on alike."""

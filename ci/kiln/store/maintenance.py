@@ -1,6 +1,7 @@
 """Lists, verifies and empties a store."""
 
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -8,9 +9,12 @@ from pathlib import Path
 
 from kiln.store import history
 from kiln.store.protocol import DamagedEntryError, Record, Store
+from kiln.store.usage import Uses
 
 # A write that began this long ago is taken to be dead.
 _GRACE = timedelta(days=1)
+# How often a long collection looks for builds that have begun meanwhile.
+_LOOK_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -29,22 +33,43 @@ def items(store: Store, *, verify_in: Path | None = None) -> Iterator[Item]:
                 with tempfile.TemporaryDirectory(dir=verify_in) as scratch:
                     store.fetch(key, record, Path(scratch))
         except DamagedEntryError as error:
-            yield Item(key, None, error.cause)
+            # An entry that was removed while it was read is not damaged.
+            if not _is_gone(store, key):
+                yield Item(key, None, error.cause)
         else:
             if record:
                 yield Item(key, record)
 
 
+def _is_gone(store: Store, key: str) -> bool:
+    try:
+        return store.record(key) is None
+    except DamagedEntryError:
+        return False
+
+
 def collect(store: Store, age: timedelta, *, delete: bool) -> tuple[list[Item], int]:
-    """Remove what is older than `age` and in no latest build. Returns that, and the bytes freed."""
-    now, current = datetime.now(UTC), history.current_keys(store)
-    old = [
-        item
-        for item in items(store)
-        if item.record and item.record.created <= now - age and item.key not in current
-    ]
+    """Remove what was not used within `age` and is in no latest build.
+
+    Returns that, and the bytes freed.
+    """
+    now, found = datetime.now(UTC), list(items(store))
     size = store.leftovers(now - _GRACE, delete=delete)
+    current, uses = history.current_keys(store), Uses(store, now)
+    old, looked = [], time.monotonic()
+    for item in found:
+        if time.monotonic() - looked > _LOOK_SECONDS:
+            uses.read_new()
+            looked = time.monotonic()
+        if item.record is None or item.key in current:
+            continue
+        if uses.last(item.key, item.record.created) <= now - age:
+            old.append(item)
+            size += item.record.size
+            if delete:
+                store.discard(item.key)
     if delete:
-        for item in old:
-            store.discard(item.key)
-    return old, size + sum(item.record.size for item in old if item.record)
+        kept = {item.key for item in found} - {item.key for item in old}
+        for name in uses.outdated(kept, now - _GRACE):
+            store.discard_note(name)
+    return old, size

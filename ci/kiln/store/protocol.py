@@ -1,15 +1,16 @@
 """What a store keeps, and what is asked of one. Hit, miss and error are three outcomes."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import AfterValidator, AwareDatetime, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, AwareDatetime, BaseModel, Field
 
 from kiln.errors import KilnError
-from kiln.files import sha256_file
+from kiln.files import sha256_file, sha256_json
 
 # Every path in a store starts with the version of its layout.
 LAYOUT = "v1"
@@ -25,7 +26,7 @@ class DamagedEntryError(KilnError):
 
 
 def _inside(name: str) -> str:
-    if {"", ".", ".."} & set(name.split("/")):
+    if {"", ".", ".."} & set(name.split("/")) or "\0" in name:
         raise ValueError("a file lies outside its entry")
     return name
 
@@ -51,9 +52,17 @@ class Record(BaseModel):
     @classmethod
     def parse(cls, content: bytes, location: str, key: str) -> "Record":
         try:
-            return cls.model_validate_json(content)
-        except ValidationError as error:
+            record, fields = cls.model_validate_json(content), json.loads(content)
+        except ValueError as error:
             raise DamagedEntryError(location, key, f"{RECORD} is not valid") from error
+        # Older entries have no checksum. A garbled name would leave its field at the default.
+        if "files" not in fields or fields.get("checksum") not in (None, _checksum(fields)):
+            raise DamagedEntryError(location, key, f"{RECORD} is not what was stored")
+        return record
+
+    def dump(self) -> str:
+        fields = json.loads(self.model_dump_json())
+        return json.dumps(fields | {"checksum": _checksum(fields)}, indent=1)
 
     def of(self, folder: Path) -> "Record":
         """This record, for the files in a folder."""
@@ -66,6 +75,11 @@ class Record(BaseModel):
         for name in sorted(self.files.keys() | found.keys()):
             if self.files.get(name) != found.get(name):
                 raise DamagedEntryError(location, key, f"{name} is not what was stored")
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of what a build takes from a record, and no file's hash vouches for."""
+    return sha256_json([sorted(fields["files"]), fields.get("toolchain"), fields.get("report")])
 
 
 @dataclass(frozen=True)
@@ -87,7 +101,7 @@ class Store(Protocol):
         """None is a miss. An outage or a refusal raises."""
 
     def fetch(self, key: str, record: Record, scratch: Path) -> Entry:
-        """The verified files. A store that is not on this machine downloads them to `scratch`."""
+        """The verified files, downloaded or linked to `scratch`, where no removal reaches them."""
 
     def put(self, key: str, entry: Entry) -> bool:
         """Add an entry, which appears whole or not at all. False if another was there first."""
@@ -105,6 +119,8 @@ class Store(Protocol):
         """Notes may be replaced, unlike entries, and no output depends on one."""
 
     def write_note(self, name: str, content: bytes) -> None: ...
+
+    def discard_note(self, name: str) -> None: ...
 
 
 def hashes(folder: Path) -> dict[str, str]:

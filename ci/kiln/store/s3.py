@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
@@ -10,17 +10,17 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from botocore.exceptions import ClientError
-
-from kiln.errors import InputError
-from kiln.store import aws
+from kiln.errors import InputError, ServiceError
+from kiln.store import aws, transfers
+from kiln.store.conditions import ConditionalWriter
 from kiln.store.location import S3Location
 from kiln.store.protocol import LAYOUT, RECORD, DamagedEntryError, Entry, Record
 
 if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ObjectTypeDef
 
-_FILES_AT_ONCE = 4
+_DELETES_AT_ONCE = 4
+_WRITABLE = "writable"
 
 
 class S3Store:
@@ -29,6 +29,7 @@ class S3Store:
         self._bucket = place.bucket
         self._top = f"{place.prefix}{LAYOUT}/"
         self._client = aws.client(place)
+        self._writer = ConditionalWriter(self._client, place, f"{self._top}notes/{_WRITABLE}")
 
     @property
     def location(self) -> str:
@@ -40,7 +41,8 @@ class S3Store:
                 f"the store {self.location} is anonymous, so it cannot be written to",
                 "Name it with --read-store.",
             )
-        self.write_note("writable", b"")
+        self.write_note(_WRITABLE, b"")
+        self._writer.probe("IfNoneMatch")
 
     def record(self, key: str) -> Record | None:
         content = self._read(f"{key}/{RECORD}")
@@ -48,46 +50,32 @@ class S3Store:
 
     def fetch(self, key: str, record: Record, scratch: Path) -> Entry:
         folder = scratch / uuid.uuid4().hex
-
-        def download(name: str) -> None:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            blob = f"{self._top}{key}/{record.files[name]}"
-            try:
-                self._client.download_file(
-                    self._bucket, blob, str(folder / name), Config=aws.TRANSFER
-                )
-            except ClientError as error:
-                if aws.code_of(error) in aws.MISSING:
-                    raise DamagedEntryError(self.location, key, f"{name} is missing") from error
-                raise
-
-        self._each(download, record.files)
+        blobs = {folder / name: f"{self._top}{key}/{sha}" for name, sha in record.files.items()}
+        try:
+            with aws.translating(self._place):
+                transfers.download(self._client, self._bucket, blobs)
+        except transfers.MissingObjectError as error:
+            name = next(name for name in record.files if blobs[folder / name] == error.key)
+            raise DamagedEntryError(self.location, key, f"{name} is missing") from error
         record.verify(folder, self.location, key)
         return Entry(record, folder)
 
     def put(self, key: str, entry: Entry) -> bool:
         # Racing builds write other bytes under other names, so no entry can be a mix.
-        paths = {sha256: entry.folder / name for name, sha256 in entry.record.files.items()}
-
-        def upload(sha256: str) -> None:
-            blob = f"{self._top}{key}/{sha256}"
-            self._client.upload_file(str(paths[sha256]), self._bucket, blob, Config=aws.TRANSFER)
-
-        self._each(upload, paths)
-        with aws.translating(self._place):
-            try:
-                self._client.put_object(
-                    Bucket=self._bucket,
-                    Key=f"{self._top}{key}/{RECORD}",
-                    Body=entry.record.model_dump_json(indent=1),
-                    ContentType="application/json",
-                    IfNoneMatch="*",
-                )
-            except ClientError as error:
-                if aws.code_of(error) not in aws.LOST_THE_RACE:
-                    raise
-                return False
-        return True
+        top, content = f"{self._top}{key}/", entry.record.dump().encode()
+        blobs = {top + sha256: entry.folder / name for name, sha256 in entry.record.files.items()}
+        try:
+            with aws.translating(self._place):
+                transfers.upload(self._client, self._bucket, blobs)
+        except ServiceError:
+            # The winner of a race aborts the uploads of the others.
+            with suppress(ServiceError):
+                if self._read(f"{key}/{RECORD}") is not None:
+                    return False
+            raise
+        if won := self._writer.write(top + RECORD, content, None, ContentType="application/json"):
+            self._sweep(key, entry.record)
+        return won
 
     def discard(self, key: str) -> None:
         # The record goes first, so that a reader sees a miss and never half an entry.
@@ -111,6 +99,13 @@ class S3Store:
                 size += sum(each["Size"] for each in stale)
                 if delete:
                     self._delete(each["Key"] for each in stale)
+        with aws.translating(self._place):
+            for begun in transfers.unfinished(self._client, self._bucket, self._top):
+                uploaded, last = transfers.progress_of(self._client, self._bucket, begun)
+                if last and last < before:
+                    size += uploaded
+                    if delete:
+                        transfers.abort(self._client, self._bucket, begun)
         return size
 
     def notes(self) -> list[str]:
@@ -124,6 +119,19 @@ class S3Store:
             self._client.put_object(
                 Bucket=self._bucket, Key=f"{self._top}notes/{name}", Body=content
             )
+
+    def discard_note(self, name: str) -> None:
+        self._delete([f"{self._top}notes/{name}"])
+
+    def _sweep(self, key: str, record: Record) -> None:
+        """Once an entry is there, what killed or racing builds uploaded for it is of no use."""
+        used = {f"{self._top}{key}/{name}" for name in (RECORD, *record.files.values())}
+        with suppress(ServiceError), aws.translating(self._place):
+            for begun in transfers.unfinished(self._client, self._bucket, f"{self._top}{key}/"):
+                transfers.abort(self._client, self._bucket, begun)
+            # Without conditions, a racing build's record may yet replace this one.
+            if self._writer.is_honoured("IfNoneMatch"):
+                self._delete({each["Key"] for each in self._list(f"{key}/")} - used)
 
     def _read(self, name: str) -> bytes | None:
         found = aws.read(self._client, self._place, self._top + name)
@@ -141,8 +149,8 @@ class S3Store:
                 yield key, {parts[2]: each for parts, each in group}
 
     def _delete(self, names: Iterable[str]) -> None:
-        self._each(lambda name: self._client.delete_object(Bucket=self._bucket, Key=name), names)
+        def delete(name: str) -> None:
+            self._client.delete_object(Bucket=self._bucket, Key=name)
 
-    def _each(self, action: Callable[[str], object], names: Iterable[str]) -> None:
-        with aws.translating(self._place), ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            list(pool.map(action, names))
+        with aws.translating(self._place), ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
+            list(pool.map(delete, names))

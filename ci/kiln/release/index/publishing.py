@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from packaging.version import Version
@@ -17,8 +16,6 @@ from kiln.release.index.view import NIGHTLY, RECORD, Build, Place, View
 from kiln.release.index.wheel import Wheel
 from kiln.release.index.wheel_set import WheelSet
 from kiln.stack.fields import NAME, PLATFORMS, index_url
-
-_FILES_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -181,13 +178,11 @@ def _check_engine(storage: IndexStorage, own: Place, build: Build) -> None:
 
 
 def _upload(storage: IndexStorage, wheels: Sequence[Wheel], commit: str) -> None:
-    def upload(wheel: Wheel) -> None:
+    """One at a time, so that Ctrl-C reaches the upload. A large wheel's parts go side by side."""
+    for wheel in wheels:
         path = wheel.under(commit).path
         storage.add(path, wheel.path)
         storage.add(f"{path}.metadata", wheel.metadata)
-
-    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        list(pool.map(upload, wheels))
 
 
 def _move(storage: IndexStorage, place: Place, build: Build, *, dry_run: bool) -> Build:

@@ -1,5 +1,6 @@
 """An index in S3."""
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -7,11 +8,14 @@ from urllib.parse import quote
 
 from botocore.exceptions import ClientError
 
+from kiln.errors import ServiceError
 from kiln.release.index.storage import StoredFile
-from kiln.store import aws
+from kiln.store import aws, transfers
+from kiln.store.conditions import ConditionalWriter
 from kiln.store.location import S3Location
 
 _PROBE = "_probe/"
+_CONDITIONS_PROBE = "_probe.txt"
 _HTML = "text/html; charset=utf-8"
 _TYPES = {
     ".html": _HTML,
@@ -26,8 +30,14 @@ class S3Storage:
         self._place = place
         self._client = aws.client(place)
         self.location = str(place)
-        endpoint = self._client.meta.endpoint_url.removesuffix("/")
-        self.url = f"{endpoint}/{place.bucket}/{quote(place.prefix)}"
+        self._writer = ConditionalWriter(self._client, place, place.prefix + _CONDITIONS_PROBE)
+
+    @cached_property
+    def url(self) -> str:
+        """AWS serves a bucket only at its own region's address."""
+        place = self._place
+        s3 = self._client if place.endpoint else aws.client(aws.located(place))
+        return f"{s3.meta.endpoint_url.removesuffix('/')}/{place.bucket}/{quote(place.prefix)}"
 
     @cached_property
     def needs_folder_pages(self) -> bool:
@@ -47,33 +57,45 @@ class S3Storage:
         return StoredFile(*found) if found else None
 
     def swap(self, name: str, content: bytes, seen: StoredFile | None) -> bool:
-        options: dict[str, Any] = {"IfMatch": seen.mark} if seen else {"IfNoneMatch": "*"}
-        options |= {"ContentType": _type_of(name), "CacheControl": "no-store"}
-        with aws.translating(self._place):
-            try:
-                self._client.put_object(**self._at(name) | options, Body=content)
-            except ClientError as error:
-                if aws.code_of(error) not in (*aws.LOST_THE_RACE, *aws.MISSING):
-                    raise
-                return False
-        return True
+        headers = {"ContentType": _type_of(name), "CacheControl": "no-store"}
+        etag = seen.mark if seen else None
+        self._writer.probe("IfMatch" if seen else "IfNoneMatch")
+        return self._writer.write(self._place.prefix + name, content, etag, **headers)
 
     def add(self, name: str, content: Path | bytes) -> None:
         options: dict[str, Any] = {"CacheControl": "max-age=31536000, immutable"}
         options["ContentType"] = _type_of(name)
+        if self._holds(name):
+            return
+        if isinstance(content, Path):
+            self._upload(name, content, options)
+            return
+        with aws.translating(self._place):
+            self._client.put_object(**self._at(name) | options, Body=content)
+
+    def _upload(self, name: str, file: Path, headers: dict[str, str]) -> None:
+        bucket, key = self._place.bucket, self._place.prefix + name
+        try:
+            with aws.translating(self._place):
+                transfers.upload(self._client, bucket, {key: file}, **headers)
+        except ServiceError:
+            # A publisher that was quicker has aborted this upload, as below.
+            if not self._holds(name):
+                raise
+        if file.stat().st_size >= aws.TRANSFER.multipart_threshold:
+            with suppress(ServiceError), aws.translating(self._place):
+                for begun in transfers.unfinished(self._client, bucket, key):
+                    transfers.abort(self._client, bucket, begun)
+
+    def _holds(self, name: str) -> bool:
         with aws.translating(self._place):
             try:
                 self._client.head_object(**self._at(name))
-                return
             except ClientError as error:
                 if aws.code_of(error) not in aws.MISSING:
                     raise
-            if isinstance(content, bytes):
-                self._client.put_object(**self._at(name) | options, Body=content)
-            else:
-                self._client.upload_file(
-                    str(content), **self._at(name), ExtraArgs=options, Config=aws.TRANSFER
-                )
+                return False
+        return True
 
     def names(self) -> dict[str, float]:
         prefix = self._place.prefix
