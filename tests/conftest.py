@@ -31,6 +31,8 @@ os.environ.update(
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
+pytest_plugins = ["hosted.fixtures"]
+
 NOTES = pytest.StashKey[list]()
 
 

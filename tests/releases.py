@@ -14,6 +14,7 @@ from support import kiln, make_wheel
 from kiln.build import layers
 from kiln.errors import first_leaf
 from kiln.oci.catalogue import Catalogue
+from kiln.oci.logins import Logins
 from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries
 from kiln.release.channel import Channel
@@ -53,13 +54,19 @@ class Project:
     folder: Path
     staging: str
     public: str
+    logins: Logins = lambda _: None
 
     @classmethod
     def create(cls, folder, registry, variants=("cpu", "cu130"), public=None, **release):
         name = uuid.uuid4().hex
-        project = cls(folder / name, f"{registry}/{name}/ci", f"{public or registry}/{name}/engine")
+        places = f"{registry}/{name}/ci", f"{public or registry}/{name}/engine"
+        return cls.at(folder / name, *places, variants, **release)
+
+    @classmethod
+    def at(cls, folder, staging, public, variants, logins=lambda _: None, **release):
+        project = cls(folder, staging, public, logins)
         release |= {"staging": project.staging, "repositories": [project.public]}
-        stack = {"name": "demo", "default_variant": "cpu", "release": release}
+        stack = {"name": "demo", "default_variant": variants[0], "release": release}
         stack["variants"] = {name: VARIANTS[name] for name in variants}
         project.folder.mkdir()
         (project.folder / "kiln.yaml").write_text(json.dumps(stack))
@@ -68,6 +75,9 @@ class Project:
     @property
     def layouts(self):
         return layouts(load(None, self.folder))
+
+    def run(self, action):
+        return run(action, self.logins)
 
     def kiln(self, *arguments, **options):
         return kiln(*arguments, cwd=self.folder, **options)
@@ -85,12 +95,12 @@ class Project:
                         built = sha(number), version or f"1.0.dev{number}"
                         await staging.stage(registries, layout, pushed, kind, *built)
 
-        run(action)
+        self.run(action)
         return self
 
     def promote(self, number, version=None):
         channel, tags = (Channel.release, [f"v{version}"]) if version else (Channel.nightly, [])
-        return run(
+        return self.run(
             lambda client: promotion.promote(
                 Catalogue(client), self.layouts, channel, sha(number), tags
             )
@@ -101,10 +111,10 @@ class Project:
 
     def tags(self, repository=None):
         repository = Reference.parse(repository or self.public)
-        return set(run(lambda client: Catalogue(client).tags(repository)))
+        return set(self.run(lambda client: Catalogue(client).tags(repository)))
 
     def manifest(self, tag):
-        return run(lambda client: client.fetch(Reference.parse(f"{self.public}:{tag}")))
+        return self.run(lambda client: client.fetch(Reference.parse(f"{self.public}:{tag}")))
 
     def shown(self, alias):
         """The versions that an alias stands for, over all variants, platforms and bases."""

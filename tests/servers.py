@@ -66,6 +66,10 @@ def package_server(folder):
 
 def registry_with_password(folder):
     (port,) = s3_server.free_ports(1)
+    return listening(registry_command(folder, port), port, folder)
+
+
+def registry_command(folder, port):
     folder.mkdir(parents=True, exist_ok=True)
     config = {
         "version": "0.1",
@@ -77,4 +81,4 @@ def registry_with_password(folder):
     (folder / "config.json").write_text(json.dumps(config))
     program = shutil.which("docker-registry") or unpacked("docker-registry")
     assert program, "this test needs the docker-registry program"
-    return listening([program, "serve", "config.json"], port, folder)
+    return [program, "serve", folder / "config.json"]

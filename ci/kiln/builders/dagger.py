@@ -13,8 +13,8 @@ import dagger
 
 from kiln.builders import jobs, logs
 from kiln.builders.protocol import Capacity, ContainerError, Task
-from kiln.oci.connection import Logins
 from kiln.oci.image import Image
+from kiln.oci.logins import Logins
 from kiln.oci.reference import Reference, is_loopback
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings

@@ -70,6 +70,9 @@ NAMES = {
     "host.state": _to("host.folders", "cache_dir host_dir")
     | _to("host.stores", "default_store open_stores"),
     "local.delivery": _to("build.delivery", "Delivery") | {"Order": "build.delivery:Destination"},
+    "oci.connection": _to("oci.logins", "REFRESH_TOKEN Logins")
+    | _to("oci.bodies", "Stream")
+    | _to("oci.refusals", "refusal"),
     "report.summary": _to("build.results", "outcome"),
     "reproduce.original": _to("receipt", "parse"),
     "store.aws": _to("store.sccache", "sccache_env"),

@@ -17,7 +17,7 @@ from kiln.builders.protocol import Task
 from kiln.dagger_module.inputs import SOURCE, ModuleInputs, reporting, uncached
 from kiln.errors import InputError
 from kiln.lock import locked_plan
-from kiln.oci.connection import Login
+from kiln.oci.logins import Login
 from kiln.oci.reference import Reference
 from kiln.plan.planner import Request
 from kiln.plan.revision import NO_REVISION, Clone, Revision

@@ -20,8 +20,8 @@ from kiln.build.refused import WHERE
 from kiln.builders.dagger import DaggerBuilder
 from kiln.dagger_module.caches import Caches
 from kiln.errors import InputError, KilnError, first_leaf
-from kiln.oci.connection import Login
 from kiln.oci.ecr import ecr_login
+from kiln.oci.logins import Login
 from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries
 from kiln.report.progress import Progress
@@ -83,7 +83,7 @@ class ModuleInputs:
 
         @cache
         def login(registry: str) -> Login | None:
-            return logins.get(registry) or ecr_login(registry)
+            return ecr_login(registry, logins.get(registry))
 
         session = ModuleSession(self.registry, caches, settings.sccache.get("SCCACHE_ENDPOINT", ""))
         registries = Registries(settings.tls, login, session.tunnel)

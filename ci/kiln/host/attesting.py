@@ -15,7 +15,7 @@ from kiln.build.push import Extras
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.files import write_private
 from kiln.host.logins import host_login, server_of
-from kiln.oci.connection import REFRESH_TOKEN
+from kiln.oci.logins import REFRESH_TOKEN
 from kiln.oci.reference import Reference
 
 # With a key alone: nothing is sent to Sigstore's public services, and the signature gets a tag.

@@ -2,17 +2,22 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from kiln import process
-from kiln.errors import InputError
-from kiln.oci.connection import REFRESH_TOKEN, Login
+from kiln.errors import InputError, ServiceError
 from kiln.oci.ecr import ecr_login
+from kiln.oci.logins import REFRESH_TOKEN, Login
 from kiln.oci.reference import DOCKER_HUB
+
+_TIMED_OUT = 124
 
 
 def host_login(registry: str) -> Login | None:
-    return docker_login(registry) or ecr_login(registry)
+    return ecr_login(registry, docker_login(registry))
 
 
 def server_of(registry: str) -> str:
@@ -20,26 +25,42 @@ def server_of(registry: str) -> str:
     return f"https://index.{DOCKER_HUB}/v1/" if registry == DOCKER_HUB else registry
 
 
+def docker_folder() -> Path:
+    return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+
+
+def docker_config() -> dict[str, Any]:
+    with _reading(), suppress(FileNotFoundError):
+        return dict(json.loads((docker_folder() / "config.json").read_bytes()))
+    return {}
+
+
 def docker_login(registry: str) -> Login | None:
-    path = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker") / "config.json"
-    server = server_of(registry)
-    try:
-        config = json.loads(path.read_bytes())
-        if helper := config.get("credHelpers", {}).get(registry) or config.get("credsStore"):
+    config, server = docker_config(), server_of(registry)
+    with _reading():
+        helpers = config.get("credHelpers", {})
+        if helper := helpers.get(registry) or helpers.get(server) or config.get("credsStore"):
             answer = process.run([f"docker-credential-{helper}", "get"], stdin=server, timeout=60)
             if answer.ok:
                 fields = json.loads(answer.output)
                 return Login(fields["Username"], fields["Secret"])
+            if answer.code == _TIMED_OUT:
+                raise ServiceError(answer.complaint, "Unlock or fix that helper, then try again.")
         for name in (server, f"https://{registry}", f"http://{registry}"):
             entry = config.get("auths", {}).get(name, {})
             if entry.get("identitytoken"):
                 return Login(REFRESH_TOKEN, entry["identitytoken"])
             if entry.get("auth"):
                 return Login.decode(entry["auth"])
-    except FileNotFoundError:
-        pass
-    except (OSError, ValueError, KeyError, AttributeError) as error:
-        raise InputError(
-            f"{path} cannot be read: {error}", "Fix it, or run `docker login` again."
-        ) from error
     return None
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"{docker_folder() / 'config.json'} cannot be read: {error}",
+            "Fix it, or run `docker login` again.",
+        ) from error

@@ -4,12 +4,14 @@ The tags are cosign's. Unlike the referrers API, they work on every registry.
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import aclosing, suppress
 
 from kiln.files import canonical_json
 from kiln.oci.copying import ImageCopy
 from kiln.oci.image import CONFIG, MANIFEST, digest_of
 from kiln.oci.manifests import Manifest
 from kiln.oci.reference import Reference
+from kiln.oci.refusals import ImmutableTagError
 from kiln.oci.registry import DamagedImageError, Registries
 from kiln.tasks import each
 
@@ -50,7 +52,7 @@ async def attach_file(
         "annotations": {**annotations, _SUBJECT: image.digest},
     }
     manifest = Manifest.parse(canonical_json(document), MANIFEST)
-    await registries.put(place_of(image, image.digest, kind), manifest)
+    await _put(registries, place_of(image, image.digest, kind), manifest)
 
 
 async def attach_image(
@@ -62,7 +64,13 @@ async def attach_image(
     await copying.load(other, children)
     await copying.unload(Reference(image.registry, image.repository))
     index = Manifest.index(children, {_SUBJECT: image.digest})
-    await registries.put(place_of(image, image.digest, kind), index)
+    await _put(registries, place_of(image, image.digest, kind), index)
+
+
+async def _put(registries: Registries, place: Reference, manifest: Manifest) -> None:
+    # Where tags are immutable, the first one stays. It is about the same image.
+    with suppress(ImmutableTagError):
+        await registries.put(place, manifest)
 
 
 async def read_file(registries: Registries, image: Reference, kind: str) -> bytes | None:
@@ -73,10 +81,11 @@ async def read_file(registries: Registries, image: Reference, kind: str) -> byte
     if len(manifest.blobs) != 2 or manifest.blobs[1].size > _LARGEST:
         raise DamagedImageError(place, "it is not one small file")
     blob, content = manifest.blobs[1], bytearray()
-    async for chunk in (await registries.connection(place)).read_blob(blob.digest):
-        content += chunk
-        if len(content) > blob.size:
-            break
+    async with aclosing((await registries.connection(place)).read_blob(blob.digest)) as chunks:
+        async for chunk in chunks:
+            content += chunk
+            if len(content) > blob.size:
+                break
     if digest_of(bytes(content)) != blob.digest:
         raise DamagedImageError(place, f"{blob.digest} is not what was stored")
     return bytes(content)
@@ -88,13 +97,16 @@ async def copy_all(
     """Bring these images' attachments along. One that `target` has stays as it is."""
 
     async def copy(pair: tuple[str, str]) -> None:
-        manifest = await registries.fetch(place_of(source, *pair))
-        if manifest is None or await registries.resolve(place_of(target, *pair)):
+        if not await registries.resolve(place_of(source, *pair)):
+            return
+        if await registries.resolve(place_of(target, *pair)):
+            return
+        if (manifest := await registries.fetch(place_of(source, *pair))) is None:
             return
         copying = ImageCopy(registries)
         await copying.load(source, [manifest.described({})])
         await copying.unload(Reference(target.registry, target.repository))
-        await registries.put(place_of(target, *pair), manifest)
+        await _put(registries, place_of(target, *pair), manifest)
 
     if source.name != target.name:
         await each(copy, [(digest, kind) for digest in digests for kind in KINDS])

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from kiln.oci.connection import Stream
+from kiln.oci.bodies import Stream
 from kiln.oci.manifests import Descriptor, Manifest
 from kiln.oci.reference import Reference
 from kiln.oci.registry import DamagedImageError, Registries
@@ -50,5 +50,5 @@ class ImageCopy:
 
         await each(add, self.blobs)
         for digest, manifest in self.manifests.items():
-            if await registries.fetch(target.at(digest)) is None:
+            if await registries.resolve(target.at(digest)) is None:
                 await registries.put(target.at(digest), manifest)

@@ -1,13 +1,18 @@
 """What Amazon's registries do through their own API: logins, deletes and public listings."""
 
+import base64
+import json
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from kiln.errors import InputError, KilnError, ServiceError
-from kiln.oci.connection import Login
+from kiln.oci.logins import Login
+from kiln.oci.refusals import KeptError
+from kiln.oci.retries import timeout
 
 _PUBLIC = "public.ecr.aws"
 _PRIVATE = re.compile(
@@ -53,10 +58,7 @@ class Ecr:
         # A refusal comes inside an answer of 200.
         for failure in answer.get("failures", []):
             if failure["failureCode"] != "ImageNotFound":
-                raise KilnError(
-                    f"{self.registry}/{repository} kept {digest}: {failure['failureReason']}",
-                    "Remove what refers to it, or pin its commit.",
-                )
+                raise KeptError(f"{self.registry}/{repository}", digest, failure["failureReason"])
 
     def _name(self, repository: str) -> dict[str, str]:
         if self.account:
@@ -71,7 +73,12 @@ class Ecr:
         from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
         session: Any = boto3.Session
-        config = Config(retries={"mode": "standard"}, connect_timeout=10)
+        limits = timeout()
+        config = Config(
+            retries={"mode": "standard", "total_max_attempts": 4},
+            connect_timeout=limits.connect,
+            read_timeout=(limits.read or 0) / 2,
+        )
         try:
             service = "ecr" if self.account else "ecr-public"
             yield session(region_name=self.region).client(service, config=config)
@@ -83,5 +90,19 @@ class Ecr:
             raise ServiceError(cause, "Check your network, then try again.") from error
 
 
-def ecr_login(registry: str) -> Login | None:
-    return ecr.login() if (ecr := Ecr.of(registry)) else None
+def private_registries(text: str) -> set[str]:
+    return {found[0] for found in _PRIVATE.finditer(text)}
+
+
+def ecr_login(registry: str, stored: Login | None = None) -> Login | None:
+    """The stored login, unless this is ECR and that is missing or past its twelve hours."""
+    if (ecr := Ecr.of(registry)) is None or (stored and not _has_expired(stored)):
+        return stored
+    return ecr.login()
+
+
+def _has_expired(login: Login) -> bool:
+    try:
+        return bool(json.loads(base64.b64decode(login.password))["expiration"] < time.time() + 60)
+    except (ValueError, KeyError, TypeError):
+        return False

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from kiln.errors import InputError
 
 DOCKER_HUB = "docker.io"
+GHCR = "ghcr.io"
 
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
@@ -93,6 +94,11 @@ class Reference:
     @property
     def on_loopback(self) -> bool:
         return is_loopback(self.host)
+
+    @property
+    def is_googles(self) -> bool:
+        """Whether Artifact Registry serves it."""
+        return bool(re.fullmatch(r".+\.pkg\.dev|(.+\.)?gcr\.io", self.registry))
 
     def at(self, digest: str) -> "Reference":
         return replace(self, digest=digest)

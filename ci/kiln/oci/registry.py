@@ -1,11 +1,13 @@
 """The part of the OCI distribution API that kiln uses."""
 
+import hashlib
 import json
+import re
 import ssl
 import uuid
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import anyio
@@ -13,12 +15,15 @@ import httpx
 from anyio import to_thread
 
 from kiln.errors import InputError, KilnError
-from kiln.files import sha256_file
 from kiln.oci import manifests
-from kiln.oci.connection import Body, Connection, Logins
+from kiln.oci.bodies import Body
+from kiln.oci.connection import Connection
 from kiln.oci.image import MANIFEST, Image, Layer, digest_of, parse_manifest
+from kiln.oci.logins import Account, Logins
 from kiln.oci.manifests import Manifest
 from kiln.oci.reference import DOCKER_HUB, Reference
+from kiln.oci.refusals import DeniedError, ImmutableTagError, RefusedError
+from kiln.oci.retries import timeout
 
 _BLOBS_AT_ONCE = 8
 
@@ -43,7 +48,10 @@ class Registries:
         tunnel: Tunnel | None = None,
     ) -> None:
         self._tls = tls
-        self.logins = cache(logins)
+        self.logins = logins
+        self._accounts: dict[str, Account] = {}
+        # By repository and digest, the manifests that Docker Hub has counted a pull for.
+        self._pulled: dict[tuple[str, str], httpx.Response] = {}
         self._tunnel = tunnel
         # One for the loopback, which no proxy serves, and one for the rest.
         self._clients: dict[bool, httpx.AsyncClient] = {}
@@ -56,12 +64,20 @@ class Registries:
 
     async def __aexit__(self, *_: object) -> None:
         self._connections.clear()
+        self._accounts.clear()
         while self._clients:
             await self._clients.popitem()[1].aclose()
 
     async def resolve(self, reference: Reference) -> str | None:
         """The digest that a reference points to, or None if the registry does not have it."""
-        manifest = await self._manifest(reference)
+        # Docker Hub counts a GET as a pull. But a HEAD may name no digest, and explains no refusal.
+        with suppress(DeniedError, RefusedError):
+            if (head := await self._ask("HEAD", reference)) is None:
+                return None
+            digest = reference.digest or head.headers.get("Docker-Content-Digest", "")
+            if re.fullmatch("sha256:[0-9a-f]{64}", digest):
+                return digest
+        manifest = await self._ask("GET", reference)
         return None if manifest is None else digest_of(manifest.content)
 
     async def check_push(self, reference: Reference) -> None:
@@ -134,16 +150,36 @@ class Registries:
 
     async def put(self, reference: Reference, manifest: Manifest) -> None:
         """The repository must already hold all that the manifest refers to."""
-        await (await self.connection(reference)).request(
-            "PUT",
-            f"manifests/{reference.tag or manifest.digest}",
-            headers={"Content-Type": manifest.media_type},
-            body=manifest.content,
-        )
+        try:
+            await (await self.connection(reference)).request(
+                "PUT",
+                f"manifests/{reference.tag or manifest.digest}",
+                headers={"Content-Type": manifest.media_type},
+                body=manifest.content,
+            )
+        except (DeniedError, RefusedError) as error:
+            # Where tags are immutable, even the manifest that a tag already has may be refused.
+            place = replace(reference, digest=None if reference.tag else manifest.digest)
+            if (held := await self.resolve(place)) == manifest.digest:
+                return
+            if held and "immutab" in error.cause.lower():
+                raise ImmutableTagError(place, held) from None
+            raise
 
     async def _manifest(self, reference: Reference) -> httpx.Response | None:
+        if reference.registry != DOCKER_HUB:
+            return await self._ask("GET", reference)
+        if (digest := await self.resolve(reference)) is None:
+            return None
+        if (key := (reference.name, digest)) not in self._pulled:
+            if (answer := await self._ask("GET", reference.at(digest))) is None:
+                return None
+            self._pulled[key] = answer
+        return self._pulled[key]
+
+    async def _ask(self, method: str, reference: Reference) -> httpx.Response | None:
         response = await (await self.connection(reference)).request(
-            "GET",
+            method,
             f"manifests/{reference.digest or reference.tag or 'latest'}",
             headers={"Accept": ", ".join(manifests.TYPES)},
             or_missing=True,
@@ -166,13 +202,26 @@ class Registries:
             return path
         assert layer.origin is not None
         partial, connection = work / uuid.uuid4().hex, await self.connection(layer.origin)
-        answer = await connection.request(
-            "GET", f"blobs/{layer.digest}", save_as=partial, or_missing=True
-        )
-        found = await to_thread.run_sync(sha256_file, partial) if answer.is_success else None
-        if f"sha256:{found}" != layer.digest:
+        hashed = hashlib.sha256()
+        with partial.open("wb") as file:
+
+            def keep(piece: bytes) -> None:
+                hashed.update(piece)
+                file.write(piece)
+
+            try:
+                async with aclosing(connection.read_blob(layer.digest)) as pieces:
+                    async for piece in pieces:
+                        await to_thread.run_sync(keep, piece)
+            except RefusedError as error:
+                if error.response.status_code != 404:
+                    raise
+        if f"sha256:{hashed.hexdigest()}" != layer.digest:
             raise DamagedImageError(layer.origin, f"{layer.digest} is not what was stored")
         return partial.replace(path)
+
+    def account(self, registry: str) -> Account:
+        return self._accounts.setdefault(registry, Account(registry, self.logins))
 
     async def connection(self, reference: Reference) -> Connection:
         async with self._connecting:
@@ -186,7 +235,7 @@ class Registries:
             origin = f"http://{await self._tunnel(reference) if self._tunnel else host}"
         else:
             origin = f"https://registry-1.{host}" if host == DOCKER_HUB else f"https://{host}"
-        return Connection(self.client(local=local), origin, reference, self.logins(host))
+        return Connection(self.client(local=local), origin, reference, self.account(host))
 
     def client(self, *, local: bool) -> httpx.AsyncClient:
         if local not in self._clients:
@@ -194,6 +243,6 @@ class Registries:
                 verify=self._tls(),
                 trust_env=not local,
                 follow_redirects=True,
-                timeout=httpx.Timeout(600, connect=10),
+                timeout=timeout(),
             )
         return self._clients[local]

@@ -11,7 +11,7 @@ from anyio import to_thread
 
 from kiln.errors import InputError
 from kiln.files import link_or_copy, sha256_file
-from kiln.oci.connection import Logins
+from kiln.oci.logins import Logins
 from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries
 from kiln.settings import Settings

@@ -1,11 +1,13 @@
 """Images in a registry, each tagged v1-STEP-KEY. One repository is written, and others are read."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kiln.oci.image import Image
 from kiln.oci.reference import Reference
+from kiln.oci.refusals import HiddenError, ImmutableTagError
 from kiln.oci.registry import DamagedImageError, Registries
 from kiln.store.protocol import LAYOUT
 
@@ -35,17 +37,20 @@ class ImageStore:
                     return image
             except DamagedImageError as error:
                 warn(f"{error.cause}. {error.next_step}")
+            except HiddenError:
+                warn(f"{repository} does not exist yet, or cannot be read without a login.")
         return None
 
     async def find(self, kind: str, key: str, image: Image) -> Reference | None:
         """Where exactly this image is kept under this key."""
         for repository in self._repositories:
-            for place in _places(repository, kind, key, image):
-                digest = await self.registries.resolve(place)
-                if digest == image.digest:
-                    return place
-                if digest is None:
-                    break
+            with suppress(HiddenError):
+                for place in _places(repository, kind, key, image):
+                    digest = await self.registries.resolve(place)
+                    if digest == image.digest:
+                        return place
+                    if digest is None:
+                        break
         return None
 
     async def put(self, kind: str, key: str, image: Image, work: Path) -> Image:
@@ -55,7 +60,11 @@ class ImageStore:
         first, second = _places(self.own, kind, key, image)
         held = await self.registries.resolve(first)
         place = first if held in (None, image.digest) else second
-        await self.registries.push(place, image, work)
+        try:
+            await self.registries.push(place, image, work)
+        except ImmutableTagError:
+            # Another build took the tag while the layers went up.
+            await self.registries.push(place := second, image, work)
         return image.held_by(place)
 
     @property

@@ -23,7 +23,7 @@ from kiln.host.folders import new_log_folder
 from kiln.host.logins import host_login
 from kiln.local.build import Job, run_job
 from kiln.oci import daemon
-from kiln.oci.connection import REFRESH_TOKEN
+from kiln.oci.logins import REFRESH_TOKEN
 from kiln.oci.reference import Reference
 from kiln.plan.steps import AssemblyStep, ImageStep, Plan
 from kiln.plan.test_image import TEST_LABEL

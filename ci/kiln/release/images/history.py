@@ -40,7 +40,7 @@ async def history(catalogue: Catalogue, layout: Layout, channel: Channel) -> lis
     slot = layout.slots[0]
     tags = await catalogue.tags(slot.repository)
     if channel is Channel.nightly:
-        named = [slot.repository.tagged(t) for t in tags if slot.find(layout.names.commit, t)]
+        named = [slot.repository.tagged(t) for t in tags if slot.commit_in(layout.names, t)]
         origins = map(Origin.of, await each(catalogue.registries.fetch, named))
         found = [
             Promoted.of(origin, layout, channel)

@@ -31,7 +31,7 @@ async def join(
     report, indices = Report(dry_run), dict[Reference, Manifest]()
     for layout in layouts:
         # Images from plain Bake may come without their base.
-        has_base = await registries.fetch(layout.staged(commit, "base", layout.platforms[0]))
+        has_base = await registries.resolve(layout.staged(commit, "base", layout.platforms[0]))
         try:
             indices |= {
                 layout.staged(commit, kind): await joined(registries, layout, commit, kind)

@@ -33,6 +33,11 @@ class Slot:
         found = re.fullmatch(f"{re.escape(before)}(.+){re.escape(after)}", tag)
         return found[1] if found else None
 
+    def commit_in(self, names: Names, tag: str) -> str | None:
+        """Of the nightly that has this tag. Another slot's tags only start alike."""
+        text = self.find(names.commit, tag)
+        return text if text and re.fullmatch("[0-9a-f]{4,64}", text) else None
+
 
 @dataclass(frozen=True)
 class Layout:

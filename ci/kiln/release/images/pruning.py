@@ -1,17 +1,21 @@
 """Deletes the images of old nightlies, without taking anything that a kept tag needs."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kiln.oci.attachments import KINDS, place_of
-from kiln.oci.catalogue import Catalogue
-from kiln.oci.manifests import INDEX_TYPES, Manifest
+from kiln.oci.catalogue import Catalogue, Tagged
 from kiln.oci.reference import Reference
+from kiln.oci.refusals import KeptError
+from kiln.oci.registry import Registries
 from kiln.release.images.layout import Layout
 from kiln.release.images.origin import Origin
 from kiln.release.retention import Retention, Retentions
 from kiln.tasks import each
+
+_log = logging.getLogger(__name__)
 
 # A manifest, as its repository's name and its digest.
 _Held = tuple[str, str]
@@ -19,7 +23,6 @@ _Held = tuple[str, str]
 
 @dataclass
 class _Nightly:
-    origin: Origin
     # In the order of the slots.
     public: list[Reference]
     staged: list[Reference]
@@ -35,100 +38,116 @@ async def prune_images(
     """Returns the names that went."""
     repositories = {slot.repository for layout in layouts for slot in layout.slots}
     repositories |= {each.staging for each in layouts if each.slots and each.given_staging}
-    places = [repo.tagged(tag) for repo in repositories for tag in await catalogue.tags(repo)]
-    found = await each(catalogue.registries.fetch, places)
-    tagged = {place: manifest for place, manifest in zip(places, found, strict=True) if manifest}
-
-    async def needed_without(names: Iterable[Reference]) -> set[_Held]:
-        return await _reach(catalogue, tagged, tagged.keys() - set(names))
-
+    tags = {repository.name: await catalogue.tags(repository) for repository in repositories}
     old = [
-        n
+        nightly
         for layout in layouts
         if layout.slots
-        for n in _old(layout, retentions(layout.variant), tagged)
+        for nightly in await _old(catalogue.registries, layout, retentions(layout.variant), tags)
     ]
-    needed = await needed_without(name for each in old for name in (*each.public, *each.staged))
-    old = [n for n in old if all((p.name, tagged[p].digest) not in needed for p in n.public)]
+    if not old:
+        return []
+    tagged: dict[Reference, Tagged] = {}
+    for repository in repositories:
+        tagged |= await catalogue.contents(repository, tags[repository.name])
+
+    def reach(names: Iterable[Reference]) -> set[_Held]:
+        return {(n.name, digest) for n in names for digest in (tagged[n].digest, *tagged[n].parts)}
+
+    def is_among(name: Reference, held: set[_Held]) -> bool:
+        return name in tagged and (name.name, tagged[name].digest) in held
+
+    needed = reach(tagged.keys() - {name for each in old for name in (*each.public, *each.staged)})
+    old = [each for each in old if not any(is_among(name, needed) for name in each.public)]
     # The first slot goes last, so that a prune which was killed finds the rest again.
     doomed = [name for each in old for name in (*each.staged, *reversed(each.public))]
-    needed = await needed_without(doomed)
-    doomed = [name for name in doomed if (name.name, tagged[name].digest) not in needed]
-    if not dry_run:
-        # Attachments go first, as nothing would refer to them afterwards.
-        gone = await _reach(catalogue, tagged, doomed) - needed
-        beside = [
-            place
-            for repository, digest in sorted(gone)
-            for kind in KINDS
-            if (place := place_of(Reference.parse(repository), digest, kind)) in tagged
-        ]
-        needed = await needed_without([*beside, *doomed])
-        await _delete(catalogue, {name: tagged[name] for name in (*beside, *doomed)}, needed)
-    return sorted(map(str, doomed))
+    needed = reach(tagged.keys() - set(doomed))
+    doomed = [name for name in doomed if name in tagged and not is_among(name, needed)]
+    if dry_run:
+        return sorted(map(str, doomed))
+    # Attachments go first, as nothing would refer to them afterwards.
+    beside = [
+        place
+        for repository, digest in sorted(reach(doomed) - needed)
+        for kind in KINDS
+        if (place := place_of(Reference.parse(repository), digest, kind)) in tagged
+    ]
+    needed = reach(tagged.keys() - {*beside, *doomed})
+    kept = await _delete(catalogue, {name: tagged[name] for name in (*beside, *doomed)}, needed)
+    return sorted(str(name) for name in doomed if name not in kept)
 
 
-def _old(layout: Layout, retention: Retention, tagged: dict[Reference, Manifest]) -> list[_Nightly]:
-    nightlies: dict[str, _Nightly] = {}
+async def _old(
+    registries: Registries, layout: Layout, retention: Retention, tags: Mapping[str, list[str]]
+) -> list[_Nightly]:
+    """Of a nightly that stays, one manifest is read, since Docker Hub counts each as a pull."""
+    named: dict[str, list[Reference]] = defaultdict(list)
     for slot in layout.slots:
-        for place, manifest in tagged.items():
-            if place.name != slot.repository.name:
-                continue
-            commit = slot.find(layout.names.commit, place.tag or "")
-            origin = Origin.of(manifest) if commit else None
-            if origin and (origin.commit, origin.variant) == (commit, layout.variant):
-                staged = [name for name in layout.all_staged(origin.commit) if name in tagged]
+        for tag in tags[slot.repository.name]:
+            if commit := slot.commit_in(layout.names, tag):
+                named[commit].append(slot.repository.tagged(tag))
+
+    async def origin_of(commit: str, place: Reference) -> Origin | None:
+        origin = Origin.of(await registries.fetch(place))
+        is_ours = origin and (origin.commit, origin.variant) == (commit, layout.variant)
+        return origin if is_ours else None
+
+    async def first_origin(commit: str) -> Origin | None:
+        for place in named[commit]:
+            if origin := await origin_of(commit, place):
+                return origin
+        return None
+
+    async def nightly(commit: str) -> _Nightly:
+        found = _Nightly([place for place in named[commit] if await origin_of(commit, place)], [])
+        for place in layout.all_staged(commit):
+            if place.tag in tags[place.name]:
+                staged = Origin.of(await registries.fetch(place))
                 # The commit may have been staged again since, as a release.
-                staged = [n for n in staged if _version(tagged[n]) == origin.version]
-                entry = nightlies.setdefault(origin.commit, _Nightly(origin, [], staged))
-                entry.public.append(place)
-    commits = sorted(nightlies, key=lambda commit: nightlies[commit].origin)
-    first = layout.slots[0]
+                if staged and staged.version == origins[commit].version:
+                    found.staged.append(place)
+        return found
+
+    origins = {origin.commit: origin for origin in await each(first_origin, named) if origin}
     unfinished = {
         commit
-        for commit in commits
-        if first.at(layout.names.commit.replace("{commit}", commit)) not in tagged
+        for commit in origins
+        if layout.slots[0].at(layout.names.commit.replace("{commit}", commit)) not in named[commit]
     }
-    return [nightlies[commit] for commit in retention.old(commits, unfinished)]
-
-
-def _version(manifest: Manifest) -> object:
-    return origin.version if (origin := Origin.of(manifest)) else None
-
-
-async def _reach(
-    catalogue: Catalogue, tagged: dict[Reference, Manifest], names: Collection[Reference]
-) -> set[_Held]:
-    reached: set[_Held] = set()
-    due = [(name, tagged[name]) for name in names]
-    while due:
-        name, manifest = due.pop()
-        reached.add((name.name, manifest.digest))
-        for child in manifest.children:
-            is_new = (name.name, child.digest) not in reached
-            reached.add((name.name, child.digest))
-            if is_new and child.mediaType in INDEX_TYPES:
-                inner = await catalogue.registries.fetch(name.at(child.digest))
-                due += [(name, inner)] if inner else []
-    return reached
+    return await each(nightly, retention.old(sorted(origins, key=origins.__getitem__), unfinished))
 
 
 async def _delete(
-    catalogue: Catalogue, doomed: dict[Reference, Manifest], needed: set[_Held]
-) -> None:
-    """A child goes right after its last index, as ECR keeps it while one refers to it."""
-    indices: dict[_Held, list[Reference]] = {}
-    for name, manifest in doomed.items():
-        indices.setdefault((name.name, manifest.digest), []).append(name)
+    catalogue: Catalogue, doomed: dict[Reference, Tagged], needed: set[_Held]
+) -> set[Reference]:
+    """A child goes right after its last index, as registries keep it while one refers to it.
+
+    Returns the names that the registry would not delete.
+    """
+
+    async def delete(repository: str, digest: str, names: Sequence[Reference] = ()) -> bool:
+        try:
+            await catalogue.delete(Reference.parse(repository), digest, [str(n.tag) for n in names])
+        except KeptError as error:
+            _log.warning("warning: %s", error.cause)
+            return False
+        return True
+
+    indices: dict[_Held, list[Reference]] = defaultdict(list)
+    for name, tagged in doomed.items():
+        indices[name.name, tagged.digest].append(name)
     parents = Counter(
-        (repository, child.digest)
+        (repository, part)
         for (repository, _), names in indices.items()
-        for child in doomed[names[0]].children
+        for part in doomed[names[0]].parts
     )
+    kept: set[Reference] = set()
     for (repository, digest), names in indices.items():
-        place = Reference.parse(repository)
-        await catalogue.delete(place, digest, [name.tag or "" for name in names])
-        for child in doomed[names[0]].children:
-            parents[held := (repository, child.digest)] -= 1
+        if not await delete(repository, digest, names):
+            kept.update(names)
+            continue
+        for part in doomed[names[0]].parts:
+            parents[held := (repository, part)] -= 1
             if not parents[held] and held not in needed:
-                await catalogue.delete(place, child.digest, [])
+                await delete(repository, part)
+    return kept
