@@ -1,7 +1,7 @@
 """Chooses the builder, and connects it to this machine's engine."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from kiln.builders.protocol import SESSION_LOG, Builder, Capacity, Task
 from kiln.errors import InputError, ServiceError
+from kiln.host.builder_logins import builder_env
 from kiln.oci.image import Image
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings, hide_login
@@ -18,8 +19,11 @@ if TYPE_CHECKING:
     from kiln.builders.bake import BakeBuilder
 
 
-def bake_builder(settings: Settings, name: str = "") -> "BakeBuilder":
-    """`name` is that of a Buildx builder, instead of the current one."""
+def bake_builder(settings: Settings, name: str = "", pulls: Sequence[str] = ()) -> "BakeBuilder":
+    """`name` is that of a Buildx builder, instead of the current one.
+
+    `pulls` names the images and repositories for which it may need a login.
+    """
     from kiln.builders.bake import BakeBuilder
     from kiln.host import engines
 
@@ -28,7 +32,7 @@ def bake_builder(settings: Settings, name: str = "") -> "BakeBuilder":
         raise ServiceError("Docker Buildx is missing or too old", engines.NO_BUILDX)
     if name:
         engines.require_builder(buildx, name)
-    env = buildx.env | ({"BUILDX_BUILDER": name} if name else {})
+    env = buildx.env | builder_env(pulls) | ({"BUILDX_BUILDER": name} if name else {})
     return BakeBuilder(buildx.command, env, client, engines.build_network(client), settings)
 
 
@@ -42,18 +46,23 @@ class LazyBuilder:
     # A Buildx builder's name, or a Dagger engine's address.
     where: str = ""
     layer_cache: Mapping[str, str] = field(default_factory=dict)
+    pulls: Sequence[str] = ()
 
     @cached_property
     def real(self) -> Builder:
         if self.name != "dagger":
-            return replace(bake_builder(self.settings, self.where), layer_cache=self.layer_cache)
+            bake = bake_builder(
+                self.settings, self.where, [*self.pulls, *self.layer_cache.values()]
+            )
+            return replace(bake, layer_cache=self.layer_cache)
         from kiln.builders.dagger import DaggerBuilder
         from kiln.host.dagger_session import HostSession
         from kiln.host.engines import use_dagger_at
 
         if self.where:
             use_dagger_at(self.where)
-        return DaggerBuilder(HostSession(self.logs / SESSION_LOG), self.settings)
+        session = HostSession(self.logs / SESSION_LOG, env=builder_env(self.pulls))
+        return DaggerBuilder(session, self.settings)
 
     def connect(self) -> AbstractAsyncContextManager[None]:
         return self.real.connect()
@@ -69,7 +78,11 @@ class LazyBuilder:
 
 
 def choose_builder(
-    name: str | None, settings: Settings, logs: Path, layer_cache: Mapping[str, str] | None = None
+    name: str | None,
+    settings: Settings,
+    logs: Path,
+    layer_cache: Mapping[str, str] | None = None,
+    pulls: Sequence[str] = (),
 ) -> tuple[Builder, str]:
     """The builder, and a few words on why it was taken."""
     kind, where = parse_builder(name) if name else ("", "")
@@ -82,7 +95,7 @@ def choose_builder(
             kind, reason = "dagger", f"Dagger, as its engine {version} answers"
     if layer_cache and kind == "dagger":
         reason += ", which has no use for --layer-cache"
-    return LazyBuilder(kind, settings, logs, where, layer_cache or {}), reason
+    return LazyBuilder(kind, settings, logs, where, layer_cache or {}, pulls), reason
 
 
 def parse_builder(text: str) -> tuple[str, str]:

@@ -1,9 +1,9 @@
 """A connection to a Dagger engine from the command line, through the SDK."""
 
 import os
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
@@ -13,10 +13,25 @@ from kiln.errors import ServiceError
 from kiln.host import engines
 
 
+@contextmanager
+def _inherited(env: Mapping[str, str]) -> Iterator[None]:
+    """The SDK starts the session with this process's variables, and takes no others."""
+    before = {name: os.environ[name] for name in env if name in os.environ}
+    os.environ.update(env)
+    try:
+        yield
+    finally:
+        for name in env:
+            del os.environ[name]
+        os.environ.update(before)
+
+
 @dataclass
 class HostSession:
     log: Path
     _client: dagger.Client | None = None
+    # Further variables for the session's own process.
+    env: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def client(self) -> dagger.Client:
@@ -35,7 +50,8 @@ class HostSession:
             try:
                 # With its retries, the SDK would wait for ever for a session that cannot start.
                 connection = dagger.Connection(dagger.Config(log_output=log, retry=None))
-                self._client = await stack.enter_async_context(connection)
+                with _inherited(self.env):
+                    self._client = await stack.enter_async_context(connection)
             except dagger.DaggerError as error:
                 raise ServiceError(
                     "no Dagger engine answers", f"See why in {self.log}, or use --builder bake."

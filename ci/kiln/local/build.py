@@ -79,7 +79,7 @@ async def run_job(job: Job) -> Receipt:
     plan = await locked_plan(job.stack, job.request, fetcher, progress.say, frozen=job.locked)
     plan = force(plan, job.force)
     logs = new_log_folder(f"{plan.stack}-{plan.variant}")
-    builder, choice = choose_builder(job.builder, settings, logs, layer_cache)
+    builder, choice = choose_builder(job.builder, settings, logs, layer_cache, plan.base_images)
     local = job.load and bool(job.tag or not (push or job.stage))
     outputs = Outputs(job.out, Destination(tag, push, local, job.check, job.extras), job.stage)
     reporter = LocalReporter(plan, progress, logs, job.report, job.annotate)

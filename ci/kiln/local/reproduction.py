@@ -59,7 +59,8 @@ async def reproduce(job: Reproduction) -> Comparison:
             )
             logs = new_log_folder("reproduce")
             lent = settings if job.trust else settings.without_logins()
-            builder, reason = choose_builder(job.builder, lent, logs)
+            pulls = [original.name, *(job.read_image_stores or ()), original.receipt.text()]
+            builder, reason = choose_builder(job.builder, lent, logs, pulls=pulls)
             progress.say(f"Reproducing {original.address or original.name} with {reason}")
             context = Context(builder, open_stores(None), images, fetcher, progress, work, logs)
             results = await rebuild(original, loaded, context)

@@ -114,7 +114,7 @@ async def open_shell(
     fetcher, stores, progress = host_fetcher(settings), open_stores(store, read_stores), Progress()
     plan = await locked_plan(loaded, request, fetcher, progress.say)
     require_secrets(plan, settings)
-    builder, logs = bake_builder(settings), new_log_folder("shell")
+    builder, logs = bake_builder(settings, pulls=plan.base_images), new_log_folder("shell")
     async with Registries(settings.tls, fetcher.logins) as registries:
         images = ImageStore.open(registries, image_store, read_image_stores)
         context = Context(builder, stores, images, fetcher, progress, work, logs)

@@ -379,6 +379,11 @@ class Plan:
     def build_steps(self) -> list[BuildStep]:
         return [step for step in self.steps.values() if isinstance(step, BuildStep)]
 
+    @property
+    def base_images(self) -> list[str]:
+        """What a builder pulls."""
+        return [s.image.base for s in self.steps.values() if not isinstance(s, AssemblyStep)]
+
     def tag(self, step: str, runtime_tag: str | None = None) -> str:
         """The tag of a step's image: the variant, then the step's name unless it is the runtime."""
         return (runtime_tag or self.variant) + ("" if step == "runtime" else f"-{step}")
