@@ -23,7 +23,7 @@ from kiln.oci.logins import Account, Logins
 from kiln.oci.manifests import Manifest
 from kiln.oci.reference import DOCKER_HUB, Reference
 from kiln.oci.refusals import DeniedError, ImmutableTagError, RefusedError
-from kiln.oci.retries import timeout
+from kiln.oci.retries import limit_send_queue, timeout
 
 _BLOBS_AT_ONCE = 8
 
@@ -244,5 +244,6 @@ class Registries:
                 trust_env=not local,
                 follow_redirects=True,
                 timeout=timeout(),
+                event_hooks={"request": [limit_send_queue]},
             )
         return self._clients[local]

@@ -3,9 +3,11 @@
 import logging
 import math
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ssl import SSLError
+from typing import Any
 from weakref import WeakSet
 
 import httpx
@@ -54,6 +56,18 @@ def timeout(*, committing: int = 0) -> httpx.Timeout:
         raise InputError(f"{TIMEOUT_VARIABLE}={text} is no time", "Give seconds, such as 120.")
     read = seconds * (1 + committing // 10**9)
     return httpx.Timeout(connect=min(10, seconds), read=read, write=seconds, pool=None)
+
+
+async def limit_send_queue(request: httpx.Request) -> None:
+    """Keeps the kernel from queuing megabytes, whose slow way out would look like silence."""
+
+    async def trace(event: str, details: dict[str, Any]) -> None:
+        if event.endswith("connect_tcp.complete"):
+            opened = details["return_value"].get_extra_info("socket")
+            with suppress(OSError):
+                opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 18)
+
+    request.extensions["trace"] = trace
 
 
 @contextmanager
