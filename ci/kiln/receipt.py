@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from kiln.binaries.region import printable
 from kiln.errors import InputError
+from kiln.own_revision import KilnRevision
 from kiln.plan.resolved_stack import ResolvedStack
 from kiln.stack.lock import Lock, Sha256
 
@@ -75,6 +76,16 @@ class ImageReceipt(BaseModel):
     config: dict[str, Any] | None = None
 
 
+class ToolchainReceipt(BaseModel):
+    name: str
+    backend: str
+    python: str
+    image: str
+    runtime_image: str
+    # Each as a stack would write it, the most basic first. The last is the variant's own.
+    definitions: list[dict[str, Any]]
+
+
 class Receipt(BaseModel):
     format: Literal[1] = 1
     kiln: str
@@ -101,6 +112,9 @@ class Receipt(BaseModel):
     images: dict[str, ImageReceipt]
     # The resolved stack, under its name in the stored format.
     blueprint: ResolvedStack | None = None
+    # Release 0.1.0 wrote neither of these.
+    toolchain: ToolchainReceipt | None = None
+    kiln_revision: KilnRevision | None = None
 
     def text(self) -> str:
         return self.model_dump_json(indent=2) + "\n"

@@ -4,15 +4,15 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the folders under kiln/data; in a checkout they lie at the top.
-_ROOT = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parent.parent
+ROOT = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parent.parent
 
-STACKS = _ROOT / "ci" / "stacks"
+STACKS = ROOT / "ci" / "stacks"
 TOOLCHAINS = STACKS / "toolchains"
 RECIPES = STACKS / "recipes"
 GPUS = STACKS / "hardware" / "gpus.yaml"
-DOCKER = _ROOT / "docker"
-BAKE_FILE = _ROOT / "bake" / "docker-bake.hcl"
-BAKE_CI_FILE = _ROOT / "bake" / "ci.hcl"
+DOCKER = ROOT / "docker"
+BAKE_FILE = ROOT / "bake" / "docker-bake.hcl"
+BAKE_CI_FILE = ROOT / "bake" / "ci.hcl"
 
 
 def shipped(folder: Path) -> dict[str, Path]:

@@ -4,10 +4,14 @@ import json
 import zipfile
 
 import golden
+import pytest
+from calls import call
 from demo import one_step_project
-from support import write
+from support import kiln_json, write
 
+from kiln import own_revision, read_receipt
 from kiln.files import EPOCH
+from kiln.own_revision import KilnRevision
 from kiln.plan import cache_versions
 
 # A compiler's output is the mirror's of the day, so this notes what a compiler would be given.
@@ -56,3 +60,14 @@ def test_golden_view_of_a_build(build, builder, tmp_path):
     key = f"BUILD {cache_versions.BUILD}, epoch {EPOCH}"
     detail = f"A variable that cannot change an output belongs in IGNORED.\n{seen.decode()}"
     golden.check("view of a build", key, golden.digest(seen), "BUILD", detail)
+
+
+@pytest.mark.dagger
+def test_the_module_has_the_keys_and_the_revision_of_the_command_line(tmp_path):
+    project = one_step_project(tmp_path / "project")
+    stop = ["target", "--step", "solo", "output", "export", "--path", tmp_path / "out"]
+    call("build-cpu", "--source", project, *stop)
+    receipt = read_receipt(tmp_path / "out")
+    assert receipt.kiln_revision == KilnRevision(files=own_revision.current().files)
+    planned = kiln_json("plan", "cpu", "--target=solo", cwd=project)["steps"]
+    assert [step.key for step in receipt.steps] == [step["key"] for step in planned]

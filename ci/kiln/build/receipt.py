@@ -8,7 +8,15 @@ from kiln.binaries import coverage
 from kiln.binaries.library import newest
 from kiln.build.results import Results
 from kiln.plan.steps import BuildStep, ImageStep, Step
-from kiln.receipt import ImageReceipt, LayerReceipt, Receipt, StepReceipt, WheelReceipt
+from kiln.receipt import (
+    ImageReceipt,
+    LayerReceipt,
+    Receipt,
+    StepReceipt,
+    ToolchainReceipt,
+    WheelReceipt,
+)
+from kiln.stack.toolchains import ResolvedToolchain, definition
 from kiln.wheels import metadata as wheel_metadata
 
 _NOTED = {"jobs", "warnings", "sccache", "network", "python_packages", "system_packages"}
@@ -75,6 +83,19 @@ def make_receipt(
         gpu_code={name: coverage.counts(results.libraries(name)) for name in results.wheels},
         images=images,
         blueprint=plan.resolved_stack,
+        toolchain=_toolchain(plan.toolchain) if plan.toolchain else None,
+        kiln_revision=results.kiln_revision,
+    )
+
+
+def _toolchain(toolchain: ResolvedToolchain) -> ToolchainReceipt:
+    return ToolchainReceipt(
+        name=toolchain.name,
+        backend=toolchain.backend,
+        python=toolchain.python,
+        image=toolchain.image,
+        runtime_image=toolchain.runtime_image,
+        definitions=list(map(definition, toolchain.chain)),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from kiln import own_revision
 from kiln.binaries.library import Code, Library
 from kiln.errors import KilnError
 from kiln.oci.image import Image
@@ -38,6 +39,8 @@ class Results:
     reasons: dict[str, list[str]] = field(default_factory=dict)
     # Of steps that must run, what an earlier container made and the gates must judge again.
     compiled: dict[str, Entry] = field(default_factory=dict)
+    # Noted at the start, as a checkout of kiln may move on during a long build.
+    kiln_revision: own_revision.KilnRevision = field(default_factory=own_revision.current)
 
     def holds(self, step: Step) -> bool:
         """Whether a step's output, or its unstamped wheel, is at hand."""

@@ -1,5 +1,6 @@
 """kiln reproduce"""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated
@@ -56,16 +57,41 @@ def reproduce(
         typer.Option(metavar="NAME[:TAG]", help="Load the new image into Docker under this name."),
     ] = None,
     as_json: common.Json = False,
+    kiln: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="Run the revision of kiln that made the receipt, taken from this checkout or git "
+            "address of kiln.",
+        ),
+    ] = None,
 ) -> None:
     """Build an image again from its receipt, with every cache off, and compare."""
     import json
 
     from kiln.local import reproduction
+    from kiln.reproduce import maker
 
+    sources = dict(map(_read_source, source or ()))
+    if kiln and (
+        other := common.run(lambda: reproduction.install_its_kiln(name, platform, kiln), "")
+    ):
+        once = {"platform": platform, "edit": edit, "builder": builder, "jobs": jobs}
+        once |= {"out": out, "tag": tag}
+        repeated = {"source": source, "secret": secret, "read-image-store": read_image_stores}
+        options = [f"--{key}={value}" for key, value in once.items() if value is not None]
+        options += [
+            f"--{key}={value}" for key, listed in repeated.items() for value in listed or ()
+        ]
+        options += [
+            f"--{key}" for key, is_set in {"trust": trust, "json": as_json}.items() if is_set
+        ]
+        # It takes this process's place, so its output, exit code and signals are the command's own.
+        os.execv(other[0], [*other, "reproduce", *options, "--", name])
     job = reproduction.Reproduction(
         name=name,
         platform=platform,
-        sources=dict(map(_read_source, source or ())),
+        sources=sources,
         trust=trust,
         builder=builder,
         secrets=common.read_secrets(secret),
@@ -82,9 +108,13 @@ def reproduce(
     comparison = common.run(lambda: reproduction.reproduce(job), "Nothing was kept.")
     common.show(comparison, as_json)
     if not comparison.identical:
-        raise KilnError(
-            f"{name} did not come out the same", "Pass --out DIR to keep the new wheels."
+        cause, next_step = (
+            f"{name} did not come out the same",
+            "Pass --out DIR to keep the new wheels.",
         )
+        if comparison.other_kiln:
+            raise KilnError(f"{cause}, and {comparison.other_kiln}", maker.ADVICE)
+        raise KilnError(cause, next_step)
 
 
 def _read_source(argument: str) -> tuple[str, Path]:

@@ -10,6 +10,7 @@ from kiln.builders.dagger import DaggerBuilder
 from kiln.dagger_module.inputs import EngineGit, ModuleInputs
 from kiln.errors import InputError, KilnError
 from kiln.plan.resolved_stack import PROJECT
+from kiln.reproduce import maker
 from kiln.reproduce import original as originals
 from kiln.reproduce.comparison import compare
 from kiln.reproduce.project import write_project
@@ -48,6 +49,8 @@ async def reproduce(
     if not comparison.identical:
         raise KilnError(
             f"it did not come out the same:\n{comparison}",
-            "kiln reproduce --out DIR keeps the new wheels.",
+            f"Note that {comparison.other_kiln}. {maker.ADVICE}"
+            if comparison.other_kiln
+            else "kiln reproduce --out DIR keeps the new wheels.",
         )
     return str(comparison)

@@ -33,6 +33,11 @@ def refused_folder(label: str) -> Path:
     return pruned("refused") / label
 
 
+def environments_folder() -> Path:
+    """For the other revisions of kiln that `kiln reproduce --kiln` has installed."""
+    return pruned("environments")
+
+
 def own_folder(*names: str, inside: Path = Path()) -> Path:
     """A folder of kiln's in a project. It is no source, and git ignores it."""
     write_text(inside / ".kiln" / ".gitignore", "*\n")

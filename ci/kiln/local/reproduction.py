@@ -11,6 +11,7 @@ from kiln.build.context import Context
 from kiln.build.delivery import Delivery, Destination
 from kiln.build.receipt import make_receipt
 from kiln.errors import InputError
+from kiln.host import kiln_environment, kiln_source
 from kiln.host.builders import choose_builder
 from kiln.host.clients import host_fetcher, host_registries
 from kiln.host.folders import new_log_folder
@@ -21,6 +22,7 @@ from kiln.local.delivery import deliver
 from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries
 from kiln.report.progress import Progress
+from kiln.reproduce import maker
 from kiln.reproduce import original as originals
 from kiln.reproduce.comparison import Comparison, compare
 from kiln.reproduce.project import resolved_stack_of, write_project
@@ -77,6 +79,20 @@ async def reproduce(job: Reproduction) -> Comparison:
             if job.out:
                 output.write_output(job.out, results, receipt, delivery.archives)
             return await compare(original, results, receipt, context)
+
+
+async def install_its_kiln(name: str, platform: str | None, source: str) -> list[str] | None:
+    """The command that runs the revision which made a receipt, unless that is this kiln."""
+    async with host_registries() as registries:
+        receipt = (await originals.find(name, registries, platform)).receipt
+    progress, revision = Progress(), maker.revision_of(receipt)
+    if not (other := maker.other_kiln(receipt)):
+        progress.say("This kiln is the revision that made the receipt")
+        return None
+    progress.say(f"{other[0].upper()}{other[1:]}. Taking it from --kiln")
+    with work_folder() as work:
+        checkout = await kiln_source.check_out(source, revision, work, progress.warn)
+        return await kiln_environment.install(checkout, work, progress.say)
 
 
 async def write_for_editing(job: Reproduction, folder: Path) -> str:

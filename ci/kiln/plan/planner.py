@@ -91,6 +91,7 @@ def make_plan(
         platforms=loaded.stack.variants[request.variant].platforms,
         is_default=request.variant == loaded.stack.default_variant,
         resolved_stack=resolved_stack.resolve(loaded, planner.gpu_archs, request.revision),
+        toolchain=loaded.toolchain,
     )
 
 

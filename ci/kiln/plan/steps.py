@@ -16,6 +16,7 @@ from kiln.sources.tree import Tree
 from kiln.sources.wants import Want
 from kiln.stack.lock import Lock
 from kiln.stack.model import Checks
+from kiln.stack.toolchains import ResolvedToolchain
 from kiln.wheels.stamp import Stamp, version_scheme
 
 # The files of docker/ that each kind of container is given.
@@ -370,6 +371,7 @@ class Plan:
     platforms: tuple[str, ...] = ()
     is_default: bool = False
     resolved_stack: ResolvedStack | None = None
+    toolchain: ResolvedToolchain | None = None
 
     @property
     def skips(self) -> list[str]:

@@ -19,7 +19,7 @@ from kiln.files import sha256_file
 from kiln.oci.files import files_of
 from kiln.oci.image import Image, Layer
 from kiln.receipt import Receipt, StepReceipt
-from kiln.reproduce import causes
+from kiln.reproduce import causes, maker
 from kiln.reproduce.diff import version_changes
 from kiln.reproduce.original import Original
 
@@ -61,6 +61,8 @@ class Comparison:
     identical: bool
     outputs: list[Output]
     image: Output | None
+    # Says so, if another revision of kiln made the original.
+    other_kiln: str | None = None
 
     def __str__(self) -> str:
         return "".join(f"{each}\n" for each in (*self.outputs, self.image) if each)
@@ -91,7 +93,8 @@ async def compare(
                     output.inputs += _inputs(before[name], after[name])
     same = all(each.expected == each.found for each in outputs)
     image = _image(original, results, wheels_match=same)
-    return Comparison(same and (not image or image.expected == image.found), outputs, image)
+    identical = same and (not image or image.expected == image.found)
+    return Comparison(identical, outputs, image, maker.other_kiln(original.receipt))
 
 
 def _image(original: Original, results: Results, *, wheels_match: bool) -> Output | None:

@@ -13,6 +13,7 @@ from kiln.binaries.region import printable
 from kiln.errors import InputError, choices
 from kiln.plan.resolved_stack import SOURCES, Origin, ResolvedStack, public_url
 from kiln.receipt import Receipt
+from kiln.reproduce import maker
 from kiln.sources import tree
 from kiln.sources.git import Git, HostGit
 from kiln.sources.kinds import GitSource
@@ -42,12 +43,16 @@ async def write_project(
 ) -> LoadedStack:
     """`given` names, for some of the checkouts, a folder to take them from."""
     resolved, root = resolved_stack_of(receipt), root.resolve()
+    if other := maker.other_kiln(receipt):
+        warn(f"{other}. {maker.ADVICE}")
     for name in given.keys() - resolved.checkouts.keys():
         raise InputError(
             f'--source: the build has no checkout "{name}"', choices(name, resolved.checkouts)
         )
     root.mkdir(parents=True, exist_ok=True)
-    stack = yaml.safe_dump(resolved.stack, sort_keys=False, width=100)
+    stack = yaml.safe_dump(
+        maker.with_its_toolchain(resolved.stack, receipt), sort_keys=False, width=100
+    )
     (root / DEFAULT_STACK).write_text(stack, encoding="utf-8")
     receipt.lock.write((root / DEFAULT_STACK).with_suffix(".lock"))
     for name, encoded in resolved.patches.items():

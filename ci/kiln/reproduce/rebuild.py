@@ -58,7 +58,7 @@ async def rebuild(original: Original, loaded: LoadedStack, context: Context) -> 
     if plan.unlocked:
         raise InputError(
             f"the receipt's lock does not pin {describe(plan.unlocked[:3])}",
-            f"Use its sources as they were, and the kiln that wrote it: {receipt.kiln!r}.",
+            "Use its sources as they were, and with --kiln the kiln that wrote it.",
         )
     require_secrets(plan, context.fetcher.settings)
     if "toolchain" in plan.steps and "toolchain" not in given:

@@ -54,6 +54,10 @@ class HostGit:
             return await self._in_full(url, ref)
         raise InputError(f'{url} has no branch or tag "{ref}"', "Correct the ref.")
 
+    async def clone_history(self, url: str, target: Path) -> None:
+        """Write a bare repository with all the branches and tags."""
+        await self._git(url, None, "clone", "--quiet", "--bare", "--", url, str(target))
+
     async def _in_full(self, url: str, start: str) -> str:
         """No server completes a commit's id, so this takes the history, without the files."""
         with tempfile.TemporaryDirectory() as folder:

@@ -200,6 +200,8 @@ class Toolchain(Additions):
 
     extends: f.Name | None = None
     """A shipped toolchain to start from. The packages and `setup` here are added to it."""
+    parent: "Toolchain | None" = None
+    """A toolchain to start from, written out here in place of a name in `extends`."""
     description: f.Line | None = None
     """A few words for messages, such as `ROCm 5.7`."""
     backend: Backend | None = None

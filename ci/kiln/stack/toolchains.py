@@ -49,9 +49,23 @@ def _shipped(file: Path) -> Toolchain:
     return validate(Toolchain, document.read(file))
 
 
+def definition(toolchain: Toolchain) -> dict[str, Any]:
+    """As a stack would write it, without the toolchain beneath it."""
+    return toolchain.model_dump(mode="json", exclude_defaults=True, exclude={"parent"})
+
+
+def shipped_definition(name: str) -> dict[str, Any] | None:
+    file = resources.shipped(resources.TOOLCHAINS).get(name)
+    return definition(_shipped(file)) if file else None
+
+
 def resolve(toolchain: Toolchain, node: Node) -> ResolvedToolchain:
     shipped = resources.shipped(resources.TOOLCHAINS)
     chain = [toolchain]
+    while chain[0].parent:
+        if chain[0].extends:
+            raise node.error("a toolchain has both `extends` and `parent`", "Remove one.")
+        chain.insert(0, chain[0].parent)
     while parent := chain[0].extends:
         if parent not in shipped:
             raise node.find("extends").error(

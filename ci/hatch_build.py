@@ -1,0 +1,35 @@
+"""Writes the commit into a wheel or an sdist of kiln, for the receipts of the installed kiln."""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+FILE = "revision.json"
+# The same as in kiln.own_revision, which cannot be imported without kiln's dependencies.
+WATCHED = ("ci/kiln", "ci/stacks", "docker", "bake", "pyproject.toml", "requirements")
+
+
+class RevisionHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self.folder = tempfile.TemporaryDirectory()
+        file = Path(self.root, FILE)
+        if version != "editable" and Path(self.root, ".git").exists():
+            head, status = self.git("rev-parse", "HEAD"), self.git("status", "-s", "--", *WATCHED)
+            file = Path(self.folder.name, FILE)
+            file.write_text(json.dumps({"commit": head, "dirty": bool(status)} if head else {}))
+        if file.exists():
+            target = f"kiln/data/{FILE}" if self.target_name == "wheel" else FILE
+            build_data["force_include"][str(file)] = target
+
+    def finalize(self, *_: Any) -> None:
+        self.folder.cleanup()
+
+    def git(self, *arguments: str) -> str:
+        try:
+            return subprocess.check_output(["git", *arguments], cwd=self.root, text=True).strip()
+        except (OSError, subprocess.CalledProcessError):
+            return ""
