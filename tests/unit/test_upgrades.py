@@ -130,11 +130,12 @@ def test_a_checkout_a_wheel_and_a_copy_without_git_are_one_revision(tmp_path):
 
 # A kiln that says how it was called. Its build back end needs nothing but Python.
 BACKEND = """
-import pathlib, zipfile
+import zipfile
+METADATA = "Metadata-Version: 2.1\\nName: kiln\\nVersion: 1"
 def build_wheel(folder, *_, **__):
     with zipfile.ZipFile(f"{folder}/kiln-1-py3-none-any.whl", "w") as wheel:
         wheel.write("ci/kiln/__main__.py", "kiln/__main__.py")
-        wheel.writestr("kiln-1.dist-info/METADATA", "Name: kiln\\nVersion: 1")
+        wheel.writestr("kiln-1.dist-info/METADATA", METADATA)
         wheel.writestr("kiln-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true")
         wheel.writestr("kiln-1.dist-info/RECORD", "")
     return "kiln-1-py3-none-any.whl"
