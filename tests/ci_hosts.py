@@ -8,10 +8,15 @@ import sys
 import tempfile
 import uuid
 from dataclasses import dataclass, field
+from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import yaml
+from check_jsonschema.builtin_schemas import get_builtin_schema
+from github_expressions import as_text, evaluate, filled, is_true
+from jsonschema.validators import validator_for
+from ruamel.yaml import YAML
 from support import git, write
 
 AGENT = f"""#!{sys.executable}
@@ -21,6 +26,8 @@ if words[:2] == ["pipeline", "upload"]:
     (build / f"upload-{{uuid.uuid4().hex}}").write_text(sys.stdin.read())
 elif words[:2] == ["meta-data", "get"]:
     print(json.loads((build / "answers").read_text()).get(words[2], words[4]), end="")
+elif words == ["oidc", "request-token", "--audience", "sts.amazonaws.com"]:
+    print(f"identity-{{uuid.uuid4().hex}}")
 elif words[0] == "annotate":
     (build / f"said-{{words[4]}}").write_text(f"{{words[2]}}: {{sys.stdin.read()}}")
 else:
@@ -28,11 +35,18 @@ else:
 """
 
 
+@cache
+def validator(schema):
+    content = get_builtin_schema(schema)
+    return validator_for(content)(content)
+
+
 def require_valid(text, schema, folder):
-    (file := Path(folder, f"{uuid.uuid4().hex}.yml")).write_text(text)
-    commands = [[sys.executable, "-m", "check_jsonschema", f"--builtin-schema={schema}", file]]
-    commands += [["actionlint", "-ignore", 'label ".*" is unknown', file]] * ("github" in schema)
-    for command in commands:
+    # GitHub reads YAML 1.2, where the key `on` is no boolean.
+    validator(schema).validate(YAML(typ="safe", pure=True).load(text))
+    if "github" in schema:
+        (file := Path(folder, f"{uuid.uuid4().hex}.yml")).write_text(text)
+        command = ["actionlint", "-ignore", 'label ".*" is unknown', file]
         done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
         assert done.returncode == 0, done.stdout + done.stderr
 
@@ -133,54 +147,76 @@ class Buildkite(Host):
 
 
 class GitHub(Host):
-    def run(self, text, variables=(), **inputs):
-        workflow, outputs = yaml.safe_load(text), {}
-        jobs, self.results = workflow["jobs"], {}
+    """Its runners are self-hosted, whatever their labels. A row is named by its first ID."""
+
+    def run(self, text, variables=(), secrets=(), **inputs):
+        """`secrets` may hold those of an environment, as `ENVIRONMENT/NAME`."""
+        assert len(text.encode()) <= 512_000
+        self.workflow, self.secrets = yaml.safe_load(text), dict(secrets)
+        # Of each row that ran, and of each job that ran none.
+        self.results, self.placed, self.outputs = {}, {}, {}
         env = {"GITHUB_ACTIONS": "true", "GITHUB_RUN_ID": uuid.uuid4().hex}
         env |= {"GITHUB_EVENT_NAME": "push", "GITHUB_REF": "refs/heads/main", **self.env}
         env |= {f"GITHUB_{name}": str(self.folder / name) for name in ("OUTPUT", "STEP_SUMMARY")}
-        for name in TopologicalSorter(
-            {k: job.get("needs", ()) for k, job in jobs.items()}
-        ).static_order():
-            job = jobs[name]
-            known = {f"inputs.{key}": value for key, value in inputs.items()}
-            known |= {f"vars.{key}": value for key, value in dict(variables).items()}
-            known |= {f"needs.plan.outputs.{key}": value for key, value in outputs.items()}
-            known["needs.*.result"] = [self.results[need] for need in job.get("needs", ())]
-            if not evaluate(job.get("if", "${{ always() }}"), known):
-                self.results[name] = "skipped"
-                continue
-            (step,) = (step for step in job["steps"] if "run" in step)
-            own = {
-                k: as_text(evaluate(v, known)) for k, v in (workflow["env"] | step["env"]).items()
-            }
-            assert "${{" not in step["run"]
-            self.results[name] = (
-                "failure" if self.execute(name, step["run"], env | own) else "success"
-            )
-            if name == "plan" and self.results[name] == "success":
-                lines = (self.folder / "OUTPUT").read_text().splitlines()
-                outputs = dict(line.split("=", 1) for line in lines)
-                assert outputs.keys() == job["outputs"].keys()
+        given = {f"inputs.{key}": value for key, value in inputs.items()}
+        given |= {f"vars.{key}": value for key, value in dict(variables).items()}
+        given |= {"github.ref": env["GITHUB_REF"], "runner.environment": "self-hosted"}
+        given["github.ref_type"] = "tag" if "/tags/" in env["GITHUB_REF"] else "branch"
+        jobs, self.stages = self.workflow["jobs"], {}
+        order = TopologicalSorter({name: job.get("needs", ()) for name, job in jobs.items()})
+        for name in order.static_order():
+            known = given | {f"needs.plan.outputs.{k}": v for k, v in self.outputs.items()}
+            known["needs.*.result"] = [self.stages[need] for need in jobs[name].get("needs", ())]
+            self.stages[name] = self._run_job(name, jobs[name], known, env)
         return self
+
+    def _run_job(self, name, job, known, env):
+        try:
+            if not is_true(evaluate(job.get("if", "true"), known)):
+                return self.results.setdefault(name, "skipped")
+            rows = [None]
+            if strategy := job.get("strategy"):
+                assert strategy["fail-fast"] is False
+                rows = evaluate(strategy["matrix"]["row"], known)
+                assert 0 < len(rows) <= 256
+        except json.JSONDecodeError:
+            return self.results.setdefault(name, "failure")
+        results = {
+            self._run_row(row[0][0] if row else name, job, known | {"matrix.row": row}, env)
+            for row in rows
+        }
+        return next(each for each in ("failure", "cancelled", "success") if each in results)
+
+    def _run_row(self, name, job, known, env):
+        assert name not in self.results
+        self.placed[name] = placed = {
+            key: filled(job.get(key), known)
+            for key in ("runs-on", "timeout-minutes", "environment")
+        }
+        for prefix in ("", f"{placed['environment']}/"):
+            known = known | {
+                f"secrets.{key.removeprefix(prefix)}": value for key, value in self.secrets.items()
+            }
+        steps = [step for step in job["steps"] if is_true(evaluate(step.get("if", "true"), known))]
+        (step,) = (step for step in steps if "run" in step)
+        assert "${{" not in step["run"]
+        variables = self.workflow["env"] | step["env"]
+        placed["env"] = own = {key: as_text(filled(v, known)) for key, v in variables.items()}
+        self.results[name] = result = self.conclusion(
+            name, self.execute(name, step["run"], env | own)
+        )
+        if "outputs" in job and result == "success":
+            text = (self.folder / "OUTPUT").read_text()
+            assert len(text.encode("utf-16")) <= 1_000_000
+            outputs = dict(line.split("=", 1) for line in text.splitlines())
+            assert outputs.keys() == job["outputs"].keys()
+            masked = [line for k, v in own.items() if k in self.secrets for line in v.splitlines()]
+            self.outputs = {k: v for k, v in outputs.items() if not any(m in v for m in masked)}
+        return result
+
+    def conclusion(self, name, code):
+        return "failure" if code else "success"
 
     @property
     def said(self):
         return (self.folder / "STEP_SUMMARY").read_text()
-
-
-def evaluate(expression, known):
-    """As much of GitHub's expressions as the workflow uses."""
-    code = re.sub(r"!(?!=)", " not ", expression.removeprefix("${{").removesuffix("}}"))
-    code = re.sub(r"\b(?:inputs|vars|needs|secrets)\.[\w.*]+", r"get('\g<0>')", code)
-    functions = {
-        "get": lambda name: known.get(name, ""),
-        "contains": lambda listed, item: item in listed,
-        "always": lambda: True,
-        "cancelled": lambda: False,
-    }
-    return eval(code.replace("&&", "and").replace("||", "or").strip(), functions)
-
-
-def as_text(value):
-    return json.dumps(value) if isinstance(value, bool) else value

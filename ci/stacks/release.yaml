@@ -48,3 +48,5 @@ engine: {recipe: ember}
 runtime:
   entrypoint: [ember, serve]
   check: [python, -m, ember, info]
+
+ci: {large: true}

@@ -196,6 +196,25 @@ def test_a_failed_test_keeps_a_github_nightly_from_its_users(project, nightly, t
     assert "### Tests failed" in build.said
 
 
+def test_github_releases_with_steps_that_share_a_runner(project, nightly, tmp_path):
+    good = git(project.folder, "rev-parse", "HEAD")
+    stack = (project.folder / "kiln.yaml").read_text()
+    commit(project.folder, {"kiln.yaml": f"{stack}  waves: 1\n"})
+    git(project.folder, "tag", "v1.0.1")
+    try:
+        workflow = kiln("pipeline", "github", cwd=project.folder).stdout
+        build = GitHub(project.folder, tmp_path, {"GITHUB_REF": "refs/tags/v1.0.1"})
+        build.run(workflow, version="1.0.1", force=True).require_green()
+    finally:
+        git(project.folder, "tag", "--delete", "v1.0.1")
+        git(project.folder, "reset", "--quiet", "--hard", good)
+    assert ran(build, "step") == ["alpha"]
+    assert "--force=engine" in build.logs["step--cpu--amd64--alpha"]
+    assert build.results["passed"] == "success"
+    assert "v1.0.1-cpu" in project.tags("engine")
+    assert "motor-1.0.1" in (project.index / "1.0.1/cpu/motor/index.html").read_text()
+
+
 def test_the_gate_releases_a_forced_rebuild(project, nightly, s3, tmp_path):
     git(project.folder, "tag", "v1.1")
     try:

@@ -3,6 +3,7 @@ import os
 import pytest
 import servers
 from demo import demo_project
+from support import git
 
 
 @pytest.fixture(autouse=True)
@@ -41,3 +42,17 @@ def public(package_server, monkeypatch):
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return demo_project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def wide_origin(tmp_path_factory):
+    import wide_project
+
+    return wide_project.make(tmp_path_factory.mktemp("locked"))
+
+
+@pytest.fixture
+def wide(wide_origin, tmp_path, monkeypatch):
+    git(tmp_path, "clone", "--quiet", str(wide_origin), "project")
+    monkeypatch.setenv("KILN_STORE", str(tmp_path / "store"))
+    return tmp_path / "project"

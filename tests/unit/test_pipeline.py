@@ -3,37 +3,15 @@ import os
 import subprocess
 
 import pytest
+import support
 import yaml
-from ci_hosts import Buildkite, GitHub, evaluate, require_valid
+from ci_hosts import Buildkite, GitHub, require_valid
 from demo import HOSTILE
+from github_expressions import evaluate
 from relay import relaying
-from support import ROOT, commit, git, kiln, kiln_json, python_project, write
+from support import ROOT, commit, git, write
+from wide_project import NIGHTLY, STACK, kiln, kiln_json, rehearse
 
-STACK = """
-name: wide
-default_variant: cuda13.0
-variants:
-  rocm: {toolchain: {extends: debian-rocm, image: IMAGE}, gpu_archs: gfx90a gfx942}
-  cuda13.0: {toolchain: {extends: debian-cuda, image: IMAGE}, gpu_archs: 9.0}
-  cpu: {toolchain: {extends: debian-cpu, image: IMAGE}, platforms: linux/amd64 linux/arm64}
-components:
-  alpha: {source: {path: alpha}, secrets: TOKEN}
-  beta: {source: {path: beta}, needs: alpha, variants: rocm, supported_gpu_archs: gfx942}
-engine: {source: {path: motor}, needs: alpha}
-release: {index: s3://downloads/wheels, staging: r.example/ci, repositories: r.example/engine}
-tests:
-  areas:
-    quick: {command: "true", paths: motor/}
-    kernels: {command: "true", gpus: 1, shards: 2}
-ci:
-  pypi: true
-  environment: release
-  secrets: AWS_ACCESS_KEY_ID
-  setup: 'echo "$HOME ${PATH}" >/dev/null'
-  when:
-    rocm: {runner: big zone=eu, gpu_runner: mi300}
-    cpu: {gpu_runner: never}
-""".replace("IMAGE", f"r.example/never-pulled@sha256:{'0' * 64}")
 PULL_REQUEST = {
     "BUILDKITE": "true",
     "BUILDKITE_PULL_REQUEST": "7",
@@ -42,21 +20,9 @@ PULL_REQUEST = {
 }
 
 
-@pytest.fixture(scope="module")
-def locked(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("locked")
-    files = {**python_project("alpha"), **python_project("beta"), **python_project("motor")}
-    write(folder, files | {"kiln.yaml": STACK, "tests/test_it.py": ""})
-    kiln("lock", cwd=folder)
-    commit(folder, {})
-    return folder
-
-
 @pytest.fixture
-def project(locked, tmp_path, monkeypatch):
-    git(tmp_path, "clone", "--quiet", str(locked), "project")
-    monkeypatch.setenv("KILN_STORE", str(tmp_path / "store"))
-    return tmp_path / "project"
+def project(wide):
+    return wide
 
 
 def steps_of(project, *options, env=None):
@@ -98,10 +64,10 @@ def test_jobs_follow_the_plan_on_their_platforms_runners(project):
     assert {key.partition("--")[0] for key in steps} == {"step", "wheels", "test", "release"}
     causes = steps["wheels--cpu--arm64"]["retry"]["automatic"]
     assert {cause.get("exit_status") for cause in causes} == {-1, 75, None}
-    jobs = kiln_json("pipeline", "github", cwd=project)["jobs"]
-    assert jobs["wheels--cpu--arm64"]["runs-on"] == "ubuntu-24.04-arm"
-    assert {"TOKEN", "AWS_ACCESS_KEY_ID"} <= jobs["wheels--cpu--arm64"]["steps"][1]["env"].keys()
-    assert "TOKEN" not in jobs["prune"]["steps"][1]["env"]
+    jobs = rehearse(project, NIGHTLY).placed
+    assert jobs["wheels--cpu--arm64"]["runs-on"] == ["ubuntu-24.04-arm"]
+    assert {"TOKEN", "AWS_ACCESS_KEY_ID"} <= jobs["wheels--cpu--arm64"]["env"].keys()
+    assert "TOKEN" not in jobs["prune"]["env"]
 
 
 def test_a_nightly_waits_for_its_variant_and_a_release_for_all(project):
@@ -222,7 +188,10 @@ def test_githubs_inputs_stay_text_and_a_failed_plan_fails_the_run(project, tmp_p
 
 def test_a_workflow_that_the_stack_has_outgrown_says_so(project, tmp_path):
     workflow = kiln("pipeline", "github", cwd=project).stdout
-    commit(project, {"kiln.yaml": STACK.replace("shards: 2", "shards: 3")})
+    commit(
+        project,
+        {"kiln.yaml": STACK.replace("  areas:", "  areas:\n    new: {command: x, secrets: NEW}")},
+    )
     assert "Write it again" in GitHub(project, tmp_path, {}).run(workflow).logs["plan"]
 
 
@@ -263,7 +232,7 @@ def test_exit_75_is_retried(project):
     with relaying() as registry:
         registry.answer = lambda request: (503, {"Retry-After": "0"}, b"")
         write(project, {"kiln.yaml": STACK.replace("r.example", registry.address)})
-        done = kiln("pipeline", "job", "manifest--cpu", "--retries=1", cwd=project, code=75)
+        done = support.kiln("pipeline", "job", "manifest--cpu", "--retries=1", cwd=project, code=75)
     assert done.stderr.count("$ kiln manifest cpu") == 2
 
 

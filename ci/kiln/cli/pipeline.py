@@ -13,6 +13,7 @@ from kiln.cli.groups import with_groups
 from kiln.errors import InputError
 
 if TYPE_CHECKING:
+    from kiln.pipelines.jobs import Job
     from kiln.pipelines.run import Inputs, Run
 
 app = typer.Typer(no_args_is_help=True, help="Write a CI pipeline, or run one of its jobs.")
@@ -106,7 +107,6 @@ def buildkite(
     """Print a Buildkite pipeline, with a job for each step that is not stored yet."""
     from kiln.host import checkout
     from kiln.pipelines import buildkite as host
-    from kiln.pipelines import planning
     from kiln.pipelines.document import as_yaml
 
     if upload:
@@ -114,15 +114,14 @@ def buildkite(
     run = options.open(host.gate_inputs() if from_gate else None)
     if nightly:
         run = replace(run, event=replace(run.event, scheduled=True))
-    jobs = common.run(lambda: planning.due_jobs(run, common.say), "Nothing was written.")
-    document = host.pipeline(run, jobs)
+    document = host.pipeline(run, _due_jobs(run))
     if len(document["steps"]) > host.MOST_STEPS:
         common.say(f"warning: Buildkite may refuse over {host.MOST_STEPS} steps. See ci.variants")
     if upload:
         host.upload(as_yaml(document))
         common.say(f"Uploaded {len(document['steps'])} steps.")
     else:
-        _print(document, as_json)
+        _print(document, as_yaml(document), as_json)
 
 
 @app.command()
@@ -133,33 +132,46 @@ def github(
     ] = False,
     due: Annotated[
         str | None,
-        typer.Option(metavar="MARK", help="For the workflow itself: print the jobs that are due."),
+        typer.Option(metavar="MARK", help="For a workflow that lists every job: print those due."),
     ] = None,
     options: RunOptions = _DEFAULTS,
     as_json: common.Json = False,
+    matrices: Annotated[
+        str | None,
+        typer.Option(metavar="MARK", help="For the workflow itself: print each stage's matrix."),
+    ] = None,
 ) -> None:
     """Print a GitHub workflow to commit. Each run skips the steps that are already stored."""
     from kiln.pipelines import github as host
-    from kiln.pipelines import planning
-    from kiln.pipelines.jobs import fingerprint
+    from kiln.pipelines import jobs as graph
+    from kiln.pipelines import planning, runners, stages
+    from kiln.pipelines.document import as_yaml
     from kiln.pipelines.run import Inputs
 
     run = options.open()
     command = shlex.join(["kiln", "pipeline", "github", *run.arguments, *["--retry"] * retry])
     jobs = planning.jobs_of(replace(run, inputs=Inputs()))
-    if due is None:
+    outdated = InputError(
+        "the stack's jobs have changed since this workflow was written",
+        f"Write it again, and commit it: {command}",
+    )
+    for text in runners.warnings(jobs) if due is None and not retry else ():
+        common.say(f"warning: {text}")
+    if matrices is not None:
+        if matrices != stages.fingerprint(listed := stages.stages_of(jobs)):
+            raise outdated
+        print(host.stage_outputs(run, listed, _due_jobs(run)), end="")
+    elif due is not None:
+        if due != graph.fingerprint(jobs):
+            raise outdated
+        print(host.outputs(run, _due_jobs(run)), end="")
+    else:
         if not (retry or run.loaded.stack.ci.setup):
             common.say("warning: each runner needs kiln on its PATH. ci.setup can install it")
         document = host.retry_workflow(run) if retry else host.workflow(run, jobs)
-        _print(document, as_json, f"# Written by: {' '.join(command.splitlines())}\n")
-    elif due != fingerprint(jobs):
-        raise InputError(
-            "the stack's jobs have changed since this workflow was written",
-            f"Write it again, and commit it: {command}",
-        )
-    else:
-        found = common.run(lambda: planning.due_jobs(run, common.say), "Nothing was written.")
-        print(host.outputs(run, found), end="")
+        text = f"# Written by: {' '.join(command.splitlines())}\n{'' if retry else host.LEGEND}"
+        host.require_size(text := text + as_yaml(document, compact=not retry))
+        _print(document, text, as_json)
 
 
 @app.command()
@@ -181,7 +193,7 @@ def job(
 ) -> None:
     """Run one job of a generated pipeline, from the top of a checkout."""
     from kiln.host import checkout
-    from kiln.pipelines import ci_job, planning
+    from kiln.pipelines import aws_role, ci_job, planning
     from kiln.pipelines.commands import commands
 
     if options.release and not dry_run:
@@ -191,12 +203,17 @@ def job(
     if dry_run:
         print("\n".join(shlex.join(["kiln", *each]) for each in commands(run, found, Path("dist"))))
         return
-    raise typer.Exit(
-        common.run(lambda: ci_job.perform(run, found, retries, common.say), common.RESUME)
-    )
+    with aws_role.assumed(run, found.ci, common.say):
+        code = common.run(lambda: ci_job.perform(run, found, retries, common.say), common.RESUME)
+    raise typer.Exit(code)
 
 
-def _print(document: dict[str, Any], as_json: bool, comment: str = "") -> None:
-    from kiln.pipelines.document import as_yaml
+def _due_jobs(run: "Run") -> "list[Job]":
+    from kiln.pipelines import aws_role, planning
 
-    print(json.dumps(document, indent=2) + "\n" if as_json else comment + as_yaml(document), end="")
+    with aws_role.assumed(run, run.loaded.stack.ci, common.say):
+        return common.run(lambda: planning.due_jobs(run, common.say), "Nothing was written.")
+
+
+def _print(document: dict[str, Any], text: str, as_json: bool) -> None:
+    print(json.dumps(document, indent=2) + "\n" if as_json else text, end="")

@@ -58,7 +58,7 @@ def _command(job: Job, words: Sequence[str]) -> dict[str, Any]:
         # The upload would otherwise paste in variables, and some of those are anyone's text.
         "command": script.replace("$", "$$"),
         **({"agents": dict(tags)} if tags else {}),
-        "timeout_in_minutes": math.ceil(job.ci.timeout / 60),
+        "timeout_in_minutes": math.ceil(job.timeout / 60),
         "retry": {"automatic": [cause | {"limit": 2} for cause in causes]},
     }
 
@@ -89,18 +89,17 @@ def _gate(after: Sequence[Job]) -> dict[str, Any]:
 
 def gate_inputs() -> Inputs:
     version, gpus, force = (
-        _agent("meta-data", "get", key, "--default", "").strip()
-        for key in (_VERSION, _GPUS, _FORCE)
+        agent("meta-data", "get", key, "--default", "").strip() for key in (_VERSION, _GPUS, _FORCE)
     )
     return Inputs.parse(version, True, gpus, force == "true")
 
 
 def upload(text: str) -> None:
-    _agent("pipeline", "upload", stdin=text)
+    agent("pipeline", "upload", stdin=text)
 
 
-def _agent(*arguments: str, stdin: str = "") -> str:
-    done = process.run(["buildkite-agent", *arguments], stdin=stdin, timeout=900)
+def agent(*arguments: str, stdin: str = "", seconds: int = 900) -> str:
+    done = process.run(["buildkite-agent", *arguments], stdin=stdin, timeout=seconds)
     if done.code == 127:
         raise InputError(done.complaint, "Run this in a Buildkite job.")
     if not done.ok:

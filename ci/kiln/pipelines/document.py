@@ -4,6 +4,9 @@ from typing import Any
 
 import yaml
 
+# A shorter text is easier to read than a reference to it.
+_SHORTEST_SHARED_TEXT = 80
+
 
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
@@ -17,5 +20,23 @@ def _text(dumper: _Dumper, text: str) -> yaml.Node:
 _Dumper.add_representer(str, _text)
 
 
-def as_yaml(document: dict[str, Any]) -> str:
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=10_000)
+class _CompactDumper(_Dumper):
+    ANCHOR_TEMPLATE = "same%d"
+
+    def ignore_aliases(self, data: Any) -> bool:
+        is_long = isinstance(data, str) and len(data) >= _SHORTEST_SHARED_TEXT
+        return not (is_long or isinstance(data, list | dict))
+
+
+def _list(dumper: _CompactDumper, items: list[Any]) -> yaml.Node:
+    is_flat = all(isinstance(item, str) for item in items)
+    return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=is_flat)
+
+
+_CompactDumper.add_representer(list, _list)
+
+
+def as_yaml(document: dict[str, Any], compact: bool = False) -> str:
+    """`compact` puts a list of texts on one line, and writes an object that occurs twice once."""
+    dumper = _CompactDumper if compact else _Dumper
+    return yaml.dump(document, Dumper=dumper, sort_keys=False, width=10_000)

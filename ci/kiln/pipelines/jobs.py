@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kiln.files import sha256_json
-from kiln.plan.steps import AssemblyStep, Plan
+from kiln.plan.steps import AssemblyStep, BuildStep, Plan
 from kiln.release.channel import Channel
 from kiln.stack.automation import Ci
 from kiln.stack.loaded import LoadedStack
@@ -24,6 +24,8 @@ Kind = Literal[
 ]
 # Both hosts allow 100, and Buildkite's keys get a prefix in a release.
 _LONGEST_ID = 80
+# What a job may take beside its step or test: the checkout, the setup, fetching and storing.
+OVERHEAD_SECONDS = 30 * 60
 # What must pass before a public name moves.
 _PROOFS: Sequence[Kind] = ("wheels", "test", "images", "manifest")
 
@@ -60,9 +62,7 @@ class Job:
 
     @property
     def id(self) -> str:
-        # No name holds two marks in a row.
-        text = "--".join((self.kind, *self.words)).replace(".", "__")
-        return text if len(text) <= _LONGEST_ID else f"{text[:70]}-{sha256_json(text)[:9]}"
+        return identifier((self.kind, *self.words))
 
     @property
     def label(self) -> str:
@@ -81,6 +81,20 @@ class Job:
         return self.ci.gpu_runner if self.on_gpu else self.ci.runner
 
     @property
+    def own_timeout(self) -> int | None:
+        """The `timeout` that the stack gives its step or test area."""
+        tests, plan = self.loaded.stack.tests, self.targets[0].plan
+        if self.kind == "test" and tests and "timeout" in tests.areas[self.name].model_fields_set:
+            return tests.areas[self.name].timeout
+        step = plan.steps[self.name] if self.kind == "step" else None
+        return step.timeout if isinstance(step, BuildStep) else None
+
+    @property
+    def timeout(self) -> int:
+        """Kiln ends a step or a test before the host does, as only kiln keeps its log."""
+        return max(self.ci.timeout, self.own_timeout + OVERHEAD_SECONDS if self.own_timeout else 0)
+
+    @property
     def secrets(self) -> list[str]:
         """Those that its kiln commands are handed."""
         if self.kind in ("manifest", "promote", "prune"):
@@ -88,6 +102,12 @@ class Job:
         tests = self.loaded.stack.tests
         own = tests.areas[self.name].secrets if tests and self.kind == "test" else ()
         return sorted({*own, *(name for target in self.targets for name in target.secrets)})
+
+
+def identifier(words: Sequence[str]) -> str:
+    # No name holds two marks in a row.
+    text = "--".join(words).replace(".", "__")
+    return text if len(text) <= _LONGEST_ID else f"{text[:70]}-{sha256_json(text)[:9]}"
 
 
 def all_jobs(targets: Sequence[Target]) -> list[Job]:
@@ -180,4 +200,5 @@ def only(jobs: Sequence[Job], kept: Collection[str]) -> list[Job]:
 
 
 def fingerprint(jobs: Sequence[Job]) -> str:
+    """Committed workflows of the first release hold this, so IDs and needs must not change."""
     return sha256_json({job.id: sorted(job.needs) for job in jobs})[:16]

@@ -81,6 +81,8 @@ class Untrusted(Model):
     """The S3 address of an index for their wheels. Without it, the wheels are job artifacts."""
     index_url: f.IndexUrl | None = None
     """Where users reach that index."""
+    aws_role: f.AwsRole | None = None
+    """The role that their jobs assume. They never get `ci.aws_role`."""
 
 
 class Ci(Model):
@@ -107,7 +109,9 @@ class Ci(Model):
     setup: f.Texts = ()
     """**Shell commands** that start every job, for example to install kiln or to log in."""
     timeout: f.Seconds = 12 * 3600
-    """How long a job may run before the CI host ends it. The default is `12h`."""
+    """How long a job may run. The default is `12h`, and `6h` on GitHub's standard runners."""
+    aws_role: f.AwsRole | None = None
+    """The ARN of a role that jobs assume with the CI host's identity, and renew while they run."""
     main_branch: f.Branch = "main"
     """The branch that nightlies come from. The default is `main`."""
     attach_toolchain: bool = False
@@ -128,3 +132,7 @@ class Ci(Model):
     """On GitHub: the environment whose secrets the main branch and tags get instead."""
     permissions: dict[f.Name, Literal["read", "write", "none"]] = Field(default_factory=dict)
     """On GitHub: the permissions of the job's token, in addition to `contents: read`."""
+    large: bool | None = None
+    """On GitHub: whether jobs outgrow a standard runner. By default they do if torch is built."""
+    waves: int = Field(4, ge=1, le=32)
+    """On GitHub: over how many stages a variant's build steps are spread. The default is 4."""

@@ -233,6 +233,14 @@ Seconds = Annotated[int, BeforeValidator(_seconds)]
 Fraction = Annotated[float, BeforeValidator(_fraction)]
 Branch = Annotated[str, _matching(r"\w[\w./-]*", "a branch", "Use letters, digits and _ . / -")]
 Label = Annotated[str, _matching(r"\w[\w.:/=-]*", "a label", "Use letters, digits and _ . : / = -")]
+AwsRole = Annotated[
+    str,
+    _matching(
+        r"arn:aws[a-z-]*:iam::[0-9]{12}:role/[\w+=,.@/-]+",
+        "a role's ARN",
+        "Write it as arn:aws:iam::123456789012:role/NAME.",
+    ),
+]
 Cron = Annotated[
     str, _matching(r"[\w*/,-]+(?: [\w*/,-]+){4}", "a schedule", 'Write it as "17 3 * * *".')
 ]

@@ -1,0 +1,79 @@
+"""Gives a job its AWS role in a form that lasts: a token file that is always fresh.
+
+Every AWS SDK assumes the role again when its hour is over, and reads the file each time.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import httpx
+
+from kiln.errors import InputError, KilnError, ServiceError
+from kiln.files import write_private
+from kiln.host.folders import work_folder
+from kiln.pipelines import buildkite
+from kiln.pipelines.run import Run
+from kiln.stack.automation import Ci
+
+_AUDIENCE = "sts.amazonaws.com"
+# The tokens of both hosts last five minutes, so a few renewals in a row may fail.
+RENEWAL_SECONDS = 60
+_GITHUB_URL, _GITHUB_TOKEN = "ACTIONS_ID_TOKEN_REQUEST_URL", "ACTIONS_ID_TOKEN_REQUEST_TOKEN"
+# An SDK would prefer these to the role.
+_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+
+@contextmanager
+def assumed(run: Run, ci: Ci, say: Callable[[str], None]) -> Iterator[None]:
+    """Holds for this process and for those that it starts."""
+    role = ci.aws_role if run.is_trusted else ci.pull_requests.aws_role
+    if role and run.event.host == "github" and not os.environ.get(_GITHUB_URL):
+        if run.is_trusted:
+            raise InputError(
+                "GitHub gives this job no identity token, which ci.aws_role needs",
+                "Write the workflow again with `kiln pipeline github`, and commit it.",
+            )
+        say("warning: GitHub gives a fork no identity token, so this job has no AWS role")
+        role = None
+    if not (role and run.event.host):
+        yield
+        return
+    fetch = _github_token if run.event.host == "github" else _buildkite_token
+    with work_folder() as folder:
+        file, ended, before = folder / "token", threading.Event(), dict(os.environ)
+        write_private(file, fetch().encode())
+
+        def renew() -> None:
+            while not ended.wait(RENEWAL_SECONDS):
+                try:
+                    write_private(file, fetch().encode())
+                except (KilnError, OSError) as error:
+                    say(f"warning: the token for the AWS role was not renewed: {error}")
+
+        os.environ.update(AWS_ROLE_ARN=role, AWS_WEB_IDENTITY_TOKEN_FILE=str(file))
+        for name in _KEYS:
+            os.environ.pop(name, None)
+        (thread := threading.Thread(target=renew, daemon=True)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+            os.environ.clear()
+            os.environ.update(before)
+
+
+def _github_token() -> str:
+    url = httpx.URL(os.environ[_GITHUB_URL]).copy_add_param("audience", _AUDIENCE)
+    headers = {"Authorization": f"Bearer {os.environ.get(_GITHUB_TOKEN)}"}
+    try:
+        return str(httpx.get(url, headers=headers, timeout=30).raise_for_status().json()["value"])
+    except (httpx.HTTPError, ValueError, KeyError) as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise ServiceError(f"GitHub gave no identity token: {cause}", "Try again.") from None
+
+
+def _buildkite_token() -> str:
+    return buildkite.agent("oidc", "request-token", "--audience", _AUDIENCE, seconds=60).strip()

@@ -1,0 +1,282 @@
+"""The workflow's size, its order, and GitHub's limits. No job builds anything here."""
+
+import json
+import os
+import subprocess
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from ci_hosts import require_valid
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, git, write
+from wide_project import NIGHTLY, STACK, kiln, kiln_json, rehearse
+
+from kiln.pipelines import github, matrices
+from kiln.pipelines.stages import waves
+
+RELEASED = ROOT / "tests/fixtures/released/pipeline"
+PULL_REQUEST = {"GITHUB_EVENT_NAME": "pull_request", "GITHUB_REF": "refs/pull/7/merge"}
+VLLM = """
+extends: vllm
+release: {index: s3://downloads/wheels, staging: r.example/ci, repositories: r.example/engine}
+tests: {areas: {quick: {command: "true", shards: 8}}}
+ci: {store: s3://builds/kiln, environment: release, pypi: true, secrets: KEY}
+"""
+
+
+def change(project, *replacements, **ci):
+    stack = STACK
+    for old, new in replacements:
+        assert old in stack
+        stack = stack.replace(old, new)
+    lines = "".join(f"  {key}: {value}\n" for key, value in ci.items())
+    write(project, {"kiln.yaml": stack + lines})
+
+
+def chain(count):
+    """Components for the variant cpu, of which each needs the one before it."""
+    names = ["alpha", *(f"link{number}" for number in range(count))]
+    lines = [
+        f"  {name}: {{source: {{path: beta}}, needs: {need}, variants: cpu}}\n"
+        for need, name in pairwise(names)
+    ]
+    return "engine:", "".join([*lines, "engine:"])
+
+
+def workflow_of(project):
+    return kiln("pipeline", "github", cwd=project).stdout
+
+
+def require_order(build, project, *options):
+    """Buildkite's pipeline says which jobs are due, and what each must wait for."""
+    steps = kiln_json("pipeline", "buildkite", *options, cwd=project)["steps"]
+    needs = {
+        step["key"].removeprefix("release--"): [
+            need.removeprefix("release--") for need in step["depends_on"]
+        ]
+        for step in steps
+        if step["key"] not in ("release", "release--plan")
+    }
+    assert sorted(build.ran) == sorted(needs)
+    names = list(build.workflow["jobs"])[1:-1]
+    places = {
+        job: (stage, row, position)
+        for stage, rows in zip(names, json.loads(build.outputs["due"]), strict=True)
+        for row, (jobs, _, _) in enumerate(rows)
+        for position, job in enumerate(jobs)
+    }
+    for job, need in ((job, need) for job, own in needs.items() for need in own):
+        shares_a_runner = places[need][:2] == places[job][:2] and places[need] < places[job]
+        assert shares_a_runner or places[need][0] in build.workflow["jobs"][places[job][0]]["needs"]
+    assert build.results["passed"] == "success"
+
+
+@pytest.mark.needs("actionlint")
+def test_vllms_workflow_is_small_and_stays_off_standard_runners(tmp_path):
+    write(tmp_path, {"kiln.yaml": VLLM, "tests/test_it.py": ""})
+    done = kiln("pipeline", "github", cwd=tmp_path)
+    assert len(done.stdout.encode()) < 50_000
+    require_valid(done.stdout, "vendor.github-workflows", tmp_path)
+    assert "standard runners are too small for rocm, cuda," in done.stderr
+    assert yaml.safe_load(done.stdout)["jobs"]["plan"]["runs-on"] == ["self-hosted", "linux", "x64"]
+
+
+def test_this_repositorys_workflow_is_short():
+    assert (ROOT / ".github/workflows/kiln.yml").read_text().count("\n") < 320
+
+
+def test_more_steps_and_shards_leave_the_workflow_as_it_is_and_run_in_order(wide):
+    before = workflow_of(wide)
+    change(wide, chain(9), ("shards: 2", "shards: 5"))
+    assert workflow_of(wide) == before
+    build = rehearse(wide, NIGHTLY, before)
+    require_order(build, wide, "--nightly")
+    assert "step--cpu--arm64--link8" in build.ran
+    assert build.placed["step--rocm--amd64--beta"]["runs-on"] == ["big", "zone=eu"]
+    assert build.placed["test--rocm--amd64--kernels--4"]["runs-on"] == ["mi300"]
+
+
+def test_a_release_runs_in_order_with_a_step_that_only_its_gpu_list_has(wide):
+    change(wide, ("gpu_archs: gfx90a gfx942", "gpu_archs: gfx90a"))
+    git(wide, "tag", "v2.0")
+    build = rehearse(wide, {"GITHUB_REF": "refs/tags/v2.0"}, version="2.0", gpu_archs="gfx942")
+    require_order(build, wide, "--release", "--version=2.0", "--gpu-archs=gfx942")
+    assert {"step--rocm--amd64--beta", "promote--release--cpu", "pypi"} <= set(build.ran)
+
+
+@given(st.lists(st.sets(st.integers(0, 40), max_size=3), max_size=40), st.integers(1, 5))
+def test_any_graph_fits_the_waves_in_order(edges, most):
+    steps = [
+        SimpleNamespace(id=number, needs={need % number for need in needs if number})
+        for number, needs in enumerate(edges)
+    ]
+    found, done = waves(steps, most), []
+    assert len(found) <= most
+    for wave in found:
+        earlier = set(done)
+        for batch in wave:
+            for position, job in enumerate(batch):
+                assert job.needs <= earlier | {each.id for each in batch[:position]}
+                done.append(job.id)
+    assert sorted(done) == list(range(len(steps)))
+
+
+def test_a_chain_shares_a_runner_before_steps_that_could_run_side_by_side():
+    needs = {"a": "", "b": "a", "c": "b", "x": "c", "y": "c", "z": "c"}
+    found = waves([SimpleNamespace(id=name, needs=own) for name, own in needs.items()], 2)
+    names = [["".join(job.id for job in batch) for batch in wave] for wave in found]
+    assert names == [["abc"], ["x", "y", "z"]]
+
+
+def test_more_jobs_than_a_matrix_takes_share_runners(wide):
+    change(wide, ("paths: motor/", "shards: 150"), variants="cpu")
+    build = rehearse(wide, failing="test--cpu--arm64--quick--149")
+    assert len([job for job in set(build.ran) if job.startswith("test--")]) == 300
+    for name, log in build.logs.items():
+        if "--arm64" in log and name != "plan":
+            assert build.placed[name]["runs-on"] == ["ubuntu-24.04-arm"]
+    assert build.results["passed"] == "failure"
+
+
+def test_a_failure_ends_its_row(wide):
+    change(wide, ("setup: '", "setup: 'set +e; IFS=,; "), variants="rocm", waves=1)
+    build = rehearse(wide, failing="step--rocm--amd64--alpha")
+    assert build.logs["step--rocm--amd64--alpha"] == "step--rocm--amd64--alpha\n"
+    assert (
+        "step--rocm--amd64--engine"
+        in build.placed["step--rocm--amd64--alpha"]["env"]["KILN_JOB_IDS"]
+    )
+    assert build.results["passed"] == "failure"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"failing": "test--rocm--amd64--kernels--1"},
+        {"failing": "step--rocm--amd64--alpha"},
+        {"too_slow": "step--rocm--amd64--alpha"},
+    ],
+)
+def test_a_broken_variant_holds_back_its_own_nightly_and_every_release(wide, fault):
+    workflow = workflow_of(wide)
+    nightly = rehearse(wide, NIGHTLY, workflow, **fault)
+    promoted = {job for job in nightly.ran if job.startswith(("promote", "prune"))}
+    assert promoted == {"promote--nightly--cpu", "promote--nightly--cuda13__0"}
+    assert "index--nightly--rocm--amd64" not in nightly.ran
+    git(wide, "tag", "v2.0")
+    release = rehearse(wide, {}, workflow, version="2.0", **fault)
+    assert not [job for job in release.ran if job.startswith(("index", "promote", "pypi"))]
+    assert nightly.results["passed"] == release.results["passed"] == "failure"
+
+
+def test_a_job_gets_only_its_own_secrets_and_a_pull_request_none_of_a_releases(wide):
+    own = ("    cpu: {gpu_runner: never}", "    linux/arm64: {secrets+: ARM}")
+    change(wide, own, ("gpus: 1,", "gpus: 1, secrets: MODELS,"))
+    secrets = {"AWS_ACCESS_KEY_ID": "for-anyone", "release/AWS_ACCESS_KEY_ID": "for-releases"}
+    main = rehearse(wide, NIGHTLY, secrets=secrets)
+    require_order(main, wide, "--nightly")
+    del main.placed["passed"]
+    for name, job in main.placed.items():
+        assert job["env"]["AWS_ACCESS_KEY_ID"] == "for-releases"
+        assert ("MODELS" in job["env"]) == ("--kernels--" in name)
+        assert ("ARM" in job["env"]) == ("--arm64" in name)
+    untrusted = rehearse(wide, PULL_REQUEST, secrets=secrets, nightly=True)
+    assert {job.partition("--")[0] for job in untrusted.ran} == {"step", "wheels", "test"}
+    assert "for-releases" not in json.dumps(untrusted.placed)
+
+
+@pytest.mark.parametrize("value", ["cpu", "ubuntu", '{\n"type": "service_account"\n}'])
+def test_a_secret_that_resembles_the_plan_does_not_make_github_drop_it(wide, value):
+    change(wide, variants="cpu")
+    build = rehearse(wide, secrets={"AWS_ACCESS_KEY_ID": value})
+    assert "wheels--cpu--amd64" in build.ran
+    assert build.results["passed"] == "success"
+
+
+def test_a_jobs_limit_fits_its_runner_and_its_steps_timeout(wide):
+    change(wide, ("needs: alpha, variants", "timeout: 20h, needs: alpha, variants"))
+    limits = {name: job["timeout-minutes"] for name, job in rehearse(wide).placed.items()}
+    assert limits["step--cpu--amd64--alpha"] == 360
+    assert limits["step--rocm--amd64--alpha"] == 720
+    assert limits["step--rocm--amd64--beta"] == 20 * 60 + 30
+    steps = {step["key"]: step for step in kiln_json("pipeline", "buildkite", cwd=wide)["steps"]}
+    assert steps["step--rocm--amd64--beta"]["timeout_in_minutes"] == 20 * 60 + 30
+
+
+@pytest.mark.parametrize(
+    ("replacements", "ci", "cause"),
+    [
+        (
+            [],
+            {"timeout": "7h"},
+            "ci.timeout is 7h 00m, but GitHub ends a job on ubuntu-24.04 after",
+        ),
+        ([], {"timeout": "121h", "runner": "own"}, "after 120h"),
+        ([("secrets: TOKEN", "timeout: 6h")], {}, 'kiln.yaml:8: the timeout of "alpha" is 6h'),
+        ([("paths: motor/", "timeout: 6h")], {}, "Make it at most 5h 30m"),
+        (
+            [("needs: alpha}", "needs: alpha, timeout: 3h}"), ("secrets: TOKEN", "timeout: 3h")],
+            {"waves": 1},
+            "raise ci.waves",
+        ),
+        ([], {"large": "true", "runner": "ubuntu-latest"}, "6 hours and 14 GB of disk"),
+        (
+            [("alpha: {", "torch: {source: {path: beta}}\n  alpha: {")],
+            {"runner": "ubuntu-22.04"},
+            "14 GB",
+        ),
+        ([], {"runner": "ubuntu-slim"}, "after 15 minutes"),
+    ],
+)
+def test_what_a_runner_cannot_finish_is_refused_when_written(wide, replacements, ci, cause):
+    change(wide, *replacements, **ci)
+    assert cause in kiln("pipeline", "github", cwd=wide, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "cause"),
+    [(github, "_MOST_BYTES", "over 500 KB"), (matrices, "_MOST_CHARACTERS", "over the 1 MB")],
+)
+def test_what_is_too_large_for_github_is_refused_when_written(
+    wide, monkeypatch, module, limit, cause
+):
+    monkeypatch.setattr(module, limit, 1000)
+    assert cause in kiln("pipeline", "github", cwd=wide, code=2).stderr
+
+
+@pytest.mark.needs("jq")
+@pytest.mark.parametrize("before", [None, {"cgroup-parent": "/job", "features": {"cdi": True}}])
+def test_a_hosted_runners_docker_gets_the_containerd_store_and_keeps_its_settings(
+    wide, tmp_path, before
+):
+    step = kiln_json("pipeline", "github", cwd=wide)["jobs"]["wave1--cpu"]["steps"][0]
+    assert step["if"] == "runner.environment == 'github-hosted'"
+    if before:
+        write(tmp_path, {"daemon.json": json.dumps(before)})
+    sudo = 'sudo() { case "$1" in cat|tee) "$1" daemon.json;; *) echo "$*";; esac; }'
+    command = ["bash", "-eo", "pipefail", "-c", f"{sudo}\n{step['run']}"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ, text=True)
+    assert printed.endswith("systemctl restart docker\n")
+    after = json.loads((tmp_path / "daemon.json").read_text())
+    assert after["features"].pop("containerd-snapshotter") is True
+    assert after == (before or {"features": {}})
+
+
+def test_a_workflow_that_the_first_release_wrote_still_runs(wide):
+    stack, workflow = ((RELEASED / name).read_text() for name in ("kiln.yaml", "workflow.yml"))
+    write(wide, {"kiln.yaml": stack})
+    nightly = rehearse(wide, NIGHTLY, workflow)
+    git(wide, "tag", "v2.0")
+    release = rehearse(wide, {}, workflow, version="2.0")
+    assert nightly.results["passed"] == release.results["passed"] == "success"
+    assert (nightly.ran[0], nightly.ran[-1]) == ("step--cpu--amd64--system", "prune")
+    assert release.ran[-1] == "pypi"
+    for job, env in [(j, b.placed[j]["env"]) for b in (nightly, release) for j in b.ran]:
+        done = kiln("pipeline", "job", job, "--retries=2", "--dry-run", cwd=wide, env=env)
+        assert done.stdout.startswith("kiln ")
+
+    write(wide, {"kiln.yaml": stack.replace('"true"', '"true", shards: 2')})
+    assert "Write it again" in rehearse(wide, {}, workflow).logs["plan"]
