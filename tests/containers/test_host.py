@@ -118,6 +118,9 @@ def test_a_users_docker_with_the_classic_store_and_a_registry_with_a_login(
         assert "docker login" in kiln(*build, cwd=demo_project(tmp_path), code=2).stderr
         auths = {f"127.0.0.1:{port}": {"auth": base64.b64encode(b"me:sesame").decode()}}
         write(home, {"login/config.json": json.dumps({"auths": auths})})
+        cached = [*build, f"--layer-cache=127.0.0.1:{port}/layers"]
+        refused = kiln(*cached, cwd=tmp_path, env={"CI_COMMIT_BRANCH": "main"}, code=2)
+        assert "Give Docker the containerd image store" in refused.stderr
         image = kiln_json(*build, cwd=tmp_path)["images"]["runtime"]
         assert image["pushed"] == f"127.0.0.1:{port}/demo:cpu@{image['digest']}"
         run = ["docker", "run", "--rm", "--network=none", image["loaded"]]

@@ -54,6 +54,12 @@ def explain(what: str, log: Path) -> KilnError:
             f"{what} ran out of disk space:\n    {full[0].strip()[:300]}",
             f"Free the builder's disk, as with `docker buildx prune`, or the one of {log.parent}.",
         )
+    if "Cache export is not supported for the docker driver" in tail:
+        return InputError(
+            "--layer-cache cannot be written from Docker's classic image store",
+            "Give Docker the containerd image store, name a BuildKit builder with --builder "
+            "bake:NAME, or leave out the layer cache.",
+        )
     is_offline = "\nnote: this step has no network" in tail
     # A step that said how it failed was not cut off.
     lost = None if re.search("(?m)^kiln: ", tail) else _BUILDER_LOST.search(tail[-2000:])
