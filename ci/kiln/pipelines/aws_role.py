@@ -12,7 +12,7 @@ import httpx
 
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.files import write_private
-from kiln.host.folders import work_folder
+from kiln.host.work import work_folder
 from kiln.pipelines import buildkite
 from kiln.pipelines.run import Run
 from kiln.stack.automation import Ci
