@@ -3,9 +3,11 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from kiln.errors import InputError, KilnError, ServiceError, choices
+from kiln.plan import source_checks
 from kiln.plan.planner import Request, all_wants, make_plan
 from kiln.plan.steps import Plan
 from kiln.sources.fetcher import Fetcher
+from kiln.sources.waiting import NoAnswerError
 from kiln.sources.wants import Want, describe
 from kiln.stack.document import shown
 from kiln.stack.loaded import LoadedStack
@@ -61,6 +63,18 @@ async def locked_plan(
     loaded: LoadedStack, request: Request, fetcher: Fetcher, say: Say, *, frozen: bool = False
 ) -> Plan:
     """A plan with every pin in place. Those that are missing are resolved, unless `frozen`."""
+    plan = await _pinned_plan(loaded, request, fetcher, say, frozen)
+    source_checks.require_whole(plan)
+    if request.release:
+        source_checks.require_committed(loaded.select(plan.variant, plan.platform), plan)
+    for warning in source_checks.warnings(plan):
+        say(f"warning: {warning}")
+    return plan
+
+
+async def _pinned_plan(
+    loaded: LoadedStack, request: Request, fetcher: Fetcher, say: Say, frozen: bool
+) -> Plan:
     image_overrides, lock = fetcher.settings.image_overrides, read_locks(loaded)
     plan = make_plan(loaded, lock, request, image_overrides)
     if not plan.unlocked:
@@ -90,7 +104,7 @@ async def _fill(
 ) -> None:
     """An answer can raise more questions: a commit has requirements, and those have hashes."""
     failures: dict[Want, KilnError] = {}
-    asked = list(wants())
+    asked, is_silent = list(wants()), False
     while todo := [w for w in asked if w not in failures and (w in stale or lock.get(w) is None)]:
         for want in todo:
             say(f"Locking {describe([want])}")
@@ -99,8 +113,13 @@ async def _fill(
                 lock.set(want, await fetcher.resolve(want))
             except KilnError as error:
                 failures[want] = _placed(error, want, loaded)
+                # Each further question could wait as long again.
+                if is_silent := isinstance(error, NoAnswerError):
+                    break
         # What did resolve is kept, so that a second try has less to do.
         Lock.read(loaded.lock_file).updated(lock.only(asked)).write(loaded.lock_file)
+        if is_silent:
+            break
         asked = list(wants())
     if failures:
         raise min(failures.values(), key=lambda error: error.exit_code)

@@ -54,7 +54,8 @@ class Compiler:
         if step.prebuilt:
             await fetcher.fetch(step.source, task.out / "wheels")
         if self.needs_container(step):
-            await fetcher.fetch_all((step.unstamped or step).sources, task.source)
+            for warning in await fetcher.fetch_all((step.unstamped or step).sources, task.source):
+                self._context.progress.warn(warning)
         if step.verbatim and isinstance(step.source, FolderSource):
             await in_thread(step.source.verbatim_files.copy_to, task.verbatim)
 

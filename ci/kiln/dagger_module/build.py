@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 import dagger
-from dagger import Doc, function, object_type, telemetry
+from dagger import Doc, function, object_type
 
 from kiln.build import on_dagger
 from kiln.build.context import Context
@@ -14,7 +14,7 @@ from kiln.build.main import Outputs, build
 from kiln.build.results import Results
 from kiln.builders.dagger import DaggerBuilder
 from kiln.builders.protocol import Task
-from kiln.dagger_module.inputs import SOURCE, ModuleInputs, reporting, uncached
+from kiln.dagger_module.inputs import SOURCE, ModuleInputs, reporting, say_always, uncached
 from kiln.errors import InputError
 from kiln.lock import locked_plan
 from kiln.oci.logins import Login
@@ -210,8 +210,7 @@ class Build:
             self.is_release,
         )
         if loaded.stack.notice:
-            # A call that ends at the build hides what a function prints, but shows its spans.
-            telemetry.get_tracer().start_span(loaded.stack.notice.strip()).end()
+            say_always(loaded.stack.notice.strip())
         plan = await locked_plan(loaded, request, context.fetcher, context.progress.say)
         return loaded, plan, replace(context, keep_going=self.goes_on)
 

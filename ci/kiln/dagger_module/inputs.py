@@ -12,22 +12,25 @@ from pathlib import Path
 from typing import TypeVar, cast
 from urllib.parse import urlsplit
 
+import anyio
 import dagger
-from dagger import dag, function, object_type
+from dagger import dag, function, object_type, telemetry
 
 from kiln.build.context import Context
 from kiln.build.refused import WHERE
 from kiln.builders.dagger import DaggerBuilder
 from kiln.dagger_module.caches import Caches
-from kiln.errors import InputError, KilnError, first_leaf
+from kiln.dagger_module.checkouts import link_up
+from kiln.errors import InputError, KilnError, ServiceError, first_leaf
 from kiln.oci.ecr import ecr_login
 from kiln.oci.logins import Login
 from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries
 from kiln.report.progress import Progress
 from kiln.settings import Settings
+from kiln.sources import waiting
 from kiln.sources.fetcher import Fetcher
-from kiln.sources.git import over_https
+from kiln.sources.git import UNREACHABLE, over_https
 from kiln.sources.kinds import GitSource
 from kiln.stack.load import load
 from kiln.stack.loaded import LoadedStack
@@ -48,6 +51,11 @@ def uncached(method: F) -> F:
     return cast(F, function(cache="never")(method))  # type: ignore[call-overload]
 
 
+def say_always(text: str) -> None:
+    """A call that ends at the build hides what a function prints, but shows its spans."""
+    telemetry.get_tracer().start_span(text).end()
+
+
 @object_type
 @dataclass(kw_only=True)
 class ModuleInputs:
@@ -63,6 +71,7 @@ class ModuleInputs:
     logins: dagger.Secret | None
     caches: Caches
     uses: list[str]
+    git_dir: dagger.Directory | None = None
 
     async def open(
         self,
@@ -99,6 +108,9 @@ class ModuleInputs:
 
     async def export(self) -> Path:
         await self.source.export(str(SOURCE))
+        git_dir = Path(await self.git_dir.export(str(_SCRATCH / "git"))) if self.git_dir else None
+        for warning in link_up(SOURCE, git_dir):
+            say_always(f"warning: {warning}")
         return SOURCE
 
     async def settings(self) -> Settings:
@@ -168,15 +180,18 @@ class EngineGit:
     anonymous: bool = False
 
     async def resolve(self, url: str, ref: str) -> str:
-        with _git_errors(url):
+        with _git_errors(url, waiting.SILENCE_SECONDS):
             repository = dag.git(url)
             return await (repository.head() if ref == "HEAD" else repository.ref(ref)).commit()
 
     async def checkout(self, source: GitSource, target: Path) -> None:
         url = over_https(source.url) if self.anonymous else source.url
-        with _git_errors(url):
-            tree = dag.git(url).commit(source.pin).tree(discard_git_dir=True)
-            await tree.export(str(target))
+        # A module sees nothing of a transfer, so only the first answer has a short limit.
+        with _git_errors(url, waiting.SILENCE_SECONDS):
+            commit = dag.git(url).commit(source.pin)
+            await commit.commit()
+        with _git_errors(url, waiting.TOTAL_SECONDS):
+            await commit.tree(discard_git_dir=True).export(str(target))
         # The engine fetches every submodule. git leaves an empty folder for one that it skips.
         if source.submodules is not None and (listing := target / ".gitmodules").is_file():
             for path in re.findall(r"(?m)^\s*path\s*=\s*(.*\S)", listing.read_text("utf-8")):
@@ -188,10 +203,19 @@ class EngineGit:
 
 
 @contextmanager
-def _git_errors(url: str) -> Iterator[None]:
+def _git_errors(url: str, seconds: float) -> Iterator[None]:
+    what = f"the git server of {url}"
     try:
-        yield
+        with waiting.waiting_for(what), anyio.fail_after(seconds):
+            yield
+    except TimeoutError:
+        raise waiting.NoAnswerError(what, seconds) from None
     except dagger.QueryError as error:
+        if UNREACHABLE.search(str(error)):
+            raise ServiceError(
+                f"git failed for {url}: {error}",
+                "Check that the engine can reach it. Its loopback is not your machine's.",
+            ) from error
         raise InputError(
             f"git failed for {url}: {error}",
             "Check the URL and the ref. A module cannot see a repository on your disk, nor "

@@ -1,7 +1,7 @@
 """The module's main object: a function for each variant, and the machine's settings."""
 
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
 import dagger
 from dagger import DefaultPath, Doc, Ignore, dag, function, object_type
@@ -9,17 +9,20 @@ from dagger import DefaultPath, Doc, Ignore, dag, function, object_type
 from kiln.dagger_module import release, reproduce
 from kiln.dagger_module.build import Build, Commit, Staging
 from kiln.dagger_module.caches import Caches
+from kiln.dagger_module.checkouts import NOT_INDEX, NOT_SOURCE
 from kiln.dagger_module.inputs import ModuleInputs, reporting, uncached
 from kiln.lock import lock_stack
 from kiln.release.index.publishing import PublishOptions
 from kiln.stack.load import DEFAULT_STACK
 
-_NO_SOURCE = ["**/.git", "**/.venv", "**/.kiln", "**/.*_cache", "**/__pycache__", "dist"]
+# Dagger fails to apply Ignore to a default of null. It is not told of a default that is no JSON,
+# such as this one or a dataclass's factory.
+_OMITTED: Any = object()
 Source = Annotated[
     dagger.Directory,
     Doc("The project's folder, with the stack file and the sources that it names"),
     DefaultPath("."),
-    Ignore(_NO_SOURCE),
+    Ignore(NOT_SOURCE),
 ]
 Stack = Annotated[str, Doc("A stack file inside the source, or the name of a shipped stack")]
 GpuArchs = Annotated[
@@ -89,6 +92,11 @@ class Kiln:
         dagger.Service | None,
         Doc("An S3 server on your machine, such as tcp://localhost:8333"),
     ] = None
+    git_dir: Annotated[
+        dagger.Directory | None,
+        Doc("For a source that is a linked worktree: what `git rev-parse --git-common-dir` prints"),
+        Ignore(NOT_INDEX),
+    ] = field(default_factory=lambda: None)
 
     @function
     def build_rocm(
@@ -223,14 +231,15 @@ class Kiln:
         source: Annotated[
             dagger.Directory | None,
             Doc("The project's files, instead of those that git has at the receipt's commit"),
-            Ignore(_NO_SOURCE),
-        ] = None,
+            Ignore(NOT_SOURCE),
+        ] = _OMITTED,
         platform: Annotated[str | None, Doc("The platform to take from a multi-arch image")] = None,
         secrets: Secrets = None,
         trust: Annotated[bool, Doc("Give the build's commands the logins of your mirrors")] = False,
     ) -> str:
         """Build an image again with every cache off, and fail unless it comes out the same"""
         with reporting():
+            source = None if source is _OMITTED else source
             inputs = self._inputs(source or dag.directory(), DEFAULT_STACK, secrets)
             return await reproduce.reproduce(
                 inputs, image, receipt, platform, has_source=bool(source), trust=trust
@@ -245,6 +254,7 @@ class Kiln:
     ) -> ModuleInputs:
         return ModuleInputs(
             source=source,
+            git_dir=self.git_dir,
             stack=stack,
             secrets=secrets,
             uses=use or [],

@@ -1,13 +1,17 @@
 """Asks git which revision a project is at."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from kiln import process
+import anyio
+
 from kiln.errors import InputError
 from kiln.plan.revision import NO_REVISION, Clone, Revision, version_of_ref
 from kiln.release.channel import commit_id
+from kiln.sources import git_command
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
+from kiln.sources.waiting import NoAnswerError
 from kiln.stack.load import load
 from kiln.stack.loaded import LoadedStack
 
@@ -23,7 +27,7 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
     folder, engine = home_of(loaded), loaded.stack.engine
     told = Revision.parse(given) if given is not None else NO_REVISION
     # The second fails for a folder that merely lies inside another project's checkout.
-    head = process.run(["git", "rev-parse", "HEAD", "HEAD:./"], cwd=folder)
+    head = git_command.run(folder, "rev-parse", "HEAD", "HEAD:./")
     if not head.ok:
         return told
     version = told.version or (_described(folder) if engine and engine.source.path else None)
@@ -86,8 +90,9 @@ def tags_of(folder: Path, commit: str | None, given: str | None) -> list[str]:
 
 def fetch_tags(folder: Path) -> None:
     """A CI agent's clone may be older than a tag. Where this fails, the tags at hand count."""
-    fetch = ["git", "fetch", "--quiet", "--tags", "origin"]
-    process.run(fetch, env={"GIT_TERMINAL_PROMPT": "0"}, cwd=folder, timeout=300)
+    fetch = ("fetch", "--progress", "--tags", "origin")
+    with suppress(NoAnswerError):
+        anyio.run(git_command.run_remote, folder.resolve(), '"origin"', *fetch)
 
 
 def branch_of(folder: Path) -> str:
@@ -101,7 +106,7 @@ def top_of(folder: Path) -> Path | None:
 def changed_since(top: Path, base: str) -> list[str] | None:
     """What differs from the merge base with a ref, committed or not. None if git cannot tell."""
     start = resolved(top, base) and _git(top, "merge-base", "HEAD", resolved(top, base))
-    listed = process.run(["git", "diff", "--name-only", "--no-renames", "-z", start, "--"], cwd=top)
+    listed = git_command.run(top, "diff", "--name-only", "--no-renames", "-z", start, "--")
     if not (start and listed.ok):
         return None
     paths = {*filter(None, listed.output.split("\0")), *_changes(top)}
@@ -133,8 +138,14 @@ def _described(folder: Path) -> str | None:
 
 
 def _changes(top: Path) -> list[str]:
-    options = ["--porcelain", "-z", "--no-renames", "--untracked-files=all"]
-    status = process.run(["git", "--no-optional-locks", "status", *options], cwd=top)
+    options = [
+        "--porcelain",
+        "-z",
+        "--no-renames",
+        "--untracked-files=all",
+        "--ignore-submodules=none",
+    ]
+    status = git_command.run(top, "status", *options, settings=["--no-optional-locks"])
     if not status.ok:
         return [f"a checkout that git cannot read ({status.complaint})"]
     names = [entry[3:] for entry in status.output.split("\0") if entry]
@@ -144,9 +155,22 @@ def _changes(top: Path) -> list[str]:
         if marker.name == OUTPUT_MARKER
         for name in (OUTPUT_MARKER, *written_by_kiln(top / marker.parent))
     }
-    return [name for name in names if name not in outputs]
+    return [name for name in names if name not in outputs] + _hidden_changes(top)
+
+
+def _hidden_changes(top: Path) -> list[str]:
+    """Edits to the files that git was told to assume unchanged, or to skip."""
+    found = []
+    for entry in _git(top, "ls-files", "-z", "-v", "--stage").split("\0"):
+        facts, _, name = entry.partition("\t")
+        is_watched = facts.startswith(("H", "M"))
+        if is_watched or (top / name).is_symlink() or not (top / name).is_file():
+            continue
+        if _git(top, "hash-object", "--", name) != facts.split()[2]:
+            found.append(name)
+    return found
 
 
 def _git(folder: Path, *arguments: str) -> str:
-    done = process.run(["git", *arguments], cwd=folder)
+    done = git_command.run(folder, *arguments)
     return done.output.strip() if done.ok else ""

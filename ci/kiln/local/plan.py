@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kiln.host.state import HostState
 from kiln.host.stores import open_stores
+from kiln.plan import source_checks
 from kiln.plan.pending import pending
 from kiln.plan.planner import Request, make_plan
 from kiln.plan.steps import ImageStep, Plan
@@ -56,7 +57,7 @@ async def forecast(
     read_image_stores: Sequence[str] | None,
 ) -> Forecast:
     plan = make_plan(loaded, read_locks(loaded), request, HostState.load().image_overrides())
-    stores, warnings = open_stores(store, read_stores), list[str]()
+    stores, warnings = open_stores(store, read_stores), source_checks.warnings(plan)
     images = await stored_images(plan, image_store, read_image_stores, warnings.append)
     todo = pending(plan, lambda step: step.name in images or stores.record(step.key) is not None)
     past = history.read(stores, plan)

@@ -4,12 +4,14 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from kiln.binaries import archs
 from kiln.plan import patches
 from kiln.plan.installs import Installs
 from kiln.plan.revision import Revision, reads_version, version_of_ref
 from kiln.plan.steps import BuildStep, Extra, ImageRecipe
+from kiln.sources.gaps import Gap
 from kiln.sources.kinds import FolderSource, PinnedSource
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack, Part
@@ -89,9 +91,13 @@ def _require_project(part: Part, source: PinnedSource) -> None:
     expected = ["CMakeLists.txt"] if part.name == "kernels" else ["pyproject.toml", "setup.py"]
     paths = [posixpath.normpath(f"{part.spec.subdirectory}/{name}") for name in expected]
     if not source.tree.files.keys() & paths:
+        gaps = source.tree.gaps
+        is_empty = any(gaps.get(str(p)) is Gap.EMPTY_SUBMODULE for p in Path(paths[0]).parents)
         raise part.node.find("source").error(
             f'the source of "{part.name}" has no {" or ".join(paths)}',
-            "Correct the path, check its .gitignore, or give a `build` command.",
+            "It is an empty submodule. Run `git submodule update --init --recursive`."
+            if is_empty
+            else "Correct the path, check its .gitignore, or give a `build` command.",
         )
 
 

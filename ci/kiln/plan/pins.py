@@ -95,7 +95,7 @@ class Pins:
             if not re.match(r"[^/]*:", url):
                 url = str(self.loaded.path_of(node.find("git")))
             commit = self._ask(step, Want("git", name, (url, source.ref or "HEAD")))
-            return GitSource(name, url, commit or "", spec.submodules)
+            return GitSource(name, url, commit or "", spec.submodules, spec.unchecked)
         if source.url:
             url = source.url
             if url.startswith("file:"):
@@ -111,7 +111,7 @@ class Pins:
             verbatim = source.verbatim + more.verbatim
             # A file that a patch changes does not reach the wheel as it is.
             verbatim += tuple(f"!/{glob.escape(name)}" for name in patched if verbatim)
-            return FolderSource(source.path, found, verbatim)
+            return FolderSource(source.path, found, verbatim, spec.submodules, spec.unchecked)
         indexes = self.loaded.stack.indexes
         index = (source.index, indexes.get(source.index, "")) if source.index else ()
         if source.sdist:

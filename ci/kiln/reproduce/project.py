@@ -14,7 +14,7 @@ from kiln.errors import InputError, choices
 from kiln.plan.resolved_stack import SOURCES, Origin, ResolvedStack, public_url
 from kiln.receipt import Receipt
 from kiln.reproduce import maker
-from kiln.sources import tree
+from kiln.sources import tracked, tree
 from kiln.sources.git import Git, HostGit
 from kiln.sources.kinds import GitSource
 from kiln.stack.load import DEFAULT_STACK, load
@@ -63,6 +63,7 @@ async def write_project(
             raise InputError("a patch in the receipt is damaged", "Fetch it again.") from None
     for name, origin in resolved.checkouts.items():
         await _fetch(name, origin, given.get(name), root / SOURCES / name, git, warn)
+        tracked.save(root / SOURCES / name)
     loaded = load(DEFAULT_STACK, root, (), receipt.variant, receipt.platform)
     _require_contained(loaded, root)
     return loaded
@@ -77,7 +78,7 @@ async def _fetch(
     warn: Callable[[str], None],
 ) -> None:
     advice = f"Pass --source {name}=DIR, with a clone or a copy of it."
-    if folder and origin.commit and not origin.dirty and (folder / ".git").exists():
+    if folder and origin.commit and not origin.dirty and tracked.has_commits(folder.resolve()):
         await HostGit().checkout(GitSource(name, str(folder.resolve()), origin.commit), target)
     elif folder:
         files = await to_thread.run_sync(tree.scan, folder.resolve(), folder.resolve(), (), ())

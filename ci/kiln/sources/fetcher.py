@@ -15,7 +15,7 @@ from kiln.oci.logins import Logins
 from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries
 from kiln.settings import Settings
-from kiln.sources import declared
+from kiln.sources import declared, gaps
 from kiln.sources.git import Git
 from kiln.sources.kinds import ArchiveSource, Download, FolderSource, GitSource, PinnedSource
 from kiln.sources.wants import Want
@@ -44,9 +44,16 @@ class Fetcher:
         else:
             target.mkdir(parents=True)
 
-    async def fetch_all(self, sources: Mapping[str, PinnedSource], target: Path) -> None:
+    async def fetch_all(self, sources: Mapping[str, PinnedSource], target: Path) -> list[str]:
+        """Returns a warning for each kind of gap in a commit. The plan has a folder's."""
+        warnings = []
         for name, source in sources.items():
             await self.fetch(source, target / name)
+            if isinstance(source, GitSource):
+                found = await to_thread.run_sync(gaps.of_commit, target / name)
+                kinds = gaps.unexpected(found, source.submodules, source.unchecked)
+                warnings += [gaps.describe(str(source), *each) for each in kinds.items()]
+        return warnings
 
     async def resolve(self, want: Want) -> object:
         """Today's answer to one of the lock's questions."""
@@ -63,9 +70,13 @@ class Fetcher:
         if want.section == "python":
             python, *wanted = want.arguments
             resolve = self._index().resolve
-            return await to_thread.run_sync(resolve, python, wanted, want.bounds, want.provided)
+            return await to_thread.run_sync(
+                resolve, python, wanted, want.bounds, want.provided, abandon_on_cancel=True
+            )
         release, kind = want.key.partition(" ")[0], want.section.removesuffix("s")
-        return await to_thread.run_sync(self._index(*want.arguments).files, release, kind)
+        return await to_thread.run_sync(
+            self._index(*want.arguments).files, release, kind, abandon_on_cancel=True
+        )
 
     async def _declared(self, source: PinnedSource | None, file: str) -> list[str]:
         if isinstance(source, Download):

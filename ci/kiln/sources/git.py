@@ -4,21 +4,27 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from anyio import to_thread
 
-from kiln import process
 from kiln.errors import InputError, ServiceError
+from kiln.settings import hide_login
+from kiln.sources import git_command
 from kiln.sources.kinds import GitSource
 
-_UNREACHABLE = re.compile(
-    r"Could not resolve|Failed to connect|Connection (refused|reset|timed out)|error: (429|5\d\d)"
+UNREACHABLE = re.compile(
+    r"Could not resolve|Failed to connect|Connection (refused|reset|timed out|closed)"
+    r"|Network is unreachable|Empty reply|early EOF|unexpected disconnect|error: (429|5\d\d)"
 )
-# The user's settings must not change the bytes that are checked out.
-_GIT = ("git", "-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", "core.symlinks=true")
+# With a pack on the disk, and none of its objects loose, kiln can watch a transfer grow.
+_FETCH = ("fetch", "--progress", "--keep", "--no-recurse-submodules", "--no-auto-gc")
+_NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}")
+# As for `git submodule`: an address that a repository names may not be a file or a command.
+_NAMED_BY_A_REPOSITORY = {"GIT_PROTOCOL_FROM_USER": "0"}
 _ANONYMOUS = {
     "GIT_ALLOW_PROTOCOL": "https:http:git",
     "GIT_ASKPASS": "",
@@ -44,8 +50,10 @@ class HostGit:
     anonymous: bool = False
 
     async def resolve(self, url: str, ref: str) -> str:
-        listing = await self._git(url, None, "ls-remote", "--", url, ref, f"{ref}^{{}}")
-        commits = {name: commit for commit, name in map(str.split, listing.splitlines())}
+        listing = await self._remote(url, Path.cwd(), "ls-remote", "--", url, ref, f"{ref}^{{}}")
+        commits: dict[str, str] = {
+            name: sha for sha, name in re.findall(r"(?m)^([0-9a-f]{40,})\t(.*)", listing)
+        }
         # git's own order of preference. ^{} is the commit behind an annotated tag.
         for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}"):
             if commit := commits.get(f"{name}^{{}}") or commits.get(name):
@@ -54,17 +62,18 @@ class HostGit:
             return await self._in_full(url, ref)
         raise InputError(f'{url} has no branch or tag "{ref}"', "Correct the ref.")
 
-    async def clone_history(self, url: str, target: Path) -> None:
+    async def clone_history(self, url: str, target: Path, *options: str) -> None:
         """Write a bare repository with all the branches and tags."""
-        await self._git(url, None, "clone", "--quiet", "--bare", "--", url, str(target))
+        target.mkdir(parents=True, exist_ok=True)
+        url = str(Path(url).resolve()) if Path(url).is_dir() else url
+        clone = ("clone", "--progress", "--bare", "--template=", *options)
+        await self._remote(url, target.resolve(), *clone, "--", url, ".")
 
     async def _in_full(self, url: str, start: str) -> str:
         """No server completes a commit's id, so this takes the history, without the files."""
         with tempfile.TemporaryDirectory() as folder:
-            await self._git(
-                url, None, "clone", "--quiet", "--bare", "--filter=tree:0", "--", url, folder
-            )
-            commits = (await self._git(url, Path(folder), "rev-list", "--all")).split()
+            await self.clone_history(url, Path(folder), "--filter=tree:0")
+            commits = (await _local(url, Path(folder), "rev-list", "--all")).split()
         found = [commit for commit in commits if commit.startswith(start)]
         if len(found) != 1:
             raise InputError(
@@ -74,40 +83,92 @@ class HostGit:
         return found[0]
 
     async def checkout(self, source: GitSource, target: Path) -> None:
-        url, commit = over_https(source.url) if self.anonymous else source.url, source.pin
+        url = over_https(source.url) if self.anonymous else source.url
         target.mkdir(parents=True)
-        await self._git(url, target, "init", "--quiet")
-        await self._git(url, target, "remote", "add", "--", "origin", url)
-        try:
-            await self._git(url, target, "fetch", "--quiet", "--depth=1", "origin", commit)
-        except InputError:
-            # Some servers hand out only what a ref points to.
-            await self._git(url, target, "fetch", "--quiet", "--tags", "origin")
-        await self._git(url, target, "checkout", "--quiet", "--detach", commit)
-        if source.submodules != ():
-            update = ("submodule", "update", "--quiet", "--init", "--recursive")
-            await self._git(url, target, *update, "--", *(source.submodules or ()))
-        for path in list(target.rglob(".git")):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        await self._write(url, source.pin, target.resolve(), source.submodules, {})
         # git applies the user's umask, and a build sees the modes.
         for path in (target, *target.rglob("*")):
             if not path.is_symlink():
                 path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
 
-    async def _git(self, url: str, cwd: Path | None, *arguments: str) -> str:
-        command, env = [*_GIT], {"GIT_TERMINAL_PROMPT": "0"}
+    async def _write(
+        self,
+        url: str,
+        commit: str,
+        folder: Path,
+        submodules: Sequence[str] | None,
+        env: Mapping[str, str],
+    ) -> None:
+        """The user's settings decide how objects are fetched, and nothing of what is written."""
+        await _local(url, folder, "init", "--quiet", "--template=")
+        await _local(url, folder, "remote", "add", "--", "origin", url)
+        try:
+            await self._remote(url, folder, *_FETCH, "--depth=1", "origin", commit, env=env)
+        except InputError:
+            # Some servers hand out only what a ref points to.
+            await self._remote(url, folder, *_FETCH, "--tags", "origin", env=env)
+        await _local(url, folder, "checkout", "--quiet", "--detach", commit)
+        if submodules != ():
+            for inner in await _submodules(url, folder, submodules or ()):
+                await self._write(*inner, None, _NAMED_BY_A_REPOSITORY)
+        shutil.rmtree(folder / ".git")
+
+    async def _remote(
+        self, url: str, folder: Path, *arguments: str, env: Mapping[str, str] | None = None
+    ) -> str:
+        options, env = [*_NO_HOOKS], {**(env or {})}
         if self.anonymous:
-            command += ["-c", "credential.helper="]
+            options += ["-c", "credential.helper="]
             env |= _ANONYMOUS
-        result = await to_thread.run_sync(
-            lambda: process.run([*command, *arguments], cwd=cwd, env=env), abandon_on_cancel=True
-        )
+        result = await git_command.run_remote(folder, url, *options, *arguments, env=env)
         if result.ok:
             return result.output
-        cause = f"git {arguments[0]} failed for {url}: {result.complaint}"
-        if _UNREACHABLE.search(result.errors):
+        cause = hide_login(f"git {arguments[0]} failed for {url}: {result.complaint}")
+        if UNREACHABLE.search(result.errors):
             raise ServiceError(cause, "Check your network and proxy settings, then try again.")
-        raise InputError(cause, "Check the URL and the ref, and that `git ls-remote URL` works.")
+        raise InputError(
+            cause, "Check the URL and the ref, and that `git ls-remote URL` works without a prompt."
+        )
+
+
+async def _submodules(url: str, folder: Path, wanted: Sequence[str]) -> list[tuple[str, str, Path]]:
+    """The address, commit and folder of each that `git submodule update --init` would fetch."""
+    listed = (await _local(url, folder, "ls-files", "-z", "--stage")).split("\0")
+    commits = {e.partition("\t")[2]: e.split()[1] for e in listed if e.startswith("160000 ")}
+    if not (commits or wanted):
+        return []
+    # This checks the entries, and completes relative addresses.
+    await _local(url, folder, "submodule", "init", "--", *wanted)
+    if not commits:
+        return []
+    declared = await _settings(url, folder, ".gitmodules")
+    own = await _settings(url, folder, ".git/config")
+    found = []
+    for key in (key for key in own if re.fullmatch(r"submodule\..+\.url", key)):
+        name = key.removesuffix(".url")
+        path = declared[f"{name}.path"]
+        # Where the disk ignores case, a link may have taken the place of the folder.
+        is_folder = (folder / path).resolve() == folder / path
+        if own.get(f"{name}.update") != "none" and is_folder:
+            found.append((own[key], commits[path], folder / path))
+    return found
+
+
+async def _settings(url: str, folder: Path, file: str) -> dict[str, str]:
+    entries = (await _local(url, folder, "config", "-z", "--list", "--file", file)).split("\0")
+    return dict(entry.partition("\n")[::2] for entry in entries)
+
+
+async def _local(url: str, folder: Path, *arguments: str) -> str:
+    result = await to_thread.run_sync(git_command.run_isolated, folder, *arguments)
+    if not result.ok:
+        advice = (
+            "Correct `submodules`." if arguments[0] == "submodule" else "Check the URL and the ref."
+        )
+        raise InputError(
+            hide_login(f"git {arguments[0]} failed for {url}: {result.complaint}"), advice
+        )
+    return result.output
 
 
 def over_https(url: str) -> str:

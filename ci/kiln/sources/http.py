@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import requests
+from urllib3.exceptions import ReadTimeoutError
 
 from kiln.settings import Settings
-
-TIMEOUT = 120
+from kiln.sources import waiting
 
 
 def proxies(settings: Settings) -> dict[str, str]:
@@ -33,11 +33,28 @@ def session(settings: Settings) -> Iterator[requests.Session]:
         yield opened
 
 
+@contextmanager
+def limited(what: str) -> Iterator[float]:
+    """Yields the timeout for a request, which counts from the last byte that came."""
+    try:
+        with waiting.waiting_for(what):
+            yield waiting.SILENCE_SECONDS
+    except requests.RequestException as error:
+        # In the middle of a body, requests reports a timeout as a lost connection.
+        if isinstance(error, requests.Timeout) or isinstance(error.__context__, ReadTimeoutError):
+            raise waiting.NoAnswerError(what, waiting.SILENCE_SECONDS) from None
+        raise
+
+
 def download(session: requests.Session, url: str, target: Path) -> str:
     """Returns the file's hash."""
     # Some servers would otherwise send a .tar.gz as a compressed .tar, which has another hash.
     headers, digest = {"Accept-Encoding": "identity"}, hashlib.sha256()
-    with session.get(url, headers=headers, stream=True, timeout=TIMEOUT) as response:
+    # A query may hold a token.
+    with (
+        limited(url.partition("?")[0]) as timeout,
+        session.get(url, headers=headers, stream=True, timeout=timeout) as response,
+    ):
         response.raise_for_status()
         with target.open("wb") as stream:
             for chunk in response.iter_content(1 << 20):

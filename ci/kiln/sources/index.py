@@ -1,5 +1,6 @@
 """Looks up and downloads releases on the package index that the settings name."""
 
+import math
 import re
 import shutil
 import sysconfig
@@ -21,7 +22,7 @@ from kiln import process
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.files import replacing
 from kiln.settings import INDEX_VARIABLE, Settings, hide_login
-from kiln.sources import http
+from kiln.sources import http, waiting
 
 _CHECK_MIRROR = "Check pip's index-url, your proxy and your CA bundle, then try again."
 
@@ -88,7 +89,23 @@ class Index:
                     Path(work, option).write_text("\n".join(lines), encoding="utf-8")
                     command += [f"--{option}", option]
             command += [f"--no-emit-package={name}" for name in provided]
-            result = process.run(command, env=env, cwd=Path(work), stdin="\n".join(requirements))
+            # Its four tries share the limit.
+            env |= {
+                "UV_HTTP_TIMEOUT": str(math.ceil(waiting.SILENCE_SECONDS / 4)),
+                "UV_HTTP_RETRIES": "3",
+            }
+            with waiting.waiting_for(what := _named(" or ".join([self._main, *self._extra]))):
+                result = process.run(
+                    command,
+                    env=env,
+                    cwd=Path(work),
+                    stdin="\n".join(requirements),
+                    timeout=waiting.TOTAL_SECONDS,
+                )
+        if result.code == 124:
+            raise waiting.NoAnswerError(what, waiting.TOTAL_SECONDS)
+        if not result.ok and re.search("timed out|network timeout", result.errors):
+            raise waiting.NoAnswerError(what, waiting.SILENCE_SECONDS)
         if not result.ok:
             cause = f"{', '.join(requirements)} cannot be resolved: {result.complaint}"
             if "No solution" in result.errors:
@@ -103,9 +120,9 @@ class Index:
         found = []
         with self.session() as session:
             for url in (self._main, *self._extra):
-                with suppress(NoSuchProjectError):
+                with suppress(NoSuchProjectError), http.limited(_named(url)) as timeout:
                     client = PyPISimple(url, session=session)
-                    found += client.get_project_page(name, timeout=http.TIMEOUT).packages
+                    found += client.get_project_page(name, timeout=timeout).packages
         return found
 
     def sha256_of(self, package: DistributionPackage) -> str:
@@ -137,6 +154,10 @@ class Index:
     def _packages(self, release: str) -> list[DistributionPackage]:
         name, _, version = release.partition("==")
         return [p for p in self.project(name) if version_of(p.version) == Version(version)]
+
+
+def _named(url: str) -> str:
+    return f"the package index {url}"
 
 
 def find_uv() -> str:

@@ -13,6 +13,9 @@ class FolderSource:
     tree: Tree
     # Patterns for the files that reach the wheel unchanged, and that the build does not read.
     verbatim: tuple[str, ...] = ()
+    # The stack's keys of these names, which say what the folder may lack.
+    submodules: tuple[str, ...] | None = None
+    unchecked: tuple[str, ...] = ()
 
     @cached_property
     def verbatim_files(self) -> Tree:
@@ -34,6 +37,7 @@ class GitSource:
     pin: str
     # None stands for all.
     submodules: tuple[str, ...] | None = None
+    unchecked: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"git {self.name}"

@@ -1,25 +1,19 @@
-"""Lists, hashes and copies the files of a source folder."""
+"""Hashes and copies the files of a source folder."""
 
 import hashlib
-import os
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from kiln.errors import InputError
 from kiln.files import sha256_file
+from kiln.sources.gaps import Gap, of_files
+from kiln.sources.ignoring import OUTPUT_MARKER as OUTPUT_MARKER
+from kiln.sources.ignoring import written_by_kiln as written_by_kiln
+from kiln.sources.listing import Listing
 from kiln.wheels.verbatim import placeholder
-
-# Never source. The second set marks a folder as a cache or a virtual environment.
-_SKIPPED = {".git", ".kiln", "__pycache__"}
-_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
-# Lists the files that a build wrote to its output folder, one on each line.
-OUTPUT_MARKER = ".kiln-output"
-
-# Each set of patterns, with the folder that it applies below, the outermost first.
-_Rules = tuple[tuple[str, GitIgnoreSpec], ...]
 
 
 @dataclass(frozen=True)
@@ -28,6 +22,9 @@ class Tree:
     # Relative path -> "file:SHA256", "program:SHA256", "link:TARGET", or for a placeholder
     # "stand-in:". These words are hashed into keys.
     files: dict[str, str]
+    # The files that git tracks, and what the folder only seems to hold. Neither is in a key.
+    tracked: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    gaps: dict[str, Gap] = field(default_factory=dict, compare=False)
 
     def matching(self, patterns: Sequence[str]) -> "Tree":
         """Only the plain files that these patterns match."""
@@ -64,19 +61,16 @@ class Tree:
 
 
 def scan(folder: Path, project: Path, exclude: Sequence[str], skip: Collection[Path]) -> Tree:
-    """Hash what the .gitignore files from `project` down and then `exclude` let through."""
-    rules: _Rules = ()
-    for parent in reversed(folder.parents):
-        if parent.is_relative_to(project):
-            rules += _ignore_file(parent)
-    # A folder that the stack names is source even where the project ignores it.
-    if _ignored(f"{folder}/", rules):
-        rules = ()
-    own: _Rules = ((f"{folder}/", GitIgnoreSpec.from_lines(exclude)),) if exclude else ()
+    """Hash the folder's files, but for `exclude` and `skip`.
+
+    Outside a checkout, the .gitignore files from `project` down say which those are.
+    """
     try:
-        entries = _walk(folder, rules, own, {str(path) for path in skip})
-        start = len(str(folder)) + 1
-        return Tree(folder, dict(sorted((e.path[start:], _describe(e)) for e in entries)))
+        listing = Listing(folder, project, exclude, skip)
+        names = sorted(listing.tracked | listing.untracked)
+        files = {name: _describe(folder / name) for name in names}
+        gaps = listing.gaps | dict(of_files(folder, names))
+        return Tree(folder, files, frozenset(listing.tracked), gaps)
     except OSError as error:
         raise InputError(
             f"{error.filename} cannot be read: {error.strerror}",
@@ -84,56 +78,10 @@ def scan(folder: Path, project: Path, exclude: Sequence[str], skip: Collection[P
         ) from error
 
 
-def written_by_kiln(folder: Path) -> set[str]:
-    marker = folder / OUTPUT_MARKER
-    if not marker.is_file():
-        return set()
-    names = set(marker.read_text(encoding="utf-8", errors="replace").splitlines())
-    if any("\0" in name or "\ufffd" in name for name in names):
-        raise InputError(
-            f"{marker} is damaged, so kiln cannot tell which files there are its own",
-            "Delete it, with receipt.json and the wheels that kiln wrote beside it.",
-        )
-    return names
-
-
-def _ignore_file(folder: Path) -> _Rules:
-    path = folder / ".gitignore"
-    if not path.is_file():
-        return ()
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    return ((os.path.join(folder, ""), GitIgnoreSpec.from_lines(lines)),)  # noqa: PTH118
-
-
-def _ignored(path: str, rules: _Rules) -> bool:
-    for base, spec in reversed(rules):
-        verdict = spec.check_file(path.removeprefix(base)).include
-        if verdict is not None:
-            return verdict
-    return False
-
-
-def _walk(folder: Path, rules: _Rules, own: _Rules, skip: set[str]) -> Iterator[os.DirEntry[str]]:
-    rules += _ignore_file(folder)
-    if outputs := written_by_kiln(folder):
-        skip = skip | {str(folder / name) for name in (OUTPUT_MARKER, *outputs)}
-    with os.scandir(folder) as listing:
-        entries = [e for e in listing if e.name not in _SKIPPED and e.path not in skip]
-    for entry in entries:
-        if entry.is_dir(follow_symlinks=False):
-            child = Path(entry.path)
-            marked = any((child / marker).exists() for marker in _MARKERS)
-            if not marked and not _ignored(f"{entry.path}/", rules + own):
-                yield from _walk(child, rules, own, skip)
-        elif (entry.is_symlink() or entry.is_file()) and not _ignored(entry.path, rules + own):
-            yield entry
-
-
-def _describe(entry: os.DirEntry[str]) -> str:
-    path = Path(entry.path)
-    if entry.is_symlink():
+def _describe(path: Path) -> str:
+    if path.is_symlink():
         return f"link:{path.readlink()}"
-    return f"{'program' if entry.stat().st_mode & 0o100 else 'file'}:{sha256_file(path)}"
+    return f"{'program' if path.stat().st_mode & 0o100 else 'file'}:{sha256_file(path)}"
 
 
 def _copy(source: Path, target: Path) -> str | None:

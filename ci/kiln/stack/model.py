@@ -91,7 +91,9 @@ class Sourced(Model):
     subdirectory: f.InnerPath = "."
     """The folder inside the source to use. The default is the source's top folder."""
     submodules: f.InnerPaths | None = None
-    """With a git source: the submodules to fetch. The default is all, and `[]` is none."""
+    """The submodules to fetch, or that a folder must have. The default is all, and `[]` is none."""
+    unchecked: f.Texts = ()
+    """Patterns of paths in the source to take as they are, such as an empty submodule."""
 
 
 class Input(Sourced):

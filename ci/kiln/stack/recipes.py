@@ -11,7 +11,7 @@ from kiln.stack import document
 from kiln.stack.document import Node, shown
 from kiln.stack.layering import over, settled
 
-_OF_A_SOURCE = ("patches", "subdirectory", "submodules")
+_OF_A_SOURCE = ("patches", "subdirectory", "submodules", "unchecked")
 _read_shipped = cache(document.read)
 
 

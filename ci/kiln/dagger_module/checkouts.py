@@ -1,0 +1,86 @@
+"""What a call uploads of a checkout: its files and git's index, and none of its history."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from kiln.errors import InputError
+from kiln.sources import gaps, without_git
+
+
+def _only_indexes(git: str) -> list[str]:
+    """Patterns for a .git folder. A submodule may itself be named "index"."""
+    return [
+        f"{git}*",
+        f"!{git}**/index",
+        f"{git}**/index/*",
+        f"!{git}**/index/index",
+        f"!{git}**/info/exclude",
+    ]
+
+
+_LARGE = [
+    "**/.venv",
+    "**/.kiln",
+    "**/.*_cache",
+    "**/__pycache__",
+    "dist/**/*.whl",
+    "dist/**/*.tar*",
+]
+NOT_SOURCE = [*_only_indexes("**/.git/"), *_LARGE]
+NOT_INDEX = _only_indexes("")
+_GIT_DIR_ADVICE = 'Put --git-dir "$(git rev-parse --git-common-dir)" before the function\'s name.'
+
+
+def link_up(source: Path, git_dir: Path | None) -> list[str]:
+    """Point each .git file at its uploaded index, and return a warning for what is still missing.
+
+    Such a file names a path on the caller's machine. `git_dir` is a folder on that path.
+    """
+    if git_dir and not (source / ".git").exists():
+        raise InputError(
+            "--git-dir needs a source that is the top of a checkout",
+            "Pass the top as --source, and the stack file's path from there as --stack.",
+        )
+    warnings = []
+    for top in _tops(source):
+        if (top / ".git").is_file() and not (without_git.git_dir(top) / "index").is_file():
+            if found := _index_folder(top, git_dir or source / ".git", is_main=top == source):
+                (top / ".git").write_bytes(b"gitdir: " + os.fsencode(found))
+            elif top == source and git_dir:
+                raise InputError(
+                    "--git-dir does not hold the index of this worktree", _GIT_DIR_ADVICE
+                )
+            elif top == source:
+                warnings.append(
+                    f"the source is a worktree whose index lies outside it. {_GIT_DIR_ADVICE}"
+                )
+        if names := _not_uploaded(source, top):
+            warnings.append(f"git tracks files that a call does not upload: {gaps.named(names)}")
+    return warnings
+
+
+def _tops(source: Path) -> Iterator[Path]:
+    for folder, folders, files in os.walk(source):
+        if ".git" in (*folders, *files):
+            yield Path(folder)
+        folders[:] = [name for name in folders if name != ".git"]
+
+
+def _index_folder(top: Path, uploaded: Path, *, is_main: bool) -> Path | None:
+    """The longest end of the path in the .git file that exists in what was uploaded."""
+    parts = without_git.git_dir(top).parts
+    starts = [at for at, part in enumerate(parts) if part in ("worktrees", "modules")]
+    folders = [uploaded.joinpath(*parts[start:]) for start in starts]
+    # The main worktree's index, which lies there too, is not that of a linked one.
+    if is_main and not (uploaded / "worktrees").exists():
+        folders.append(uploaded)
+    return next((folder for folder in folders if (folder / "index").is_file()), None)
+
+
+def _not_uploaded(source: Path, top: Path) -> list[str]:
+    paths = (top / name for name, _, _ in without_git.index(top) or ())
+    missing = [path.relative_to(source).as_posix() for path in paths if not os.path.lexists(path)]
+    return list(map(str, GitIgnoreSpec.from_lines(_LARGE).match_files(missing)))
