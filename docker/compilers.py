@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import launcher
+import relay
 import wrappers
 from console import Console, StepError
 from wrappers import WRAPPERS, script
@@ -21,6 +23,9 @@ __all__ = ["WRAPPERS", "cached", "counts", "script", "warn_of_bypass"]
 
 # The section that holds a language's GPU code, and how sccache's names for it start.
 _GPU_SECTIONS = {b".hip_fatbin\0": "HIP", b".nv_fatbin\0": "CUDA"}
+# sccache's own limit of 10 GiB is less than one build of torch for several GPUs can take.
+_LEAST_BYTES, _MOST_BYTES = 10 << 30, 100 << 30
+_WRITE_SECONDS = 30
 
 
 @dataclass
@@ -52,20 +57,26 @@ def cached(
         with wrappers.installed(sccache, cache=False, cache_nvcc=False):
             yield totals
         return
-    _start(console, sccache, folder, remote)
-    try:
-        _server.serves_nvcc = _serves_nvcc(console, sccache)
-        with wrappers.installed(sccache, cache=True, cache_nvcc=_server.serves_nvcc) as program:
-            _server.program = program
-            try:
-                yield totals
-                stats = _stats()
-            finally:
-                _server.program = None
-    finally:
-        subprocess.run([sccache, "--stop-server"], capture_output=True)
+    reasons, started = list[str](), time.time()
+    with relay.relayed(remote, reasons) as settings:
+        _start(console, sccache, folder, settings)
+        try:
+            _server.serves_nvcc = _serves_nvcc(console, sccache)
+            with wrappers.installed(sccache, cache=True, cache_nvcc=_server.serves_nvcc) as program:
+                _server.program = program
+                try:
+                    yield totals
+                    stats = _final_stats()
+                finally:
+                    _server.program = None
+        finally:
+            subprocess.run([sccache, "--stop-server"], capture_output=True)
     totals.update(_by_language(stats))
-    _warn_of_failures(console, stats, read_only="SCCACHE_S3_NO_CREDENTIALS" in remote)
+    if not remote:
+        _warn_of_eviction(console, stats, folder, started)
+    if "SCCACHE_S3_NO_CREDENTIALS" not in remote:
+        _warn_of_losses(console, stats, remote, reasons)
+    _warn_of_failures(console)
 
 
 def counts() -> dict[str, dict[str, int]]:
@@ -97,7 +108,7 @@ def _start(console: Console, sccache: Path, folder: Path, remote: Mapping[str, s
         "SCCACHE_IDLE_TIMEOUT": "0",
         # The direct mode skips the preprocessor, and so misses a new header that hides another.
         "SCCACHE_DIRECT": "false",
-        **(remote or {"SCCACHE_DIR": str(folder)}),
+        **(remote or {"SCCACHE_DIR": str(folder), "SCCACHE_CACHE_SIZE": _size_for(folder)}),
     }
     # Only the server is given the credentials. It outlives this call, so it must hold no pipe.
     with tempfile.TemporaryFile("w+") as output:
@@ -106,6 +117,15 @@ def _start(console: Console, sccache: Path, folder: Path, remote: Mapping[str, s
             output.seek(0)
             console.say(output.read())
             raise StepError("sccache could not open its cache")
+
+
+def _size_for(folder: Path) -> str:
+    """Half of the room that the cache could take, unless the stack sets a size."""
+    if chosen := os.environ.get("SCCACHE_CACHE_SIZE"):
+        return chosen
+    held = sum(path.stat().st_size for path in folder.rglob("*"))
+    room = shutil.disk_usage(folder.parent).free + held
+    return f"{max(_LEAST_BYTES, min(_MOST_BYTES, room // 2)) >> 20}M"
 
 
 def _serves_nvcc(console: Console, sccache: Path) -> bool:
@@ -140,10 +160,26 @@ def _stats() -> dict[str, Any]:
     try:
         command = [str(program), "--show-stats", "--stats-format=json"]
         shown = subprocess.run(command, capture_output=True, timeout=60).stdout
-        return dict(json.loads(shown)["stats"])
+        found = json.loads(shown)
+        return {**found["stats"], "size": found["cache_size"], "limit": found["max_cache_size"]}
     except (OSError, ValueError, subprocess.TimeoutExpired):
         # It was stopped meanwhile.
         return {}
+
+
+def _final_stats() -> dict[str, Any]:
+    """sccache answers a compile before it has stored the result, and drops that when stopped."""
+    stats, deadline = _stats(), time.monotonic() + _WRITE_SECONDS
+    while (pending := _pending_writes(stats)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+        if _pending_writes(stats := _stats()) < pending:
+            deadline = time.monotonic() + _WRITE_SECONDS
+    return stats
+
+
+def _pending_writes(stats: Mapping[str, Any]) -> int:
+    misses = sum(each["misses"] for each in _by_language(stats).values())
+    return max(0, misses - int(stats.get("cache_writes", 0) + stats.get("cache_write_errors", 0)))
 
 
 def _by_language(stats: Mapping[str, Any]) -> dict[str, dict[str, int]]:
@@ -154,11 +190,33 @@ def _by_language(stats: Mapping[str, Any]) -> dict[str, dict[str, int]]:
     return found
 
 
-def _warn_of_failures(console: Console, stats: Mapping[str, Any], *, read_only: bool) -> None:
-    if stats.get("cache_write_errors") and not stats["cache_writes"] and not read_only:
+def _warn_of_losses(
+    console: Console, stats: Mapping[str, Any], remote: Mapping[str, str], reasons: list[str]
+) -> None:
+    lost = stats.get("cache_write_errors", 0) + _pending_writes(stats)
+    why = f" ({reasons[-1]})" if reasons else ""
+    if "AWS_ACCESS_KEY_ID" in remote and stats.get("cache_writes"):
+        why = " (its credentials may have expired, and cannot be renewed within this step)"
+    if lost and not stats["cache_writes"]:
+        console.warn(f"sccache's cache is unwritable: all {lost} writes failed{why}")
+    elif lost:
+        console.warn(f"sccache lost {lost} of its {lost + stats['cache_writes']} writes{why}")
+
+
+def _warn_of_eviction(
+    console: Console, stats: Mapping[str, Any], folder: Path, started: float
+) -> None:
+    """Any cache fills up in time. That costs something only if one build's objects do not fit."""
+    is_full = stats.get("size") and stats["size"] > 0.9 * stats["limit"]
+    # sccache dates an object by its last use, and drops the oldest first.
+    if is_full and all(p.stat().st_mtime >= started for p in folder.rglob("*") if p.is_file()):
         console.warn(
-            f"sccache's cache is unwritable: all {stats['cache_write_errors']} writes failed"
+            f"this step's objects fill sccache's {stats['limit'] >> 20} MiB, so it drops some: "
+            "free the builder's disk, or use --sccache"
         )
+
+
+def _warn_of_failures(console: Console) -> None:
     if launcher.FAILURES.exists():
         first, *rest = launcher.FAILURES.read_text().splitlines()
         console.warn(

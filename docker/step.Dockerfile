@@ -10,6 +10,7 @@ RUN --mount=target=/kiln \
     --mount=type=secret,id=kiln-ca \
     --mount=type=secret,id=kiln-secrets \
     --mount=type=secret,id=kiln-grant \
+    --mount=type=ssh,id=kiln-signer,target=/run/secrets/kiln-signer \
     ["env", "-u", "CACHE", "sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
 
 # A step that fails yields nothing, and BuildKit clips what it printed. Its whole log is in its cache.

@@ -23,6 +23,7 @@ import packing
 import prefixes
 import progress
 import project
+import relay
 import sources
 from console import Console, StepError, show
 
@@ -53,6 +54,9 @@ def begin() -> tuple[dict[str, Any], dict[str, Any], Console]:
     secrets = {name: given[name] for name in spec["secrets"] if name in given}
     keys = [value for name, value in grant.get("sccache", {}).items() if name in AWS_KEYS]
     passwords = re.findall(r"://[^/:@\s]*:([^/@\s]+)@", " ".join(os.environ.values()))
+    # BuildKit sets this for its ssh mount, which holds no key for a build to use.
+    if os.environ.get("SSH_AUTH_SOCK") == relay.SIGNER:
+        del os.environ["SSH_AUTH_SOCK"]
     os.environ.update(secrets)
     hidden = [*secrets.values(), *keys, *passwords]
     return spec, grant, Console(cache.new_log(), hidden, clip=not grant.get("whole_output"))
@@ -91,6 +95,7 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
     before = set(BUILD.rglob("*.o"))
     count = jobs.first_count(grant.get("jobs"), spec["memory_per_job"])
     off = grant.get("without_sccache", False)
+    was_empty = not (off or grant.get("sccache") or (CACHE / "sccache").exists())
     with (
         nullcontext() if off or grant.get("sccache") else cache.locked(console, spec["name"]),
         compilers.cached(console, CACHE / "sccache", grant.get("sccache", {}), off=off) as counts,
@@ -102,7 +107,7 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
     if not off:
         compilers.warn_of_bypass(console, counts, filter(Path.is_file, objects))
     report = {"jobs": count, "sccache": counts, "warnings": console.warnings}
-    report |= environment.describe()
+    report |= environment.describe() | {"cache_was_empty": was_empty}
 
     if spec["prefix"]:
         prefixes.pack(MADE, spec["prefix"], spec["epoch"], OUT)

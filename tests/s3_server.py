@@ -19,6 +19,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 BUCKET = "kiln"
 RIGHTS = {"writer": ["Admin", "Read", "List", "Write"], "reader": ["Read", "List"]}
+# The writer after a renewal of its credentials.
+RIGHTS["renewed"] = RIGHTS["writer"]
 
 
 def find_weed() -> str | None:

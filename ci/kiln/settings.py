@@ -5,6 +5,7 @@ import re
 import ssl
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from kiln.errors import InputError
 
@@ -19,6 +20,20 @@ def hide_login(text: str, instead: str = "***@") -> str:
     return re.sub(r"://[^/\s]+@", f"://{instead}", text)
 
 
+class SccacheAccess(Protocol):
+    """sccache's access to S3, as its credentials are renewed. See kiln.store.sccache."""
+
+    # Every credential that was handed out, and the name of its variable.
+    given: dict[str, str]
+
+    @property
+    def can_renew(self) -> bool: ...
+
+    def env(self) -> dict[str, str]: ...
+
+    def sign(self, method: str, key: str) -> str | None: ...
+
+
 @dataclass(frozen=True)
 class Settings:
     # Mirrors and proxies, as the variables that the scripts in docker/ read.
@@ -30,6 +45,8 @@ class Settings:
     sccache: Mapping[str, str] = field(default_factory=dict, repr=False)
     # Images that cannot be pulled here, and the reference by digest to use for each.
     image_overrides: Mapping[str, str] = field(default_factory=dict)
+    # Gives each step the variables of `sccache` anew.
+    sccache_access: SccacheAccess | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name, value in self.env.items():
@@ -50,6 +67,9 @@ class Settings:
             "kiln-ca": self.ca_bundle,
         }
         return {name: content for name, content in files.items() if content}
+
+    def with_sccache(self, access: SccacheAccess) -> "Settings":
+        return replace(self, sccache=access.env(), sccache_access=access)
 
     def without_logins(self) -> "Settings":
         """For containers that run someone else's commands."""

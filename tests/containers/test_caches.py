@@ -1,6 +1,7 @@
 """Stores, sccache and forced rebuilds, on both builders."""
 
 import json
+import re
 import uuid
 import zipfile
 
@@ -120,3 +121,26 @@ def test_hip_that_bypasses_sccache_is_reported(build, tmp_path, compiler, warnin
     }
     built = build(write(tmp_path, files), "bake", "--target", "wheels", variant="rocm")
     assert built.log.count("warning: solo: HIP bypasses sccache") == warnings
+
+
+def test_a_cache_in_the_builder_is_sized_and_its_loss_is_explained(build, tmp_path):
+    """A renamed stack has a new cache mount, as after the builder has collected the old one."""
+
+    def build_as(name, size=None):
+        command = f"gcc -c one.c; gcc -c two.c; sccache -s > solo/stats.txt; {BUILD_WHEEL}"
+        env = {"RUN": uuid.uuid4().hex} | ({"SCCACHE_CACHE_SIZE": size} if size else {})
+        one_step_project(compiling_project(project), build=command, env=env)
+        stack = json.loads((project / "kiln.yaml").read_text()) | {"name": name}
+        write(project, {"kiln.yaml": json.dumps(stack)})
+        for note in store.glob("v1/notes/*--cpu--*"):
+            note.rename(note.with_name(name + note.name[len(name) :]))
+        return build(project, "bake", "--target", "wheels", "--store", store)
+
+    project, store = tmp_path / "project", tmp_path / "store"
+    first = build_as(uuid.uuid4().hex)
+    stats = zipfile.ZipFile(first.wheel("solo")).read("solo/stats.txt").decode()
+    assert 10 <= int(re.search(r"Max cache size +(\d+) GiB", stats)[1]) <= 100
+    assert "sccache" not in "".join(re.findall("(?m)^(?:note|warning).*", first.log))
+    second = build_as(uuid.uuid4().hex, "1K")
+    assert "note: solo: sccache started empty, though the step was built before" in second.log
+    assert "warning: solo: this step's objects fill sccache's" in second.log

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ class Compiler:
         self.toolchain: ImageRecipe | None = None
         # Set when the image store holds the toolchain, which goes on beside the first compilers.
         self.toolchain_stored = anyio.Event()
+        self.built_before: Collection[str] = ()
 
     def needs_container(self, step: BuildStep) -> bool:
         results = self._results
@@ -92,7 +93,8 @@ class Compiler:
             return await self._judge_again(step, task, earlier)
         await self._run_container(step, task)
         shutil.move(task.out / "build.log", task.log)
-        report = take_report(step, task.out, self._context)
+        ran_before = step.name in self.built_before
+        report = take_report(step, task.out, self._context, ran_before=ran_before)
         await self.toolchain_stored.wait()
         image = self._results.images.get("toolchain")
         toolchain = image.digest if image else packages_digest(report)

@@ -80,6 +80,7 @@ class _Run:
         self.results = Results(plan, context.builder.name)
         self.assembler = Assembler(self.results, context)
         self.compiler = Compiler(self.results, context)
+        self.compiler.built_before = past.keys()
         self.exporter = Exporter(self.results, context)
         self.finished = {name: anyio.Event() for name in plan.steps}
         # These two are filled only by a build that keeps going.

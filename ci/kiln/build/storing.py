@@ -15,8 +15,16 @@ from kiln.files import sha256_json
 from kiln.plan.steps import BuildStep, Plan, Step
 from kiln.store.protocol import Entry, Record
 
+_LOST_CACHE = (
+    "sccache started empty, though the step was built before. Either this builder is another, or "
+    "it has collected its cache, as BuildKit and Dagger do by default after two days. To keep the "
+    "cache, use --sccache, or see docs/caching.md."
+)
 
-def take_report(step: BuildStep, output: Path, context: Context) -> dict[str, object]:
+
+def take_report(
+    step: BuildStep, output: Path, context: Context, *, ran_before: bool = False
+) -> dict[str, object]:
     """Remove the report of a step's script from its output, and repeat its warnings."""
     file = output / "report.json"
     if not file.exists():
@@ -25,6 +33,8 @@ def take_report(step: BuildStep, output: Path, context: Context) -> dict[str, ob
     file.unlink()
     for warning in report.get("warnings", []):
         context.progress.warn(f"{step.name}: {warning}")
+    if report.pop("cache_was_empty", False) and ran_before and report["sccache"]:
+        context.progress.say(f"note: {step.name}: {_LOST_CACHE}")
     report["network"] = _why_online(step, context) if report.pop("online") else "off"
     report[named_refs.PASSED] = named_refs.checks_of(step)
     return dict(report)

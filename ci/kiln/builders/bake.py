@@ -12,7 +12,7 @@ from pathlib import Path
 from docker import DockerClient
 
 from kiln import process, resources
-from kiln.builders import jobs, logs
+from kiln.builders import jobs, logs, signer
 from kiln.builders.bakefile import GRANT_VARIABLE, SECRETS_VARIABLE, Bakefile
 from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.errors import ServiceError
@@ -73,13 +73,19 @@ class BakeBuilder:
         return await in_thread(Image.read_layout, task.folder / "image")
 
     async def run(self, step: BuildStep, task: Task) -> None:
+        async with signer.step_access(self.settings, task.folder) as access:
+            await self._run(step, task, access)
+
+    async def _run(self, step: BuildStep, task: Task, access: signer.StepAccess) -> None:
         bake = self._bakefile(step.image, task)
         bake.step(step, task.source, str(task.needs), output=["type=local,dest=out"])
         grant = {"type": "env", "id": "kiln-grant", "env": GRANT_VARIABLE}
         bake.targets[bake.name(step.name)]["secret"].append(grant)
+        if access.socket:
+            bake.forward(step.name, signer.MOUNT, access.socket)
         secrets = {
             SECRETS_VARIABLE: self.settings.granted(step.secrets),
-            GRANT_VARIABLE: jobs.grant(task, self.settings.sccache),
+            GRANT_VARIABLE: jobs.grant(task, access.env),
         }
         try:
             await self._bake(bake, step.name, task.log, secrets)
@@ -136,7 +142,7 @@ class BakeBuilder:
         env = {**self.env, **self.layer_cache, **env}
         if self.network == "host":
             command.append("--allow=network.host")
-        command.append(bake.name(name))
+        command += [*(f"--allow=fs.read={socket}" for socket in bake.sockets), bake.name(name)]
         run = partial(process.run_logged, command, env=env, cwd=bake.folder, log=log)
         code = await (daemon.while_answering(self.docker, run) if self.docker else run())
         logs.strip_prefixes(log)

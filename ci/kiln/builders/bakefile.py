@@ -29,6 +29,7 @@ class Bakefile:
     prefix: str = ""
     targets: dict[str, dict[str, Any]] = field(default_factory=dict)
     groups: dict[str, dict[str, Any]] = field(default_factory=dict)
+    sockets: list[Path] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._secrets = []
@@ -86,6 +87,11 @@ class Bakefile:
             secret=self._secrets + (secret if step.secrets else []),
             **{"args": {"CACHE": step.cache}, **attributes},
         )
+
+    def forward(self, name: str, mount: str, socket: Path) -> None:
+        """Give a target's ssh mount an agent's socket."""
+        self.targets[self.name(name)]["ssh"] = [{"id": mount, "paths": [str(socket)]}]
+        self.sockets.append(socket)
 
     def inline(self, name: str, parent: str, lines: list[str], **attributes: Any) -> str:
         """Add a target whose Dockerfile is these lines."""

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import dagger
 
-from kiln.builders import jobs, logs
+from kiln.builders import jobs, logs, signer
 from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.oci.image import Image
 from kiln.oci.logins import Logins
@@ -44,6 +44,8 @@ class DaggerBuilder:
     # For a module, which has no Docker configuration for the engine to read.
     logins: Logins | None = None
     name: str = "dagger"
+    # For a module, which has no socket to give a step: reads the credentials again.
+    renew: Callable[[], Awaitable[None]] | None = None
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
@@ -68,12 +70,23 @@ class DaggerBuilder:
         return await in_thread(Image.read_archive, archive, task.folder / "image")
 
     async def run(self, step: BuildStep, task: Task) -> None:
+        if self.renew:
+            await self.renew()
+        async with signer.step_access(self.settings, None if self.renew else task.folder) as access:
+            await self._run(step, task, access)
+        if self.renew:
+            await self.renew()
+
+    async def _run(self, step: BuildStep, task: Task, access: signer.StepAccess) -> None:
         job = jobs.write_step(step, task.folder / "job")
         with _logging_failure(task):
             container = await self._with_cache(step, task).sync()
         for path, folder in (("/in/source", task.source), ("/in/needs", task.needs)):
             container = container.with_mounted_directory(path, self.session.directory(folder))
-        sccache = dict(self.settings.sccache)
+        if access.socket:
+            socket = self.session.client.host().unix_socket(str(access.socket))
+            container = container.with_unix_socket(f"/run/secrets/{signer.MOUNT}", socket)
+        sccache = dict(access.env)
         endpoint = urlsplit(sccache.get("SCCACHE_ENDPOINT", ""))
         if is_loopback(host := endpoint.hostname or ""):
             port = endpoint.port or 80

@@ -9,6 +9,7 @@ from dagger import object_type
 
 from kiln.errors import InputError
 from kiln.oci.reference import is_loopback
+from kiln.settings import Settings
 from kiln.store.directory import DirectoryStore
 from kiln.store.layered import Stores
 from kiln.store.location import S3Location
@@ -33,12 +34,15 @@ class Caches:
         own = await self._open(self.store) if self.store else DirectoryStore(fallback)
         return Stores(own, [await self._open(address) for address in self.read_stores])
 
-    def sccache_env(self) -> dict[str, str]:
+    def with_sccache(self, settings: Settings) -> Settings:
         if not self.sccache:
-            return {}
-        from kiln.store.sccache import sccache_env
+            return settings
+        from kiln.store.sccache import SccacheBucket
 
-        return sccache_env(S3Location.parse(self.sccache))
+        return settings.with_sccache(SccacheBucket(S3Location.parse(self.sccache)))
+
+    def sccache_env(self) -> dict[str, str]:
+        return dict(self.with_sccache(Settings()).sccache)
 
     def service_for(self, endpoint: str) -> dagger.Service:
         if self.storage is None:

@@ -1,7 +1,6 @@
 """Gives the core what it needs inside a module, where there is no host: only arguments."""
 
 import logging
-import os
 import re
 import shutil
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -19,6 +18,7 @@ from dagger import dag, function, object_type, telemetry
 from kiln.build.context import Context
 from kiln.build.refused import WHERE
 from kiln.builders.dagger import DaggerBuilder
+from kiln.dagger_module.aws import AwsLogin
 from kiln.dagger_module.caches import Caches
 from kiln.dagger_module.checkouts import link_up
 from kiln.errors import InputError, KilnError, ServiceError, first_leaf
@@ -97,7 +97,7 @@ class ModuleInputs:
         session = ModuleSession(self.registry, caches, settings.sccache.get("SCCACHE_ENDPOINT", ""))
         registries = Registries(settings.tls, login, session.tunnel)
         return Context(
-            builder=DaggerBuilder(session, settings, login),
+            builder=DaggerBuilder(session, settings, login, renew=self._aws().renew),
             stores=stores,
             images=ImageStore.open(registries, caches.image_store, caches.read_image_stores),
             fetcher=Fetcher(settings, EngineGit(), login, _SCRATCH / "downloads"),
@@ -114,19 +114,20 @@ class ModuleInputs:
         return SOURCE
 
     async def settings(self) -> Settings:
-        # boto3 reads its own from the environment, and this process serves one call.
-        aws = await _variables(self.caches.aws, "--aws")
-        os.environ.update({"AWS_EC2_METADATA_DISABLED": "true", **aws})
+        await self._aws().start()
         image_overrides = _pairs(self.image_overrides.split(), "--image-overrides", r"\S+")
-        return Settings(
+        settings = Settings(
             env=await _variables(self.mirrors, "--mirrors"),
             ca_bundle=await self.ca_bundle.contents() if self.ca_bundle else "",
             secrets=await _variables(self.secrets, "--secrets"),
-            sccache=self.caches.sccache_env(),
             image_overrides={
                 _image(name): _image(other) for name, other in image_overrides.items()
             },
         )
+        return self.caches.with_sccache(settings)
+
+    def _aws(self) -> AwsLogin:
+        return AwsLogin(lambda: _variables(self.caches.aws, "--aws"))
 
     @staticmethod
     def file(path: Path) -> dagger.File:

@@ -58,6 +58,8 @@ def _known(settings: Settings) -> Iterator[tuple[str, str]]:
             yield value, f"sccache's {name}"
         elif name in _PLACES:
             yield f"{name}={value}", f"the setting {name}"
+    for value, name in settings.sccache_access.given.items() if settings.sccache_access else ():
+        yield value, f"sccache's {name}"
     for name, value in settings.env.items():
         for password in re.findall(r"://[^/:@\s]*:([^/@\s]+)@", value):
             yield from ((form, f"the password in {name}") for form in (password, unquote(password)))

@@ -1,7 +1,6 @@
 """The registry client, the fetcher and a build's settings, with this machine's logins."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from kiln.host.folders import cache_dir
 from kiln.host.logins import host_login
@@ -25,6 +24,6 @@ def build_settings(secrets: Mapping[str, str], jobs: int | None, sccache: str | 
     settings = host_settings(secrets, jobs)
     if not sccache:
         return settings
-    from kiln.store.sccache import sccache_env
+    from kiln.store.sccache import SccacheBucket
 
-    return replace(settings, sccache=sccache_env(S3Location.parse(sccache)))
+    return settings.with_sccache(SccacheBucket(S3Location.parse(sccache)))

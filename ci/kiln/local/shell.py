@@ -74,6 +74,9 @@ class Shell:
     def enter(self, command: Sequence[str], *, network: bool) -> int:
         """Returns the command's exit code. The container and its image are then removed."""
         folder, settings = self.task.folder, self.builder.settings
+        if settings.sccache_access:
+            # Building what the step needs may have taken hours.
+            settings = settings.with_sccache(settings.sccache_access)
         job = jobs.write_step(self.step, folder / "job")
         shutil.copyfile(resources.DOCKER / "shell.py", job / "shell.py")
         secrets = settings.mounts() | {

@@ -39,6 +39,7 @@ STEP_FILES = (
     "prefixes.py",
     "progress.py",
     "project.py",
+    "relay.py",
     "sources.py",
     "wrappers.py",
 )

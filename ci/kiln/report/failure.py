@@ -12,7 +12,7 @@ from kiln.report.units import duration
 _OUTAGE = re.compile(
     r"^E: Failed to fetch|Temporary failure (resolving|in name resolution)|NewConnectionError"
     r"|ReadTimeoutError|Could not resolve host|ProxyError|too many 5\d\d error|Failed to connect to"
-    r"|urlopen error|^kiln: sccache could not open its cache"
+    r"|urlopen error"
 )
 # A try that another follows. Only pip's last one, which has no retries left, is an outage.
 _RETRIED = re.compile(r"(?i)^\s*(warning|w|ign|err):(?!.*Retry\(total=0\b)")
@@ -59,6 +59,11 @@ def explain(what: str, log: Path) -> KilnError:
             "--layer-cache cannot be written from Docker's classic image store",
             "Give Docker the containerd image store, name a BuildKit builder with --builder "
             "bake:NAME, or leave out the layer cache.",
+        )
+    if "\nkiln: sccache could not open its cache" in tail:
+        return ServiceError(
+            f"{what} failed, as sccache could not open its cache:\n{found}",
+            f"Check the bucket of --sccache, and renew the credentials. {where}",
         )
     is_offline = "\nnote: this step has no network" in tail
     # A step that said how it failed was not cut off.

@@ -1,11 +1,17 @@
 """sccache's place in S3, and its access to that place as credentials are renewed."""
 
+import threading
+from urllib.parse import quote
+
+from botocore.auth import S3SigV4QueryAuth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import ReadOnlyCredentials
 from botocore.exceptions import NoCredentialsError
 
 from kiln.store import aws
 from kiln.store.location import S3Location
 
-_OPERATIONS = {"GET": "get_object", "HEAD": "head_object", "PUT": "put_object"}
+_METHODS = ("GET", "HEAD", "PUT")
 _SIGNATURE_SECONDS = 900
 
 
@@ -13,7 +19,7 @@ class SccacheBucket:
     def __init__(self, location: S3Location) -> None:
         self._place = aws.located(location)
         self._client, self._credentials = aws.connect(self._place)
-        # Every credential that was handed out, and the name of its variable.
+        self._lock = threading.Lock()
         self.given: dict[str, str] = {}
 
     @property
@@ -32,35 +38,37 @@ class SccacheBucket:
             "SCCACHE_S3_USE_SSL": str(meta.endpoint_url.startswith("https:")).lower(),
             "AWS_EC2_METADATA_DISABLED": "true",
         }
-        env |= {"SCCACHE_S3_NO_CREDENTIALS": "true"} if self._place.anonymous else self._login()
+        if self._place.anonymous:
+            env["SCCACHE_S3_NO_CREDENTIALS"] = "true"
+        else:
+            env |= _variables(self._keys())
         return {name: value for name, value in env.items() if value}
 
     def sign(self, method: str, key: str) -> str | None:
         """An address that allows this one request, if it is one that sccache may make."""
         is_inside = key.startswith(self._place.prefix) and not {"", ".", ".."} & {*key.split("/")}
-        if method not in _OPERATIONS or not is_inside:
+        if method not in _METHODS or not is_inside:
             return None
-        with aws.translating(self._place):
-            place = {"Bucket": self._place.bucket, "Key": key}
-            url = self._client.generate_presigned_url(
-                _OPERATIONS[method], place, _SIGNATURE_SECONDS
-            )
-        self._login()
-        return url
+        meta = self._client.meta
+        # boto3's own presigned addresses leave the region's endpoint for the global one.
+        url = f"{meta.endpoint_url.removesuffix('/')}/{self._place.bucket}/{quote(key)}"
+        request = AWSRequest(method, url)
+        S3SigV4QueryAuth(self._keys(), "s3", meta.region_name, _SIGNATURE_SECONDS).add_auth(request)
+        return request.url
 
-    def _login(self) -> dict[str, str]:
-        with aws.translating(self._place):
+    def _keys(self) -> ReadOnlyCredentials:
+        with self._lock, aws.translating(self._place):
             if self._credentials is None:
                 raise NoCredentialsError
             keys = self._credentials.get_frozen_credentials()
-        login = {
-            "AWS_ACCESS_KEY_ID": keys.access_key or "",
-            "AWS_SECRET_ACCESS_KEY": keys.secret_key or "",
-            "AWS_SESSION_TOKEN": keys.token or "",
-        }
-        # A new dictionary, as another thread may be reading the old one.
-        self.given = self.given | {value: name for name, value in login.items() if value}
-        return login
+            # A new dictionary, as another thread may be reading the old one.
+            self.given = self.given | {value: name for name, value in _variables(keys).items()}
+        return keys
+
+
+def _variables(keys: ReadOnlyCredentials) -> dict[str, str]:
+    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+    return {name: value for name, value in zip(names, keys, strict=False) if value}
 
 
 def sccache_env(location: S3Location) -> dict[str, str]:

@@ -55,7 +55,9 @@ def start_engine(state: HostState, say: Say) -> None:
         "pidfile": str(home / "run" / "docker.pid"),
         "containerd-namespace": "kiln",
         "features": {"containerd-snapshotter": True},
-        "builder": {"gc": {"enabled": True, "policy": [{"keepStorage": "40GB", "all": True}]}},
+        "builder": {
+            "gc": {"enabled": True, "policy": [{"keepStorage": _cache_size(home), "all": True}]}
+        },
         # With these, the machine's network and firewall stay as they are.
         "bridge": "none",
         "iptables": False,
@@ -70,6 +72,11 @@ def start_engine(state: HostState, say: Say) -> None:
     state.engine = Daemon.of(process.start_daemon(command, env={"PATH": search_path()}, log=log))
     state.save()
     _wait("the Docker engine", lambda: engines.find_docker() is not None, state.engine, log)
+
+
+def _cache_size(home: Path) -> str:
+    """Half of the disk. The default policy would drop a step's sccache after two idle days."""
+    return f"{max(40, shutil.disk_usage(home).total // 2 >> 30)}GB"
 
 
 def registry_answers(state: HostState) -> bool:

@@ -1,0 +1,102 @@
+"""Signs a running step's requests to sccache's bucket, with the credentials of that moment.
+
+A build secret is read once, when its container starts. The only way into a running BuildKit
+container is an SSH agent's socket, so this is an agent: it is asked to sign a method and a key, and
+its signature is a presigned address. docker/relay.py is the other end.
+"""
+
+import json
+import struct
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from socketserver import StreamRequestHandler, ThreadingUnixStreamServer
+
+from kiln.errors import KilnError
+from kiln.settings import SccacheAccess, Settings
+from kiln.tasks import in_thread
+
+MOUNT = "kiln-signer"
+_FAILURE, _SIGN_REQUEST, _SIGN_RESPONSE = b"\x05", b"\x0d", b"\x0e"
+_LONGEST_MESSAGE = 1 << 16
+_LONGEST_SOCKET_PATH = 100
+
+
+@dataclass(frozen=True)
+class StepAccess:
+    """What a step gets for sccache: variables, and either credentials among them or a socket."""
+
+    env: dict[str, str]
+    socket: Path | None = None
+
+
+@asynccontextmanager
+async def step_access(settings: Settings, folder: Path | None) -> AsyncIterator[StepAccess]:
+    """`folder` is for the socket. Without one, the step gets the credentials as they are now."""
+    if (access := settings.sccache_access) is None:
+        yield StepAccess(dict(settings.sccache))
+        return
+    env = await in_thread(access.env)
+    if not (folder and access.can_renew):
+        yield StepAccess(env)
+        return
+    with serving(access, folder) as socket:
+        without_login = {k: v for k, v in env.items() if k not in access.given.values()}
+        yield StepAccess(without_login | {"KILN_SIGNED": "true"}, socket)
+
+
+@contextmanager
+def serving(access: SccacheAccess, folder: Path) -> Iterator[Path]:
+    with ExitStack() as stack:
+        if len(bytes(folder / MOUNT)) > _LONGEST_SOCKET_PATH:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=MOUNT)))
+        stack.callback((socket := folder / MOUNT).unlink)
+        agent = stack.enter_context(_Agent(socket, access))
+        threading.Thread(target=agent.serve_forever, args=(0.05,), daemon=True).start()
+        stack.callback(agent.shutdown)
+        yield socket
+
+
+class _Agent(ThreadingUnixStreamServer):
+    daemon_threads = True
+    request_queue_size = 256
+
+    def __init__(self, socket: Path, access: SccacheAccess) -> None:
+        super().__init__(str(socket), _Handler)
+        socket.chmod(0o600)
+        self.access = access
+
+    def handle_error(self, *_: object) -> None:
+        """A container that ends drops its connections."""
+
+
+class _Handler(StreamRequestHandler):
+    server: _Agent
+
+    def handle(self) -> None:
+        while size := int.from_bytes(self.rfile.read(4)):
+            if size > _LONGEST_MESSAGE:
+                return
+            self.wfile.write(_sized(self._answer(self.rfile.read(size))))
+
+    def _answer(self, message: bytes) -> bytes:
+        if not message.startswith(_SIGN_REQUEST):
+            return _FAILURE
+        # The agent's key, the data to sign and four bytes of flags follow the type.
+        data = message[1 + 4 + int.from_bytes(message[1:5]) + 4 : -4]
+        try:
+            asked = json.loads(data)
+            url = self.server.access.sign(str(asked["method"]), str(asked["key"]))
+            answer = {"url": url} if url else {"error": "not a request for sccache"}
+        except (ValueError, LookupError, TypeError):
+            return _FAILURE
+        except KilnError:
+            answer = {"error": "kiln could not renew the credentials"}
+        return _SIGN_RESPONSE + _sized(_sized(b"kiln") + _sized(json.dumps(answer).encode()))
+
+
+def _sized(content: bytes) -> bytes:
+    return struct.pack("!I", len(content)) + content
