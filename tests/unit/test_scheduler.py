@@ -1,5 +1,7 @@
 """Scheduling, stores and failures, on a builder that takes no time."""
 
+from pathlib import Path
+
 import pytest
 from fake_builder import FakeBuilder, Project
 from hypothesis import given, settings
@@ -73,6 +75,29 @@ def test_any_state_of_the_store_ends_in_the_same_bytes(tmp_path_factory, stack, 
     for builder in (first, second):
         assert builder.most_at_once <= parallel
         assert builder.shown == {name: set(steps[name].sees) for name in builder.ran}
+
+
+DAMAGE = {
+    "none": lambda path: None,
+    "gone": lambda path: path.unlink(),
+    "empty": lambda path: (path.unlink(), path.touch()),
+    "garbled": lambda path: (path.unlink(), path.write_bytes(b"\xff{")),
+    "other JSON": lambda path: (path.unlink(), path.write_text('{"format": 1, "steps": [1]}')),
+    "a folder": lambda path: (path.unlink(), path.mkdir()),
+}
+
+
+@settings(max_examples=20)
+@given(stacks(), st.data())
+def test_any_damage_to_the_store_ends_in_the_same_bytes(tmp_path_factory, stack, data):
+    project = Project.of(tmp_path_factory.mktemp("p"), stack[0], **stack[1])
+    cold = project.build()
+    for path in sorted(filter(Path.is_file, (project.folder / "store").rglob("*"))):
+        if data.draw(st.booleans()):
+            DAMAGE[data.draw(st.sampled_from(list(DAMAGE)))](path)
+    assert results_of(project.build()) == results_of(cold)
+    project.build(idle := FakeBuilder())
+    assert idle.ran == []
 
 
 def test_a_step_waits_for_what_its_stored_need_needs(tmp_path):
