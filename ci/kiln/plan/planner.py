@@ -109,6 +109,10 @@ def all_wants(
     return asked
 
 
+def _optional_libraries(steps: Mapping[str, BuildStep]) -> dict[str, tuple[str, ...]]:
+    return {name: s.optional_libraries for name, s in steps.items() if s.optional_libraries}
+
+
 class _Planner:
     def __init__(self, pins: Pins, request: Request) -> None:
         self.loaded = pins.loaded
@@ -176,7 +180,8 @@ class _Planner:
         runtime = replace(
             base, name="runtime", wheels=wheels, entrypoint=spec.entrypoint, check=spec.check
         )
-        runtime = replace(runtime, imports=self._imports(wheels))
+        optional = _optional_libraries(built | engine)
+        runtime = replace(runtime, imports=self._imports(wheels), optional_libraries=optional)
         ordered: list[Step] = [toolchain, system, *built.values(), base, *engine.values(), runtime]
         if self.with_tests:
             ordered += test_image.steps(self.installs, system, runtime)
@@ -222,6 +227,8 @@ class _Planner:
             conflicts=stack.checks_of(variant).conflicts,
             prefixes={name: step.prefix for name, step in components.items() if step.prefix},
             imports=self._imports(components),
+            optional_libraries=_optional_libraries(components),
+            shared_files=stack.checks_of(variant).shared_files,
         )
 
     def _imports(self, names: Iterable[str]) -> dict[str, tuple[str, ...]]:

@@ -43,6 +43,7 @@ STEP_FILES = (
     "sources.py",
     "wrappers.py",
 )
+CHECK_FILES = ("installed.py", "probe.py")
 
 # Both images keep their Python packages here.
 VENV = "/opt/venv"
@@ -185,6 +186,9 @@ class BuildStep:
     original_content_key: str = ""
     # In seconds. It is in no key.
     timeout: int | None = None
+    # These two only judge an output.
+    optional_libraries: tuple[str, ...] = ()
+    native_cpu: bool = False
 
     @property
     def prebuilt(self) -> bool:
@@ -318,6 +322,9 @@ class AssemblyStep:
     files: Tree | None = None
     # For each step that names them, the modules that must import.
     imports: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # For each step that has any, the patterns of its libraries that need not load.
+    optional_libraries: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    shared_files: tuple[str, ...] = ()
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -343,8 +350,9 @@ class AssemblyStep:
     @cached_property
     def check_key(self) -> str:
         """Names the image together with all that its check asks of it."""
-        scripts = [sha256_file(resources.DOCKER / name) for name in ("installed.py", "probe.py")]
-        return sha256_json([self.key, self.check, self.conflicts, self.imports, scripts])
+        scripts = [sha256_file(resources.DOCKER / name) for name in CHECK_FILES]
+        excuses = [self.conflicts, self.optional_libraries, self.shared_files]
+        return sha256_json([self.key, self.check, self.imports, excuses, scripts])
 
 
 Step = ImageStep | BuildStep | AssemblyStep

@@ -128,6 +128,16 @@ def _fraction(value: object) -> float:
     return float(found[1]) / 100
 
 
+def _port(text: str) -> str:
+    found = re.fullmatch(r"([1-9][0-9]{0,4})(?:/(tcp|udp))?", text.lower())
+    if found is None or int(found[1]) > 65535:
+        raise ValueError(
+            f"{text!r} is not a port\n"
+            "Write it as 8000 or 8000/udp. The host's side belongs in `docker run --publish`."
+        )
+    return f"{found[1]}/{found[2] or 'tcp'}"
+
+
 def _pattern(text: str) -> str:
     try:
         GitIgnoreSpec.from_lines([text])
@@ -220,6 +230,13 @@ InnerPath = Annotated[str, AfterValidator(_inside)]
 Prefix = Annotated[
     str, _matching(r"(?:/\w[\w.+-]*){2,}", "an install prefix", "Write it as /opt/NAME.")
 ]
+ImagePath = Annotated[
+    str,
+    _matching(r"(?!//|.*/\.\.(?:/|$))/[^\0\r\n]*", "a path in the image", "Write it as /app."),
+]
+User = Annotated[
+    str, _matching(r"\w[\w.-]*(?::\w[\w.-]*)?", "a user", "Write it as 1000, 1000:0 or NAME.")
+]
 IndexUrl = Annotated[str, AfterValidator(index_url)]
 Repository = Annotated[str, AfterValidator(_repository)]
 Commit = Annotated[
@@ -260,6 +277,11 @@ Distributions = Annotated[
 ]
 Platforms = Annotated[tuple[Platform, ...], BeforeValidator(_words)]
 Backends = Annotated[tuple[archs.Backend, ...], BeforeValidator(_words)]
+Ports = Annotated[
+    tuple[Annotated[str, AfterValidator(_port)], ...],
+    BeforeValidator(_words),
+    AfterValidator(_sorted),
+]
 Words = Annotated[tuple[Line, ...], BeforeValidator(_words)]
 Lines = Annotated[tuple[Line, ...], BeforeValidator(_one_or_many)]
 InnerPaths = Annotated[tuple[InnerPath, ...], BeforeValidator(_one_or_many)]

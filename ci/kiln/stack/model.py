@@ -140,6 +140,10 @@ class Compiled(Sourced, Additions):
     """Maps a pattern of paths in the wheel to architectures that they may lack. `"*"` is any."""
     external_libraries: f.Texts = ()
     """Adds to the toolchain's `external_libraries`. `!PATTERN` lets this wheel contain one."""
+    optional_libraries: f.Texts = ()
+    """Patterns of paths in its wheel that need not load, or of libraries that may be absent."""
+    native_cpu: bool = False
+    """Whether code for the builder's own CPU, as from `-march=native`, may be shared."""
 
 
 class Installed(Compiled):
@@ -186,11 +190,45 @@ class ToolchainRuntime(Runtime):
     """The image that the system image starts from. The default is the toolchain's `image`."""
 
 
+class Healthcheck(Model):
+    """How a container engine tells whether the running image is healthy."""
+
+    command: f.Texts = Field(min_length=1)
+    """The arguments of a command that succeeds when it is. No shell reads them."""
+    interval: f.Seconds | None = None
+    """The time between two checks, such as `30s`."""
+    timeout: f.Seconds | None = None
+    """How long one check may take."""
+    start_period: f.Seconds | None = None
+    """How long after the start a failure does not count, such as `10m` to load a model."""
+    retries: int | None = Field(None, ge=1)
+    """How many failures in a row make the container unhealthy."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _command_alone(cls, data: Any) -> Any:
+        return {"command": data} if isinstance(data, list) else data
+
+
 class StackRuntime(Runtime):
     """The runtime image. Its packages are installed after those of the toolchain's `runtime`."""
 
     entrypoint: f.Texts = ()
     """The image's entry point, as a list of arguments."""
+    cmd: f.Texts = ()
+    """Default arguments, which follow the entry point unless `docker run` gives others."""
+    user: f.User | None = None
+    """Who the image runs as: `USER` or `USER:GROUP`, by name or number. By default the base's."""
+    workdir: f.ImagePath | None = None
+    """The folder that the image starts in. It is created if it is missing."""
+    ports: f.Ports = ()
+    """The ports that it listens on, such as `8000` or `9000/udp`."""
+    healthcheck: Healthcheck | None = None
+    """The health check: its command's arguments, or a mapping with `command` and its times."""
+    files: dict[f.ImagePath, f.Line] = Field(default_factory=dict)
+    """Maps a path in the image to a file or folder to copy there, relative to the stack file."""
+    verbatim_bytecode: bool = False
+    """Whether verbatim files get bytecode too. An edit to one then runs a container."""
     check: f.Texts = ()
     """Arguments of a command that must succeed in the image, after the engine was imported."""
     labels: dict[f.Line, f.Line] = Field(default_factory=dict)
@@ -241,6 +279,8 @@ class Checks(Model):
     """Maps a package in the image to those of its requirements that may go unmet."""
     foreign_binaries: f.Texts = ()
     """Patterns of paths, in a wheel or the system image, that may be for another CPU."""
+    shared_files: f.Texts = ()
+    """Patterns of paths that two wheels may both hold, with other contents in each."""
 
 
 class Names(Model):
@@ -285,6 +325,8 @@ class Release(Model):
     """How many nightlies of each variant `kiln prune` keeps. The default is 14."""
     pinned: f.Commits = ()
     """Commits whose nightlies `kiln prune` always keeps."""
+    dropped_kernels: dict[f.Line, f.GpuArchsOrAny] = Field(default_factory=dict)
+    """Maps a pattern of paths in a wheel to GPUs that may have fewer kernels than last released."""
 
 
 class Variant(Model):

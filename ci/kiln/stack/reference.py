@@ -17,6 +17,7 @@ _SECTIONS: dict[str, type[model.Model]] = {
     "`checkout`": model.Checkout,
     "`components.NAME.runtime`, `engine.runtime`": model.PartRuntime,
     "`runtime`": model.StackRuntime,
+    "`runtime.healthcheck`": model.Healthcheck,
     "`checks`, `variants.NAME.checks`": model.Checks,
     "`release`": model.Release,
     "`release.names`": model.Names,
