@@ -65,9 +65,9 @@ s3-server: .venv/installed
 
 # The same holds for the tests that need one of these.
 tools: .venv/installed
-	@test -x .venv/tools/bin/actionlint || ! command -v micromamba >/dev/null || \
+	@test -x .venv/tools/bin/jq || ! command -v micromamba >/dev/null || \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/tools" --channel conda-forge \
-			actionlint=1.7.12 cosign=3.0.4 syft=1.44.0
+			actionlint=1.7.12 cosign=3.0.4 jq=1.8.1 syft=1.44.0
 
 requirements: .venv/installed
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \

@@ -40,6 +40,7 @@ class Pins:
     asked: dict[Want, set[str]] = field(default_factory=dict)
     # Whether a folder's files are hashed. What the lock is asked does not depend on them.
     hashing: bool = True
+    warnings: list[str] = field(default_factory=list)
 
     def _ask(self, step: str, want: Want) -> Any:
         self.asked.setdefault(want, set()).add(step)

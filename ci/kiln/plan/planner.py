@@ -92,6 +92,7 @@ def make_plan(
         is_default=request.variant == loaded.stack.default_variant,
         resolved_stack=resolved_stack.resolve(loaded, planner.gpu_archs, request.revision),
         toolchain=loaded.toolchain,
+        warnings=tuple(dict.fromkeys(pins.warnings)),
     )
 
 

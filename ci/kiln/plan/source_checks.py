@@ -22,8 +22,9 @@ _COMMANDS = {
 
 
 def warnings(plan: Plan) -> list[str]:
-    """Every gap in the plan's folders."""
-    return [gaps.describe(step, gap, names) for step, _, gap, names in _gaps(plan)]
+    """The plan's own, and every gap in its folders."""
+    found = (gaps.describe(step, gap, names) for step, _, gap, names in _gaps(plan))
+    return [*plan.warnings, *found]
 
 
 def require_whole(plan: Plan) -> None:

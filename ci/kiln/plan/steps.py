@@ -381,6 +381,8 @@ class Plan:
     is_default: bool = False
     resolved_stack: ResolvedStack | None = None
     toolchain: ResolvedToolchain | None = None
+    # What looks like a mistake in the stack, but stops nothing.
+    warnings: tuple[str, ...] = ()
 
     @property
     def skips(self) -> list[str]:
