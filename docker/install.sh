@@ -61,6 +61,12 @@ if [ ! -d "/opt/venv/lib/python$version" ]; then
     echo "error: the image has $(python --version), but the toolchain says $version" >&2
     exit 1
 fi
+site=/opt/venv/lib/python$version/site-packages
+if ! cmp -s $job/_kiln_any_user.py "$site/_kiln_any_user.py"; then
+    cp $job/_kiln_any_user.py "$site"
+    python -m compileall -q --invalidation-mode checked-hash "$site/_kiln_any_user.py"
+    echo "import _kiln_any_user" >"$site/_kiln_any_user.pth"
+fi
 if [ -s $job/requirements.txt ]; then
     python -m pip install --no-deps --require-hashes --requirement $job/requirements.txt
 fi

@@ -6,6 +6,7 @@ import json
 import sys
 import tarfile
 import tempfile
+import zipfile
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -69,6 +70,10 @@ class FakeBuilder:
         return Image(config, (Layer.compress(tar),))
 
     async def run(self, step, task):
+        if step.script:
+            task.out.mkdir()
+            zipfile.ZipFile(task.out / "bytecode.zip", "w").close()
+            return
         self.ran.append(step.name)
         self.shown[step.name] = {path.name for path in task.needs.iterdir()}
         self._running += 1

@@ -13,7 +13,9 @@ from kiln.build.storing import new_record, store_in_thread
 from kiln.builders.protocol import Task
 from kiln.gates import image as gates
 from kiln.gates.leaks import Secrets
+from kiln.oci.folders import Folders
 from kiln.oci.image import Image
+from kiln.oci.labels import FOLDERS
 from kiln.plan.steps import ImageRecipe, ImageStep
 from kiln.tasks import in_thread
 
@@ -33,6 +35,8 @@ class Exporter:
             with refused.setting_image_aside(step.name, image, context):
                 image = await in_thread(gates.check_system, self.plan, image, secrets)
                 await gates.check_size(self.plan, step.name, image, context.registries, task.folder)
+            folders = await in_thread(Folders.of, image.layers)
+            image = Image(image.config | {FOLDERS: folders.model_dump(mode="json")}, image.layers)
         else:
             await in_thread(gates.check_toolchain, image, secrets, step.name)
         if context.images.own:

@@ -1,11 +1,12 @@
 """Appends wheel layers to the system image. No container runs, so no builder leaves a trace."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from kiln.build.layers import WheelLayer
 from kiln.oci.image import Image
-from kiln.oci.labels import FOREIGN, PACKAGES, SYSTEM_LABEL
-from kiln.plan.steps import VENV, WORKSPACE, AssemblyStep
+from kiln.oci.labels import FOLDERS, FOREIGN, PACKAGES, SYSTEM_LABEL
+from kiln.plan.steps import VENV, WORKSPACE, AssemblyStep, Launch
 
 _CREATED = "1980-01-01T00:00:00Z"
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -37,13 +38,32 @@ def assemble(system: Image, layers: Sequence[WheelLayer], step: AssemblyStep) ->
     if step.entrypoint:
         settings["Entrypoint"] = list(step.entrypoint)
         settings.pop("Cmd", None)
+    settings |= _launch_settings(step.launch, settings.get("ExposedPorts") or {})
     if step.files:
         settings["WorkingDir"] = WORKSPACE
     diff_ids = [*system.config["rootfs"]["diff_ids"], *(each.diff_id for each in layers)]
     history = [{"created": _CREATED, "created_by": f"kiln: {each.description}"} for each in layers]
-    config = {k: v for k, v in system.config.items() if k not in (PACKAGES, FOREIGN)} | {
+    config = {k: v for k, v in system.config.items() if k not in (PACKAGES, FOREIGN, FOLDERS)} | {
         "config": settings,
         "rootfs": {"type": "layers", "diff_ids": diff_ids},
         "history": [*system.config["history"], *history],
     }
     return Image(config, (*system.layers, *(each.layer for each in layers)))
+
+
+def _launch_settings(launch: Launch, ports: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "Cmd": list(launch.cmd),
+        "User": launch.user,
+        "WorkingDir": launch.workdir,
+        "ExposedPorts": {**ports, **{port: {} for port in launch.ports}},
+    }
+    if check := launch.healthcheck:
+        times = {"Interval": check.interval, "Timeout": check.timeout}
+        times["StartPeriod"] = check.start_period
+        settings["Healthcheck"] = {
+            "Test": list(check.command),
+            **{name: seconds * 10**9 for name, seconds in times.items() if seconds},
+            **({"Retries": check.retries} if check.retries else {}),
+        }
+    return {name: value for name, value in settings.items() if value}

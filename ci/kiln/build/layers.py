@@ -28,14 +28,20 @@ class WheelLayer:
     description: str
 
 
+def site_packages(python: str) -> str:
+    return f"{VENV}/lib/python{python}/site-packages"
+
+
 def wheel_layers(
-    wheel: Path, python: str, kernels: Collection[str], work: Path
+    wheel: Path, python: str, kernels: Collection[str], work: Path, bytecode: Path | None = None
 ) -> list[WheelLayer]:
     """One layer for the wheel, after one for its `kernels` files if it has any."""
     folder = Path(tempfile.mkdtemp(dir=work))
     root = folder / "root"
-    site = f"{VENV}/lib/python{python}/site-packages"
+    site = site_packages(python)
     _install(wheel, root, site)
+    if bytecode:
+        shutil.unpack_archive(bytecode, root, "zip")
     files = {path.relative_to(root) for path in root.rglob("*") if path.is_file()}
     native = files & {Path(site.lstrip("/"), name) for name in kernels}
     parts = [(native, f"kernels of {wheel.name}"), (files - native, wheel.name)]
@@ -55,9 +61,11 @@ def prefix_layers(tar: Path, prefix: str, work: Path) -> list[WheelLayer]:
     return [WheelLayer(Layer.compress(copy), f"sha256:{sha256_file(tar)}", prefix)]
 
 
-def key(wheel: Mapping[str, str], python: str, kernels: Collection[str]) -> str:
+def key(
+    wheel: Mapping[str, str], python: str, kernels: Collection[str], bytecode: object = None
+) -> str:
     """The hash of all that a wheel's layers depend on. `wheel` maps its name to its hash."""
-    return sha256_json([wheel, python, sorted(kernels), layer_packing()])
+    return sha256_json([wheel, python, sorted(kernels), bytecode, layer_packing()])
 
 
 def as_image(layers: Sequence[WheelLayer], platform: str) -> Image:

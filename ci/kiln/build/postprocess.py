@@ -65,6 +65,7 @@ class PostProcessor:
             wheel = task.folder / wheel.name
             filled = verbatim.fill(unstamped.folder / name, task.verbatim, step.verbatim, wheel)
         libraries = self._inspect(step, wheel, libraries_in(report), filled)
+        report = report | {"verbatim_files": sorted(filled)}
         return self._stamp(step, wheel, libraries, task, report)
 
     def _check_files(self, step: BuildStep, out: Path) -> list[Library]:

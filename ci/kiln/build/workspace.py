@@ -5,8 +5,9 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from kiln.build.copies import normal
 from kiln.build.layers import WheelLayer
-from kiln.files import EPOCH, sha256_file
+from kiln.files import sha256_file
 from kiln.oci.image import Layer
 from kiln.plan.steps import WORKSPACE
 from kiln.sources.tree import Tree
@@ -17,7 +18,7 @@ def pack(files: Tree, work: Path) -> Path:
     folder = Path(tempfile.mkdtemp(dir=work))
     files.copy_to(folder / "files")
     with tarfile.open(folder / "files.tar", "w", format=tarfile.PAX_FORMAT) as archive:
-        archive.add(folder / "files", WORKSPACE.lstrip("/"), filter=_normal)
+        archive.add(folder / "files", WORKSPACE.lstrip("/"), filter=normal)
     shutil.rmtree(folder / "files")
     return folder / "files.tar"
 
@@ -26,9 +27,3 @@ def layer(files: Tree, work: Path) -> WheelLayer:
     tar = pack(files, work)
     diff_id = f"sha256:{sha256_file(tar)}"
     return WheelLayer(Layer.compress(tar), diff_id, "the tests' files")
-
-
-def _normal(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", EPOCH
-    member.mode = 0o755 if member.mode & 0o100 else 0o644
-    return member

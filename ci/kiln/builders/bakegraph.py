@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from kiln.builders import jobs
 from kiln.builders.bakefile import Bakefile, Template
-from kiln.plan.steps import MAIN_SOURCE, VENV, AssemblyStep, BuildStep, ImageStep, Plan
+from kiln.plan.steps import MAIN_SOURCE, VENV, AssemblyStep, BuildStep, ImageStep, Launch, Plan
 from kiln.sources.fetcher import Fetcher
 
 
@@ -93,15 +94,43 @@ def _add_image(bake: Bakefile, plan: Plan, step: AssemblyStep) -> None:
         lines.append(f"ENV PATH=$PATH:{prefix}/bin LD_LIBRARY_PATH={libraries}")
     if step.entrypoint:
         lines.append(f"ENTRYPOINT {json.dumps(step.entrypoint)}")
+    args = {f"KILN_ENV_{name}": value for name, value in step.env.items()}
+    contexts = {"parent": parent}
+    for index, copy in enumerate(step.copies):
+        copy.tree.copy_to(folder := bake.folder / "files" / step.name / str(index))
+        contexts[f"files{index}"], args[f"KILN_TO_{index}"] = str(folder), copy.target
+        lines.append(f"ARG KILN_TO_{index}")
+        paths = json.dumps(["*" if copy.is_file else ".", f"$KILN_TO_{index}"])
+        lines.append(f"COPY --from=files{index} {paths}")
+    if step.launch.workdir:
+        args["KILN_WORKDIR"] = step.launch.workdir
+        lines += ["ARG KILN_WORKDIR", "WORKDIR $KILN_WORKDIR"]
     bake.inline(
         step.name,
         "_image",
-        lines,
-        contexts={"parent": parent},
-        args={f"KILN_ENV_{name}": value for name, value in step.env.items()},
+        [*lines, *_launch(step.launch)],
+        contexts=contexts,
+        args=args,
         labels=step.labels,
         tags=_tags(plan, step.name),
     )
+
+
+def _launch(launch: Launch) -> Iterator[str]:
+    if launch.cmd:
+        yield f"CMD {json.dumps(launch.cmd)}"
+    if launch.user:
+        yield f"USER {launch.user}"
+    if launch.ports:
+        yield f"EXPOSE {' '.join(launch.ports)}"
+    if check := launch.healthcheck:
+        kind, *words = check.command
+        times = {"interval": check.interval, "timeout": check.timeout}
+        times["start-period"] = check.start_period
+        options = [f"--{name}={seconds}s" for name, seconds in times.items() if seconds]
+        options += [f"--retries={check.retries}"] if check.retries else []
+        command = json.dumps(["/bin/sh", "-c", *words] if kind == "CMD-SHELL" else words)
+        yield " ".join(["HEALTHCHECK", *([kind] if kind == "NONE" else [*options, "CMD", command])])
 
 
 def _add_check(bake: Bakefile, plan: Plan) -> None:

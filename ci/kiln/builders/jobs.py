@@ -38,6 +38,10 @@ def write_layer(layer: Layer, folder: Path) -> Path:
 
 
 def write_step(step: BuildStep, folder: Path) -> Path:
+    if step.script:
+        script = (resources.DOCKER / step.script).read_bytes()
+        files = {"step.py": script, "nonce": step.nonce.encode()}
+        return write_job(folder, ("step.Dockerfile", "enter.sh"), files)
     spec = {
         "name": step.name,
         "timeout": step.timeout,

@@ -40,6 +40,10 @@ class HostSession:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
+        """The outermost of nested calls holds the session."""
+        if self._client:
+            yield
+            return
         if (cli := engines.dagger_cli()) is None:
             raise ServiceError("the dagger command is not installed", engines.NO_DAGGER)
         # Without this, the SDK would download a CLI of its own.

@@ -6,3 +6,5 @@ SYSTEM_LABEL = "kiln.system"
 PACKAGES = "kiln.packages"
 # The key that lists its binaries for another CPU, if it has any that need an excuse.
 FOREIGN = "kiln.foreign"
+# The key that describes its folders, for a layer that puts files into them: see oci/folders.py.
+FOLDERS = "kiln.folders"

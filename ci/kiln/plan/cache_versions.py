@@ -4,16 +4,17 @@ Raise a number whenever kiln would make other bytes of the same inputs. The gold
 you do: see tests/golden.py.
 """
 
-# A layer of the toolchain or the system: docker/install.sh, enter.sh and layer.Dockerfile.
-# Raising it compiles everything again.
-INSTALL = 1
+# A layer of the toolchain or the system: docker/install.sh, and the files beside it in
+# LAYER_FILES. Raising it compiles everything again.
+INSTALL = 2
 # What a step's container makes: docker/step.py, all that it imports, enter.sh and step.Dockerfile.
 # Raising it compiles everything again.
-BUILD = 1
+BUILD = 2
 # A wheel's version, pins, tag and verbatim files: kiln.wheels. Raising it compiles every component
 # again, as a wheel's version holds its key.
-STAMP = 1
-# The layers of a wheel, an install prefix or the tests' files: kiln.build.layers and workspace.
-LAYER = 1
+STAMP = 2
+# The layers of a wheel, an install prefix or the tests' files: kiln.build.layers and
+# workspace, kiln.build.copies, and the bytecode of docker/bytecode.py.
+LAYER = 2
 # The configuration and manifest of an assembled image: kiln.build.image_config and kiln.oci.image.
 IMAGE = 1

@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from kiln.binaries import archs
 from kiln.errors import InputError, choices
-from kiln.plan import patches, resolved_stack, test_image
+from kiln.plan import deployment, patches, resolved_stack, test_image
 from kiln.plan.installs import Installs
 from kiln.plan.parts import build_step
 from kiln.plan.pins import Pins
@@ -181,8 +181,13 @@ class _Planner:
         runtime = replace(
             base, name="runtime", wheels=wheels, entrypoint=spec.entrypoint, check=spec.check
         )
-        optional = _optional_libraries(built | engine)
-        runtime = replace(runtime, imports=self._imports(wheels), optional_libraries=optional)
+        runtime = replace(
+            runtime,
+            imports=self._imports(wheels),
+            optional_libraries=_optional_libraries(built | engine),
+            launch=deployment.launch(spec),
+            copies=deployment.copies(self.loaded) if self.pins.hashing else (),
+        )
         ordered: list[Step] = [toolchain, system, *built.values(), base, *engine.values(), runtime]
         if self.with_tests:
             ordered += test_image.steps(self.installs, system, runtime)
@@ -207,6 +212,7 @@ class _Planner:
     def _system(self) -> ImageStep:
         runtimes: list[Additions] = [link.runtime for link in self.toolchain.chain]
         own = self.installs.for_system(self.loaded.stack.runtime)
+        own += deployment.account(self.loaded.stack.runtime, self.toolchain.python)
         return self._image("system", self.toolchain.runtime_image, runtimes, own)
 
     def _base(self, system: ImageStep, components: dict[str, BuildStep]) -> AssemblyStep:
@@ -230,6 +236,7 @@ class _Planner:
             imports=self._imports(components),
             optional_libraries=_optional_libraries(components),
             shared_files=stack.checks_of(variant).shared_files,
+            verbatim_bytecode=stack.runtime.verbatim_bytecode,
         )
 
     def _imports(self, names: Iterable[str]) -> dict[str, tuple[str, ...]]:

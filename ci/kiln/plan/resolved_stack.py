@@ -54,6 +54,8 @@ def resolve(loaded: LoadedStack, gpu_archs: Sequence[str], revision: Revision) -
         stack["default_variant"] = loaded.variant
     resolver = _Resolver(loaded, revision.clones, ResolvedStack(stack={}, version=revision.version))
     resolved = {part.name: resolver.part(part, {each.name for each in parts}) for part in parts}
+    if files := loaded.stack.runtime.files:
+        stack["runtime"] |= {"files": {target: resolver.file(target) for target in files}}
     engine, kernels = resolved.pop("engine", None), resolved.pop("kernels", None)
     stack["components"] = resolved
     if engine:
@@ -99,6 +101,13 @@ class _Resolver:
                     listed = last.get("exclude") or []
                     last["exclude"] = [*([listed] if isinstance(listed, str) else listed), *own]
         return {k: v for k, v in plain.items() if v or k not in ("needs", "patches")}
+
+    def file(self, target: str) -> str:
+        """The source of an entry of `runtime.files`."""
+        path = self.loaded.path_of(self.loaded.root.find("runtime", "files", target))
+        if path.is_dir():
+            return self._path(path, "files")
+        return f"{self._path(path.parent, 'files')}/{path.name}"
 
     def _own_files(self, folder: Path) -> list[str]:
         """Patterns for the stack's files, which are never source."""

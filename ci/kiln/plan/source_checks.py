@@ -6,7 +6,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from kiln.errors import InputError, KilnError
-from kiln.plan.steps import Plan
+from kiln.plan.steps import AssemblyStep, Plan
 from kiln.sources import gaps, tracked
 from kiln.sources.gaps import Gap
 from kiln.sources.kinds import FolderSource
@@ -63,14 +63,16 @@ def require_committed(loaded: LoadedStack, plan: Plan) -> None:
 
 
 def _stack_files(loaded: LoadedStack, plan: Plan) -> set[Path]:
-    """The stack's files, their locks and the patches."""
+    """The stack's files, their locks, the patches and what `runtime.files` names."""
     patches = {
         part.node.find("patches", index).file.parent / name
         for part in loaded.parts()
         if part.name in plan.steps and not part.spec.source.wheel
         for index, name in enumerate(part.spec.patches)
     }
-    files = (file.resolve() for file in loaded.own_files | patches if file.is_file())
+    copies = [c for s in plan.steps.values() if isinstance(s, AssemblyStep) for c in s.copies]
+    copied = {c.tree.folder / name for c in copies for name in c.tree.files.keys() - c.tree.tracked}
+    files = (file.resolve() for file in loaded.own_files | patches | copied if file.is_file())
     return {file for file in files if not is_shipped(file)}
 
 

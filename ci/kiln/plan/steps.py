@@ -15,12 +15,12 @@ from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSou
 from kiln.sources.tree import Tree
 from kiln.sources.wants import Want
 from kiln.stack.lock import Lock
-from kiln.stack.model import Checks
+from kiln.stack.model import Checks, Healthcheck
 from kiln.stack.toolchains import ResolvedToolchain
 from kiln.wheels.stamp import Stamp, version_scheme
 
 # The files of docker/ that each kind of container is given.
-LAYER_FILES = ("layer.Dockerfile", "enter.sh", "install.sh")
+LAYER_FILES = ("layer.Dockerfile", "enter.sh", "install.sh", "_kiln_any_user.py")
 STEP_FILES = (
     "step.Dockerfile",
     "enter.sh",
@@ -189,6 +189,8 @@ class BuildStep:
     # These two only judge an output.
     optional_libraries: tuple[str, ...] = ()
     native_cpu: bool = False
+    # A script of docker/ to run in place of step.py. No step of a plan has one.
+    script: str | None = None
 
     @property
     def prebuilt(self) -> bool:
@@ -302,6 +304,36 @@ class BuildStep:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """How a container of the runtime image starts, beside its entry point."""
+
+    cmd: tuple[str, ...] = ()
+    user: str | None = None
+    workdir: str | None = None
+    ports: tuple[str, ...] = ()
+    healthcheck: Healthcheck | None = None
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        healthcheck = self.healthcheck and self.healthcheck.model_dump(exclude_none=True)
+        return {k: v for k, v in (vars(self) | {"healthcheck": healthcheck}).items() if v}
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One entry of `runtime.files`."""
+
+    target: str
+    tree: Tree
+    # Whether the tree's one file was named, and not its folder.
+    is_file: bool
+
+    @property
+    def inputs(self) -> list[object]:
+        return [self.target, self.is_file, sha256_json(self.tree.files)]
+
+
+@dataclass(frozen=True)
 class AssemblyStep:
     """The base, runtime or test image: the system image, with layers for the wheels of steps."""
 
@@ -325,6 +357,9 @@ class AssemblyStep:
     # For each step that has any, the patterns of its libraries that need not load.
     optional_libraries: dict[str, tuple[str, ...]] = field(default_factory=dict)
     shared_files: tuple[str, ...] = ()
+    launch: Launch = field(default_factory=Launch)
+    copies: tuple[Copy, ...] = ()
+    verbatim_bytecode: bool = False
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -339,6 +374,9 @@ class AssemblyStep:
             "env": self.env,
             "labels": self.labels,
             "entrypoint": self.entrypoint,
+            **self.launch.inputs,
+            **({"runtime.files": [each.inputs for each in self.copies]} if self.copies else {}),
+            **({"verbatim_bytecode": True} if self.verbatim_bytecode else {}),
             "layer order": self.needs,
             "kiln": {"image": cache_versions.IMAGE, **layer_packing()},
         }

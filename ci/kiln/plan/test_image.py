@@ -1,12 +1,12 @@
 """The steps of the test image."""
 
-import glob
 from dataclasses import replace
 from pathlib import Path
 
 from kiln.plan.installs import Installs
-from kiln.plan.steps import AssemblyStep, ImageStep, Step
+from kiln.plan.steps import AssemblyStep, ImageStep, Launch, Step
 from kiln.sources import tree
+from kiln.sources.paths import scan_path
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.soundness import TEST, TEST_TOOLS
 
@@ -27,6 +27,7 @@ def steps(installs: Installs, system: ImageStep, runtime: AssemblyStep) -> list[
         runtime,
         name=TEST,
         entrypoint=(),
+        launch=Launch(),
         labels=runtime.labels | {TEST_LABEL: "1"},
         tools={step.name: step.key for step in tools},
         files=files(loaded) if installs.pins.hashing else None,
@@ -42,10 +43,8 @@ def files(loaded: LoadedStack) -> tree.Tree:
             raise loaded.root.find("tests", "files").error(
                 f"the project has no {name}", "Name what the tests need in tests.files."
             )
-        folder, only = path, []
-        if not path.is_dir():
-            folder, only = path.parent, ["/*", f"!/{glob.escape(path.name)}"]
-        below = folder.relative_to(loaded.project)
-        for file, entry in tree.scan(folder, loaded.project, only, loaded.own_files).files.items():
+        scanned = scan_path(path, loaded.project, loaded.own_files)
+        below = scanned.folder.relative_to(loaded.project)
+        for file, entry in scanned.files.items():
             found[Path(below, file).as_posix()] = entry
     return tree.Tree(loaded.project, dict(sorted(found.items())))

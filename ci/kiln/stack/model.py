@@ -1,8 +1,9 @@
 """The schema of a stack file. The descriptions are the source of docs/stack-reference.md."""
 
+import shlex
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from kiln.binaries.archs import Backend
 from kiln.stack import fields as f
@@ -194,7 +195,7 @@ class Healthcheck(Model):
     """How a container engine tells whether the running image is healthy."""
 
     command: f.Texts = Field(min_length=1)
-    """The arguments of a command that succeeds when it is. No shell reads them."""
+    """A command that succeeds when it is: a list of arguments, or **a shell command**."""
     interval: f.Seconds | None = None
     """The time between two checks, such as `30s`."""
     timeout: f.Seconds | None = None
@@ -207,7 +208,18 @@ class Healthcheck(Model):
     @model_validator(mode="before")
     @classmethod
     def _command_alone(cls, data: Any) -> Any:
-        return {"command": data} if isinstance(data, list) else data
+        return {"command": data} if isinstance(data, list | str) else data
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _as_docker_takes_it(cls, command: Any) -> Any:
+        """Docker's first word says how to run the rest. Compose files and Dockerfiles write it."""
+        if isinstance(command, str):
+            command = command.removeprefix("CMD ")
+            return ["NONE"] if command == "NONE" else ["CMD-SHELL", command]
+        if isinstance(command, list) and command and command[0] not in ("CMD", "CMD-SHELL", "NONE"):
+            return ["CMD", *command]
+        return command
 
 
 class StackRuntime(Runtime):
@@ -216,15 +228,15 @@ class StackRuntime(Runtime):
     entrypoint: f.Texts = ()
     """The image's entry point, as a list of arguments."""
     cmd: f.Texts = ()
-    """Default arguments, which follow the entry point unless `docker run` gives others."""
+    """The entry point's default arguments. Without one, a list of words or **a shell command**."""
     user: f.User | None = None
-    """Who the image runs as: `USER` or `USER:GROUP`, by name or number. By default the base's."""
+    """Who the image runs as: `USER` or `USER:GROUP`, by name or number. By default root."""
     workdir: f.ImagePath | None = None
     """The folder that the image starts in. It is created if it is missing."""
     ports: f.Ports = ()
     """The ports that it listens on, such as `8000` or `9000/udp`."""
     healthcheck: Healthcheck | None = None
-    """The health check: its command's arguments, or a mapping with `command` and its times."""
+    """The health check: its `command` alone, or a mapping with that and its times."""
     files: dict[f.ImagePath, f.Line] = Field(default_factory=dict)
     """Maps a path in the image to a file or folder to copy there, relative to the stack file."""
     verbatim_bytecode: bool = False
@@ -233,6 +245,16 @@ class StackRuntime(Runtime):
     """Arguments of a command that must succeed in the image, after the engine was imported."""
     labels: dict[f.Line, f.Line] = Field(default_factory=dict)
     """OCI labels of the base and runtime images."""
+
+    @field_validator("cmd", mode="before")
+    @classmethod
+    def _one_line(cls, cmd: Any, info: ValidationInfo) -> Any:
+        if not isinstance(cmd, str):
+            return cmd
+        try:
+            return shlex.split(cmd) if info.data.get("entrypoint") else ["/bin/sh", "-c", cmd]
+        except ValueError:
+            raise ValueError("cmd has a quote that is not closed\nWrite it as a list.") from None
 
 
 class Toolchain(Additions):

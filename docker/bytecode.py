@@ -1,0 +1,51 @@
+"""Compiles the Python files of /in/source/python.zip into /out/bytecode.zip, with the same bytes
+on every run. It needs nothing but Python.
+"""
+
+import os
+import py_compile
+import shutil
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+# What a process has compiled before can change the bytes. So the batches never depend on the CPUs.
+BATCH = 200
+MOST_PROCESSES = 16
+WORK = Path("/bytecode")
+
+
+def compile_files(names: list[str]) -> None:
+    for name in names:
+        # As under pip, a template or a file for another Python stays without bytecode.
+        with suppress(py_compile.PyCompileError):
+            mode = py_compile.PycInvalidationMode.CHECKED_HASH
+            py_compile.compile(name, dfile=f"/{name}", doraise=True, invalidation_mode=mode)
+
+
+def compile_apart(names: list[str]) -> None:
+    command = [sys.executable, "-BS", "-Wignore", __file__, *names]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    subprocess.run(command, cwd=WORK, env=env | {"PYTHONHASHSEED": "0"}, check=True)
+
+
+def main() -> None:
+    with zipfile.ZipFile("/in/source/python.zip") as sources:
+        sources.extractall(WORK)
+        names = sorted(sources.namelist())
+    batches = [names[start : start + BATCH] for start in range(0, len(names), BATCH)]
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_PROCESSES)) as pool:
+        list(pool.map(compile_apart, batches))
+    Path("/out").mkdir(exist_ok=True)
+    with zipfile.ZipFile("/out/bytecode.zip", "w") as archive:
+        for path in sorted(filter(Path.is_file, WORK.rglob("*.pyc"))):
+            archive.writestr(zipfile.ZipInfo(str(path.relative_to(WORK))), path.read_bytes())
+    # The builder caches all that the container holds at its end.
+    shutil.rmtree(WORK)
+
+
+if __name__ == "__main__":
+    compile_files(sys.argv[1:]) if sys.argv[1:] else main()
