@@ -35,6 +35,8 @@ runtime:
   packages: [libopenblas0-openmp, python3-torch]
   python_packages: [einops]
   entrypoint: [ember, serve]
+  ports: [8000]
+  healthcheck: {command: [ember, health], start_period: 15m}
   check: [python, -m, ember, info]
   labels:
     org.opencontainers.image.description: The ember inference engine on Debian 13

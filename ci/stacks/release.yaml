@@ -47,6 +47,8 @@ engine: {recipe: ember}
 
 runtime:
   entrypoint: [ember, serve]
+  ports: [8000]
+  healthcheck: {command: [ember, health], start_period: 15m}
   check: [python, -m, ember, info]
 
 ci: {large: true}

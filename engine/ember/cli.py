@@ -1,6 +1,7 @@
 """The `ember` command. Each command imports what it needs, so `info` runs without torch."""
 
 import argparse
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -94,6 +95,13 @@ def serve(options: argparse.Namespace) -> None:
         Server(_engine(options), options.name or options.model).run(listener)
 
 
+def health(options: argparse.Namespace) -> None:
+    """Succeed if a server answers. It is the image's health check."""
+    from ember.health import ask
+
+    print(ask(options.host, options.port))
+
+
 def _engine(options: argparse.Namespace) -> "Engine":
     from ember.engine import Engine
 
@@ -122,7 +130,7 @@ def _utf8(text: str) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ember", description="A small Llama inference engine.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, serve, selftest, bench, info):
+    for command in (generate, serve, health, selftest, bench, info):
         sub = commands.add_parser(
             command.__name__,
             help=command.__doc__,
@@ -131,7 +139,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.set_defaults(command=command)
         add = sub.add_argument
-        if command is not info:
+        if command not in (info, health):
             add("--device", default="auto", help="cpu, cuda or cuda:N; auto takes a GPU if any")
         if command in (generate, serve):
             add("model", help="a Hugging Face name, or a folder")
@@ -151,9 +159,11 @@ def _parser() -> argparse.ArgumentParser:
             add("--top-p", type=float, default=1.0, help="the share of probability to draw from")
             add("--seed", type=int, help="makes sampling repeatable")
             add("--stop", action="append", default=[], help="end before this text; repeatable")
+        if command in (serve, health):
+            host, port = os.environ.get("EMBER_HTTP_HOST"), os.environ.get("EMBER_HTTP_PORT")
+            add("--host", default=host or "127.0.0.1", help="its address, or $EMBER_HTTP_HOST")
+            add("--port", type=int, default=port or 8000, help="or $EMBER_HTTP_PORT; 0 is any")
         if command is serve:
-            add("--host", default="127.0.0.1", help="the address to listen on")
-            add("--port", type=int, default=8000, help="0 takes a free one")
             add("--name", help="the model's name in the API, if not the one given")
         if command is bench:
             add("--dtype", choices=DTYPES, default="bfloat16", help="the element type")

@@ -55,3 +55,9 @@ def test_bench_reports_every_kernel(capsys):
 def test_bad_input_exits_with_2(model, capsys, arguments, message):
     assert main([word.replace("MODEL", str(model)) for word in arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_health_fails_without_a_server(capsys, monkeypatch):
+    monkeypatch.setenv("EMBER_HTTP_PORT", "1")
+    assert main(["health"]) != 0
+    assert "no healthy server is at 127.0.0.1:1" in capsys.readouterr().err
