@@ -19,7 +19,7 @@ import wrappers
 from console import Console, StepError
 from wrappers import WRAPPERS, script
 
-__all__ = ["WRAPPERS", "cached", "counts", "script", "warn_of_bypass"]
+__all__ = ["WRAPPERS", "cached", "counts", "native_compiles", "script", "warn_of_bypass"]
 
 # The section that holds a language's GPU code, and how sccache's names for it start.
 _GPU_SECTIONS = {b".hip_fatbin\0": "HIP", b".nv_fatbin\0": "CUDA"}
@@ -82,6 +82,12 @@ def cached(
 def counts() -> dict[str, dict[str, int]]:
     """The running server's hits and misses by language, if one runs. Any thread may ask."""
     return _by_language(_stats())
+
+
+def native_compiles() -> list[str]:
+    """The first few files that were compiled for the builder's own processor, with the flag."""
+    noted = launcher.NATIVE.read_text(errors="replace") if launcher.NATIVE.exists() else ""
+    return sorted(set(noted.splitlines()))[:5]
 
 
 def warn_of_bypass(console: Console, counts: Mapping[str, object], objects: Iterable[Path]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 def describe() -> dict[str, object]:
     python = {f"{each.name}=={each.version}" for each in metadata.distributions()}
+    python.discard("kiln-tracked-files==0")
     query = ["dpkg-query", "--show", "--showformat=${Package}=${Version} "]
     system = subprocess.check_output(query, text=True).split() if shutil.which(query[0]) else []
     return {

@@ -17,6 +17,8 @@ from typing import NoReturn
 SOCKET = "/build/sccache.sock"
 # One line for each compile that failed through sccache and worked without it.
 FAILURES = Path("/build/sccache.failures")
+# One line for each file that was compiled for this machine's processor.
+NATIVE = Path("/build/native.compiles")
 # Set for a compiler, so that those it calls are not cached again, as nvcc calls gcc.
 NESTED = "KILN_IN_SCCACHE"
 # How a script that leads here starts.
@@ -29,6 +31,10 @@ _UNCACHEABLE = re.compile(
     r"|--?(help|version|verbose|dryrun|dump|print-|keep|save-temps).*"
     r"|-f(dump-|opt-info|time-|callgraph-info|save-optimization-record).*"
 )
+_NATIVE = re.compile(r"(?:-march|-mcpu|-?-[\w-]*arch(?:itecture)?|target-cpu)=native\b|-xHost\b")
+_SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|f|f90|F90|rs|S)")
+# Where build systems try a flag before they decide on it.
+_PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|conftest|meson-private|flag_?check|^/tmp/")
 _KILLED = re.compile(rb"Killed\b|signal 9\b")
 
 
@@ -41,6 +47,8 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
     # A project may have an sccache of its own, and put that in front of a wrapper.
     cache = sccache and NESTED not in os.environ and _parent() != "sccache"
     os.environ.update({NESTED: "1", "SCCACHE_SERVER_UDS": SOCKET})
+    # What the flag means depends on the machine, which is in no key of sccache.
+    cache = not _note_native(arguments) and cache
     if cache and Path(found).name == "rustc":
         _become(sccache, sccache, (found, *arguments))
     if not (cache and _is_compile(arguments)):
@@ -60,6 +68,17 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
         with FAILURES.open("a") as failures:
             failures.write(f"{Path(name).name}: {said[:200]}\n")
     sys.exit(code if code >= 0 else 128 - code)
+
+
+def _note_native(arguments: tuple[str, ...]) -> bool:
+    if not (flag := _NATIVE.search(" ".join(arguments))):
+        return False
+    if {"-E", "-M", "-MM", "-###", "-fsyntax-only"}.isdisjoint(arguments):
+        for source in map(Path, filter(_SOURCE.fullmatch, arguments)):
+            if not _PROBE.search(str(source.absolute())):
+                with NATIVE.open("a", errors="replace") as noted:
+                    noted.write(f"{source.name} with {flag[0]}\n")
+    return True
 
 
 def _leads_here(program: str) -> bool:

@@ -19,12 +19,14 @@ import compilers
 import determinism
 import environment
 import jobs
+import links
 import packing
 import prefixes
 import progress
 import project
 import relay
 import sources
+import tracked_files
 from console import Console, StepError, show
 
 NEEDS, OUT = Path("/in/needs"), Path("/out")
@@ -77,6 +79,7 @@ def set_up(spec: dict[str, Any], console: Console) -> Path:
     prefixes.install(NEEDS, spec["prefixes"])
     before = determinism.packages()
     project.install_needs(console, wheels_needed())
+    tracked_files.offer(BUILD / "src", source, is_archive=bool(spec["source"]["archive"]))
     determinism.date_new_packages(before, spec["epoch"])
     return source
 
@@ -108,6 +111,7 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
         compilers.warn_of_bypass(console, counts, filter(Path.is_file, objects))
     report = {"jobs": count, "sccache": counts, "warnings": console.warnings}
     report |= environment.describe() | {"cache_was_empty": was_empty}
+    report |= {"native": native} if (native := compilers.native_compiles()) else {}
 
     if spec["prefix"]:
         prefixes.pack(MADE, spec["prefix"], spec["epoch"], OUT)
@@ -115,8 +119,7 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
     if spec["output"] == "files":
         if not files_in(MADE):
             raise StepError("the build wrote nothing to $KILN_OUT")
-        # A wheel cannot hold links, so they become copies.
-        shutil.copytree(MADE, OUT / "files", ignore_dangling_symlinks=True)
+        links.copy_without(console, MADE, OUT / "files")
         return report
     wheels = list(MADE.glob("*.whl"))
     if len(wheels) != 1:

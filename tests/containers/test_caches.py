@@ -107,7 +107,13 @@ def test_an_unwritable_sccache_is_told_from_a_read_only_one(build, s3, tmp_path,
 
 @pytest.mark.parametrize(
     ("compiler", "warnings"),
-    [("HIP_CLANG_LAUNCHER=env /usr/bin/hipcc", 1), ("/usr/bin/hipcc", 0), ("hipcc", 0)],
+    [
+        # The wrapper takes this for a call from another compiler, and stands aside.
+        ("KILN_IN_SCCACHE=1 /usr/bin/hipcc", 1),
+        ("HIP_CLANG_LAUNCHER=env /usr/bin/hipcc", 0),
+        ("/usr/bin/hipcc", 0),
+        ("hipcc", 0),
+    ],
 )
 def test_hip_that_bypasses_sccache_is_reported(build, tmp_path, compiler, warnings):
     command = f"gcc -c host.c; {compiler} -x hip --offload-arch=gfx942 -c gpu.hip; {BUILD_WHEEL}"

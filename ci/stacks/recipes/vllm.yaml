@@ -5,11 +5,9 @@ checkout:
   exclude: [/benchmarks, /docs, /examples, /tests]
   # setup.py reads envs.py. The kernels bring their own vllm_flash_attn.
   verbatim: ["/vllm/**/*.py", "!/vllm/envs.py", "!/vllm/vllm_flash_attn/**"]
-# Only the Python is packaged here. Kiln adds the kernels. Without git, setuptools would miss the
-# data files.
+# Only the Python is packaged here. Kiln adds the kernels, and narrows the tag if one is not abi3.
 build: |
   sed -i '/^triton @/d' requirements/cpu.txt
-  printf '\nrecursive-include vllm *.json *.sh\n' >> MANIFEST.in
   python setup.py build_py bdist_wheel --skip-build --py-limited-api cp38 --dist-dir "$KILN_OUT"
 env:
   VLLM_SKIP_VERSION_SUFFIX: "1"
