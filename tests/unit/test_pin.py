@@ -4,7 +4,7 @@ import hashlib
 import json
 
 import pytest
-from support import kiln, make_wheel
+from support import kiln, make_wheel, write
 
 from kiln.wheels import requirements
 from kiln.wheels.pins import Pinner
@@ -23,6 +23,27 @@ def pin(wheels, text, *options, code=0):
     file = wheels.parent.with_name("requirements.txt")
     file.write_bytes(text if isinstance(text, bytes) else text.encode())
     return kiln("pin", file, "--wheels", wheels, *options, code=code)
+
+
+def test_included_files_are_judged_as_pip_reads_them(wheels, tmp_path):
+    files = {
+        "more/gpu.txt": "-r common.txt\ntorch>=2  # why\n",
+        "more/common.txt": "numpy\n",
+        "plain.txt": "six\n",
+    }
+    write(tmp_path, files)
+    assert pin(wheels, "-r more/gpu.txt\n--requirement=plain.txt\n").stdout.splitlines() == [
+        "-r more/common.txt",
+        f"torch=={TORCH}  # why",
+        "--requirement=plain.txt",
+        "flash-attn==2.8.3+rocm57.h1",
+    ]
+    write(tmp_path, {"more/common.txt": "six @ https://example.invalid/six.zip\n"})
+    assert "direct URL: six @" in pin(wheels, "-r more/gpu.txt", "--release", code=1).stderr
+    write(tmp_path, {"plain.txt": "torch<2\n"})
+    assert "has the constraint torch<2" in pin(wheels, "-c plain.txt", code=1).stderr
+    assert "includes itself" in pin(wheels, "-r requirements.txt", code=2).stderr
+    assert "gone.txt, which" in pin(wheels, "-r gone.txt").stderr
 
 
 @pytest.mark.parametrize(

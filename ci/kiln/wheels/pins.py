@@ -18,7 +18,7 @@ class Pinner:
         self.wheels: dict[str, Path] = {}
         self._versions: dict[str, Version] = {}
         self.public = public
-        self._warn = warn
+        self.warn = warn
         self._met: set[str] = set()
         for wheel in wheels:
             found = metadata.read(wheel)
@@ -28,6 +28,19 @@ class Pinner:
                 )
             self._versions[found.name] = Version(found.version.public) if public else found.version
 
+    def has(self, text: str) -> bool:
+        """Whether a requirement is on one of the wheels."""
+        requirement = parse(text)
+        return requirement is not None and canonicalize_name(requirement.name) in self._versions
+
+    def excludes(self, text: str) -> bool:
+        """Whether pip would refuse one of the wheels under this constraint."""
+        if (constraint := parse(text)) is None or not self.has(text):
+            return False
+        version = self._versions[canonicalize_name(constraint.name)]
+        is_met = not constraint.url and constraint.specifier.contains(version, prereleases=True)
+        return not (is_met or constraint.marker)
+
     def pin(self, text: str) -> str | None:
         """The pinned form of a requirement, with its extras and marker, if it is on a wheel."""
         requirement = parse(text)
@@ -36,7 +49,7 @@ class Pinner:
             return None
         version = self._versions[name]
         if not _allows(requirement.specifier, version):
-            self._warn(f"{name} {version} is pinned, which is outside {text}")
+            self.warn(f"{name} {version} is pinned, which is outside {text}")
         self._met.add(name)
         requirement.name, requirement.url = name, None
         requirement.specifier = SpecifierSet(f"=={version}")

@@ -28,12 +28,30 @@ def read(path: Path) -> str:
     return "".join(f"{line}\n" for line in text.splitlines())
 
 
-def pinned(text: str, pinner: Pinner, *, release: bool) -> Iterator[str]:
-    entries = [
-        (entry, *_split(entry)) for entry in _ENTRY.findall(text.removesuffix("\\\n") + "\n")
-    ]
-    # One hash in a file makes pip ask for a hash of everything.
-    hashed = any("--hash" in options for _, _, options, _ in entries)
+def entries(text: str) -> list[tuple[str, str, str, str]]:
+    """Each as it was written, and then its requirement, options and comment."""
+    found = [(entry, *_split(entry)) for entry in _ENTRY.findall(text.removesuffix("\\\n") + "\n")]
+    while found and not found[-1][0].strip():
+        found.pop()
+    return found
+
+
+def is_direct(wanted: str) -> bool:
+    return bool(_URL.match(wanted) or getattr(parse(wanted), "url", None))
+
+
+def project_in(wanted: str) -> str:
+    """The requirement, with its project's name in place of an address that only implies one."""
+    place, *marker = wanted.split("; ", 1)
+    named = _EGG.search(place) or _WHEEL.search(place.rstrip())
+    is_implied = named and not getattr(parse(wanted), "url", None)
+    return "; ".join([named[1], *marker]) if named and is_implied else wanted
+
+
+def pinned(text: str, pinner: Pinner, *, release: bool, hashed: bool = False) -> Iterator[str]:
+    listed = entries(text)
+    # One hash in any file makes pip ask for a hash of everything.
+    hashed = hashed or any("--hash" in options for _, _, options, _ in listed)
 
     if hashed and pinner.public:
         raise InputError(
@@ -45,17 +63,10 @@ def pinned(text: str, pinner: Pinner, *, release: bool) -> Iterator[str]:
         wheel = pinner.wheels[re.split(r"[\[=]", pin)[0]]
         return f"{pin} --hash=sha256:{sha256_file(wheel)}" if hashed else pin
 
-    while entries and not entries[-1][0].strip():
-        entries.pop()
-    for entry, wanted, _, comment in entries:
-        is_url = bool(_URL.match(wanted))
-        place, *marker = wanted.split("; ", 1)
-        named = _EGG.search(place) or _WHEEL.search(place.rstrip())
-        if named and not getattr(parse(wanted), "url", None):
-            wanted = "; ".join([named[1], *marker])
-        if pin := pinner.pin(wanted):
+    for entry, wanted, _, comment in listed:
+        if pin := pinner.pin(project_in(wanted)):
             yield f"{line(pin)}{comment}\n"
-        elif release and (is_url or getattr(parse(wanted), "url", None)):
+        elif release and is_direct(wanted):
             raise KilnError(
                 f"a release cannot require a direct URL: {entry.strip()}",
                 "Require a version of it, or build it as a component.",
