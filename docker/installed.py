@@ -1,9 +1,11 @@
 """Runs in a finished image, and prints its Python packages as one line of JSON."""
 
+import csv
 import json
 import os
 import platform
 import sys
+import sysconfig
 import warnings
 from importlib import metadata
 from pathlib import Path
@@ -29,4 +31,11 @@ packages = [
     for each in metadata.distributions(path=[place])
     if each.read_text("METADATA") or each.read_text("PKG-INFO") or each.read_text("")
 ]
-print(f"\nkiln-installed {json.dumps({'environment': environment, 'packages': packages})}")
+hashes: dict[str, dict[str, str]] = {}
+for each in metadata.distributions(path=[sysconfig.get_path("platlib")]):
+    for path, digest, *_ in filter(None, csv.reader((each.read_text("RECORD") or "").splitlines())):
+        if digest and not path.endswith(".pyc"):
+            hashes.setdefault(path, {})[each.name] = digest
+shared = {path: list(owners) for path, owners in hashes.items() if len({*owners.values()}) > 1}
+found = {"environment": environment, "packages": packages, "shared_files": shared}
+print(f"\nkiln-installed {json.dumps(found)}")

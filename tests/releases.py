@@ -13,6 +13,7 @@ from support import kiln, make_wheel
 
 from kiln.build import layers
 from kiln.errors import first_leaf
+from kiln.oci import attachments
 from kiln.oci.catalogue import Catalogue
 from kiln.oci.logins import Logins
 from kiln.oci.reference import Reference
@@ -82,7 +83,7 @@ class Project:
     def kiln(self, *arguments, **options):
         return kiln(*arguments, cwd=self.folder, **options)
 
-    def stage(self, number, version=None, skip=(), note="", size=0):
+    def stage(self, number, version=None, skip=(), note="", size=0, receipt=None):
         """Every commit has the same base images, and runtime images of its own."""
 
         async def action(registries):
@@ -92,6 +93,11 @@ class Project:
                         text = f"{layout.variant} {platform} {text}"
                         image = small_image(self.folder, platform, text, size)
                         pushed = await registries.push(layout.staging, image, self.folder)
+                        if receipt and kind == "runtime":
+                            about = (
+                                receipt.model_copy(update={"platform": platform}).text().encode()
+                            )
+                            await attachments.attach_file(registries, pushed, "receipt", about, {})
                         built = sha(number), version or f"1.0.dev{number}"
                         await staging.stage(registries, layout, pushed, kind, *built)
 

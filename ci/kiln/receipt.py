@@ -115,6 +115,8 @@ class Receipt(BaseModel):
     # Release 0.1.0 wrote neither of these.
     toolchain: ToolchainReceipt | None = None
     kiln_revision: KilnRevision | None = None
+    # Like `gpu_code`, for each library of the step. Release 0.1.0 lacks it too.
+    gpu_libraries: dict[str, dict[str, dict[str, int]]] | None = None
 
     def text(self) -> str:
         return self.model_dump_json(indent=2) + "\n"

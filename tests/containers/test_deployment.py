@@ -91,8 +91,7 @@ def test_the_runtime_keys_do_what_a_dockerfiles_instructions_do(deployed, docker
 @pytest.mark.slow
 def test_plain_bake_gives_the_same_settings(plain_bake, docker_client, run_in, tmp_path):
     images = plain_bake(project(tmp_path, **RUNTIME))
-    (tag,) = (t for i in docker_client.images.list(f"{images}/*") for t in i.tags if images in t)
-    check_settings(tag, docker_client, run_in)
+    check_settings(f"{images}/deployed:cpu", docker_client, run_in)
 
 
 @pytest.mark.parametrize("read_only", [False, True])

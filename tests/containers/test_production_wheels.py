@@ -32,6 +32,7 @@ FROM_SOURCE = {
     "flashinfer": "flashinfer-python",
     "engine": "vllm",
 }
+BITSANDBYTES = "bitsandbytes==0.51.0"
 PREBUILT = [
     (name, variant, platform)
     for name in ("lmcache", "mooncake", "nixl")
@@ -133,6 +134,33 @@ def test_the_modules_that_the_recipes_name_import_without_a_gpu(tmp_path):
     shutil.rmtree(tmp_path)
     assert re.findall(r"(?m)imported (\w+)$", done.stdout) == modules, done.stdout
     assert len(modules) == 8
+
+
+def test_no_library_of_the_real_wheels_is_falsely_accused(tmp_path):
+    """In an environment of 10 GB, as the image's check would load them."""
+    uv, python = [find_uv(), "--quiet", "--no-cache"], tmp_path / "bin/python"
+    subprocess.run([*uv, "venv", "--python", sys.executable, tmp_path], check=True)
+    with Index(host_settings()).variables() as env:
+        install = [*uv, "pip", "install", "--python", python, pin_of("engine"), BITSANDBYTES]
+        subprocess.run(install, env=os.environ | env, check=True)
+    ours = ["torch", "torchvision", "torchaudio", "triton", "vllm", "bitsandbytes"]
+    command = [python, ROOT / "docker/loading.py", "cuda", *ours, "flashinfer_python"]
+    env = os.environ | {"HOME": str(tmp_path), "VLLM_NO_USAGE_STATS": "1"}
+    printed = subprocess.check_output(command, env=env, text=True)
+    shutil.rmtree(tmp_path)
+    found = [json.loads(line.partition(" ")[2]) for line in printed.splitlines()]
+    assert [each for each in found if each[0] in command] == []
+
+
+@pytest.mark.parametrize("name", [*FROM_SOURCE, "bitsandbytes"])
+def test_nor_is_one_accused_from_its_files(vendor, name):
+    wheel, _ = vendor(pin_of(name) if name in FROM_SOURCE else BITSANDBYTES, AMD64)
+    assert kiln_json("inspect", wheel)["unloadable"] == []
+
+
+def test_a_wheel_of_alternatives_runs_where_some_have_code(vendor):
+    shown = kiln_json("inspect", vendor(BITSANDBYTES, AMD64)[0], "--gpu", "mi355x")["gpu"]
+    assert (shown["runs"], shown["libraries_with_code"]) == (True, "some")
 
 
 def test_a_system_image_with_nvidias_stub_for_aarch64_passes(build, run_in, tmp_path):

@@ -21,6 +21,8 @@ from kiln.host import engines
 from kiln.oci import attachments
 from kiln.oci.copying import ImageCopy
 from kiln.oci.reference import Reference
+from kiln.receipt import Receipt
+from kiln.stack.lock import Lock
 
 SUFFIXES = ["", "-x86_64", "-aarch64", "-base", "-cu130", "-cu130-x86_64", "-cu130-base"]
 
@@ -375,3 +377,20 @@ def test_bad_templates_are_refused(tmp_path, registry, release, message):
     assert (
         message in project.kiln("promote", "--channel=nightly", "--commit", sha(1), code=2).stderr
     )
+
+
+def test_a_release_whose_gpu_lost_kernels_is_not_promoted(tmp_path, registry):
+    def receipt(count):
+        about = dict.fromkeys(("kiln", "stack", "variant", "platform", "target", "builder"), "any")
+        empty = {"gpu_archs": [], "steps": [], "wheels": [], "gpu_code": {}, "images": {}}
+        held = {"engine": {"eng/_C.so": {"sm_90": count}}}
+        return Receipt(**about, **empty, lock=Lock(), gpu_libraries=held)
+
+    project = Project.create(tmp_path, registry, ["cu130"])
+    project.stage(1, "1.0", receipt=receipt(5)).promote(1, "1.0")
+    project.stage(2, "1.1", receipt=receipt(4))
+    command = ["promote", "--channel=release", f"--commit={sha(2)}", "--tag=v1.1"]
+    assert "had 5 code objects for sm_90, and has 4" in project.kiln(*command, code=1).stderr
+    assert project.shown("latest") == {"1.0"}
+    project.kiln(*command, "--allow-dropped-kernels")
+    assert project.shown("latest") == {"1.1"}

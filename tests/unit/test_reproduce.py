@@ -66,6 +66,19 @@ def test_a_receipt_cannot_name_the_host(project, tmp_path_factory, change):
     assert sorted(path.name for path in root.iterdir()) == ["home", "receipt.json"]
 
 
+def test_nor_can_the_files_of_its_image(project, tmp_path_factory):
+    root = write(tmp_path_factory.mktemp("host"), {"private.txt": "mine"})
+    stack = (project / "kiln.yaml").read_text() + "  files: {/etc/motd: csrc/half.c}\n"
+    receipt = receipt_of(write(project, {"kiln.yaml": stack}))
+    command = ["reproduce", root / "receipt.json", "--source", project, "--edit"]
+    saved(receipt, root / "receipt.json")
+    kiln(*command, root / "sound")
+    assert receipt_of(root / "sound")["steps"][-1]["key"] == receipt["steps"][-1]["key"]
+    receipt["blueprint"]["stack"]["runtime"]["files"]["/etc/motd"] = str(root / "private.txt")
+    saved(receipt, root / "receipt.json")
+    assert "private.txt in runtime.files" in kiln(*command, root / "out", code=2).stderr
+
+
 def test_nor_can_its_checkouts_links_or_patches(project, tmp_path_factory):
     root = write(tmp_path_factory.mktemp("host"), {"private.txt": "mine"})
     sha, sound = commit(project, {}), receipt_of(project)

@@ -14,6 +14,7 @@ from kiln.plan.revision import Revision
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 from kiln.wheels import metadata
+from kiln.wheels.own_version import disagreement
 from kiln.wheels.stamp import Stamp, stamp
 
 
@@ -55,11 +56,70 @@ def test_git_gives_the_version_the_commit_and_the_changes(project):
     assert now("7") == Revision("7", second, ("notes", "engine/new.py"))
 
 
-def test_a_tag_that_git_shows_by_another_name_is_passed_over(project):
+def test_a_tag_that_git_shows_by_another_name_counts(project):
     commit(project, {})
     git(project, "tag", "--annotate", "--message=one", "release-one")
     git(project, "tag", "v1.0", "release-one")
-    assert revision_of(load(None, project), None).version is None
+    assert revision_of(load(None, project), None).version == "1.0"
+
+
+def history(folder, *moves):
+    """A move is a branch and the tags of a new commit on it. + annotates, and < merges."""
+    commit(folder, {})
+    for branch, *tags in map(str.split, moves):
+        is_new = not git(folder, "branch", "--list", branch)
+        git(folder, "checkout", "--quiet", *(["-b"] if is_new else []), branch)
+        merged = [tag[1:] for tag in tags if tag[0] == "<"]
+        how = ["merge", "--no-ff", *merged] if merged else ["commit", "--allow-empty"]
+        git(folder, *how, "--quiet", "--message", f"{branch} {tags}")
+        for tag in (tag for tag in tags if tag[0] != "<"):
+            git(folder, "tag", *(["--message=x"] if tag[0] == "+" else []), tag.lstrip("+"))
+    return revision_of(load(None, folder), None).version
+
+
+@pytest.mark.parametrize(
+    ("moves", "version"),
+    [
+        (["main +v1.7.0rc1 v1.7.0"], "1.7.0"),
+        (["main v1.6.1.post1 +v1.6.1"], "1.6.1.post1"),
+        (["main +v1.7.0rc1 v1.7.0", "main"], "1.7.1.dev1"),
+        (["main v1.5.9", "main v1.5.10"], "1.5.10"),
+        (["main v2020.1", "main v1.0.0", "main"], "1.0.1.dev1"),
+        (["main v1.1.0rc2", "release v1.1.0", "main", "main"], "1.1.1.dev2"),
+        (["main v1.1.0", "release v1.1.1", "release v1.1.2", "main"], "1.1.3.dev1"),
+        (["main v1.0.0", "old", "main v2.0.0", "old"], "1.0.1.dev2"),
+        (["main v1.0.0", "old", "main v2.0.0", "old v1.0.1", "main <old"], "2.0.1.dev3"),
+    ],
+)
+def test_the_version_in_each_shape_of_history(project, moves, version):
+    assert history(project, *moves) == version
+
+
+def test_a_later_tag_leaves_an_earlier_commits_version_alone(project):
+    history(project, "main v1.0.0", "main", "main v1.0.1")
+    git(project, "checkout", "--quiet", "HEAD~")
+    assert revision_of(load(None, project), None).version == "1.0.1.dev1"
+
+
+def test_a_shallow_clone_is_not_released_under_a_fall_back(project, tmp_path_factory):
+    scm = '[build-system]\nrequires = ["setuptools-scm"]\n[project]\ndynamic = ["version"]\n'
+    history(write(project, {"engine/pyproject.toml": scm}), "main v1.0", "main")
+    clone = tmp_path_factory.mktemp("shallow")
+    git(clone, "clone", "--quiet", "--depth=1", f"file://{project}", ".")
+    message = kiln("build", "cpu", "--release", cwd=clone, code=1).stderr
+    assert "the checkout is shallow" in message
+    assert "--version" in message
+    assert "the checkout is shallow" in kiln("plan", "cpu", cwd=clone).stderr
+    assert "shallow" not in kiln("plan", "cpu", "--version", "1.1", cwd=clone).stderr
+
+
+def test_a_stated_version_that_the_metadata_contradicts(tmp_path):
+    def said(code):
+        files = {"motor/_version.py": code, "copied/__init__.py": "__version__ = '9'"}
+        return disagreement(make_wheel(tmp_path / "motor-1.1.dev2+cpu-py3-none-any.whl", files))
+
+    assert said('__version__ = "1.0"').endswith("but motor/_version.py has __version__ 1.0")
+    assert said("__version__ = version = '1.1.dev2'") is None
 
 
 def test_a_release_refuses_a_dirty_tree_and_one_without_git(project):

@@ -41,14 +41,16 @@ def open_wheel(path: Path) -> Iterator[ZipFile]:
         raise UnreadableError(path.name, "it is cut short") from None
 
 
-def of_wheel(path: Path, only: Collection[str] | None = None, *, gpu: bool = True) -> list[Library]:
+def of_wheel(
+    path: Path, only: Collection[str] | None = None, *, gpu: bool = True, linkage: bool = False
+) -> list[Library]:
     found = []
     with open_wheel(path) as archive:
         for member in archive.infolist():
             if only is not None and member.filename not in only:
                 continue
             with archive.open(member) as stream:
-                found.append(_of_member(member.filename, stream, gpu=gpu))
+                found.append(_of_member(member.filename, stream, gpu=gpu, linkage=linkage))
     return [each for each in found if each]
 
 
@@ -59,7 +61,7 @@ def of_tar(path: Path) -> list[Library]:
     return [each for each in found if each]
 
 
-def _of_member(name: str, stream: IO[bytes], *, gpu: bool) -> Library | None:
+def _of_member(name: str, stream: IO[bytes], *, gpu: bool, linkage: bool = False) -> Library | None:
     start = stream.read(library.START)
     if not library.may_be_binary(name, start):
         return None
@@ -67,7 +69,7 @@ def _of_member(name: str, stream: IO[bytes], *, gpu: bool) -> Library | None:
     with tempfile.TemporaryFile() as copy:
         copy.write(start)
         shutil.copyfileobj(stream, copy, 1 << 20)
-        return _read(name, copy, gpu=gpu)
+        return _read(name, copy, gpu=gpu, linkage=linkage)
 
 
 def of_folder(folder: Path) -> list[Library]:
@@ -75,14 +77,14 @@ def of_folder(folder: Path) -> list[Library]:
     return [each for path in files if (each := _of_file(str(path.relative_to(folder)), path))]
 
 
-def of_path(path: Path) -> list[Library]:
+def of_path(path: Path, *, linkage: bool = False) -> list[Library]:
     if path.is_dir():
         return of_folder(path)
     if not path.is_file():
         raise InputError(f"there is no file {path}", "Name a wheel, a library or a folder.")
     with path.open("rb") as stream:
         if stream.read(2) == b"PK" or path.suffix == ".whl":
-            return of_wheel(path)
+            return of_wheel(path, linkage=linkage)
     if found := _of_file(path.name, path):
         return [found]
     raise InputError(
@@ -95,10 +97,11 @@ def _of_file(name: str, path: Path) -> Library | None:
         return _read(name, stream, gpu=True)
 
 
-def _read(name: str, stream: IO[bytes], *, gpu: bool) -> Library | None:
+def _read(name: str, stream: IO[bytes], *, gpu: bool, linkage: bool = False) -> Library | None:
     stream.flush()
     try:
-        return library.read(printable(name), Region(stream.fileno(), 0, stream.seek(0, 2)), gpu=gpu)
+        file = Region(stream.fileno(), 0, stream.seek(0, 2))
+        return library.read(printable(name), file, gpu=gpu, linkage=linkage)
     except MalformedError as error:
         raise UnreadableError(name, error) from None
 

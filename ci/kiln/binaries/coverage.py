@@ -66,6 +66,15 @@ def loaded_on(gpu: str, libraries: Sequence[Library]) -> dict[str, str | None]:
     }
 
 
+def counts_by_library(libraries: Sequence[Library]) -> dict[str, dict[str, int]]:
+    """Loose code objects change their names, so those of a package count together."""
+    groups: dict[str, list[Library]] = {}
+    for each in (each for each in libraries if each.gpu_code):
+        name = each.path if each.machine else f"{each.path.lstrip('/').partition('/')[0]}/*"
+        groups.setdefault(name, []).append(each)
+    return {name: counts(group) for name, group in groups.items()}
+
+
 def counts(libraries: Sequence[Library]) -> dict[str, int]:
     """How many pieces of code there are for each target."""
     held = in_order({target for each in libraries for target in each.gpu_code})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from kiln.binaries.region import MalformedError, Region, at_most
+from kiln.binaries.region import MalformedError, Region, at_most, printable
 
 MAGIC = b"\x7fELF"
 CUDA, AMDGPU = "cuda", "amdgpu"
@@ -14,7 +14,9 @@ _MACHINES = CPUS | {190: CUDA, 224: AMDGPU}
 
 _DYNAMIC, _NO_BITS, _DYNSYM = 6, 8, 11
 _VERDEF, _VERNEED, _VERSYM = 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
-_NEEDED, _SONAME = 1, 14
+_NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
+_INTERPRETER, _STACK, _WEAK = 3, 0x6474E551, 2
+_LARGEST_TABLE, _LONGEST_SYMBOL = 256 << 20, 1 << 16
 _MOST_SECTIONS, _MOST_SYMBOLS, _MOST_NAMES = 200_000, 10_000_000, 1024
 
 
@@ -25,6 +27,13 @@ class _Section(NamedTuple):
     size: int
     link: int
     info: int
+
+
+class Symbol(NamedTuple):
+    name: str
+    is_defined: bool
+    is_weak: bool
+    has_version: bool
 
 
 def cpu_of(header: bytes) -> str | None:
@@ -82,6 +91,47 @@ class Elf:
 
     def needed(self) -> list[str]:
         return list(self._dynamic(_NEEDED))
+
+    def search_path(self) -> list[str]:
+        """The loader ignores an RPATH where there is a RUNPATH."""
+        paths = list(self._dynamic(_RUNPATH)) or list(self._dynamic(_RPATH))
+        return [folder for path in paths for folder in path.split(":") if folder]
+
+    def is_program(self) -> bool:
+        return self._unpack(self._file, "H", 16)[0] == 2 or _INTERPRETER in self._segments()
+
+    def has_executable_stack(self) -> bool:
+        return bool(self._segments().get(_STACK, 0) & 1)
+
+    def _segments(self) -> dict[int, int]:
+        """The flags of each kind of segment."""
+        is_wide = self._word == "Q"
+        table, stride, count = self._unpack(self._file, "32xW14xHH" if is_wide else "28xW10xHH", 0)
+        layout = "II" if is_wide else "I20xI"
+        rows = (self._unpack(self._file, layout, table + index * stride) for index in range(count))
+        return {row[0]: row[1] for row in rows}
+
+    def symbols(self) -> Iterator[Symbol]:
+        """Those that the loader sees."""
+        if not (found := self._find(_DYNSYM)):
+            return
+        table, names, _ = found
+        layout = struct.Struct(self._order + ("IBxH16x" if self._word == "Q" else "I8xBxH"))
+        count = at_most(table.size // layout.size, _MOST_SYMBOLS, "symbols")
+        text = names.read(0, at_most(names.size, _LARGEST_TABLE, "bytes of names"))
+        marks = self._find(_VERSYM)
+        versions = marks[0].peek(0, 2 * count) if marks else b""
+        unversioned = (b"", b"\0\0", struct.pack(f"{self._order}H", 1))
+        rows = layout.iter_unpack(table.read(0, count * layout.size))
+        budget = 4 * _LARGEST_TABLE
+        for index, (start, info, section) in enumerate(rows):
+            end = text.find(b"\0", start, start + _LONGEST_SYMBOL)
+            if (budget := budget - (end - start if end >= 0 else _LONGEST_SYMBOL)) < 0:
+                raise MalformedError("the names of its symbols overlap")
+            if info >> 4 and end > start:
+                has_version = versions[2 * index : 2 * index + 2] not in unversioned
+                name = printable(text[start:end].decode(errors="replace"))
+                yield Symbol(name, section != 0, info >> 4 == _WEAK, has_version)
 
     def versions_needed(self) -> dict[str, dict[str, str]]:
         """Library -> a symbol version that is needed of it -> one symbol that has it, if any."""

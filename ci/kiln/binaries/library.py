@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 
 from kiln.binaries import amd, elf, nvidia
@@ -11,12 +11,27 @@ from kiln.binaries.region import Region
 # How many bytes `may_be_binary` needs.
 START = len(amd.PLAIN)
 FAMILIES = ("GLIBC", "GLIBCXX", "CXXABI")
+PYTHON_SYMBOL = re.compile(r"_?Py[A-Z_]")
 
 
 @dataclass(frozen=True)
 class Code:
     count: int
     size: int
+
+
+@dataclass(frozen=True)
+class Linkage:
+    """What the loader goes by. It is large, so it is read on request and never stored."""
+
+    search_path: list[str]
+    defined: frozenset[str]
+    # Those that must be found, and that name no library by a version.
+    undefined: list[str]
+    is_program: bool
+    has_executable_stack: bool
+    # Whether a compiler linked it, which adds the C library and so gives its symbols versions.
+    has_start_files: bool
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,12 @@ class Library:
     # Library -> a symbol version that is needed of it -> one symbol that has it.
     versions: dict[str, dict[str, str]] = field(default_factory=dict)
     gpu_code: dict[str, Code] = field(default_factory=dict)
+    # What it needs of the interpreter.
+    python_symbols: list[str] = field(default_factory=list)
+    linkage: Linkage | None = field(default=None, compare=False, repr=False)
+
+    def document(self) -> dict[str, object]:
+        return {k: v for k, v in asdict(replace(self, linkage=None)).items() if k != "linkage"}
 
     @property
     def names(self) -> set[str]:
@@ -63,7 +84,7 @@ def may_be_binary(path: str, start: bytes) -> bool:
     )
 
 
-def read(path: str, file: Region, *, gpu: bool = True) -> Library | None:
+def read(path: str, file: Region, *, gpu: bool = True, linkage: bool = False) -> Library | None:
     """Without `gpu`, only what the CPU's side needs is read."""
     start = file.peek(0, START)
     if not may_be_binary(path, start):
@@ -72,8 +93,23 @@ def read(path: str, file: Region, *, gpu: bool = True) -> Library | None:
     code = _tally(_pieces(file, header)) if gpu else {}
     if header and header.is_loadable:
         soname, needed, versions = header.soname(), header.needed(), header.versions_needed()
-        return Library(path, file.size, header.machine, soname, needed, versions, code)
+        symbols = list(header.symbols())
+        undefined = [each for each in symbols if not (each.is_defined or each.is_weak)]
+        python = sorted(each.name for each in undefined if PYTHON_SYMBOL.match(each.name))
+        found = Library(path, file.size, header.machine, soname, needed, versions, code, python)
+        return replace(found, linkage=_linkage(header, symbols, undefined)) if linkage else found
     return Library(path, file.size, gpu_code=code) if code else None
+
+
+def _linkage(header: elf.Elf, symbols: list[elf.Symbol], undefined: list[elf.Symbol]) -> Linkage:
+    return Linkage(
+        search_path=header.search_path(),
+        defined=frozenset(each.name for each in symbols if each.is_defined),
+        undefined=[each.name for each in undefined if not each.has_version],
+        is_program=header.is_program(),
+        has_executable_stack=header.has_executable_stack(),
+        has_start_files=any(each.name == "__gmon_start__" for each in symbols),
+    )
 
 
 def _pieces(file: Region, header: elf.Elf | None) -> Iterator[tuple[str, int]]:

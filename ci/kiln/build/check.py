@@ -1,23 +1,29 @@
-"""Starts the finished image once, to prove that its wheels import and its packages agree."""
+"""Starts the finished image once, to prove that its wheels load and its packages agree."""
 
+import json
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 
 import anyio
+from packaging.utils import NormalizedName, canonicalize_name
 
 from kiln import resources
 from kiln.build.context import Context
 from kiln.build.results import Results
 from kiln.errors import KilnError
+from kiln.gates import loading, shared_files
 from kiln.gates.installed import Installed, check_installed
 from kiln.plan.steps import VENV, AssemblyStep
 from kiln.report import failure
+from kiln.wheels.linking import Problem
 
 # Runs a command in the image, and returns its exit code and output.
 RunInImage = Callable[[Sequence[str]], Awaitable[tuple[int, str]]]
 
 _TIME_LIMIT = 600
+# A wheel may hold a thousand libraries.
+_LOADING_LIMIT = 3600
 
 
 def _script(name: str) -> str:
@@ -40,12 +46,12 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
     python, wheels = [f"{VENV}/bin/python", "-c"], results.wheels
     log = context.logs / "check.log"
 
-    async def attempt(command: Sequence[str]) -> str:
+    async def attempt(command: Sequence[str], limit: int = _TIME_LIMIT) -> str:
         try:
-            with anyio.fail_after(_TIME_LIMIT):
+            with anyio.fail_after(limit):
                 code, output = await run(command)
         except TimeoutError:
-            code, output = 124, f"error: it did not end within {_TIME_LIMIT} s"
+            code, output = 124, f"error: it did not end within {limit} s"
         with log.open("a") as stream:
             stream.write(output)
         if code:
@@ -70,5 +76,38 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
     output = await attempt([*python, _script("installed.py")])
     installed = Installed.model_validate_json(re.findall("(?m)^kiln-installed (.*)", output)[0])
     check_installed(installed, [wheels[n] for n in step.wheels if n in wheels], step.conflicts)
+    ours = {
+        canonicalize_name(wheels[n].name.partition("-")[0]): n for n in step.wheels if n in wheels
+    }
+    # Those among the stack's own wheels were reported before the image was made.
+    shared = {
+        path: owners
+        for path, owners in installed.shared_files.items()
+        if {*map(canonicalize_name, owners)} - ours.keys()
+    }
+    for warning in shared_files.warnings(shared, step.shared_files):
+        context.progress.warn(warning)
+    backend = results.plan.toolchain.backend if results.plan.toolchain else "cpu"
+    names = [wheels[name].name for name in ours.values()]
+    output = await attempt([*python, _script("loading.py"), backend, *names], _LOADING_LIMIT)
+    _judge_loading(output, step, ours, context.progress.warn)
     if step.check:
         await attempt(step.check)
+
+
+def _judge_loading(
+    output: str, step: AssemblyStep, ours: Mapping[NormalizedName, str], warn: Callable[[str], None]
+) -> None:
+    """`ours` maps a package to its step. What the stack merely installs gets a warning."""
+    found: dict[NormalizedName, list[Problem]] = {}
+    for line in re.findall("(?m)^kiln-unloadable (.*)", output):
+        package, *facts = json.loads(line)
+        found.setdefault(canonicalize_name(package), []).append(Problem(*facts))
+    every = [pattern for patterns in step.optional_libraries.values() for pattern in patterns]
+    for package in sorted(found.keys() - ours.keys()):
+        if problems := loading.unexcused(found[package], every):
+            more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+            warn(f"{step.name}: {problems[0]}{more}. {loading.OVERRIDE}".removesuffix("."))
+    for package, name in ours.items():
+        optional = step.optional_libraries.get(name, ())
+        loading.refuse(name, loading.unexcused(found.get(package, []), optional))

@@ -9,12 +9,14 @@ from anyio import from_thread, to_thread
 from kiln.build import output
 from kiln.build.context import Context
 from kiln.build.delivery import Delivery, Destination, LoadImages, deliver
+from kiln.build.postprocess import shared_as
 from kiln.build.push import NO_EXTRAS, require_stageable, stage_build
 from kiln.build.receipt import make_receipt
 from kiln.build.reporting import Reporter
 from kiln.build.results import Results
 from kiln.build.runner import require_secrets, run_plan
 from kiln.errors import InputError
+from kiln.gates import native, shared_files
 from kiln.plan.steps import Plan
 from kiln.receipt import Receipt
 from kiln.release.images.layout import Layout
@@ -55,6 +57,9 @@ async def build(
         delivery, staged = Delivery(), dict[str, str]()
         with progress.showing([*plan.steps, *last]):
             results = await run_plan(plan, context)
+            shared = await to_thread.run_sync(shared_files.in_wheels, [*results.wheels.values()])
+            for warning in shared_files.warnings(shared, plan.checks.shared_files):
+                progress.warn(warning)
             if plan.image_targets:
                 delivery = await deliver(results, context, outputs.images, load)
             if stage and commit:
@@ -73,6 +78,8 @@ async def build(
 def _refuse_mistakes(plan: Plan, context: Context, outputs: Outputs, commit: str | None) -> None:
     push, extras = outputs.images.push, outputs.images.extras
     require_secrets(plan, context.fetcher.settings)
+    for step in plan.build_steps:
+        native.check(step, native.in_variables(step), shared_as(plan, context))
     if push and not plan.image_targets:
         raise InputError(
             f"--target {plan.target} makes no image to push", "Leave out --push or --target."

@@ -1,6 +1,6 @@
 """Takes what a container built through the gates, and makes the wheel that is stored of it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,14 @@ from kiln.build.context import Context
 from kiln.build.results import Results, libraries_in
 from kiln.builders.protocol import Task
 from kiln.errors import InputError, KilnError
+from kiln.gates import loading, native, unmatched
 from kiln.gates import wheel as gates
 from kiln.gates.leaks import Secrets
-from kiln.plan.steps import PREFIX_FILE, BuildStep
+from kiln.plan.steps import PREFIX_FILE, BuildStep, Plan
+from kiln.stack.fields import PLATFORMS
+from kiln.store.directory import DirectoryStore
 from kiln.store.protocol import Entry
-from kiln.wheels import tags, verbatim
+from kiln.wheels import linking, own_version, tags, verbatim
 from kiln.wheels.stamp import TAG_WARNING, stamp
 
 Report = dict[str, Any]
@@ -29,6 +32,7 @@ class PostProcessor:
         self._plan = results.plan
         self._warn = context.progress.warn
         self._secrets = Secrets.of(context.fetcher.settings)
+        self._shared_as = shared_as(self._plan, context)
 
     def recheck(self, only: Collection[str] | None = None) -> None:
         """Check stored outputs against the current limits, which are in no key."""
@@ -36,17 +40,22 @@ class PostProcessor:
         for step in (s for s in self._plan.build_steps if only is None or s.name in only):
             if record := results.records.get(step.name):
                 gates.check_libraries(self._plan, step, libraries_in(record.report))
+                self._judge(step, record.report, libraries_in(record.report))
             if wheel := results.wheels.get(step.name):
                 gates.check_wheel(self._plan, step, wheel)
 
     def finish(self, step: BuildStep, task: Task, report: Report) -> Report:
         """Gate the output in `task.out`, and stamp it there if the step says so."""
         if step.output != "wheels":
-            return report | {"libraries": list(map(asdict, self._check_files(step, task.out)))}
+            libraries = self._check_files(step, task.out)
+            self._judge(step, report, libraries)
+            return report | {"libraries": [each.document() for each in libraries]}
         (wheel,) = task.out.glob("wheels/*")
         if step.placeholders:
             verbatim.check_unstamped(wheel, step.placeholders)
         libraries = self._inspect(step, wheel, [])
+        report = report | self._findings(step, wheel, libraries, report)
+        self._judge(step, report, libraries, say=step is self._plan.steps[step.name])
         if step.stamp:
             wheel = wheel.rename(task.folder / wheel.name)
             return self._stamp(step, wheel, libraries, task, report)
@@ -55,7 +64,7 @@ class PostProcessor:
             report = report | {"warnings": gates.check_libraries(self._plan, step, libraries)}
             for warning in report["warnings"]:
                 self._warn(f"{step.name}: {warning}")
-        return report | {"libraries": list(map(asdict, libraries))}
+        return report | {"libraries": [each.document() for each in libraries]}
 
     def fill(self, step: BuildStep, unstamped: Entry, task: Task, report: Report) -> Report:
         """Make the step's wheel in `task.out`, from its unstamped wheel."""
@@ -65,8 +74,44 @@ class PostProcessor:
             wheel = task.folder / wheel.name
             filled = verbatim.fill(unstamped.folder / name, task.verbatim, step.verbatim, wheel)
         libraries = self._inspect(step, wheel, libraries_in(report), filled)
+        self._judge(step, report, libraries)
         report = report | {"verbatim_files": sorted(filled)}
         return self._stamp(step, wheel, libraries, task, report)
+
+    def _findings(
+        self, step: BuildStep, wheel: Path, libraries: list[Library], report: Report
+    ) -> Report:
+        """What is measured once, and judged in every build by the stack of that day."""
+        results, machine = self._results, PLATFORMS[self._plan.platform]
+        others = {
+            w: results.libraries(name) for name, w in results.wheels.items() if name in step.sees
+        }
+        own = [each for each in libraries if each.machine == machine]
+        found: Report = {"unloadable": list(map(asdict, linking.problems(wheel, own, others)))}
+        if "kernels" in step.sees:
+            found["native_kernels"] = results.records["kernels"].report.get("native", [])
+        return {name: value for name, value in found.items() if value}
+
+    def _judge(
+        self,
+        step: BuildStep,
+        report: Mapping[str, Any],
+        libraries: list[Library],
+        *,
+        say: bool = True,
+    ) -> None:
+        compiles = report.get("native", [])
+        # The kernels' own step warns of theirs, but a store may hold only the engine's wheel.
+        native.check(step, report.get("native_kernels", []), self._shared_as)
+        warnings = native.check(step, compiles, self._shared_as)
+        found = (linking.Problem(**each) for each in report.get("unloadable", []))
+        problems = loading.unexcused(found, step.optional_libraries)
+        # Nobody here can mend a vendor's wheel. The image's check has the last word on it.
+        loading.refuse(step.name, [e for e in problems if e.is_certain and not step.prebuilt])
+        warnings += [f"{each}. {loading.OVERRIDE}".removesuffix(".") for each in problems[:5]]
+        warnings += unmatched.in_output(step, libraries)
+        for warning in warnings if say else ():
+            self._warn(f"{step.name}: {warning}")
 
     def _check_files(self, step: BuildStep, out: Path) -> list[Library]:
         for path in filter(Path.is_file, sorted((out / step.output).rglob("*"))):
@@ -86,7 +131,7 @@ class PostProcessor:
         known: list[Library],
         only: Collection[str] | None = None,
     ) -> list[Library]:
-        libraries = known + _built(step, lambda: contents.of_wheel(wheel, only))
+        libraries = known + _built(step, lambda: contents.of_wheel(wheel, only, linkage=not only))
         gates.check_libraries(self._plan, step, libraries)
         gates.check_for_secrets(wheel, self._secrets, only)
         return libraries
@@ -109,14 +154,23 @@ class PostProcessor:
             out,
             warnings.append,
         )
+        if step.stamp.is_engine and (problem := own_version.disagreement(wheel)):
+            warnings.append(f"{problem}. Read it with importlib.metadata.version()")
         for warning in warnings:
             self._warn(f"{step.name}: {warning}")
         gates.check_wheel(self._plan, step, wheel)
         earlier = [w for w in report.get("warnings", []) if not w.startswith(TAG_WARNING)]
         return report | {
-            "libraries": list(map(asdict, libraries)),
+            "libraries": [each.document() for each in libraries],
             "warnings": list(dict.fromkeys([*earlier, *warnings])),
         }
+
+
+def shared_as(plan: Plan, context: Context) -> str | None:
+    """How other machines would come by this build's outputs, if they would."""
+    if plan.release:
+        return "a release"
+    return None if isinstance(context.stores.own, DirectoryStore) else "a shared store"
 
 
 def _built(step: BuildStep, read: Callable[[], list[Library]]) -> list[Library]:

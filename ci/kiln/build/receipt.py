@@ -81,6 +81,7 @@ def make_receipt(
         skipped=plan.skipped,
         wheels=wheels,
         gpu_code={name: coverage.counts(results.libraries(name)) for name in results.wheels},
+        gpu_libraries={n: coverage.counts_by_library(results.libraries(n)) for n in results.wheels},
         images=images,
         blueprint=plan.resolved_stack,
         toolchain=_toolchain(plan.toolchain) if plan.toolchain else None,

@@ -15,7 +15,7 @@ from kiln.files import EPOCH
 from kiln.plan import cache_versions
 from kiln.plan.steps import LAYER_FILES, MAIN_SOURCE, STEP_FILES, VENV, BuildStep, Extra, Layer
 from kiln.sources.kinds import Download
-from kiln.wheels import tags
+from kiln.wheels import python_tags, tags
 from kiln.wheels.stamp import Stamp
 
 LAYER_COMMAND = ["sh", "/kiln/enter.sh", "sh", "/kiln/install.sh"]
@@ -84,6 +84,8 @@ def write_stamp(stamp: Stamp, key: str, folder: Path) -> Path:
     files = {f"kiln/{path.relative_to(package)}": path.read_text("utf-8") for path in code}
     files["kiln/__init__.py"] = files["auditwheel/__init__.py"] = ""
     files[f"auditwheel/policy/{tags.table().name}"] = tags.table().read_text("utf-8")
+    for path in python_tags.table_files():
+        files[f"abi3info/{path.name}"] = path.read_text("utf-8")
     return write_job(
         folder, ("stamp.Dockerfile",), files | {"stamp.json": json.dumps([asdict(stamp), key])}
     )

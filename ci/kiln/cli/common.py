@@ -218,6 +218,12 @@ Staging = Annotated[
         metavar="REPO", help="The staging repository.  [default: the stack's release.staging]"
     ),
 ]
+AllowDroppedKernels = Annotated[
+    bool,
+    typer.Option(
+        "--allow-dropped-kernels", help="Release even if a GPU has fewer kernels than last time."
+    ),
+]
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")
 ]

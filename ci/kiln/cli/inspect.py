@@ -17,7 +17,7 @@ def inspect(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="Fail unless the file runs on this GPU, such as h100, mi300x, gfx1151 or sm_120.",
+            help="Fail if no library has code for this GPU, such as h100, mi300x or sm_120.",
         ),
     ] = None,
     require_archs: Annotated[
@@ -28,10 +28,15 @@ def inspect(
         ),
     ] = None,
     as_json: common.Json = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if the files show that a library cannot load.")
+    ] = False,
 ) -> None:
-    """Show the GPU code and the ABI needs of any wheel or library."""
+    """Show the GPU code and the ABI needs of any wheel or library, and what cannot load."""
     from kiln.report.inspection import Inspection
 
     found = Inspection.of(path, gpu, require_archs)
     print(json.dumps(found.document(), indent=2) if as_json else found.text())
     found.require_fit(path.name, gpu)
+    if strict:
+        found.require_loadable()

@@ -32,6 +32,7 @@ def promote(
     dry_run: common.DryRun = False,
     as_json: common.Json = False,
     sign: common.Sign = None,
+    allow_dropped_kernels: common.AllowDroppedKernels = False,
 ) -> None:
     """Give a commit's staged images their public names, and move the aliases forward."""
     from kiln.local import promotion
@@ -49,5 +50,6 @@ def promote(
         to=to or (),
         sign=sign,
         dry_run=dry_run,
+        allow_dropped_kernels=allow_dropped_kernels,
     )
     common.show(common.run(job, common.RESUME), as_json)

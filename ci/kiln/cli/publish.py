@@ -69,12 +69,28 @@ def wheels(
     source: common.Source = Path(),
     dry_run: common.DryRun = False,
     as_json: common.Json = False,
+    allow_older: Annotated[
+        bool, typer.Option("--allow-older", help="Publish a nightly that sorts below the release.")
+    ] = False,
+    allow_dropped_kernels: common.AllowDroppedKernels = False,
 ) -> None:
     """Add wheels to a static index, and print the command that installs them."""
     from kiln.local.publish import publish_wheels
     from kiln.release.index.publishing import PublishOptions
+    from kiln.release.kernel_loss import Meant
 
-    options = PublishOptions(variant, commit, channel, (), platforms or (), default, url, dry_run)
+    options = PublishOptions(
+        variant,
+        commit,
+        channel,
+        (),
+        platforms or (),
+        default,
+        url,
+        dry_run,
+        allow_older,
+        Meant(everything=allow_dropped_kernels),
+    )
     published = publish_wheels(
         folder, to, options, stack=stack, source=source, tag=tag, engine=engine, rehearse=rehearse
     )

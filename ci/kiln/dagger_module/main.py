@@ -13,6 +13,7 @@ from kiln.dagger_module.checkouts import NOT_INDEX, NOT_SOURCE
 from kiln.dagger_module.inputs import ModuleInputs, reporting, uncached
 from kiln.lock import lock_stack
 from kiln.release.index.publishing import PublishOptions
+from kiln.release.kernel_loss import Meant
 from kiln.stack.load import DEFAULT_STACK
 
 # Dagger fails to apply Ignore to a default of null. It is not told of a default that is no JSON,
@@ -178,12 +179,23 @@ class Kiln:
         url: Annotated[str, Doc("The index's public address, if it is not the bucket's")] = "",
         rehearse: Annotated[bool, Doc("Test the install command with pip and uv")] = True,
         dry_run: DryRun = False,
+        allow_older: Annotated[bool, Doc("Publish a nightly that sorts below the release")] = False,
+        allow_dropped_kernels: Annotated[
+            bool, Doc("Release even if a GPU has fewer kernels than last time")
+        ] = False,
     ) -> str:
         """Add wheels to a static index, and return the command that installs them"""
         with reporting():
             moved = release.channel_of(channel) if channel else None
             options = PublishOptions(
-                variant, commit, moved, [tag] if tag else [], url=url, dry_run=dry_run
+                variant,
+                commit,
+                moved,
+                [tag] if tag else [],
+                url=url,
+                dry_run=dry_run,
+                allow_older=allow_older,
+                dropped_kernels=Meant(everything=allow_dropped_kernels),
             )
             inputs = self._inputs(dist, DEFAULT_STACK)
             return await release.publish_wheels(inputs, to, options, rehearse=rehearse)

@@ -23,6 +23,8 @@ class Installed(BaseModel):
 
     environment: dict[str, str]
     packages: list[Package]
+    # Each path that several packages have with other contents, and their names.
+    shared_files: dict[str, list[str]] = {}
 
 
 def check_installed(

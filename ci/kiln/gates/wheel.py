@@ -50,6 +50,12 @@ def check_wheel(plan: Plan, step: BuildStep, wheel: Path) -> None:
             "It needs a library that not every Linux has: `kiln inspect --json` lists them. Link "
             "it statically, or add it to external_libraries.",
         )
+    is_guess = step.stamp and step.stamp.is_engine and not step.stamp.version
+    if plan.release and is_guess and not any(metadata.read(wheel).version.release):
+        raise KilnError(
+            f"a release needs a version, and {wheel.name} has its project's fall-back",
+            "Tag the commit, or pass --version.",
+        )
     for text in metadata.read(wheel).requires if plan.release else ():
         if (requirement := pins.parse(text)) and requirement.url:
             raise KilnError(

@@ -7,7 +7,8 @@ from pathlib import Path
 import anyio
 
 from kiln.errors import InputError
-from kiln.plan.revision import NO_REVISION, Clone, Revision, version_of_ref
+from kiln.host import git_version
+from kiln.plan.revision import NO_REVISION, Clone, Revision
 from kiln.release.channel import commit_id
 from kiln.sources import git_command
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
@@ -30,8 +31,10 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
     head = git_command.run(folder, "rev-parse", "HEAD", "HEAD:./")
     if not head.ok:
         return told
-    version = told.version or (_described(folder) if engine and engine.source.path else None)
-    revision = Revision(version, head.output.split()[0])
+    is_ours = bool(engine and engine.source.path)
+    version = told.version or (git_version.version_at_head(folder) if is_ours else None)
+    is_cut_off = is_ours and not version and git_version.is_shallow(folder)
+    revision = Revision(version, head.output.split()[0], tags_cut_off=is_cut_off)
     if not with_changes:
         return revision
     tops = {top for each in {loaded.project, *folders} if (top := top_of(each))}
@@ -122,19 +125,6 @@ def resolved(folder: Path, name: str) -> str:
     return _git(
         folder, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}"
     )
-
-
-def _described(folder: Path) -> str | None:
-    options = ["--tags", "--long", "--match=v[0-9]*", "--match=[0-9]*.*"]
-    while text := _git(folder, "describe", *options):
-        tag = text.rsplit("-", 2)[0]
-        if version_of_ref(tag):
-            return Revision.parse(text).version
-        # A tag that is a second name for another is shown by a name that excludes nothing.
-        if f"--exclude={tag}" in options:
-            break
-        options.append(f"--exclude={tag}")
-    return None
 
 
 def _changes(top: Path) -> list[str]:

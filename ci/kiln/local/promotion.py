@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kiln.errors import InputError
 from kiln.host import attesting, checkout
@@ -14,6 +15,7 @@ from kiln.release.images.joining import join
 from kiln.release.images.layout import layouts
 from kiln.release.images.report import Report
 from kiln.release.images.staging import stage
+from kiln.release.kernel_loss import Meant
 from kiln.stack.loaded import LoadedStack
 
 
@@ -62,12 +64,14 @@ async def promote(
     to: Sequence[str],
     sign: str | None,
     dry_run: bool,
+    allow_dropped_kernels: bool = False,
 ) -> Report:
     refuse_pull_request(os.environ, "be promoted")
     if tag and channel is not Channel.release:
         raise InputError("a nightly has no git tag", "Pass --channel release, or --commit.")
     chosen, home = layouts(loaded, variants, staging, to), checkout.home_of(loaded)
-
+    if allow_dropped_kernels:
+        chosen = [replace(each, dropped_kernels=Meant(everything=True)) for each in chosen]
     signer = attesting.Signer.of(sign).sign if sign else None
 
     async with host_registries() as registries:

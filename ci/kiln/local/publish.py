@@ -43,6 +43,8 @@ def publish_wheels(
                 platforms=options.platforms or loaded.stack.variants[loaded.variant].platforms,
                 is_default=options.is_default or loaded.variant == loaded.stack.default_variant,
             )
+    if channel:
+        options = _with_exceptions(options, stack, source, options.variant or wheel_set.variant)
     if not to:
         raise InputError("there is no index", "Pass --to, or set release.index in the stack.")
     if channel is Channel.release:
@@ -51,6 +53,21 @@ def publish_wheels(
     storage = open_storage(to)
     rehearsal = Rehearsal(host_settings(), options.url or storage.url) if rehearse else None
     return publish(storage, wheel_set, options, rehearsal)
+
+
+def _with_exceptions(
+    options: PublishOptions, stack: str | None, source: Path, variant: str | None
+) -> PublishOptions:
+    """Wheels can be published without a stack, and then only the options make exceptions."""
+    try:
+        release = load(stack, source, (), variant).stack.release
+    except InputError:
+        return options
+    return replace(
+        options,
+        allow_older=options.allow_older or release.older_nightlies,
+        dropped_kernels=replace(options.dropped_kernels, patterns=release.dropped_kernels),
+    )
 
 
 def publish_pypi(

@@ -90,7 +90,7 @@ def _success(job: Job, done: Sequence[Command], printed: str, summary: Path) -> 
         markdown.INSTALL
     )
     title = f"### Published: {markup.text(job.label)}"
-    if job.kind == "wheels" and len(done) == 1:
+    if job.kind == "wheels" and (len(done) == 1 or "--dry-run" in done[-1]):
         return f"{built}In this job's artifacts:{from_folder}" if from_folder else built
     if job.kind in ("wheels", "index"):
         published = json.loads(printed)

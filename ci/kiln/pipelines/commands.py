@@ -25,8 +25,8 @@ def commands(run: Run, job: Job, scratch: Path) -> list[Command]:
         words = ["build", *_building(run, of), *options, *(["--release"] * run.inputs.release)]
         return [*words, f"--out={out}", f"--report={kept}", "--no-load", "--no-annotate"]
 
-    def publish(*options: str) -> Command:
-        words = ["publish", "wheels", str(scratch), *run.where, *options]
+    def publish(*options: str, out: Path | str = scratch) -> Command:
+        words = ["publish", "wheels", str(out), *run.where, *options]
         return [*words, *([] if ci.rehearse else ["--no-rehearse"]), "--json"]
 
     match job.kind:
@@ -35,7 +35,10 @@ def commands(run: Run, job: Job, scratch: Path) -> list[Command]:
             return [build(f"--target={job.name}", "--no-check", *forced)]
         case "wheels":
             if (index := _index_options(run, target)) is None:
-                return [build("--target=wheels", out=kept)]
+                # What would refuse one variant must stop the release before another is published.
+                trial = publish(*channel, "--dry-run", out=kept)
+                is_tried = run.inputs.release and run.is_trusted and bool(target.loaded.index)
+                return [build("--target=wheels", out=kept), *([trial] if is_tried else [])]
             return [build("--target=wheels"), publish(*index)]
         case "test-image":
             return [build("--target=test", *([f"--push={test_image}"] if test_image else []))]
@@ -51,7 +54,9 @@ def commands(run: Run, job: Job, scratch: Path) -> list[Command]:
             staging = ["--stage", *sign, *(name for name, wanted in extras.items() if wanted)]
             return [build(*(staging if job.loaded.stack.release.staging else []))]
         case "manifest":
-            return [["manifest", variant, *run.where, "--json"]]
+            trial = ["promote", variant, *run.where, *channel, "--dry-run", "--json"]
+            is_tried = run.inputs.release and bool(job.loaded.stack.release.repositories)
+            return [["manifest", variant, *run.where, "--json"], *([trial] if is_tried else [])]
         case "index":
             return [build("--target=wheels"), publish(*channel)]
         case "promote":

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.binaries import archs
-from kiln.plan import patches
+from kiln.plan import patches, patterns
 from kiln.plan.installs import Installs
 from kiln.plan.revision import Revision, reads_version, version_of_ref
 from kiln.plan.steps import BuildStep, Extra, ImageRecipe
@@ -85,6 +85,7 @@ def build_step(
         optional_libraries=spec.optional_libraries
         + (kernels.optional_libraries if kernels else ()),
         native_cpu=spec.native_cpu or bool(kernels and kernels.native_cpu),
+        patterns=patterns.of_output(part),
     )
 
 
@@ -118,6 +119,7 @@ def _stamp(
         local="" if is_default else local,
         machine=PLATFORMS[loaded.platform],
         external_libraries=external,
+        python=loaded.toolchain.python,
     )
 
 

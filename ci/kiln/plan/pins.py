@@ -41,6 +41,8 @@ class Pins:
     # Whether a folder's files are hashed. What the lock is asked does not depend on them.
     hashing: bool = True
     warnings: list[str] = field(default_factory=list)
+    # Each folder is hashed once, however many platforms are planned.
+    trees: dict[tuple[Path, tuple[str, ...]], tree.Tree] = field(default_factory=dict)
 
     def _ask(self, step: str, want: Want) -> Any:
         self.asked.setdefault(want, set()).add(step)
@@ -135,7 +137,9 @@ class Pins:
         if not self.hashing:
             return tree.Tree(folder, {})
         # A comment in the stack must not rebuild the project that it lies in.
-        return tree.scan(folder, loaded.project, exclude, loaded.own_files)
+        if (key := (folder, tuple(exclude))) not in self.trees:
+            self.trees[key] = tree.scan(folder, loaded.project, exclude, loaded.own_files)
+        return self.trees[key]
 
 
 def _best_wheel(filenames: list[str], python: str, platform: str) -> str | None:

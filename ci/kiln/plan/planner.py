@@ -1,6 +1,7 @@
 """Stack + lock + source hashes -> steps."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
@@ -8,13 +9,14 @@ from packaging.requirements import Requirement
 
 from kiln.binaries import archs
 from kiln.errors import InputError, choices
-from kiln.plan import deployment, patches, resolved_stack, test_image
+from kiln.plan import deployment, other_platforms, patches, patterns, resolved_stack, test_image
 from kiln.plan.installs import Installs
 from kiln.plan.parts import build_step
 from kiln.plan.pins import Pins
-from kiln.plan.revision import NO_REVISION, Revision
+from kiln.plan.revision import NO_REVISION, Revision, check_history
 from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Layer, Plan, Step
 from kiln.sources.wants import Want
+from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.lock import Lock
 from kiln.stack.model import Additions, Installed, Runtime
@@ -48,6 +50,10 @@ def make_plan(
     pins = Pins(loaded, lock, dict(image_overrides))
     planner = _Planner(pins, request)
     steps = planner.steps()
+    pins.warnings += check_history(loaded, request.revision, release=request.release)
+    pins.warnings += patterns.in_stack(loaded)
+    for name, part in planner.parts.items():
+        pins.warnings += patterns.in_part(part, planner.installs.sources[name])
     if absent := loaded.used - steps.keys() - planner.skipped.keys():
         raise InputError(
             f'--use: variant "{request.variant}" does not have "{min(absent)}"',
@@ -90,7 +96,9 @@ def make_plan(
         skipped=planner.skipped,
         platforms=loaded.stack.variants[request.variant].platforms,
         is_default=request.variant == loaded.stack.default_variant,
-        resolved_stack=resolved_stack.resolve(loaded, planner.gpu_archs, request.revision),
+        resolved_stack=resolved_stack.resolve(
+            loaded, planner.gpu_archs, request.revision, planner.elsewhere
+        ),
         toolchain=loaded.toolchain,
         warnings=tuple(dict.fromkeys(pins.warnings)),
     )
@@ -118,12 +126,14 @@ class _Planner:
     def __init__(self, pins: Pins, request: Request) -> None:
         self.loaded = pins.loaded
         self.pins = pins
+        self.request = request
         self.revision = request.revision
         # No other build reads the tests' files, or asks for their pins.
         self.with_tests = request.target in (TEST, TEST_TOOLS) or not pins.hashing
         self.toolchain = self.loaded.toolchain
         self.gpu_archs = self._gpu_archs(request.gpu_archs)
         self.skipped: dict[str, str] = {}
+        self.elsewhere: dict[str, dict[str, str]] = {}
         parts = sorted(self.loaded.parts(), key=lambda part: part.name)
         self.parts = {part.name: part for part in parts if self._supports_a_gpu(part)}
         # Skipped parts count here, so that every list of GPUs has one lock and one system image.
@@ -159,8 +169,7 @@ class _Planner:
         self.skipped[part.name] = reason
         return False
 
-    def steps(self) -> dict[str, Step]:
-        parts, toolchain, system = self.parts, self._toolchain(), self._system()
+    def _build_steps(self, toolchain: ImageStep, parts: Mapping[str, Part]) -> dict[str, BuildStep]:
         graph = {name: sorted(set(part.spec.needs) & parts.keys()) for name, part in parts.items()}
         if "kernels" in graph:
             graph["engine"].append("kernels")
@@ -171,11 +180,44 @@ class _Planner:
             built[name] = build_step(
                 self.installs, part, toolchain.image, wanted, built, gpu_archs, self.revision
             )
+        return built
+
+    def _elsewhere(self, components: Mapping[str, BuildStep]) -> dict[str, dict[str, str]]:
+        """A platform that cannot be planned here is left out, and its own build says why."""
+        loaded, found = self.loaded, {}
+        if loaded.stack.engine and loaded.stack.engine.other_platforms is not None:
+            return loaded.stack.engine.other_platforms
+        declared = loaded.stack.variants[loaded.variant].platforms if self.pins.hashing else ()
+        for platform in (each for each in declared if each != loaded.platform):
+            other = loaded.select(loaded.variant, platform)
+            pins = replace(self.pins, loaded=other, asked={}, warnings=[])
+            with suppress(InputError):
+                planner = _Planner(pins, replace(self.request, platform=platform))
+                parts = {n: p for n, p in planner.parts.items() if n not in ("kernels", "engine")}
+                there = planner._build_steps(planner._toolchain(), parts)
+                asked = (want for want, by in pins.asked.items() if by & {"toolchain", *parts})
+                # What this platform asks too is pinned before the build starts.
+                if all(
+                    want in self.pins.asked or pins.lock.get(want) is not None for want in asked
+                ):
+                    found[PLATFORMS[platform]] = other_platforms.differences(components, there)
+                elif there:
+                    self.pins.warnings.append(
+                        f"the lock lacks pins for {platform}, so the engine's wheel cannot name "
+                        "that platform's versions for uv. Run `kiln lock`"
+                    )
+        return found
+
+    def steps(self) -> dict[str, Step]:
+        toolchain, system = self._toolchain(), self._system()
+        built = self._build_steps(toolchain, self.parts)
         engine = {name: built.pop(name) for name in ("kernels", "engine") if name in built}
         base = self._base(system, built)
         if engine:
             public = {name: step.content_key for name, step in built.items() if step.is_public}
-            engine["engine"] = replace(engine["engine"], pins=public)
+            stamp, self.elsewhere = engine["engine"].stamp, self._elsewhere(built)
+            stamp = stamp and replace(stamp, elsewhere=self.elsewhere)
+            engine["engine"] = replace(engine["engine"], pins=public, stamp=stamp)
         wheels = base.wheels | ({"engine": engine["engine"].key} if engine else {})
         spec = self.loaded.stack.runtime
         runtime = replace(

@@ -14,6 +14,7 @@ from kiln.plan.revision import Clone, Revision
 from kiln.stack.fields import GitUrl, Name
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.lock import Commit
+from kiln.wheels.platform_pins import Elsewhere
 
 # The folder of the checkouts, beside the stack, and the name of the one that holds the project.
 SOURCES = "sources"
@@ -44,7 +45,12 @@ class ResolvedStack(BaseModel):
     version: Annotated[str, Field(pattern=r"^[0-9][0-9a-z.!]*$")] | None = None
 
 
-def resolve(loaded: LoadedStack, gpu_archs: Sequence[str], revision: Revision) -> ResolvedStack:
+def resolve(
+    loaded: LoadedStack,
+    gpu_archs: Sequence[str],
+    revision: Revision,
+    elsewhere: Elsewhere | None = None,
+) -> ResolvedStack:
     whole, parts = loaded.root.plain(), list(loaded.parts())
     variant = whole["variants"][loaded.variant]
     variant |= {"gpu_archs": list(gpu_archs), "platforms": [loaded.platform]}
@@ -60,6 +66,8 @@ def resolve(loaded: LoadedStack, gpu_archs: Sequence[str], revision: Revision) -
     stack["components"] = resolved
     if engine:
         stack["engine"] = engine | ({"kernels": kernels} if kernels else {})
+        # This stack has one platform, so it could not work them out again.
+        stack["engine"] |= {"other_platforms": elsewhere} if elsewhere else {}
     return resolver.made.model_copy(update={"stack": stack})
 
 

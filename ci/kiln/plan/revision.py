@@ -11,6 +11,7 @@ from kiln.errors import InputError, KilnError
 from kiln.stack.loaded import LoadedStack, Part
 
 _DESCRIBED = re.compile(r"(?P<tag>.+?)(?:-(?P<distance>[0-9]+)-g(?P<commit>[0-9a-f]+))?(-dirty)?")
+_SCM = re.compile(rb"(?i)setuptools.(scm|git)|hatch.vcs|versioneer|versioningit|dunamai|\bpbr\b")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Revision:
     # What differs from the commit, or None if nobody can tell.
     changes: tuple[str, ...] | None = None
     clones: tuple[Clone, ...] = field(default=(), compare=False)
+    # Whether the checkout is shallow, and has no version tag in the history that it holds.
+    tags_cut_off: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Revision":
@@ -42,7 +45,7 @@ class Revision:
                 f'--version "{text}" is not a public version',
                 "Write it as 1.2.3, with no + part, or pass what `git describe --tags` prints.",
             )
-        version = _after(tag, int(found["distance"] or 0))
+        version = version_after(tag, int(found["distance"] or 0))
         return cls(version, found["commit"], ("the tree",) if found[4] else ())
 
     def require_clean(self, what: str = "a release") -> None:
@@ -82,6 +85,21 @@ def reads_version(loaded: LoadedStack, part: Part) -> bool:
         return True
 
 
+def check_history(loaded: LoadedStack, revision: Revision, *, release: bool) -> list[str]:
+    """Returns the warnings. A project that takes its version from git cannot be released so."""
+    engine = next((part for part in loaded.parts() if part.name == "engine"), None)
+    if not (revision.tags_cut_off and engine):
+        return []
+    cause = "the checkout is shallow and has no version tag, so git cannot give the version"
+    advice = "Run `git fetch --unshallow --tags`, or pass --version"
+    folder = loaded.source_folder(engine) / engine.spec.subdirectory
+    files = filter(Path.is_file, (folder / n for n in ("pyproject.toml", "setup.py", "setup.cfg")))
+    asks_git = reads_version(loaded, engine) and any(_SCM.search(f.read_bytes()) for f in files)
+    if release and asks_git:
+        raise KilnError(cause, f"{advice}.")
+    return [f"{cause}. {advice}"]
+
+
 def _public(text: str) -> Version | None:
     try:
         version = Version(text)
@@ -90,7 +108,7 @@ def _public(text: str) -> Version | None:
     return None if version.local else version
 
 
-def _after(tag: Version, distance: int) -> str:
+def version_after(tag: Version, distance: int) -> str:
     """The version of a commit this far after a tag: one that sorts between it and the next."""
     if not distance:
         return str(tag)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from kiln import resources
 from kiln.files import EPOCH, sha256_file, sha256_json
 from kiln.plan import cache_versions, host_libraries
+from kiln.plan.patterns import Pattern
 from kiln.plan.resolved_stack import ResolvedStack
 from kiln.plan.revision import Revision
 from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
@@ -33,6 +34,7 @@ STEP_FILES = (
     "environment.py",
     "jobs.py",
     "launcher.py",
+    "links.py",
     "masking.py",
     "ordered.py",
     "packing.py",
@@ -41,9 +43,10 @@ STEP_FILES = (
     "project.py",
     "relay.py",
     "sources.py",
+    "tracked_files.py",
     "wrappers.py",
 )
-CHECK_FILES = ("installed.py", "probe.py")
+CHECK_FILES = ("installed.py", "loading.py", "probe.py")
 
 # Both images keep their Python packages here.
 VENV = "/opt/venv"
@@ -189,6 +192,8 @@ class BuildStep:
     # These two only judge an output.
     optional_libraries: tuple[str, ...] = ()
     native_cpu: bool = False
+    # The user's own patterns for its output, to tell of those that match nothing.
+    patterns: tuple[Pattern, ...] = field(default=(), compare=False)
     # A script of docker/ to run in place of step.py. No step of a plan has one.
     script: str | None = None
 
@@ -291,7 +296,8 @@ class BuildStep:
 
     @cached_property
     def key(self) -> str:
-        return self.original_key or sha256_json(self.inputs)
+        """It starts like the content key, and so with what a wheel's version shows."""
+        return self.original_key or self.content_key[:8] + sha256_json(self.inputs)[8:]
 
     @cached_property
     def content_key(self) -> str:

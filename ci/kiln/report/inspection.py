@@ -5,10 +5,14 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from kiln.binaries import archs, contents, coverage, targets
 from kiln.binaries.library import Library
 from kiln.errors import InputError, KilnError
 from kiln.report.units import size
+from kiln.wheels import linking
+from kiln.wheels.linking import Problem
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class Inspection:
     gaps: list[str]
     # The architectures that each library was required to have.
     required: tuple[str, ...] = ()
+    unloadable: tuple[Problem, ...] = ()
 
     @classmethod
     def of(cls, path: Path, gpu: str | None, require_archs: str | None) -> "Inspection":
@@ -33,8 +38,13 @@ class Inspection:
             raise InputError(
                 "--require-archs is empty", 'Write it as "gfx90a;gfx942" or "8.0 9.0a".'
             )
-        libraries = contents.of_path(path)
-        return cls(libraries, device, list(coverage.gaps(libraries, asked, {})), asked)
+        libraries = contents.of_path(path, linkage=path.suffix == ".whl")
+        gaps = list(coverage.gaps(libraries, asked, {}))
+        return cls(libraries, device, gaps, asked, _unloadable(path, libraries))
+
+    def require_loadable(self) -> None:
+        if certain := [str(each) for each in self.unloadable if each.is_certain]:
+            raise KilnError("\n".join(certain), "Build it again, or ask those who made it.")
 
     def require_fit(self, name: str, gpu_name: str | None) -> None:
         """Fail unless the file `name` has the code that was asked for."""
@@ -49,7 +59,7 @@ class Inspection:
             )
         if self.gaps:
             raise KilnError("\n".join(self.gaps), "Build it again for the whole list.")
-        if self.gpu and not self.runs:
+        if self.gpu and self.verdict == "none":
             raise KilnError(
                 f"{name} will not run on {gpu_name}",
                 f"Build it again with {self.gpu} in its GPU list.",
@@ -63,20 +73,51 @@ class Inspection:
     def runs(self) -> bool:
         return bool(self.loaded) and all(self.loaded.values())
 
+    @property
+    def verdict(self) -> str:
+        """How many of the libraries have code for the GPU. A package may need only one of them."""
+        return "all" if self.runs else "some" if any(self.loaded.values()) else "none"
+
     def document(self) -> dict[str, object]:
         libraries = [
-            asdict(each) | {"gpu_archs": list(each.gpu_code), "abi": each.abi}
+            each.document() | {"gpu_archs": list(each.gpu_code), "abi": each.abi}
             for each in self.libraries
         ]
-        verdict = {"target": self.gpu, "runs": self.runs, "loads": self.loaded}
-        return {"libraries": libraries, "missing": self.gaps, "gpu": verdict if self.gpu else None}
+        verdict = {"target": self.gpu, "runs": self.verdict != "none", "loads": self.loaded}
+        return {
+            "libraries": libraries,
+            "missing": self.gaps,
+            "gpu": verdict | {"libraries_with_code": self.verdict} if self.gpu else None,
+            "unloadable": list(map(asdict, self.unloadable)),
+        }
 
     def text(self) -> str:
         lines = [line for each in self.libraries for line in _describe(each)]
         if self.gpu:
-            lines.append(f"On {self.gpu}: {'it runs' if self.runs else 'it does NOT run'}")
+            served = f"{sum(map(bool, self.loaded.values()))} of its {len(self.loaded)}"
+            some = f"{served} libraries have code for it, so it runs if it uses only those"
+            said = {"all": "it runs", "some": some, "none": "it does NOT run"}[self.verdict]
+            lines.append(f"On {self.gpu}: {said}")
             lines += [f"  {name}: {_how(target)}" for name, target in self.loaded.items()]
+        lines += map(str, self.unloadable)
         return "\n".join(lines) or "It holds no library and no GPU code."
+
+
+def _unloadable(path: Path, libraries: list[Library]) -> tuple[Problem, ...]:
+    """The wheels that it requires count where they lie beside it, one of each, for its platform."""
+    if not any(each.linkage for each in libraries):
+        return ()
+    try:
+        required = linking.required_by(path)
+    except InputError:
+        return ()
+    machine, beside = path.stem.rpartition("_")[2], dict[str, list[Path]]()
+    for wheel in sorted(path.parent.glob("*.whl")):
+        if wheel.stem.endswith((machine, "-any")):
+            beside.setdefault(canonicalize_name(wheel.name.partition("-")[0]), []).append(wheel)
+    others = [found[0] for name, found in beside.items() if name in required and len(found) == 1]
+    held = {wheel: contents.of_wheel(wheel, gpu=False) for wheel in others}
+    return tuple(linking.problems(path, libraries, held))
 
 
 def _describe(library: Library) -> Iterator[str]:

@@ -112,6 +112,10 @@ def _require_contained(loaded: LoadedStack, root: Path) -> None:
         for path in paths:
             if not path.resolve().is_relative_to(root):
                 raise UnsafeReceiptError(f'names {path.resolve()} for "{part.name}"')
+    for target in loaded.stack.runtime.files:
+        path = loaded.path_of(loaded.root.find("runtime", "files", target))
+        if not path.is_relative_to(root):
+            raise UnsafeReceiptError(f"names {path} in runtime.files")
     # Planning reads requirements files, and would follow a link.
     for path in filter(Path.is_symlink, (root / SOURCES).rglob("*")):
         if path.exists() and not path.resolve().is_relative_to(root):

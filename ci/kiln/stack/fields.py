@@ -176,6 +176,9 @@ Name = Annotated[
     ),
 ]
 Text = Annotated[str, _matching(r"[^\0]*", "text", "Remove the NUL character.")]
+PinPart = Annotated[
+    str, _matching(r"\w*|[\w.-]+==[0-9][\w.+!]*", "a part of a pin", "Leave this key to kiln.")
+]
 Line = Annotated[str, _matching(r"[^\0\r\n]*", "a single line", "Remove the line break.")]
 Variable = Annotated[
     str,

@@ -182,6 +182,8 @@ class Engine(Installed):
 
     kernels: Kernels | None = None
     """Native code that is compiled in a step of its own. Its output is added to the wheel."""
+    other_platforms: dict[f.PinPart, dict[f.PinPart, f.PinPart]] | None = None
+    """Only for `kiln reproduce`: the versions of base wheels on the original's other platforms."""
 
 
 class ToolchainRuntime(Runtime):
@@ -349,6 +351,8 @@ class Release(Model):
     """Commits whose nightlies `kiln prune` always keeps."""
     dropped_kernels: dict[f.Line, f.GpuArchsOrAny] = Field(default_factory=dict)
     """Maps a pattern of paths in a wheel to GPUs that may have fewer kernels than last released."""
+    older_nightlies: bool = False
+    """Whether a nightly wheel may have a lower version than the release in the same index."""
 
 
 class Variant(Model):

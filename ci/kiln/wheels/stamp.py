@@ -1,14 +1,14 @@
 """Gives a wheel its version, its pins and its measured tag.
 
 Plain Bake runs this file in the toolchain, so all that it imports must work with Python 3.10 and
-`packaging` alone.
+`packaging` alone, beside the tables that it is given.
 """
 
 import json
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -17,7 +17,7 @@ from packaging.version import Version
 from kiln.binaries import contents
 from kiln.binaries.library import Library
 from kiln.errors import KilnError
-from kiln.wheels import metadata, tags
+from kiln.wheels import metadata, platform_pins, python_tags, tags
 from kiln.wheels.pins import Pinner
 from kiln.wheels.rewrite import rewrite
 
@@ -33,6 +33,10 @@ class Stamp:
     local: str
     machine: str
     external_libraries: Sequence[str]
+    # The toolchain's, such as 3.12. Without it, the Python and ABI tags stay the project's.
+    python: str = ""
+    # For the engine only.
+    elsewhere: platform_pins.Elsewhere = field(default_factory=dict)
 
 
 def stamp(
@@ -56,6 +60,9 @@ def stamp(
     if spec.is_engine:
         # A marker could leave a platform without the wheel that the engine was built with.
         requires += [pin for pin in pinner.all() if pin not in map(_without_extras, requires)]
+        requires = platform_pins.spread(
+            requires, pinned, spec.machine, spec.elsewhere, public=pinner.public
+        )
 
     name, _, *build, pythons, abis, platform = wheel.stem.split("-")
     fields = {}
@@ -65,6 +72,11 @@ def stamp(
         )
         if problem:
             warn(f"{TAG_WARNING} {platform}, which an index may refuse: {problem}")
+        if spec.python:
+            own = [each for each in libraries if each.machine == spec.machine]
+            pythons, abis, problem = python_tags.measure(own, pythons, abis, spec.python)
+            if problem:
+                warn(f"{TAG_WARNING} {pythons}-{abis}: {problem}")
         triples = [f"{py}-{abi}-{platform}" for py in pythons.split(".") for abi in abis.split(".")]
         fields = {"Tag": triples, "Root-Is-Purelib": ["false"]}
 

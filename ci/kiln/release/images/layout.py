@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kiln.errors import InputError
 from kiln.oci.reference import Reference
+from kiln.release.kernel_loss import Meant
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.model import Names
@@ -47,6 +48,7 @@ class Layout:
     # The first is written last, so its name stands for all.
     slots: tuple[Slot, ...]
     names: Names
+    dropped_kernels: Meant = field(default_factory=Meant, compare=False)
 
     @property
     def staging(self) -> Reference:
@@ -104,6 +106,7 @@ def _layout(loaded: LoadedStack, staging: str | None, to: Sequence[str]) -> Layo
         given_staging=Reference.of_repository(staging, "--staging") if staging else None,
         slots=slots if public else (),
         names=spec.names,
+        dropped_kernels=Meant(spec.dropped_kernels),
     )
 
 

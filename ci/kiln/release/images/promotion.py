@@ -12,6 +12,7 @@ from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries
 from kiln.plan.revision import version_of_ref
 from kiln.release.channel import Channel, require_tag
+from kiln.release.images import last_release
 from kiln.release.images.aliases import Aliases
 from kiln.release.images.history import Promoted
 from kiln.release.images.joining import joined
@@ -130,6 +131,7 @@ async def _read(
     assert origin is not None
     if channel is Channel.release:
         require_tag(tags, [str(origin.version)], commit)
+        await last_release.require_kernels(registries, layout, wholes["runtime"])
     variant = _Variant(layout, Promoted.of(origin, layout, channel))
     for slot in layout.slots:
         whole, target = wholes[slot.kind], slot.at(variant.entry.name)

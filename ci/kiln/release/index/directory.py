@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kiln.errors import InputError
 from kiln.files import replacing
-from kiln.release.index.storage import StoredFile
+from kiln.release.index.storage import StoredFile, missing
 
 
 class DirectoryStorage:
@@ -26,6 +26,11 @@ class DirectoryStorage:
             return StoredFile((self._root / name).read_bytes(), "")
         except FileNotFoundError:
             return None
+
+    def fetch(self, name: str, copy: Path) -> Path:
+        if not (self._root / name).is_file():
+            raise missing(self, name)
+        return self._root / name
 
     def swap(self, name: str, content: bytes, seen: StoredFile | None) -> bool:
         self._root.mkdir(parents=True, exist_ok=True)

@@ -8,13 +8,14 @@ from packaging.version import Version
 
 from kiln.errors import InputError
 from kiln.release.channel import Channel, commit_id, require_tag
-from kiln.release.index import moves, rendering
+from kiln.release.index import last_release, moves, rendering
 from kiln.release.index.command import installs
 from kiln.release.index.rehearsal import Rehearsal
 from kiln.release.index.storage import IndexStorage
 from kiln.release.index.view import NIGHTLY, RECORD, Build, Place, View
 from kiln.release.index.wheel import Wheel
 from kiln.release.index.wheel_set import WheelSet
+from kiln.release.kernel_loss import Meant
 from kiln.stack.fields import NAME, PLATFORMS, index_url
 
 
@@ -31,6 +32,8 @@ class PublishOptions:
     is_default: bool = False
     url: str | None = None
     dry_run: bool = False
+    allow_older: bool = False
+    dropped_kernels: Meant = field(default_factory=Meant)
 
 
 @dataclass
@@ -68,6 +71,12 @@ def publish(
     _check(storage, own, channel, _whole(view, build))
     if wheel_set.is_guess:
         _check_engine(storage, own, build)
+    if options.channel is Channel.release:
+        last_release.require_kernels(
+            storage, own.variant, build, wheel_set, options.dropped_kernels
+        )
+    elif options.channel and not options.allow_older:
+        last_release.require_newer(storage, own.variant, build)
     if not options.dry_run:
         _upload(storage, wheel_set.wheels, build.commit)
         view = own.change(storage, grown)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from botocore.exceptions import ClientError
 
 from kiln.errors import ServiceError
-from kiln.release.index.storage import StoredFile
+from kiln.release.index.storage import StoredFile, missing
 from kiln.store import aws, transfers
 from kiln.store.conditions import ConditionalWriter
 from kiln.store.location import S3Location
@@ -55,6 +55,16 @@ class S3Storage:
     def read(self, name: str) -> StoredFile | None:
         found = aws.read(self._client, self._place, self._place.prefix + name)
         return StoredFile(*found) if found else None
+
+    def fetch(self, name: str, copy: Path) -> Path:
+        try:
+            with aws.translating(self._place):
+                transfers.download(
+                    self._client, self._place.bucket, {copy: self._place.prefix + name}
+                )
+        except transfers.MissingObjectError:
+            raise missing(self, name) from None
+        return copy
 
     def swap(self, name: str, content: bytes, seen: StoredFile | None) -> bool:
         headers = {"ContentType": _type_of(name), "CacheControl": "no-store"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from kiln.errors import ServiceError
+from kiln.errors import KilnError, ServiceError
 
 _TRIES = 100
 
@@ -31,6 +31,9 @@ class IndexStorage(Protocol):
 
     def read(self, name: str) -> StoredFile | None: ...
 
+    def fetch(self, name: str, copy: Path) -> Path:
+        """A path to read a large file from. It is `copy`, unless the file is on this machine."""
+
     def swap(self, name: str, content: bytes, seen: StoredFile | None) -> bool:
         """Write, unless the file has changed since it was `seen`."""
 
@@ -52,6 +55,13 @@ def open_storage(address: str) -> IndexStorage:
     from kiln.store.location import S3Location
 
     return S3Storage(S3Location.parse(address))
+
+
+def missing(storage: IndexStorage, name: str) -> KilnError:
+    return KilnError(
+        f"{storage.location} lacks {name}, a wheel of the last release",
+        "Restore it, or pass --allow-dropped-kernels to release without a comparison.",
+    )
 
 
 def update(storage: IndexStorage, name: str, change: Callable[[bytes | None], bytes]) -> bytes:

@@ -15,6 +15,7 @@ from kiln.release.index.view import ANY
 from kiln.release.index.wheel import Wheel
 from kiln.stack.fields import PLATFORMS
 from kiln.wheels import folder as folders
+from kiln.wheels.platform_pins import machine_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class WheelSet:
     def pinned(self) -> tuple[str, ...]:
         """The projects that the top-level ones pin to a local version. No public index has it."""
         pins = (each for w in self.wheels if w.project in self.top_level for each in w.requires)
-        return tuple(sorted({each.name for each in pins if is_local(each) and not each.marker}))
+        plain = (each for each in pins if not each.marker or machine_of(each))
+        return tuple(sorted({each.name for each in plain if is_local(each)}))
 
     def check_is_of(self, variant: str | None, commit: str | None) -> None:
         if (receipt := self.receipt) is None:
@@ -125,7 +127,8 @@ def _check_whole(wheels: Sequence[Wheel], top_level: dict[str, str], platform: s
     if absent := top_level.keys() - {wheel.project for wheel in wheels}:
         raise InputError(f"there is no wheel of {min(absent)} for {platform}", "Build it too.")
     for top in (wheel for wheel in wheels if wheel.project in top_level):
-        for requirement in (each for each in top.requires if each.marker is None):
+        machine = PLATFORMS.get(platform, ANY)
+        for requirement in (r for r in top.requires if not r.marker or machine_of(r) == machine):
             versions = [wheel.version for wheel in wheels if wheel.project == requirement.name]
             if (versions or is_local(requirement)) and not _is_met(requirement, versions):
                 raise InputError(

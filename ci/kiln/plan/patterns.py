@@ -1,0 +1,126 @@
+"""Finds the patterns of a user's own stack that match nothing, which is mostly a typing mistake.
+
+Shipped recipes serve many versions of their projects, so theirs are left alone.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from pathspec import GitIgnoreSpec
+
+from kiln.binaries.hardware import hardware
+from kiln.binaries.targets import is_amd
+from kiln.sources import tracked
+from kiln.sources.kinds import FolderSource, PinnedSource
+from kiln.stack.document import Node, shown
+from kiln.stack.loaded import LoadedStack, Part, is_shipped
+
+_IN_WHEEL = ("missing_gpu_archs", "optional_libraries", "external_libraries")
+
+
+@dataclass(frozen=True)
+class Pattern:
+    key: str
+    text: str
+    place: str
+
+    def unmatched(self, what: str) -> str:
+        return f'{self.place}: "{self.text}" in {self.key} matches {what}'
+
+
+def own(node: Node, *keys: str) -> Iterator[Pattern]:
+    """The patterns at these keys, which are a text, a list, or the keys of a mapping."""
+    for key in keys:
+        node = node.entries.get(key) or Node(None, node.file, 0)
+    items = node.value if isinstance(node.value, list) else [node]
+    for text, item in node.entries.items() or ((each.value, each) for each in items):
+        if isinstance(text, str) and text.strip() and item.line and not is_shipped(item.file):
+            yield Pattern(keys[-1], text, f"{shown(item.file)}:{item.line}")
+
+
+def of_output(part: Part) -> tuple[Pattern, ...]:
+    """Those that only the step's output can tell about."""
+    return tuple(pattern for key in _IN_WHEEL for pattern in own(part.node, key))
+
+
+def in_stack(loaded: LoadedStack) -> Iterator[str]:
+    for key in ("checks", "shared_files"), ("release", "dropped_kernels"):
+        yield from (p.unmatched(why) for p in own(loaded.root, *key) if (why := _in_wheel(p.text)))
+    for each in own(loaded.root, "checks", "foreign_binaries"):
+        if each.text.startswith("./") or each.text.endswith("/") or "\\" in each.text:
+            yield each.unmatched("no file: write a whole path, or end it with *")
+    tests = loaded.root.entries.get("tests", Node(None, loaded.root.file, 0))
+    listed = [*own(tests, "run_all")]
+    areas = tests.entries["areas"].entries.values() if "areas" in tests.entries else ()
+    listed += [pattern for area in areas for pattern in own(area, "paths")]
+    top = tracked.top_of(loaded.project) if listed else None
+    if top and (held := tracked.read(top, top)):
+        # The files of a submodule are not in this list.
+        files = [*held.files, *(f"{name}/" for name in held.submodules)]
+        listed = [e for e in listed if not e.text.lstrip("!/").startswith(tuple(held.submodules))]
+        for each in (each for each in listed if not _matches(each.text, files)):
+            yield each.unmatched("no file that git tracks. It starts at the repository's top")
+
+
+def in_part(part: Part, source: PinnedSource) -> Iterator[str]:
+    for each in own(part.node, "supported_gpu_archs"):
+        names = [n for gpu in hardware().products.values() for n in _spellings(gpu)]
+        is_plain = re.fullmatch(r"gfx[\w:+-]+|[0-9]+\.[0-9][af]?(\+PTX)?", each.text)
+        if not (is_plain or any(fnmatchcase(n, w) for n in names for w in each.text.split())):
+            yield each.unmatched("no GPU: write it as gfx9*, 9.0a or 10.*")
+    for each in of_output(part):
+        if why := _in_wheel(each.text):
+            yield each.unmatched(why)
+    if not isinstance(source, FolderSource):
+        return
+    files = source.tree.files
+    for holder in ("source", "checkout"):
+        for each in own(part.node, holder, "verbatim"):
+            if not _matches(each.text, files):
+                yield each.unmatched(f"no file of {source.path}. It starts at that folder")
+        # What is excluded need not exist today, so only a pattern that cannot be meant counts.
+        for each in own(part.node, holder, "exclude"):
+            if (better := _corrected(each.text, source)) and not _exists(each.text, source):
+                yield each.unmatched(f'nothing in {source.path}: write "{better}"')
+    for each in own(part.node, "unchecked"):
+        if not _matches(
+            each.text, [*files, *source.tree.gaps, *(f"{g}/" for g in source.tree.gaps)]
+        ):
+            yield each.unmatched(f"no file of {source.path}. It starts at that folder")
+
+
+def _spellings(gpu: str) -> list[str]:
+    number = f"{gpu[3:-1]}.{gpu[-1]}"
+    return [gpu] if is_amd(gpu) else [number, f"{number}a", f"{number}f", f"{number}+PTX"]
+
+
+def _in_wheel(text: str) -> str | None:
+    is_wrong = text.removeprefix("!").startswith(("/", "./")) or text.endswith("/") or "\\" in text
+    return "no file: a path in a wheel is written as PACKAGE/lib/*.so" if is_wrong else None
+
+
+def _matches(text: str, files: Collection[str]) -> bool:
+    return any(map(GitIgnoreSpec.from_lines([text.removeprefix("!")]).match_file, files))
+
+
+def _exists(text: str, source: FolderSource) -> bool:
+    """Whether its first folder is there, as with engine/engine."""
+    first = text.lstrip("!/").partition("/")[0]
+    return first not in (".", "..") and "\\" not in text and (source.tree.folder / first).exists()
+
+
+def _corrected(text: str, source: FolderSource) -> str | None:
+    """The pattern that was probably meant, where this one has a well-known mistake."""
+    sign, rest = ("!", text[1:]) if text.startswith("!") else ("", text)
+    folder = re.escape(source.path.removeprefix("./").strip("/"))
+    words = rest.replace(",", " ").split()
+    for better in (
+        re.sub(rf"^(\./|/?{folder}/)+(?=.)", "/", re.sub(r"\\(?=\w)", "/", rest)),
+        rest.lower() if _matches(rest.lower(), source.tree.files) else rest,
+        f"[{', '.join(words)}]" if re.search(r", | \S*\*", rest) else rest,
+    ):
+        if better != rest:
+            return sign + better
+    return f"{sign}/PATH" if rest.startswith("../") else None
