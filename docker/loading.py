@@ -35,7 +35,7 @@ _WANTS_GPU = re.compile(
 _MISSING = re.compile(r"(\S+): cannot open shared object file")
 # Libraries that differ only in these words are alternatives, of which a package picks one.
 _FLAVOUR = re.compile(
-    r"(?i)[_.-](cpu|cuda|cu(?=[0-9])|rocm|hip|xpu|sycl|avx|sse|amx|sve|sm_?(?=[0-9]))\w*"
+    r"(?i)[_./-](cpu|cuda|cu(?=[0-9])|rocm|hip|xpu|sycl|avx|sse|amx|sve|sm_?(?=[0-9]))\w*"
 )
 _BACKENDS = {"cuda": r"(?i)cu(da|[0-9])", "rocm": r"(?i)rocm|hip"}
 _FOR_ONE_PYTHON = re.compile(r"\.cpython-[\w-]+\.so$")
@@ -141,8 +141,12 @@ class Package:
                 if "extra" not in text.partition(";")[2] and any(".so" in n for n in package.files):
                     yield package
 
-    def load(self, name: str, as_member: bool) -> list[str]:
-        """Returns all that the process then holds."""
+    def load(self, name: str, named: str) -> list[str]:
+        """Returns all that the process then holds.
+
+        An extension module is started too: as a "member" of its package, from its "file", or
+        "alone" under its last name, as by a package that has a loader of its own.
+        """
         path = self.files[name]
         try:
             ctypes.CDLL(str(path))
@@ -154,9 +158,10 @@ class Package:
             return [str(path)]
         if self.is_ours and (module := self.module(name)):
             try:
-                if as_member:
+                if named == "member":
                     importlib.import_module(module)
                 else:
+                    module = module.rpartition(".")[2] if named == "alone" else module
                     spec = importlib.util.spec_from_file_location(module, path)
                     assert spec and spec.loader  # noqa: PT018
                     spec.loader.exec_module(importlib.util.module_from_spec(spec))
@@ -183,14 +188,14 @@ class Package:
                 if apart(lambda load=load: bool(load()))[0]:  # type: ignore[misc]
                     load()
 
-    def attempt(self, prepare: Way, names: list[str], as_member: bool) -> dict[str, str]:
+    def attempt(self, prepare: Way, names: list[str], named: str) -> dict[str, str]:
         """Maps each library that fails after `prepare` to the cause."""
         prepare()
         signal.alarm(0)
         failed, loaded = {}, set[str]()
         for name in names:
             if str(self.files[name]) not in loaded or self.module(name):
-                held, failed[name] = apart(partial(self.load, name, as_member))
+                held, failed[name] = apart(partial(self.load, name, named))
                 loaded.update(held or ())
         return {
             name: cause
@@ -199,24 +204,33 @@ class Package:
         }
 
     def failures(self, libraries: list[str]) -> dict[str, str]:
-        ways: list[Way] = [
-            lambda: None,
-            lambda: self.import_all([self]),
-            lambda: self.import_all([*self.required(), self]),
-            lambda: self.preload(libraries),
+        ways: list[tuple[Way, str]] = [
+            (lambda: None, "file"),
+            (lambda: self.import_all([self]), "member"),
+            (lambda: self.import_all([*self.required(), self]), "member"),
+            (lambda: self.preload(libraries), "alone"),
         ]
         failed = dict.fromkeys(libraries, "it could not be tried")
-        for index, way in enumerate(ways if self.is_ours else ways[:2]):
+        for prepare, named in ways if self.is_ours else ways[:2]:
             if not failed:
                 break
-            left, _ = apart(partial(self.attempt, way, list(failed), index in (1, 2)))
+            left, _ = apart(partial(self.attempt, prepare, list(failed), named))
             if left is not None:
-                failed = left
+                # The cause to tell is that of the usual way.
+                failed = {name: failed[name] if named == "alone" else left[name] for name in left}
         return failed
 
 
 def key(name: str) -> str:
     return re.sub(r"[-_.]+", "_", name).lower()
+
+
+def _flavours(name: str) -> list[str]:
+    return [found[0] for found in _FLAVOUR.finditer(name)]
+
+
+def _numberless(name: str) -> str:
+    return re.sub(r"(?i)(cu|cuda|rocm|hip)_?[0-9]+", r"\1", name)
 
 
 def unexpected(failed: dict[str, str], libraries: list[str], backend: str) -> dict[str, str]:
@@ -225,10 +239,12 @@ def unexpected(failed: dict[str, str], libraries: list[str], backend: str) -> di
     for name, cause in failed.items():
         family = [each for each in libraries if _FLAVOUR.sub("", each) == _FLAVOUR.sub("", name)]
         word = _BACKENDS.get(backend, "")
-        if re.search(word, Path(name).name):
-            family = [each for each in family if re.search(word, Path(each).name)]
+        if re.search(word, "".join(_flavours(name))):
+            family = [each for each in family if re.search(word, "".join(_flavours(each)))]
         is_elsewhere = _MISSING.search(cause) or "Illegal instruction" in cause
-        if not (is_elsewhere and set(family) - failed.keys()):
+        # One for another release of the same runtime can fail in any way.
+        family = [e for e in family if is_elsewhere or _numberless(e) == _numberless(name)]
+        if not set(family) - failed.keys():
             found[name] = cause
     return found
 

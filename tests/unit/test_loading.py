@@ -131,6 +131,12 @@ def test_of_alternatives_one_for_the_back_end_must_load(cc, unloadable):
     assert unloadable(cc.wheel("eng", files), backend="cuda") == {}
 
 
+def test_an_alternative_is_not_excused_for_a_fault_of_its_own(cc, unloadable):
+    files = {"libk_cpu.so": cc("k.so", BASE), "cu12/libk.so": cc("k.so", OPS)}
+    assert list(unloadable(cc.wheel("eng", files))) == ["eng/cu12/libk.so"]
+    assert unloadable(cc.wheel("eng", files | {"cu13/libk.so": files["libk_cpu.so"]})) == {}
+
+
 def test_an_executable_stack_is_a_doubt(cc):
     wheel = cc.wheel("eng", {"libbase.so": cc("libbase.so", BASE, "-Wl,-z,execstack")})
     assert "may not load: it asks for an executable" in kiln("inspect", wheel, "--strict").stdout
