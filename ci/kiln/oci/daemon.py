@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 PING_SECONDS = 15.0
 SILENT_SECONDS = 120.0
+_MOST_COMPARED = 100
 
 
 def temporary_name() -> str:
@@ -60,17 +62,30 @@ async def load(
     name: str,
     work: Path,
 ) -> None:
-    """Load an image. The layers of `system` are not fetched if the engine holds them already."""
+    """Load an image. The layers that the engine holds already are neither fetched nor sent."""
 
     async def send(omit: Sequence[str]) -> None:
         here = await registries.download(image, work, omit=omit)
         await in_thread(_send, client, here, name, omit, work)
 
-    if system and client.api.images(filters={"label": f"{SYSTEM_LABEL}={system.digest}"}):
+    if system and (held := await in_thread(_layers_held, client, image, system)):
+        later = {layer.digest for layer in image.layers[held:]}
         with suppress(APIError, ImageLoadError):
-            await send([layer.digest for layer in system.layers])
+            await send([each.digest for each in image.layers[:held] if each.digest not in later])
             return
     await send([])
+
+
+def _layers_held(client: DockerClient, image: Image, system: Image) -> int:
+    """Docker keeps a layer together with those beneath it, so only a common start counts."""
+    wanted, most = image.config["rootfs"]["diff_ids"], 0
+    found = client.api.images(filters={"label": f"{SYSTEM_LABEL}={system.digest}"}, quiet=True)
+    for name in found[:_MOST_COMPARED]:
+        # Another build may remove it meanwhile.
+        with suppress(APIError):
+            pairs = zip(wanted, client.api.inspect_image(name)["RootFS"]["Layers"], strict=False)
+            most = max(most, len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))))
+    return most
 
 
 def _send(client: DockerClient, image: Image, name: str, omit: Sequence[str], work: Path) -> None:
