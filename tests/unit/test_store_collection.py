@@ -43,12 +43,10 @@ def backdate_entries(store, days):
         file.write_text(json.dumps(fields))
 
 
-@pytest.mark.parametrize("beneath", [False, True])
-def test_age_counts_from_the_last_use(store, tmp_path, beneath):
+def test_age_counts_from_the_last_use(store, tmp_path):
     for key in (KEY, OTHER):
         store.put(key, make_entry(tmp_path, created=days_ago(90)))
-    stores = Stores(open_store(str(tmp_path / "own")), [store]) if beneath else Stores(store)
-    assert stores.get(KEY, tmp_path, pytest.fail)
+    assert Stores(store).get(KEY, tmp_path, pytest.fail)
     backdate_uses(store, 20)
     assert collected(store) == {OTHER}
     assert collected(store) == set()
@@ -56,11 +54,12 @@ def test_age_counts_from_the_last_use(store, tmp_path, beneath):
     assert use_notes(store) == []
 
 
-def test_a_login_that_may_only_read_still_gets_its_entries(s3, tmp_path, monkeypatch):
+@pytest.mark.parametrize("user", ["reader", "writer"])
+def test_a_store_that_is_only_read_is_never_written(s3, tmp_path, monkeypatch, user):
     url = s3.new_url()
     open_store(url).put(KEY, make_entry(tmp_path))
     before = s3.objects(url)
-    for name, value in login("reader").items():
+    for name, value in login(user).items():
         monkeypatch.setenv(name, value)
     stores = Stores(open_store(str(tmp_path / "own")), [open_store(url)])
     stores.hold([KEY])

@@ -26,9 +26,9 @@ def open_store(location: str) -> Store:
 class Stores:
     own: Store
     others: Sequence[Store] = ()
-    # The keys of the running build, and the name of its note in each store that it has used.
+    # The keys of the running build, and the name of its note in the own store, once it has one.
     _held: set[str] = field(default_factory=set, init=False, compare=False)
-    _notes: dict[int, str] = field(default_factory=dict, init=False, compare=False)
+    _notes: list[str] = field(default_factory=list, init=False, compare=False)
 
     def __iter__(self) -> Iterator[Store]:
         return iter((self.own, *self.others))
@@ -46,23 +46,24 @@ class Stores:
     def hold(self, keys: Iterable[str]) -> None:
         """Keep collection away from these entries, made already or not, until `release`."""
         self._held.update(keys)
-        self._note_hold(0)
+        self._note_hold()
 
     def release(self) -> None:
         """The age of the held entries counts from now."""
         while self._notes:
-            index, name = self._notes.popitem()
+            name = self._notes.pop()
             with suppress(KilnError, OSError):
-                usage.write([*self][index], self._held, name)
+                usage.write(self.own, self._held, name)
         self._held.clear()
 
     def get(self, key: str, scratch: Path, warn: Callable[[str], None]) -> Entry | None:
         """The first undamaged entry for a key. A damaged one in the own store is removed."""
-        for index, store in enumerate(self):
+        for store in self:
             record = None
             try:
                 if record := store.record(key):
-                    self._note_use(index, key)
+                    if store is self.own:
+                        self._note_use(key)
                     return store.fetch(key, record, scratch)
             except DamagedEntryError as error:
                 with suppress(DamagedEntryError):
@@ -80,19 +81,17 @@ class Stores:
         except (KilnError, OSError) as error:
             warn(f"entry {key[:12]} stays damaged, as it cannot be removed: {error}")
 
-    def _note_use(self, index: int, key: str) -> None:
+    def _note_use(self, key: str) -> None:
         """Where the login may only read, the entry ages as if it had not been used."""
-        if key in self._held:
-            self._note_hold(index)
-            return
-        with suppress(KilnError, OSError):
-            usage.write([*self][index], [key])
-
-    def _note_hold(self, index: int) -> None:
-        if index not in self._notes:
-            name = self._notes[index] = usage.name_for(self._held)
+        if key not in self._held:
             with suppress(KilnError, OSError):
-                usage.write([*self][index], self._held, name, running=True)
+                usage.write(self.own, [key])
+
+    def _note_hold(self) -> None:
+        if not self._notes:
+            self._notes.append(usage.name_for(self._held))
+            with suppress(KilnError, OSError):
+                usage.write(self.own, self._held, self._notes[0], running=True)
 
     def put(self, key: str, entry: Entry, scratch: Path, warn: Callable[[str], None]) -> Entry:
         """Store an entry, and return the one that won, so that racing builds go on alike."""
