@@ -18,13 +18,14 @@ else
 	@sh tests/side-by-side.sh '$(QUICK) $(addprefix --ignore=,$(BESIDE))' '$(QUICK) $(BESIDE)'
 endif
 
-FIRST_UNITS := $(wildcard tests/unit/test_[a-l]*.py)
+UNIT := $(BIN)/pytest -m "not slow and not proof and not s3 and not installers"
+FIRST_UNITS := $(wildcard tests/unit/test_[a-o]*.py)
 
-test-unit: s3-server tools bytecode
+test-unit: tools bytecode
 ifdef ARGS
-	$(QUICK) tests/unit $(ARGS)
+	$(UNIT) tests/unit $(ARGS)
 else
-	@sh tests/side-by-side.sh '$(QUICK) tests/unit $(addprefix --ignore=,$(FIRST_UNITS))' '$(QUICK) $(FIRST_UNITS)'
+	@sh tests/side-by-side.sh '$(UNIT) tests/unit $(addprefix --ignore=,$(FIRST_UNITS))' '$(UNIT) $(FIRST_UNITS)'
 endif
 
 test-slow: up s3-server tools bytecode

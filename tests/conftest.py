@@ -45,10 +45,17 @@ def leave_out(config, items, unwanted):
     items[:] = [item for item in items if item not in unwanted]
 
 
+def pytest_itemcollected(item):
+    if "s3" in item.fixturenames:
+        item.add_marker("s3")
+    if "package_server" in item.fixturenames:
+        item.add_marker("installers")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     notes = config.stash[NOTES] = []
-    on_s3 = [item for item in items if "s3" in item.fixturenames or item.get_closest_marker("s3")]
+    on_s3 = [item for item in items if item.get_closest_marker("s3")]
     if on_s3 and not s3_server.find_weed():
         how = "Put SeaweedFS's weed on PATH, or install micromamba and run make again."
         if os.environ.get("CI"):

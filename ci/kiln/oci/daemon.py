@@ -83,7 +83,7 @@ def _layers_held(client: DockerClient, image: Image, system: Image) -> int:
     for name in found[:_MOST_COMPARED]:
         # Another build may remove it meanwhile.
         with suppress(APIError):
-            pairs = zip(wanted, client.api.inspect_image(name)["RootFS"]["Layers"], strict=False)
+            pairs = zip(wanted, client.images.get(name).attrs["RootFS"]["Layers"], strict=False)
             most = max(most, len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))))
     return most
 
