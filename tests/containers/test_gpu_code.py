@@ -143,6 +143,17 @@ def test_compressed_bundles_hold_the_same(rocm, tmp_path, version, method):
     }
 
 
+def test_some_libraries_are_told_from_none(cuda, tmp_path):
+    def inspected(other, code):
+        files = {"k/libk_cuda130.so": "libwhole.so", other: "libdropped.so"}
+        files = {path: (cuda / name).read_bytes() for path, name in files.items()}
+        wheel = make_wheel(tmp_path / "k-1-py3-none-any.whl", files)
+        return kiln("inspect", wheel, "--gpu", "a100", code=code)
+
+    assert "1 of its 2 libraries have code" in inspected("k/libk_cuda118.so", 0).stdout
+    assert "only if it does without k/libmla.so" in inspected("k/libmla.so", 1).stderr
+
+
 def test_will_it_run_here(cuda, tmp_path):
     files = {f"k/{name}": (cuda / name).read_bytes() for name in ("libwhole.so", "libdropped.so")}
     wheel = make_wheel(tmp_path / "k-1-py3-none-any.whl", files)

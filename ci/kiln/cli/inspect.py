@@ -17,7 +17,7 @@ def inspect(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="Fail if no library has code for this GPU, such as h100, mi300x or sm_120.",
+            help="Fail unless each library has code for this GPU, such as h100, mi300x or sm_120.",
         ),
     ] = None,
     require_archs: Annotated[

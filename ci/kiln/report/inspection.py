@@ -1,5 +1,6 @@
 """What `kiln inspect` found, as text and as JSON."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -13,6 +14,9 @@ from kiln.errors import InputError, KilnError
 from kiln.report.units import size
 from kiln.wheels import linking
 from kiln.wheels.linking import Problem
+
+# Libraries that differ only in the release or the GPU that they name are alternatives.
+_RELEASE = re.compile(r"(?i)(?<=[_./-])(cuda|cu|rocm|hip|sm|gfx)_?[0-9]\w*")
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ class Inspection:
             )
         if self.gaps:
             raise KilnError("\n".join(self.gaps), "Build it again for the whole list.")
+        if self.gpu and self.verdict == "some" and not self.runs:
+            raise KilnError(
+                f"{name} runs on {gpu_name} only if it does without {', '.join(self.lacking)}",
+                f"If it needs one of those there, build it again with {self.gpu} in its GPU list.",
+            )
         if self.gpu and self.verdict == "none":
             raise KilnError(
                 f"{name} will not run on {gpu_name}",
@@ -71,19 +80,26 @@ class Inspection:
 
     @property
     def runs(self) -> bool:
-        return bool(self.loaded) and all(self.loaded.values())
+        return bool(self.loaded) and not self.lacking
+
+    @property
+    def lacking(self) -> list[str]:
+        """The libraries without code for the GPU, unless an alternative to one has it."""
+        served = {_RELEASE.sub("", name) for name, target in self.loaded.items() if target}
+        return [name for name in self.loaded if _RELEASE.sub("", name) not in served]
 
     @property
     def verdict(self) -> str:
         """How many of the libraries have code for the GPU. A package may need only one of them."""
-        return "all" if self.runs else "some" if any(self.loaded.values()) else "none"
+        found = self.loaded.values()
+        return "none" if not any(found) else "all" if all(found) else "some"
 
     def document(self) -> dict[str, object]:
         libraries = [
             each.document() | {"gpu_archs": list(each.gpu_code), "abi": each.abi}
             for each in self.libraries
         ]
-        verdict = {"target": self.gpu, "runs": self.verdict != "none", "loads": self.loaded}
+        verdict = {"target": self.gpu, "runs": self.runs, "loads": self.loaded}
         return {
             "libraries": libraries,
             "missing": self.gaps,
@@ -95,7 +111,8 @@ class Inspection:
         lines = [line for each in self.libraries for line in _describe(each)]
         if self.gpu:
             served = f"{sum(map(bool, self.loaded.values()))} of its {len(self.loaded)}"
-            some = f"{served} libraries have code for it, so it runs if it uses only those"
+            rest = "it runs, as it picks one" if self.runs else "it runs if it uses only those"
+            some = f"{served} libraries have code for it, so {rest}"
             said = {"all": "it runs", "some": some, "none": "it does NOT run"}[self.verdict]
             lines.append(f"On {self.gpu}: {said}")
             lines += [f"  {name}: {_how(target)}" for name, target in self.loaded.items()]
