@@ -61,6 +61,13 @@ def test_a_sibling_that_the_library_or_its_package_finds(cc, unloadable, options
         assert in_files(wheel) == unloadable(wheel) == {}
 
 
+def test_a_plug_in_of_the_packages_extension_module(cc, unloadable):
+    files = {"libbase.so": cc("libbase.so", module("libbase") + BASE)}
+    files |= {"plugins/ops.so": cc("ops.so", OPS, "-lbase"), "__init__.py": "from . import libbase"}
+    wheel = cc.wheel("eng", files)
+    assert in_files(wheel) == unloadable(wheel) == {}
+
+
 @pytest.mark.parametrize("abi", [0, 1])
 def test_the_other_cpp_abi_than_the_required_wheels(cc, unloadable, abi):
     library = cc("libbase.so", SCHEMA + " { return 1; } }", language="c++")

@@ -112,7 +112,7 @@ class _Linker:
         return False
 
     def _out_of_reach(self, library: Library, name: str) -> str | None:
-        """A sibling is found if any library finds it first, or if Python loads it by name."""
+        """A sibling is found if any library finds it first, or if Python imports or loads it."""
         sibling = self._named.get(name)
         if sibling is None or name in self._elsewhere or _VERSIONED.fullmatch(name):
             return None
@@ -120,6 +120,8 @@ class _Linker:
         if re.search(r"[.-][0-9a-f]{8}\.so", sibling.path) and not sibling.path.endswith(name):
             return None
         if any(self._reaches(each, name) for each in self.own):
+            return None
+        if f"PyInit_{name.partition('.')[0]}" in _linkage(sibling).defined:
             return None
         stem = re.escape(name.partition(".so")[0].removeprefix("lib"))
         if re.search(rf"lib{stem}\b|[\"']{stem}[\"'.]|\.so[\w.]*\*|\*[\w.]*\.so", self._loaders):
