@@ -55,7 +55,11 @@ elseif(EMBER_BACKEND STREQUAL rocm)
   enable_language(HIP)
   ember_library(rocm HIP gpu cu)
   # Clang's default compilation-unit id is a hash of the source's absolute path.
-  target_compile_options(ember_rocm PRIVATE -Wall -Wextra $<$<COMPILE_LANGUAGE:HIP>:-fuse-cuid=none>)
+  # From 18 on, clang defines a symbol that is named after it, so files without one cannot be linked.
+  if(CMAKE_HIP_COMPILER_VERSION VERSION_LESS 18)
+    target_compile_options(ember_rocm PRIVATE $<$<COMPILE_LANGUAGE:HIP>:-fuse-cuid=none>)
+  endif()
+  target_compile_options(ember_rocm PRIVATE -Wall -Wextra)
   set(targets ${CMAKE_HIP_ARCHITECTURES})
 endif()
 

@@ -10,6 +10,7 @@ _KINDS = [
     re.compile(pattern)
     for pattern in (
         r":\d+: (fatal )?error\b|\(\d+\): (catastrophic )?error\b|undefined reference to "
+        r"|multiple definition of "
         r"|^(\S+/)?(nvcc|ptxas|nvlink|clang\S*|gcc|g\+\+|cc1\w*|cc|c\+\+|ld\S*) ?(: )?(fatal|error)"
         r"|^CMake Error|^error\[E\d+\]|^\S+:\d+:\d+: ERROR: ",
         r"^E: |^ERROR: (?!failed to|target)|^[\w.]*(Error|Exception): ",
@@ -28,6 +29,7 @@ _ECHO = re.compile(
 # What every line of the patterns above holds. Most lines have none of it, and are passed quickly.
 _WORD = re.compile(
     r"rror|RROR|fatal|E: |kiln: |Exception|not found|ined ref|\*\*\*|build stopped|Traceback"
+    r"|ple defin"
 )
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
 _AFTER, _BEFORE = 4, 10
