@@ -47,7 +47,7 @@ variants:
          libmiopen-dev, librocblas-dev, librocm-smi-dev, librocprim-dev, librocrand-dev,
          librocsolver-dev, librocthrust-dev, libroctx-dev, pybind11-dev]
       setup:
-        - &stable rm /etc/apt/sources.list.d/unstable.list /etc/apt/*.d/unstable
+        - rm /etc/apt/sources.list.d/unstable.list /etc/apt/*.d/unstable
         # What projects look for below $ROCM_PATH, and Debian keeps elsewhere or lacks.
         - |
           mkdir -p /usr/lib/cmake /usr/include/rocm-core
@@ -67,8 +67,8 @@ variants:
          libhiprtc*, libhipsolver*, libhipsparse*, librocblas*, librocfft*, librocm_smi*, librocrand*,
          librocsolver*, librocsparse*, libroctx*, libMIOpen*]
       runtime:
+        # The suite stays, as the components add hipcc and headers that must match its C library.
         before_packages: *unstable
         packages:
           [libamdhip64-6, libhipblas2, libhipblaslt1, libhipfft0, libhiprand1, libhiprtc6,
            libhipsolver0, libhipsparse1, libmiopen1, librocm-smi64-1]
-        setup: [*stable]
