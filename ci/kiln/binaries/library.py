@@ -93,7 +93,8 @@ def read(path: str, file: Region, *, gpu: bool = True, linkage: bool = False) ->
     code = _tally(_pieces(file, header)) if gpu else {}
     if header and header.is_loadable:
         soname, needed, versions = header.soname(), header.needed(), header.versions_needed()
-        symbols = list(header.symbols())
+        # A large library defines very many, and only its linkage needs those.
+        symbols = [each for each in header.symbols() if linkage or not each.is_defined]
         undefined = [each for each in symbols if not (each.is_defined or each.is_weak)]
         python = sorted(each.name for each in undefined if PYTHON_SYMBOL.match(each.name))
         found = Library(path, file.size, header.machine, soname, needed, versions, code, python)

@@ -39,8 +39,9 @@ class PostProcessor:
         results = self._results
         for step in (s for s in self._plan.build_steps if only is None or s.name in only):
             if record := results.records.get(step.name):
-                gates.check_libraries(self._plan, step, libraries_in(record.report))
-                self._judge(step, record.report, libraries_in(record.report))
+                libraries = libraries_in(record.report)
+                gates.check_libraries(self._plan, step, libraries)
+                self._judge(step, record.report, libraries)
             if wheel := results.wheels.get(step.name):
                 gates.check_wheel(self._plan, step, wheel)
 
@@ -54,7 +55,7 @@ class PostProcessor:
         if step.placeholders:
             verbatim.check_unstamped(wheel, step.placeholders)
         libraries = self._inspect(step, wheel, [])
-        report = report | self._findings(step, wheel, libraries, report)
+        report = report | self._findings(step, wheel, libraries)
         self._judge(step, report, libraries, say=step is self._plan.steps[step.name])
         if step.stamp:
             wheel = wheel.rename(task.folder / wheel.name)
@@ -78,9 +79,7 @@ class PostProcessor:
         report = report | {"verbatim_files": sorted(filled)}
         return self._stamp(step, wheel, libraries, task, report)
 
-    def _findings(
-        self, step: BuildStep, wheel: Path, libraries: list[Library], report: Report
-    ) -> Report:
+    def _findings(self, step: BuildStep, wheel: Path, libraries: list[Library]) -> Report:
         """What is measured once, and judged in every build by the stack of that day."""
         results, machine = self._results, PLATFORMS[self._plan.platform]
         others = {

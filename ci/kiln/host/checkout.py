@@ -51,7 +51,7 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
 
 def _remote(top: Path) -> str:
     """The address as it was written, before this machine's `insteadOf`."""
-    listed = _git(top, "config", "--get-regexp", r"^remote\..*\.url$").splitlines()
+    listed = git_command.answer(top, "config", "--get-regexp", r"^remote\..*\.url$").splitlines()
     urls = dict(line.partition(" ")[::2] for line in listed)
     return urls.get("remote.origin.url") or next(iter(urls.values()), "")
 
@@ -83,7 +83,7 @@ def tags_of(folder: Path, commit: str | None, given: str | None) -> list[str]:
     """A commit's tags. One that is given is believed only where git does not know the commit."""
     if not (known := resolved(folder, commit or "HEAD")):
         return [given] if given else []
-    tags = _git(folder, "tag", "--points-at", known).split()
+    tags = git_command.answer(folder, "tag", "--points-at", known).split()
     if given and given not in tags:
         raise InputError(
             f"{given} is not a tag of commit {known[:12]}", "Fetch the tags, or correct --tag."
@@ -99,30 +99,36 @@ def fetch_tags(folder: Path) -> None:
 
 
 def branch_of(folder: Path) -> str:
-    return _git(folder, "branch", "--show-current")
+    return git_command.answer(folder, "branch", "--show-current")
 
 
 def top_of(folder: Path) -> Path | None:
-    return Path(top) if (top := _git(folder, "rev-parse", "--show-toplevel")) else None
+    return (
+        Path(top) if (top := git_command.answer(folder, "rev-parse", "--show-toplevel")) else None
+    )
 
 
 def changed_since(top: Path, base: str) -> list[str] | None:
     """What differs from the merge base with a ref, committed or not. None if git cannot tell."""
-    start = resolved(top, base) and _git(top, "merge-base", "HEAD", resolved(top, base))
+    start = resolved(top, base) and git_command.answer(
+        top, "merge-base", "HEAD", resolved(top, base)
+    )
     listed = git_command.run(top, "diff", "--name-only", "--no-renames", "-z", start, "--")
     if not (start and listed.ok):
         return None
     paths = {*filter(None, listed.output.split("\0")), *_changes(top)}
     # A submodule is listed by its name alone, and any file in it may have changed.
     for name in [name.rstrip("/") for name in paths if (top / name).is_dir()]:
-        inside = _git(top / name, "ls-files", "-z", "--recurse-submodules").split("\0")
+        inside = git_command.answer(top / name, "ls-files", "-z", "--recurse-submodules").split(
+            "\0"
+        )
         paths |= {f"{name}/{file}" for file in ("", *inside)}
     return sorted(paths)
 
 
 def resolved(folder: Path, name: str) -> str:
     """The id of a commit, or nothing."""
-    return _git(
+    return git_command.answer(
         folder, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}"
     )
 
@@ -151,16 +157,11 @@ def _changes(top: Path) -> list[str]:
 def _hidden_changes(top: Path) -> list[str]:
     """Edits to the files that git was told to assume unchanged, or to skip."""
     found = []
-    for entry in _git(top, "ls-files", "-z", "-v", "--stage").split("\0"):
+    for entry in git_command.answer(top, "ls-files", "-z", "-v", "--stage").split("\0"):
         facts, _, name = entry.partition("\t")
         is_watched = facts.startswith(("H", "M"))
         if is_watched or (top / name).is_symlink() or not (top / name).is_file():
             continue
-        if _git(top, "hash-object", "--", name) != facts.split()[2]:
+        if git_command.answer(top, "hash-object", "--", name) != facts.split()[2]:
             found.append(name)
     return found
-
-
-def _git(folder: Path, *arguments: str) -> str:
-    done = git_command.run(folder, *arguments)
-    return done.output.strip() if done.ok else ""

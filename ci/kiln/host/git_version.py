@@ -19,9 +19,11 @@ def version_at_head(folder: Path) -> str | None:
     if not earlier:
         return None
     # An old tag with a higher number, from another scheme, loses to the tags that follow it.
-    latest = _git(folder, "merge-base", "--independent", *set(earlier.values())).split()
+    latest = git_command.answer(
+        folder, "merge-base", "--independent", *set(earlier.values())
+    ).split()
     tag = max(version for version, commit in earlier.items() if commit in latest)
-    distance = int(_git(folder, "rev-list", "--count", f"{earlier[tag]}..HEAD"))
+    distance = int(git_command.answer(folder, "rev-list", "--count", f"{earlier[tag]}..HEAD"))
     # A release that was tagged on a side branch is as much in the past as one on this branch.
     aside = _tags(folder, "--no-merged=HEAD", "--no-contains=HEAD")
     series = [each for each in aside if _series(each) == _series(tag)]
@@ -29,7 +31,7 @@ def version_at_head(folder: Path) -> str | None:
 
 
 def is_shallow(folder: Path) -> bool:
-    return _git(folder, "rev-parse", "--is-shallow-repository") == "true"
+    return git_command.answer(folder, "rev-parse", "--is-shallow-repository") == "true"
 
 
 def _series(version: Version) -> tuple[int, int, int]:
@@ -38,14 +40,13 @@ def _series(version: Version) -> tuple[int, int, int]:
 
 def _tags(folder: Path, *filters: str) -> dict[Version, str]:
     """Maps each version to its commit."""
-    names = _git(folder, "for-each-ref", "--format=%(refname:strip=2)", *filters, "refs/tags")
+    names = git_command.answer(
+        folder, "for-each-ref", "--format=%(refname:strip=2)", *filters, "refs/tags"
+    )
     found = {n: v for n in names.split() if _TAG.fullmatch(n) and (v := version_of_ref(n))}
     if not found:
         return {}
-    commits = _git(folder, "rev-parse", *(f"refs/tags/{name}^{{commit}}" for name in found))
+    commits = git_command.answer(
+        folder, "rev-parse", *(f"refs/tags/{name}^{{commit}}" for name in found)
+    )
     return dict(zip(map(Version, found.values()), commits.split(), strict=False))
-
-
-def _git(folder: Path, *arguments: str) -> str:
-    done = git_command.run(folder, *arguments)
-    return done.output.strip() if done.ok else ""

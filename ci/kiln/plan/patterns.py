@@ -115,10 +115,10 @@ def _corrected(text: str, source: FolderSource) -> str | None:
     """The pattern that was probably meant, where this one has a well-known mistake."""
     sign, rest = ("!", text[1:]) if text.startswith("!") else ("", text)
     folder = re.escape(source.path.removeprefix("./").strip("/"))
-    words = rest.replace(",", " ").split()
+    words, lower = rest.replace(",", " ").split(), rest.lower()
     for better in (
         re.sub(rf"^(\./|/?{folder}/)+(?=.)", "/", re.sub(r"\\(?=\w)", "/", rest)),
-        rest.lower() if _matches(rest.lower(), source.tree.files) else rest,
+        lower if lower != rest and _matches(lower, source.tree.files) else rest,
         f"[{', '.join(words)}]" if re.search(r", | \S*\*", rest) else rest,
     ):
         if better != rest:

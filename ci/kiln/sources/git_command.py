@@ -86,3 +86,9 @@ async def _cancel_when_still(scope: anyio.CancelScope, logs: Path, folder: Path)
 def _git(dropped: re.Pattern[str], env: Mapping[str, str]) -> list[str]:
     unset = [word for name in os.environ if dropped.fullmatch(name) for word in ("-u", name)]
     return ["env", *unset, *(f"{name}={value}" for name, value in env.items()), "git"]
+
+
+def answer(folder: Path, *arguments: str) -> str:
+    """What git prints, or nothing if it fails."""
+    done = run(folder, *arguments)
+    return done.output.strip() if done.ok else ""

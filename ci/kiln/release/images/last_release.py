@@ -1,7 +1,5 @@
 """Compares staged images with the newest release, by the receipts that lie beside both."""
 
-from collections.abc import Mapping
-
 from kiln import receipt
 from kiln.oci import attachments
 from kiln.oci.manifests import Manifest
@@ -12,6 +10,7 @@ from kiln.release.channel import Channel
 from kiln.release.images.history import alias_of
 from kiln.release.images.layout import Layout
 from kiln.release.images.origin import Origin
+from kiln.release.kernel_loss import Counts
 
 
 async def require_kernels(registries: Registries, layout: Layout, staged: Manifest) -> None:
@@ -26,16 +25,20 @@ async def require_kernels(registries: Registries, layout: Layout, staged: Manife
         before = await _receipts(registries, slot.repository, released)
         after = await _receipts(registries, layout.staging, staged)
         for platform in sorted(before.keys() & after.keys()):
-            pair = before[platform], after[platform]
-            is_fine = all(each.gpu_libraries is not None for each in pair)
-            counts = (_by_library(each) if is_fine else each.gpu_code for each in pair)
-            name = f"{layout.variant} {old.version}"
-            kernel_loss.check(next(counts), next(counts), name, layout.dropped_kernels)
+            counts = _comparable(before[platform], after[platform])
+            kernel_loss.check(*counts, f"{layout.variant} {old.version}", layout.dropped_kernels)
         if slot.platform is None:
             return
 
 
-def _by_library(of: receipt.Receipt) -> Mapping[str, Mapping[str, int]]:
+def _comparable(old: receipt.Receipt, new: receipt.Receipt) -> tuple[Counts, Counts]:
+    """By library where both receipts have that, and otherwise by step."""
+    if old.gpu_libraries is None or new.gpu_libraries is None:
+        return old.gpu_code, new.gpu_code
+    return _by_library(old), _by_library(new)
+
+
+def _by_library(of: receipt.Receipt) -> Counts:
     return {path: n for held in (of.gpu_libraries or {}).values() for path, n in held.items()}
 
 
