@@ -68,6 +68,11 @@ target "_step" {
   target     = "output"
 }
 
+target "_need" {
+  inherits   = ["_common"]
+  dockerfile = "need.Dockerfile"
+}
+
 target "_stamp" {
   inherits   = ["_common"]
   dockerfile = "stamp.Dockerfile"

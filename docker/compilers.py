@@ -19,7 +19,15 @@ import wrappers
 from console import Console, StepError
 from wrappers import WRAPPERS, script
 
-__all__ = ["WRAPPERS", "cached", "counts", "native_compiles", "script", "warn_of_bypass"]
+__all__ = [
+    "WRAPPERS",
+    "cached",
+    "counts",
+    "hip_compiles",
+    "native_compiles",
+    "script",
+    "warn_of_bypass",
+]
 
 # The section that holds a language's GPU code, and how sccache's names for it start.
 _GPU_SECTIONS = {b".hip_fatbin\0": "HIP", b".nv_fatbin\0": "CUDA"}
@@ -88,6 +96,12 @@ def native_compiles() -> list[str]:
     """The first few files that were compiled for the builder's own processor, with the flag."""
     noted = launcher.NATIVE.read_text(errors="replace") if launcher.NATIVE.exists() else ""
     return sorted(set(noted.splitlines()))[:5]
+
+
+def hip_compiles() -> dict[str, int]:
+    """How many HIP files were compiled one GPU target at a time, and how many whole."""
+    noted = launcher.HIP.read_text().split() if launcher.HIP.exists() else []
+    return {way: noted.count(way) for way in ("split", "whole") if noted}
 
 
 def warn_of_bypass(console: Console, counts: Mapping[str, object], objects: Iterable[Path]) -> None:

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 
 # The one spelling that gcc, clang, hipcc and nvcc all take. Stripping a library afterwards would
@@ -39,12 +40,12 @@ def _seed_nvcc() -> None:
         os.environ["NVCC_PREPEND_FLAGS"] = f"-{_SEED}=1 {flags}".rstrip()
 
 
-def date_new_packages(before: set[Path], epoch: int) -> None:
+def date(packages: Iterable[Path], epoch: int) -> None:
     """GCC merges two equal `#pragma once` headers only if their times match, and torch has such.
 
     Python files keep their times, which pip's bytecode records.
     """
-    for top in packages() - before:
+    for top in packages:
         for path in top.rglob("*"):
             if path.suffix not in (".py", ".pyc"):
                 os.utime(path, (epoch, epoch), follow_symlinks=False)

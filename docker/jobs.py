@@ -1,24 +1,30 @@
 """How many compilers run at once, and a retry with fewer when one is killed for memory."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import capacity
 from console import Console, StepError
 
-# The same share as kiln's own budget leaves, for a step that plain Bake runs without one.
-_RESERVE = 0.15
+# As in kiln's own budget, for a step that runs without one.
+_RESERVE, _MEMORY_PER_JOB = 0.15, 512 << 20
 _VARIABLES = ("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL")
 
 
-def first_count(granted: int | None, memory_per_job: int | None) -> int:
-    if granted:
-        return granted
+def first_count(grant: Mapping[str, Any], memory_per_job: int | None) -> int:
+    """A step that runs alone is granted no count, and measures the builder itself."""
+    if grant.get("jobs"):
+        return int(grant["jobs"])
     have = capacity.measure()
+    if grant and memory_per_job and memory_per_job > have["memory"]:
+        raise StepError(
+            f"one job takes {memory_per_job / 1e9:.1f} GB, but the builder has "
+            f"{have['memory'] / 1e9:.1f} GB: use a larger one, or lower memory_per_job"
+        )
     jobs = int(os.environ.get("KILN_JOBS") or have["cpus"])
-    if memory_per_job:
-        jobs = min(jobs, int(have["memory"] * (1 - _RESERVE)) // memory_per_job)
-    return max(1, jobs)
+    room = int(have["memory"] * (1 - _RESERVE)) // (memory_per_job or _MEMORY_PER_JOB)
+    return max(1, min(jobs, room))
 
 
 def announce(jobs: int) -> None:

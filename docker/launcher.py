@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 # Steps may share a network, so a port would not do.
@@ -19,6 +20,8 @@ SOCKET = "/build/sccache.sock"
 FAILURES = Path("/build/sccache.failures")
 # One line for each file that was compiled for this machine's processor.
 NATIVE = Path("/build/native.compiles")
+# One line for each HIP compile: whether it was split by GPU target, or compiled whole.
+HIP = Path("/build/hip.compiles")
 # Set for a compiler, so that those it calls are not cached again, as nvcc calls gcc.
 NESTED = "KILN_IN_SCCACHE"
 # How a script that leads here starts.
@@ -51,11 +54,22 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
     cache = not _note_native(arguments) and cache
     if cache and Path(found).name == "rustc":
         _become(sccache, sccache, (found, *arguments))
-    if not (cache and _is_compile(arguments)):
+    is_compile, is_hip = _is_compile(arguments), "clang" in Path(found).name and _is_hip(arguments)
+    if is_hip and "-c" in arguments:
+        # With or without sccache, so that the object is the same.
+        arguments += tuple(_hip().cuid(arguments, [*filter(_SOURCE.fullmatch, arguments)]))
+    if not (cache and is_compile):
         _become(found, name, arguments)
 
-    command = [sccache, found, *arguments, *_cuid(found, name, arguments)]
-    done = subprocess.run(command, capture_output=True, close_fds=False)
+    split = _hip().Split.of(found, name, arguments) if is_hip else None
+    done = split.run([sccache, found]) if split else None
+    # A part may fail for a flag that only the whole takes.
+    if done is None or (done.returncode and not _KILLED.search(done.stderr)):
+        split = None
+        done = subprocess.run([sccache, found, *arguments], capture_output=True, close_fds=False)
+    if is_hip and not done.returncode:
+        with HIP.open("a") as noted:
+            noted.write("split\n" if split else "whole\n")
     # The step retries a kill itself, with fewer jobs.
     if done.returncode == 0 or _KILLED.search(done.stderr):
         sys.stdout.buffer.write(done.stdout)
@@ -102,16 +116,19 @@ def _is_compile(arguments: tuple[str, ...]) -> bool:
     )
 
 
-def _cuid(program: str, name: str, arguments: tuple[str, ...]) -> list[str]:
-    """Clang names symbols of a HIP file after a hash of its arguments, which sccache rearranges.
+def _is_hip(arguments: tuple[str, ...]) -> bool:
+    return any(
+        word in ("hip", "-xhip") or word.endswith(".hip") or word.startswith("--offload-arch=gfx")
+        for word in arguments
+    )
 
-    So it is told the hash of the call as it was made, and the object is the same with and without.
-    """
-    is_hip = any(word in ("hip", "-xhip") or word.endswith(".hip") for word in arguments)
-    if not is_hip or any(word.startswith(("-cuid", "-fuse-cuid")) for word in arguments):
-        return []
-    shown = subprocess.run([name, "-###", *arguments], executable=program, capture_output=True)
-    return [word.decode() for word in re.findall(rb'"(-cuid=\w+)"', shown.stderr)[:1]]
+
+def _hip() -> ModuleType:
+    """Only for HIP, as every compile waits for this script to start."""
+    sys.path.append(str(Path(__file__).parent))
+    import hip
+
+    return hip
 
 
 def _become(program: str, name: str, arguments: tuple[str, ...]) -> NoReturn:

@@ -268,10 +268,14 @@ def problems(package: Package, backend: str) -> dict[str, str]:
 
 
 def main(backend: str, *wheels: str) -> None:
+    """After --only come the wheels to try, as all else in the image has passed before."""
+    only = wheels[:1] == ("--only",)
     ours = {key(Path(wheel).name.partition("-")[0]) for wheel in wheels}
     site = sysconfig.get_path("platlib")
     for each in sorted(metadata.distributions(path=[site]), key=lambda each: each.name or ""):
         name = key(each.name or "")
+        if only and name not in ours:
+            continue
         for path, cause in problems(Package(each, is_ours=name in ours), backend).items():
             missing = "".join(_MISSING.findall(cause)[:1])
             print(f"kiln-unloadable {json.dumps([name, path, cause[:500], missing])}", flush=True)

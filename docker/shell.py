@@ -28,7 +28,7 @@ def main(command: list[str]) -> int:
             console.say(f"kiln: {error}")
         source = source if source.is_dir() else Path("/")
         os.environ["KILN_SOURCE"] = str(source)
-        jobs.announce(jobs.first_count(grant.get("jobs"), spec["memory_per_job"]))
+        jobs.announce(jobs.first_count(grant, spec["memory_per_job"]))
         compilers.script("kiln-build", f"#!/bin/sh\nexec python -B {__file__} --build\n")
         os.environ["PATH"] += f":{compilers.WRAPPERS}"
         if not command:

@@ -20,6 +20,7 @@ import determinism
 import environment
 import jobs
 import links
+import needs
 import packing
 import prefixes
 import progress
@@ -77,10 +78,11 @@ def set_up(spec: dict[str, Any], console: Console) -> Path:
     determinism.set_up(spec["epoch"], spec["env"], strip=spec["strip"])
     source = sources.lay_out(console, spec, BUILD)
     prefixes.install(NEEDS, spec["prefixes"])
+    needs.remove_replaced(map(Path, spec["installed"]))
     before = determinism.packages()
     project.install_needs(console, wheels_needed())
     tracked_files.offer(BUILD / "src", source, is_archive=bool(spec["source"]["archive"]))
-    determinism.date_new_packages(before, spec["epoch"])
+    determinism.date(determinism.packages() - before, spec["epoch"])
     return source
 
 
@@ -88,15 +90,16 @@ def attempt(spec: dict[str, Any], console: Console, source: Path) -> None:
     if spec["command"]:
         console.run(["sh", "-ec", spec["command"]], cwd=str(source))
     elif spec["output"] == "wheels":
-        project.build_wheel(console, source, wheels_needed(), MADE, online=spec["network"])
+        ours = [*wheels_needed(), *map(Path, spec["installed"])]
+        project.build_wheel(console, source, ours, MADE, online=spec["network"])
     else:
         project.build_cmake(console, source, MADE)
 
 
 def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict[str, Any]:
+    count = jobs.first_count(grant, spec["memory_per_job"])
     source = set_up(spec, console)
     before = set(BUILD.rglob("*.o"))
-    count = jobs.first_count(grant.get("jobs"), spec["memory_per_job"])
     off = grant.get("without_sccache", False)
     was_empty = not (off or grant.get("sccache") or (CACHE / "sccache").exists())
     with (
@@ -112,6 +115,7 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
     report = {"jobs": count, "sccache": counts, "warnings": console.warnings}
     report |= environment.describe() | {"cache_was_empty": was_empty}
     report |= {"native": native} if (native := compilers.native_compiles()) else {}
+    report |= {"hip": hip} if (hip := compilers.hip_compiles()) else {}
 
     if spec["prefix"]:
         prefixes.pack(MADE, spec["prefix"], spec["epoch"], OUT)
@@ -124,9 +128,9 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
     wheels = list(MADE.glob("*.whl"))
     if len(wheels) != 1:
         raise StepError(f"the build must leave one wheel in $KILN_OUT, but it left {len(wheels)}")
-    kernels = files_in(NEEDS / "kernels" / "files")
-    console.say(f"packed {packing.repack(wheels[0], kernels, OUT / 'wheels').name}")
-    return report | {"kernel_files": list(kernels)}
+    packed = packing.repack(wheels[0], OUT / "wheels", recompress=spec["has_verbatim"])
+    console.say(f"packed {packed.name}")
+    return report
 
 
 def _overtime(*_: object) -> None:

@@ -98,7 +98,7 @@ def _last_cxx_name(path: Path) -> Path:
 
 
 def _launch(sccache: str) -> str:
-    return shlex.join([sys.executable, "-IS", launcher.__file__, sccache])
+    return shlex.join([sys.executable, "-BIS", launcher.__file__, sccache])
 
 
 def _wrapper(sccache: str, name: str, program: Path) -> str:

@@ -138,7 +138,7 @@ class Project:
         (self.folder / "kiln.yaml").write_text(json.dumps(self.stack))
         return make_plan(load(None, self.folder), Lock(), Request("cpu", target=target), {})
 
-    def build(self, builder=None, plan=None, forced=(), secrets=None, **options):
+    def build(self, builder=None, plan=None, forced=(), secrets=None, wheels=None, **options):
         """Returns the receipt. The images' check is the only part that is left out."""
         plan = force(plan or self.plan(), forced)
         work = Path(tempfile.mkdtemp(dir=self.folder))
@@ -158,7 +158,7 @@ class Project:
         async def unchecked(*_):
             return Delivery()
 
-        outputs = Outputs(self.folder / "out")
+        outputs = Outputs(self.folder / "out", wheels=wheels)
         try:
             return anyio.run(build, plan, replace(context, **options), outputs, unchecked)[1]
         except ExceptionGroup as group:

@@ -71,6 +71,7 @@ def run_build(
     sccache: str | None = None,
     jobs: int | None = None,
     keep_going: bool = False,
+    wheels: Sequence[str] | None = None,
 ) -> Receipt:
     """Build the wheels and images, write the output folder, and return its receipt."""
     job = Job(
@@ -89,6 +90,7 @@ def run_build(
         jobs=jobs,
         locked=locked,
         keep_going=keep_going,
+        wheels=wheels,
     )
     return _run(lambda: run_job(job))
 

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +14,31 @@ from kiln.errors import KilnError, first_leaf
 
 # 1980-01-01, the earliest time that a zip file can hold. Every file that kiln packs carries it.
 EPOCH = 315532800
+# From this size on, a file is worth the trouble of not copying or hashing it again.
+LARGE = 1 << 20
+
+
+class HashingWriter:
+    """Hashes what is written through it. It can only go forward."""
+
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self._write, self._hash, self._size = write, hashlib.sha256(), 0
+
+    def write(self, data: bytes) -> int:
+        self._hash.update(data)
+        self._write(data)
+        self._size += len(data)
+        return len(data)
+
+    def tell(self) -> int:
+        return self._size
+
+    def flush(self) -> None:
+        pass
+
+    @property
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
 
 
 def sha256_file(path: Path) -> str:
@@ -82,4 +107,10 @@ def link_or_copy(source: Path, target: Path) -> None:
     try:
         target.hardlink_to(source)
     except OSError:
-        shutil.copy(source, target)
+        shutil.copy2(source, target)
+
+
+def signature(path: Path) -> list[int]:
+    """What any write to a file changes, and a link or a faithful copy keeps."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]

@@ -40,6 +40,8 @@ class StepReceipt(BaseModel):
     warnings: list[str] = []
     outputs: dict[str, str] = {}
     sccache: dict[str, dict[str, int]] = {}
+    # How many HIP files were "split" by GPU target, and how many were compiled "whole".
+    hip: dict[str, int] = {}
     python_packages: list[str] = []
     system_packages: list[str] = []
 

@@ -13,6 +13,8 @@ GPUS = STACKS / "hardware" / "gpus.yaml"
 DOCKER = ROOT / "docker"
 BAKE_FILE = ROOT / "bake" / "docker-bake.hcl"
 BAKE_CI_FILE = ROOT / "bake" / "ci.hcl"
+# The stack that is built unless another is named.
+DEFAULT_STACK = "kiln.yaml"
 
 
 def shipped(folder: Path) -> dict[str, Path]:

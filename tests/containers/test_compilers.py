@@ -150,7 +150,7 @@ def test_a_compiler_that_sccache_refuses_still_compiles(run):
 def test_hip_is_cached_beneath_hipcc_however_that_is_called(run):
     # Without the variable, this hipcc is like those that never had it.
     ways = ["env -u HIP_CLANG_LAUNCHER /usr/bin/hipcc", "hipcc", "sccache hipcc"]
-    flags = "-x hip --offload-arch=gfx942 -c gpu.hip -o gpu.o && sha256sum gpu.o"
+    flags = "-x hip --offload-arch=gfx942 -cuid=same -c gpu.hip -o gpu.o && sha256sum gpu.o"
     questions = ["command -v hipcc", "hipconfig --hipclangpath", "$HIPCXX --version"]
     questions += ["hipcc --offload-arch=gfx942 --version"]
     done = run(
@@ -158,7 +158,7 @@ def test_hip_is_cached_beneath_hipcc_however_that_is_called(run):
         {"gpu.hip": source(HIP_FILE)},
         ROCM,
     )
-    assert done.counts == {"HIP": {"hits": 2, "misses": 2}}
+    assert done.counts == {"HIP": {"hits": 4, "misses": 4}}
     plain = answers([*[f"hipcc {flags}"] * len(ways), f"$HIPCXX {flags}", *questions])
     assert done.output == done.plain(f"HIPCXX=/usr/bin/clang++-17\n{plain}")
     assert "warning: solo" not in done.built.log

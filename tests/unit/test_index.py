@@ -276,6 +276,26 @@ def test_a_project_cannot_take_a_variants_folder(tmp_path, index):
         put(wheels(tmp_path, "1.0"), index, 1, is_default=True)
 
 
+def test_nightlies_on_one_base_share_its_wheel_until_the_last_is_pruned(tmp_path, index):
+    def nightly(number, base):
+        folder, version = tmp_path / str(number), f"2.0+k{base}"
+        make_wheel(folder / f"base-{version}-py3-none-any.whl", {"base.py": f"FOR = {base}"})
+        code = {"motor.py": f"import base\nprint({number}, base.FOR)"}
+        make_wheel(folder / f"motor-1.0.dev{number}+r-py3-none-any.whl", code, [f"base=={version}"])
+        put(folder, index, number)
+
+    def bases_after_pruning(keep):
+        kiln_json("prune", "--index", index, "--keep", keep, cwd=tmp_path)
+        return sorted(wheel.name.split("-")[1] for wheel in index.rglob("base-*.whl"))
+
+    for number, base in enumerate((1, 1, 1, 2), 1):
+        nightly(number, base)
+    assert bases_after_pruning(4) == bases_after_pruning(2) == ["2.0+k1", "2.0+k2"]
+    third = (index / sha(3) / "rocm").as_uri()
+    assert install("pip", tmp_path / "site", "-i", third, "motor") == ["3", "1"]
+    assert bases_after_pruning(1) == ["2.0+k2"]
+
+
 def test_pruning_keeps_the_newest_the_pinned_and_the_released(tmp_path, index):
     for number in reversed(range(1, 21)):
         put(wheels(tmp_path, f"1.0.dev{number}"), index, number)

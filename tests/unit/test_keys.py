@@ -141,7 +141,7 @@ def test_golden_keys(planned, any_zlib):
 def test_golden_output_of_a_container(planned, container, tmp_path):
     key = planned()["kernels"].key
     wheel = make_wheel(tmp_path / "tool-1.0-py3-none-any.whl", CONTENT)
-    packed = container("packing").repack(wheel, {}, tmp_path / "packed")
+    packed = container("packing").repack(wheel, tmp_path / "packed", recompress=True)
     golden.check("packed wheel", key, golden.digest(golden.listing(packed)), "BUILD")
 
     made = write(tmp_path / "made", {"opt/x/lib/libx.so.1": "native", "opt/x/bin/x": "script"})
@@ -169,7 +169,7 @@ def test_golden_stamped_wheel(planned, any_zlib, tmp_path, name):
 
 def test_golden_verbatim_files(planned, any_zlib, container, tmp_path):
     wheel = make_wheel(tmp_path / "tool-1.0-py3-none-any.whl", {"a.py": verbatim.placeholder("a")})
-    packed = container("packing").repack(wheel, {}, tmp_path / "packed")
+    packed = container("packing").repack(wheel, tmp_path / "packed", recompress=True)
     verbatim.fill(packed, write(tmp_path, {"a": PYTHON}), ["a"], wheel)
     found = golden.digest(golden.listing(wheel))
     golden.check("filled wheel", planned()["engine"].key, found, "STAMP")
@@ -284,7 +284,7 @@ def test_another_zlib_changes_only_wheels_with_verbatim_files_and_compiles_nothi
     planned, other_zlib, container, tmp_path
 ):
     wheel = make_wheel(tmp_path / "tool-1.0-py3-none-any.whl", CONTENT)
-    packed = container("packing").repack(wheel, {}, tmp_path / "packed")
+    packed = container("packing").repack(wheel, tmp_path / "packed", recompress=True)
     before = planned()
     first = stamped(before["part"], packed, tmp_path / "first")
     other_zlib()

@@ -50,13 +50,14 @@ def test_any_state_of_the_store_ends_in_the_same_bytes(tmp_path_factory, stack, 
     def some(of):
         return {each for each in sorted(of) if data.draw(st.booleans())}
 
-    entries = {key: project.store.record(key).step for key in list(project.store.keys())}
-    for key in sorted(entries, key=lambda key: (entries[key], key == plan.steps[entries[key]].key)):
+    for key in sorted(project.store.keys()):
         if data.draw(st.booleans()):
             project.store.discard(key)
     held = {n for n, s in steps.items() if project.store.record(s.key)}
     held |= {n for n, s in steps.items() if s.unstamped and project.store.record(s.unstamped.key)}
     due = steps.keys() - held - ({"kernels"} if "engine" in held else set())
+    # An engine that lacks only its kernels needs no container.
+    due -= {n for n, s in steps.items() if project.store.record(s.contained.key)}
     failing = some(due) if data.draw(st.booleans()) else set()
     seconds = dict.fromkeys(some(steps), 0.005)
     parallel = data.draw(st.integers(1, 3))
@@ -74,7 +75,7 @@ def test_any_state_of_the_store_ends_in_the_same_bytes(tmp_path_factory, stack, 
     )
     for builder in (first, second):
         assert builder.most_at_once <= parallel
-        assert builder.shown == {name: set(steps[name].sees) for name in builder.ran}
+        assert builder.shown == {name: set(steps[name].contained.sees) for name in builder.ran}
 
 
 DAMAGE = {

@@ -108,7 +108,9 @@ def test_one_other_build_does_not_make_the_usual_entries_old(tmp_path):
     assert not usual & history.current_keys(project.store)
     assert collected(project.store) == set()
     backdate_uses(project.store, 31)
-    assert collected(project.store) == usual
+    old = collected(project.store)
+    assert old >= usual
+    assert not old & {step.key for step in project.plan().steps.values()}
 
 
 def test_an_entry_that_a_build_holds_outlasts_its_removal(store, tmp_path):

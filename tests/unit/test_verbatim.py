@@ -50,7 +50,7 @@ def pack(tmp_path_factory):
 
     def run(files):
         folder = tmp_path_factory.mktemp("wheel")
-        return repack(make_wheel(folder / WHEEL, files), {}, folder / "packed")
+        return repack(make_wheel(folder / WHEEL, files), folder / "packed", recompress=True)
 
     return run
 

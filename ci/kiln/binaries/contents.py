@@ -1,10 +1,12 @@
 """Finds the libraries in a wheel, a folder or a single file."""
 
+import os
 import shutil
 import tarfile
 import tempfile
 import zlib
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -18,6 +20,8 @@ from kiln.errors import InputError
 # Real libraries shrink to a thirtieth at best. Deflate itself can reach a thousandth.
 _HIGHEST_RATIO, _HARMLESS_SIZE = 200, 128 * 1024 * 1024
 _MOST_FILES = 500_000
+# Each library that is being read lies unpacked in a temporary file.
+_MOST_UNPACKED, _WORTH_A_THREAD = 4, 1 << 20
 
 
 class UnreadableError(InputError):
@@ -44,13 +48,18 @@ def open_wheel(path: Path) -> Iterator[ZipFile]:
 def of_wheel(
     path: Path, only: Collection[str] | None = None, *, gpu: bool = True, linkage: bool = False
 ) -> list[Library]:
-    found = []
+    def read(member: ZipInfo) -> Library | None:
+        with archive.open(member) as stream:
+            return _of_member(member.filename, stream, gpu=gpu, linkage=linkage)
+
     with open_wheel(path) as archive:
-        for member in archive.infolist():
-            if only is not None and member.filename not in only:
-                continue
-            with archive.open(member) as stream:
-                found.append(_of_member(member.filename, stream, gpu=gpu, linkage=linkage))
+        members = [m for m in archive.infolist() if only is None or m.filename in only]
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_UNPACKED))
+        try:
+            large = {m: pool.submit(read, m) for m in members if m.file_size > _WORTH_A_THREAD}
+            found = [large[m].result() if m in large else read(m) for m in members]
+        finally:
+            pool.shutdown(cancel_futures=True)
     return [each for each in found if each]
 
 

@@ -15,7 +15,7 @@ import anyio
 
 from kiln.binaries.contents import open_wheel
 from kiln.build.context import Context
-from kiln.build.layers import site_packages
+from kiln.build.installing import site_packages
 from kiln.build.results import Results
 from kiln.builders.protocol import ContainerError, Task
 from kiln.files import sha256_json

@@ -9,6 +9,7 @@ import anyio
 from packaging.utils import NormalizedName, canonicalize_name
 
 from kiln import resources
+from kiln.build import passes
 from kiln.build.context import Context
 from kiln.build.results import Results
 from kiln.errors import KilnError
@@ -16,6 +17,7 @@ from kiln.gates import loading, shared_files
 from kiln.gates.installed import Installed, check_installed
 from kiln.plan.steps import VENV, AssemblyStep
 from kiln.report import failure
+from kiln.tasks import in_thread
 from kiln.wheels.linking import Problem
 
 # Runs a command in the image, and returns its exit code and output.
@@ -30,10 +32,12 @@ def _script(name: str) -> str:
     return (resources.DOCKER / name).read_text()
 
 
-def _probe_arguments(step: AssemblyStep, wheels: Mapping[str, Path]) -> list[str]:
+def _probe_arguments(
+    step: AssemblyStep, wheels: Mapping[str, Path], tried: Sequence[str]
+) -> list[str]:
     """A component may need a GPU to import, so it only has to if the stack names its modules."""
-    arguments = [f"--module={module}" for listed in step.imports.values() for module in listed]
-    for name in step.wheels:
+    arguments = [f"--module={module}" for name in tried for module in step.imports.get(name, ())]
+    for name in tried:
         if name in wheels and name not in step.imports:
             arguments.append(("" if name == "engine" else "--optional=") + wheels[name].name)
     return arguments
@@ -43,7 +47,15 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
     step = results.plan.steps[results.plan.target]
     if not isinstance(step, AssemblyStep):
         return
-    python, wheels = [f"{VENV}/bin/python", "-c"], results.wheels
+    python, wheels = [f"{VENV}/bin/python", "-c"], results.outlines
+    beneath = None
+    if "engine" in step.wheels:
+        beneath = passes.key_beneath(step, results.images[step.name], wheels["engine"].name)
+    # What lies beneath the engine is checked once, and again for each release.
+    only_engine = bool(
+        beneath and not results.plan.release and await in_thread(passes.has, beneath, context)
+    )
+    tried = ["engine"] if only_engine else list(step.wheels)
     log = context.logs / "check.log"
 
     async def attempt(command: Sequence[str], limit: int = _TIME_LIMIT) -> str:
@@ -67,7 +79,7 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
         return output
 
     # Apart, because what an import prints could land in the middle of the listing.
-    if arguments := _probe_arguments(step, wheels):
+    if arguments := _probe_arguments(step, wheels, tried):
         output = await attempt([*python, _script("probe.py"), *arguments])
         for warning in re.findall("(?m)^kiln-warning (.*)", output):
             context.progress.warn(
@@ -88,11 +100,14 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
     for warning in shared_files.warnings(shared, step.shared_files):
         context.progress.warn(warning)
     backend = results.plan.toolchain.backend if results.plan.toolchain else "cpu"
-    names = [wheels[name].name for name in ours.values()]
+    names = ["--only"] if only_engine else []
+    names += [wheels[name].name for name in ours.values() if name in tried]
     output = await attempt([*python, _script("loading.py"), backend, *names], _LOADING_LIMIT)
     _judge_loading(output, step, ours, context.progress.warn)
     if step.check:
         await attempt(step.check)
+    if beneath and not only_engine:
+        await in_thread(passes.note, beneath, "base", context)
 
 
 def _judge_loading(

@@ -8,22 +8,24 @@ from typing import Any
 
 import anyio
 
-from kiln.build import named_refs, refused
+from kiln.build import named_refs, needs, refused
 from kiln.build.context import Context
 from kiln.build.postprocess import PostProcessor, Report
 from kiln.build.results import Results
 from kiln.build.storing import new_record, packages_digest, store_in_thread, take_report
 from kiln.builders.protocol import Task
 from kiln.errors import KilnError
-from kiln.files import link_or_copy
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.report import failure
 from kiln.sources.kinds import FolderSource
+from kiln.stack.fields import PLATFORMS
 from kiln.store.protocol import Entry, Record
 from kiln.tasks import in_thread
+from kiln.wheels import kernels
 
 # A container ends itself at its timeout, with a whole log. This much later, kiln stops waiting.
 _GRACE_SECONDS = 60
+_OF_COMPILERS = ("sccache", "jobs", "hip")
 
 
 class Compiler:
@@ -39,6 +41,7 @@ class Compiler:
     def needs_container(self, step: BuildStep) -> bool:
         results = self._results
         is_spared = step.name in results.unstamped or step.name in results.compiled
+        is_spared |= step.name == "engine" and results.without_kernels is not None
         return step.name in results.reasons and not (step.prebuilt or is_spared)
 
     async def recheck(self, step: BuildStep) -> None:
@@ -54,6 +57,8 @@ class Compiler:
         fetcher = self._context.fetcher
         if step.prebuilt:
             await fetcher.fetch(step.source, task.out / "wheels")
+            # The download was held to that hash.
+            task.hashes[f"wheels/{next(task.out.glob('wheels/*')).name}"] = step.source.pin
         if self.needs_container(step):
             for warning in await fetcher.fetch_all((step.unstamped or step).sources, task.source):
                 self._context.progress.warn(warning)
@@ -67,7 +72,9 @@ class Compiler:
         started = time.monotonic()
         if step.prebuilt:
             return await self._finish(step, task, started, Report(), keep_refused=False)
-        if kept := self._results.unstamped.get(step.name) or self._results.compiled.get(step.name):
+        results = self._results
+        bare = results.without_kernels if step.name == "engine" else None
+        if kept := results.unstamped.get(step.name) or results.compiled.get(step.name) or bare:
             await named_refs.recheck(step, kept.record, self._context)
         if step.unstamped is None:
             return await self._compile(step, task, started)
@@ -86,31 +93,58 @@ class Compiler:
             raise
         toolchain = unstamped.record.toolchain
         record = new_record(step, self._context, started, report=report, toolchain=toolchain)
-        return await store_in_thread(self._plan, step, record, task.out, self._context)
+        like = step.unstamped.key, unstamped
+        return await store_in_thread(
+            self._plan, step, record, task.out, self._context, hashes=task.hashes, like=like
+        )
 
     async def _compile(self, step: BuildStep, task: Task, started: float) -> Entry:
         if earlier := self._results.compiled.get(step.name):
             return await self._judge_again(step, task, earlier)
-        await self._run_container(step, task)
-        shutil.move(task.out / "build.log", task.log)
-        ran_before = step.name in self.built_before
-        report = take_report(step, task.out, self._context, ran_before=ran_before)
-        await self.toolchain_stored.wait()
-        image = self._results.images.get("toolchain")
-        toolchain = image.digest if image else packages_digest(report)
+        has_kernels, context = "kernels" in step.sees, self._context
+        if has_kernels and (bare := self._results.without_kernels):
+            report, toolchain = _without_compilers(bare.record), bare.record.toolchain
+            await in_thread(refused.link_files, bare.folder, task.out)
+        else:
+            report, toolchain = await self._run_container(step.contained, task)
+        if has_kernels:
+            if step.contained is not step and not self._results.without_kernels:
+                record = new_record(
+                    step.contained, context, started, report=report, toolchain=toolchain
+                )
+                await self._keep_without_kernels(step.contained, record, task)
+            report = report | {"kernel_files": await in_thread(self._add_kernels, task)}
         return await self._finish(step, task, started, report, toolchain=toolchain)
 
-    async def _run_container(self, step: BuildStep, task: Task) -> None:
-        task.needs.mkdir()
-        for need in step.sees:
-            entry = self._results.entries[need]
-            for name in entry.record.files:
-                link_or_copy(entry.folder / name, task.needs / need / name)
+    async def _keep_without_kernels(self, step: BuildStep, record: Record, task: Task) -> None:
+        """So that new kernels start no container for the engine. The gates judge it with those."""
+        try:
+            await in_thread(refused.refuse_secrets, task.out, self._context)
+        except KilnError:
+            return
+        folder = await in_thread(refused.link_files, task.out, task.folder / "without-kernels")
+        await store_in_thread(self._plan, step, record, folder, self._context)
+
+    def _add_kernels(self, task: Task) -> list[str]:
+        (wheel,) = task.out.glob("wheels/*")
+        wheel = wheel.rename(task.folder / wheel.name)
+        files, machine = self._results.entries["kernels"].folder, PLATFORMS[self._plan.platform]
+        return kernels.add(wheel, files / "files", machine, task.out / "wheels")[1]
+
+    async def _run_container(self, step: BuildStep, task: Task) -> tuple[Report, str | None]:
+        """Returns its report, and the digest of its toolchain."""
+        task = await in_thread(needs.lay_out, step, task, self._results, self._context)
         assert self.toolchain is not None
         with anyio.move_on_after(step.timeout and step.timeout + _GRACE_SECONDS) as scope:
             await self._context.builder.run(step.on(self.toolchain), task)
         if scope.cancelled_caught and step.timeout:
             raise failure.timed_out(f'step "{step.name}"', step.timeout, task.log)
+        shutil.move(task.out / "build.log", task.log)
+        ran_before = step.name in self.built_before
+        report = take_report(step, task.out, self._context, ran_before=ran_before)
+        await self.toolchain_stored.wait()
+        image = self._results.images.get("toolchain")
+        return report, image.digest if image else packages_digest(report)
 
     async def _judge_again(self, step: BuildStep, task: Task, earlier: Entry) -> Entry:
         record = earlier.record
@@ -148,7 +182,9 @@ class Compiler:
             await self._set_aside(error, step, as_built, record if keep_refused else None)
             raise
         record = new_record(step, context, started, report=passed, **facts)
-        return await store_in_thread(self._plan, step, record, task.out, context)
+        return await store_in_thread(
+            self._plan, step, record, task.out, context, hashes=task.hashes
+        )
 
     async def _set_aside(
         self, error: KilnError, step: BuildStep, output: Path, record: Record | None = None
@@ -158,4 +194,4 @@ class Compiler:
 
 def _without_compilers(record: Record) -> Report:
     """The report of an output, for a build in which no compiler ran."""
-    return {key: value for key, value in record.report.items() if key not in ("sccache", "jobs")}
+    return {key: value for key, value in record.report.items() if key not in _OF_COMPILERS}

@@ -1,5 +1,6 @@
 """All that a build is handed. It touches nothing else."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,11 @@ class Context:
     keep_going: bool = False
     # Where what a gate refuses is put, if not beside the logs.
     refused: Path | None = None
+    # The steps whose outputs to have at hand in the end, if not all. The others' are downloaded
+    # only if a step needs them.
+    wanted: Collection[str] | None = None
+    # Whether the builder can get the file with this hash by itself.
+    builder_has: Callable[[str], bool] = lambda _: False
 
     @property
     def registries(self) -> Registries:

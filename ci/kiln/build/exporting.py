@@ -4,7 +4,7 @@ import shutil
 import time
 from dataclasses import replace
 
-from kiln.build import refused
+from kiln.build import refused, stored_images
 from kiln.build.context import Context
 from kiln.build.image_config import normalised
 from kiln.build.layers import WheelLayer, as_image
@@ -44,8 +44,9 @@ class Exporter:
             await self.store(step)
         else:
             image.write_layout(task.out)
-            record = new_record(step, context, started)
-            entry = await store_in_thread(self.plan, step, record, task.out, context)
+            record = new_record(step, context, started, report=stored_images.describe(image))
+            hashes = stored_images.known_hashes(image)
+            entry = await store_in_thread(self.plan, step, record, task.out, context, hashes=hashes)
             self.results.add(step.name, entry)
             await in_thread(shutil.rmtree, task.folder)
 

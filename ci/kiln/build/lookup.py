@@ -3,15 +3,40 @@
 from collections.abc import Mapping
 
 import anyio
-from anyio import to_thread
 
-from kiln.build import refused
+from kiln.build import refused, stored_images
 from kiln.build.context import Context
 from kiln.build.results import Results
 from kiln.plan.pending import is_delivered
 from kiln.plan.steps import BuildStep, ImageStep, Step
 from kiln.store.history import Past
-from kiln.store.protocol import Entry
+from kiln.store.protocol import Entry, Record
+from kiln.tasks import in_thread
+from kiln.wheels import outline
+
+
+def entry_of(name: str, results: Results, context: Context) -> Entry:
+    """The files of a step that is done or stored. It blocks, as it may download them."""
+    if name not in results.entries:
+        with results.downloading:
+            if name not in results.entries:
+                key, record = results.plan.steps[name].key, results.records[name]
+                entry = context.stores.require(key, record, context.work, context.progress.warn)
+                results.entries[name] = entry
+    return results.entries[name]
+
+
+def take(name: str, found: Entry | Record, results: Results, context: Context) -> None:
+    """Add a step's output to the results. Its record may say all that the build needs."""
+    if isinstance(found, Entry):
+        results.add(name, found)
+    record = results.records[name] = found.record if isinstance(found, Entry) else found
+    if "wheel" in record.report:
+        (file,) = record.files
+        path = context.work / ".outlines" / name / file
+        results.outline(name, outline.write(record.report["wheel"], path))
+    elif isinstance(found, Record) and "image" in record.report:
+        results.images[name] = stored_images.image_of(results.plan.steps[name].key, found, context)
 
 
 async def look_up(
@@ -20,9 +45,15 @@ async def look_up(
     plan, warn = results.plan, context.progress.warn
 
     async def download(key: str) -> Entry | None:
-        return await to_thread.run_sync(
-            context.stores.get, key, context.work, warn, abandon_on_cancel=True
-        )
+        return await in_thread(context.stores.get, key, context.work, warn)
+
+    async def find(step: Step) -> Entry | Record | None:
+        if context.wanted is None or step.name in context.wanted:
+            return await download(step.key)
+        found = await in_thread(context.stores.peek, step.key, context.work, warn)
+        if isinstance(found, Record) and not (isinstance(step, BuildStep) and step.prefix):
+            return found if found.report.keys() & {"wheel", "image"} else await download(step.key)
+        return found
 
     async def get(step: Step) -> None:
         if step.name in plan.forced:
@@ -33,8 +64,8 @@ async def look_up(
             results.images[step.name] = image
         elif not is_delivered(plan, step) and step.name != "kernels":
             return
-        elif entry := await download(step.key):
-            results.add(step.name, entry)
+        elif found := await find(step):
+            take(step.name, found, results, context)
         elif isinstance(step, BuildStep) and not step.prebuilt:
             await get_compiled(step)
 
@@ -50,6 +81,8 @@ async def look_up(
             if entry := await download(key):
                 results.compiled[step.name] = entry
                 return
+        if "kernels" in step.sees.keys() - step.contained.sees.keys():
+            results.without_kernels = await download(step.contained.key)
 
     kernels = plan.steps.get("kernels")
     last = kernels if kernels and not is_delivered(plan, kernels) else None
@@ -59,7 +92,7 @@ async def look_up(
                 tasks.start_soon(get, step)
     if last is None:
         return
-    if "engine" not in {*results.entries, *results.unstamped, *results.compiled}:
+    if "engine" not in {*results.records, *results.unstamped, *results.compiled}:
         await get(last)
-    elif record := await to_thread.run_sync(context.stores.record, last.key):
+    elif record := await in_thread(context.stores.record, last.key):
         results.records[last.name] = record

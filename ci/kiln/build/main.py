@@ -1,6 +1,7 @@
 """A whole build, from the plan to the output folder. Every front end calls `build`."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -9,17 +10,20 @@ from anyio import from_thread, to_thread
 from kiln.build import output
 from kiln.build.context import Context
 from kiln.build.delivery import Delivery, Destination, LoadImages, deliver
+from kiln.build.lookup import entry_of
 from kiln.build.postprocess import shared_as
 from kiln.build.push import NO_EXTRAS, require_stageable, stage_build
 from kiln.build.receipt import make_receipt
 from kiln.build.reporting import Reporter
 from kiln.build.results import Results
 from kiln.build.runner import require_secrets, run_plan
-from kiln.errors import InputError
+from kiln.errors import InputError, choices
 from kiln.gates import native, shared_files
 from kiln.plan.steps import Plan
 from kiln.receipt import Receipt
 from kiln.release.images.layout import Layout
+from kiln.tasks import in_thread
+from kiln.wheels import outline
 
 _NOWHERE = Destination()
 
@@ -33,6 +37,10 @@ class Outputs:
     stage: Layout | None = None
     # The commit to stage the images under, if not the plan's.
     commit: str | None = None
+    # The steps whose wheels go to the folder, if not all.
+    wheels: Collection[str] | None = None
+    # Whether the caller adds the other wheels to the folder.
+    adds_wheels: bool = False
 
 
 async def build(
@@ -56,8 +64,8 @@ async def build(
             await context.registries.check_push(repository)
         delivery, staged = Delivery(), dict[str, str]()
         with progress.showing([*plan.steps, *last]):
-            results = await run_plan(plan, context)
-            shared = await to_thread.run_sync(shared_files.in_wheels, [*results.wheels.values()])
+            results = await run_plan(plan, replace(context, wanted=_wanted(plan, outputs)))
+            shared = await in_thread(_shared_files, results, context)
             for warning in shared_files.warnings(shared, plan.checks.shared_files):
                 progress.warn(warning)
             if plan.image_targets:
@@ -68,14 +76,42 @@ async def build(
                     staged = await stage_build(results, context, stage, commit, extras)
         receipt = make_receipt(results, delivery.loaded, delivery.pushed, staged)
         if outputs.folder:
-            reports = reporter.passed(receipt)
-            write = partial(output.write_output, outputs.folder, results, receipt)
+            reports = reporter.passed(
+                receipt, has_all_wheels=outputs.wheels is None or outputs.adds_wheels
+            )
+            write = partial(
+                output.write_output, outputs.folder, results, receipt, only=outputs.wheels
+            )
             check = from_thread.check_cancelled
             await to_thread.run_sync(write, delivery.archives, reports, progress.say, check)
     return results, receipt
 
 
+def _wanted(plan: Plan, outputs: Outputs) -> Collection[str]:
+    if outputs.folder is None:
+        return ()
+    steps = plan.build_steps
+    files = [step.name for step in steps if step.name == plan.target and step.output != "wheels"]
+    wheels = [step.name for step in steps if step.is_public or step.name == plan.target]
+    return {*files, *(wheels if outputs.wheels is None else outputs.wheels)}
+
+
+def _shared_files(results: Results, context: Context) -> dict[str, list[str]]:
+    """Only wheels that have a name at the top in common are opened."""
+    tops = {
+        name: {*(results.records[name].report.get("wheel") or outline.of(wheel))["tops"]}
+        for name, wheel in results.outlines.items()
+    }
+    names = [a for a in tops if any(tops[a] & tops[b] for b in tops if b != a)]
+    for name in names:
+        entry_of(name, results, context)
+    return shared_files.in_wheels([results.wheels[name] for name in names])
+
+
 def _refuse_mistakes(plan: Plan, context: Context, outputs: Outputs, commit: str | None) -> None:
+    known = [step.name for step in plan.build_steps if step.is_public]
+    for name in {*(outputs.wheels or ())} - {*known}:
+        raise InputError(f'--wheels: this build has no wheel of "{name}"', choices(name, known))
     push, extras = outputs.images.push, outputs.images.extras
     require_secrets(plan, context.fetcher.settings)
     for step in plan.build_steps:

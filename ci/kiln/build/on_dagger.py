@@ -13,8 +13,8 @@ from kiln.builders.dagger import DaggerBuilder, run_in
 async def container_of(
     results: Results, context: Context, builder: DaggerBuilder
 ) -> dagger.Container:
-    image = await context.registries.download(results.images[results.plan.target], context.work)
-    return builder.container(image, context.work)
+    image = results.images[results.plan.target]
+    return await builder.pulled(image, context.registries, context.work)
 
 
 async def check(results: Results, context: Context, builder: DaggerBuilder) -> None:
@@ -22,4 +22,4 @@ async def check(results: Results, context: Context, builder: DaggerBuilder) -> N
         async with builder.connect():
             container = await container_of(results, context, builder)
             # The upload of a large image must not count against the check's time limit.
-            await check_image(results, partial(run_in, await container.sync()), context)
+            await check_image(results, partial(run_in, container), context)

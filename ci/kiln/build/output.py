@@ -5,14 +5,14 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kiln import process
 from kiln.build.results import Results
 from kiln.errors import InputError, ServiceError
-from kiln.files import writing_to
+from kiln.files import LARGE, link_or_copy, signature, writing_to
 from kiln.plan.steps import PREFIX_FILE
 from kiln.receipt import RECEIPT, Receipt
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
@@ -44,9 +44,14 @@ def write_output(
     reports: Mapping[str, Path] | None = None,
     say: Callable[[str], None] = lambda _: None,
     check_cancelled: Callable[[], None] = lambda: None,
+    only: Collection[str] | None = None,
 ) -> None:
-    """Of two builds that write to one folder, the later one's result stands, whole."""
-    files = {f"wheels/{wheel.name}": wheel for wheel in results.delivered.values()} | archives
+    """Of two builds that write to one folder, the later one's result stands, whole.
+
+    `only` names the steps whose wheels to write, if not all.
+    """
+    wheels = [wheel for step, wheel in results.delivered.items() if only is None or step in only]
+    files = {f"wheels/{wheel.name}": wheel for wheel in wheels} | archives
     if results.plan.target == "kernels":
         entry = results.entries["kernels"]
         made = [name for name in entry.record.files if name.startswith("files/")]
@@ -73,7 +78,7 @@ def _replace(
     earlier: set[str],
     check_cancelled: Callable[[], None],
 ) -> None:
-    """Copy everything beside its place first. Only renames follow, and the receipt's is last."""
+    """Put everything beside its place first. Only renames follow, and the receipt's is last."""
     with (
         tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=out) as folder,
         process.if_killed(["rm", "-rf", "--", folder]),
@@ -81,7 +86,7 @@ def _replace(
         Path(folder, ".gitignore").write_text("*\n")
         staged = {name: Path(folder, str(index)) for index, name in enumerate([*files, RECEIPT])}
         for name, source in files.items():
-            shutil.copyfile(source, staged[name])
+            _place(source, staged[name], out / name)
             check_cancelled()
         staged[RECEIPT].write_text(receipt.text(), encoding="utf-8")
         marker = Path(folder, str(len(staged)))
@@ -95,6 +100,15 @@ def _replace(
         for name, path in staged.items():
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             path.replace(out / name)
+
+
+def _place(source: Path, target: Path, earlier: Path) -> None:
+    """A large file is linked. From another disk it is copied, unless the last build did that."""
+    if source.stat().st_size < LARGE:
+        shutil.copyfile(source, target)
+    else:
+        is_same = earlier.is_file() and signature(earlier) == signature(source)
+        link_or_copy(earlier if is_same else source, target)
 
 
 @contextmanager

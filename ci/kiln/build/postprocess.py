@@ -1,5 +1,6 @@
 """Takes what a container built through the gates, and makes the wheel that is stored of it."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from kiln.binaries import contents
 from kiln.binaries.library import Library
 from kiln.build.context import Context
+from kiln.build.lookup import entry_of
 from kiln.build.results import Results, libraries_in
 from kiln.builders.protocol import Task
 from kiln.errors import InputError, KilnError
@@ -18,7 +20,7 @@ from kiln.plan.steps import PREFIX_FILE, BuildStep, Plan
 from kiln.stack.fields import PLATFORMS
 from kiln.store.directory import DirectoryStore
 from kiln.store.protocol import Entry
-from kiln.wheels import linking, own_version, tags, verbatim
+from kiln.wheels import kernels, linking, own_version, tags, verbatim
 from kiln.wheels.stamp import TAG_WARNING, stamp
 
 Report = dict[str, Any]
@@ -28,7 +30,7 @@ class PostProcessor:
     """Its functions block, and each returns the report to store with the output."""
 
     def __init__(self, results: Results, context: Context) -> None:
-        self._results = results
+        self._results, self._context = results, context
         self._plan = results.plan
         self._warn = context.progress.warn
         self._secrets = Secrets.of(context.fetcher.settings)
@@ -42,7 +44,9 @@ class PostProcessor:
                 libraries = libraries_in(record.report)
                 gates.check_libraries(self._plan, step, libraries)
                 self._judge(step, record.report, libraries)
-            if wheel := results.wheels.get(step.name):
+            if wheel := results.outlines.get(step.name):
+                if results.records[step.name].size > (self._plan.checks.wheel_size or math.inf):
+                    wheel = self._wheel(step.name)
                 gates.check_wheel(self._plan, step, wheel)
 
     def finish(self, step: BuildStep, task: Task, report: Report) -> Report:
@@ -76,20 +80,30 @@ class PostProcessor:
             filled = verbatim.fill(unstamped.folder / name, task.verbatim, step.verbatim, wheel)
         libraries = self._inspect(step, wheel, libraries_in(report), filled)
         self._judge(step, report, libraries)
-        report = report | {"verbatim_files": sorted(filled)}
+        # These get a layer of their own, which an edit to a verbatim file leaves as it is.
+        apart = {*report.get("kernel_files", []), *(e.path for e in libraries if step.verbatim)}
+        names = kernels.in_package(wheel, apart - filled)
+        report = report | {"verbatim_files": sorted(filled), "kernel_files": names}
+        report["kernels_hash"] = kernels.fingerprint(wheel, names)
         return self._stamp(step, wheel, libraries, task, report)
 
     def _findings(self, step: BuildStep, wheel: Path, libraries: list[Library]) -> Report:
         """What is measured once, and judged in every build by the stack of that day."""
         results, machine = self._results, PLATFORMS[self._plan.platform]
-        others = {
-            w: results.libraries(name) for name, w in results.wheels.items() if name in step.sees
-        }
         own = [each for each in libraries if each.machine == machine]
+        seen = {name: results.libraries(name) for name in results.outlines if name in step.sees}
+        needed = {name for each in own for name in each.needed}
+        # Their symbols are read only if it links to one of their libraries.
+        is_linked = any(needed & {*each.names} for held in seen.values() for each in held)
+        others = {self._wheel(n) if is_linked else results.outlines[n]: seen[n] for n in seen}
         found: Report = {"unloadable": list(map(asdict, linking.problems(wheel, own, others)))}
         if "kernels" in step.sees:
             found["native_kernels"] = results.records["kernels"].report.get("native", [])
         return {name: value for name, value in found.items() if value}
+
+    def _wheel(self, name: str) -> Path:
+        entry_of(name, self._results, self._context)
+        return self._results.wheels[name]
 
     def _judge(
         self,
@@ -132,17 +146,19 @@ class PostProcessor:
     ) -> list[Library]:
         libraries = known + _built(step, lambda: contents.of_wheel(wheel, only, linkage=not only))
         gates.check_libraries(self._plan, step, libraries)
-        gates.check_for_secrets(wheel, self._secrets, only)
+        # Nothing of this build went into a wheel that was downloaded.
+        if not step.prebuilt:
+            gates.check_for_secrets(wheel, self._secrets, only)
         return libraries
 
     def _stamp(
         self, step: BuildStep, wheel: Path, libraries: list[Library], task: Task, report: Report
     ) -> Report:
         assert step.stamp is not None
-        wheels, records, warnings = self._results.wheels, self._results.records, list[str]()
+        wheels, records, warnings = self._results.outlines, self._results.records, list[str]()
         pinned = [wheels[name] for name in step.pins]
         held = [each for name in step.pins for each in libraries_in(records[name].report)]
-        out = task.out / "wheels"
+        out, hashes = task.out / "wheels", dict[str, str]()
         wheel = stamp(
             wheel,
             libraries,
@@ -152,7 +168,9 @@ class PostProcessor:
             tags.names_of(held),
             out,
             warnings.append,
+            hashes,
         )
+        task.hashes[f"wheels/{wheel.name}"] = hashes[wheel.name]
         if step.stamp.is_engine and (problem := own_version.disagreement(wheel)):
             warnings.append(f"{problem}. Read it with importlib.metadata.version()")
         for warning in warnings:

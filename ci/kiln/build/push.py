@@ -97,7 +97,7 @@ async def stage_build(
     results: Results, context: Context, layout: Layout, commit: str, extras: Extras = NO_EXTRAS
 ) -> dict[str, str]:
     """Push by digest, and return where each image is staged. The runtime image comes last."""
-    engine = results.wheels.get("engine")
+    engine = results.outlines.get("engine")
     version = metadata.read(engine).version.public if engine else results.plan.revision.version
     staged = {}
     for kind in results.deliverable:

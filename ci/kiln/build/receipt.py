@@ -19,7 +19,7 @@ from kiln.receipt import (
 from kiln.stack.toolchains import ResolvedToolchain, definition
 from kiln.wheels import metadata as wheel_metadata
 
-_NOTED = {"jobs", "warnings", "sccache", "network", "python_packages", "system_packages"}
+_NOTED = {"jobs", "warnings", "sccache", "hip", "network", "python_packages", "system_packages"}
 
 
 def make_receipt(
@@ -35,11 +35,12 @@ def make_receipt(
             filename=wheel.name,
             name=(about := wheel_metadata.read(wheel)).name,
             version=str(about.version),
-            sha256=results.entries[name].record.files[f"wheels/{wheel.name}"],
-            size=wheel.stat().st_size,
+            sha256=results.records[name].files[f"wheels/{wheel.name}"],
+            size=results.records[name].size,
             abi=newest(f"{k}_{v}" for each in results.libraries(name) for k, v in each.abi.items()),
         )
-        for name, wheel in results.delivered.items()
+        for name, wheel in results.outlines.items()
+        if name in results.public
     ]
     images = {
         name: ImageReceipt(
@@ -80,8 +81,10 @@ def make_receipt(
         steps=[_step(step, results) for step in plan.steps.values()],
         skipped=plan.skipped,
         wheels=wheels,
-        gpu_code={name: coverage.counts(results.libraries(name)) for name in results.wheels},
-        gpu_libraries={n: coverage.counts_by_library(results.libraries(n)) for n in results.wheels},
+        gpu_code={name: coverage.counts(results.libraries(name)) for name in results.outlines},
+        gpu_libraries={
+            n: coverage.counts_by_library(results.libraries(n)) for n in results.outlines
+        },
         images=images,
         blueprint=plan.resolved_stack,
         toolchain=_toolchain(plan.toolchain) if plan.toolchain else None,

@@ -34,7 +34,7 @@ def set_aside(
 ) -> None:
     """With a `record`, the output is stored too. One that holds a secret is kept nowhere."""
     with suppress(KilnError, OSError):
-        _refuse_secrets(output, Secrets.of(context.fetcher.settings))
+        refuse_secrets(output, context)
         folder = link_files(output, _emptied(step.name, context))
         error.next_step += f"\n  {WHERE} {folder}"
         if record:
@@ -66,7 +66,8 @@ def _emptied(name: str, context: Context) -> Path:
     return folder
 
 
-def _refuse_secrets(output: Path, secrets: Secrets) -> None:
+def refuse_secrets(output: Path, context: Context) -> None:
+    secrets = Secrets.of(context.fetcher.settings)
     for file in filter(Path.is_file, output.rglob("*")):
         if file.suffix == ".whl":
             wheel_gates.check_for_secrets(file, secrets)

@@ -19,10 +19,10 @@ class Reporter:
         self.logs = logs
         self.report: BuildReport | None = None
 
-    def passed(self, receipt: Receipt) -> dict[str, Path]:
+    def passed(self, receipt: Receipt, *, has_all_wheels: bool = True) -> dict[str, Path]:
         """Returns the reports' files, for the output folder."""
         spans, seconds = self.progress.spans(), self.progress.seconds
-        self.report = BuildReport(self.plan, "passed", spans, seconds, receipt)
+        self.report = BuildReport(self.plan, "passed", spans, seconds, receipt, "", has_all_wheels)
         return write_reports(self.report, self.logs)
 
     @contextmanager

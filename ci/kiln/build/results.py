@@ -1,5 +1,6 @@
 """What a run of a plan has produced."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,20 +42,33 @@ class Results:
     compiled: dict[str, Entry] = field(default_factory=dict)
     # Noted at the start, as a checkout of kiln may move on during a long build.
     kiln_revision: own_revision.KilnRevision = field(default_factory=own_revision.current)
+    # For the wheel of each record, a file of its name that has at least its metadata.
+    outlines: dict[str, Path] = field(default_factory=dict)
+    # The engine's wheel as its container made it, if a store had that.
+    without_kernels: Entry | None = None
+    downloading: threading.Lock = field(default_factory=threading.Lock, repr=False, compare=False)
 
     def holds(self, step: Step) -> bool:
-        """Whether a step's output, or its unstamped wheel, is at hand."""
+        """Whether a step's output, or its unstamped wheel, is at hand or can be fetched."""
         if step is not self.plan.steps[step.name]:
             return step.name in self.unstamped
-        return step.name in self.entries or step.name in self.images
+        # The kernels' record is there even when no step needs their files.
+        known = self.entries if step.name == "kernels" else self.records
+        return step.name in known or step.name in self.images
 
     def add(self, step: str, entry: Entry) -> None:
         self.records[step], self.entries[step] = entry.record, entry
         if isinstance(self.plan.steps[step], ImageStep):
             self.images[step] = Image.read_layout(entry.folder)
+        if wheel := self.wheels.get(step):
+            self.outline(step, wheel)
+
+    def outline(self, step: str, wheel: Path) -> None:
+        known = self.outlines | {step: wheel}
+        self.outlines = {name: known[name] for name in self.plan.steps if name in known}
         projects: dict[str, str] = {}
-        for name, wheel in self.wheels.items():
-            project = canonicalize_name(wheel.name.partition("-")[0])
+        for name, each in self.outlines.items():
+            project = canonicalize_name(each.name.partition("-")[0])
             if projects.setdefault(project, name) != name:
                 raise KilnError(
                     f'"{projects[project]}" and "{name}" both yield a wheel of {project}',
@@ -75,8 +89,13 @@ class Results:
     @property
     def delivered(self) -> dict[str, Path]:
         """The wheels that the user gets. One that is for the image only must be the target."""
+        return {step: wheel for step, wheel in self.wheels.items() if step in self.public}
+
+    @property
+    def public(self) -> list[str]:
+        """The steps of those wheels, at hand or not."""
         kept = {self.plan.target, *(step.name for step in self.plan.build_steps if step.is_public)}
-        return {step: wheel for step, wheel in self.wheels.items() if step in kept}
+        return [step for step in self.outlines if step in kept]
 
     def libraries(self, step: str) -> list[Library]:
         return libraries_in(self.records[step].report)
@@ -92,7 +111,7 @@ def outcome(results: Results, step: str) -> str:
         return (
             f"{len(image.layers)} layers, {sum(layer.size for layer in image.layers) / 1e6:.0f} MB"
         )
-    words = [results.wheels[step].name] if step in results.wheels else []
+    words = [results.outlines[step].name] if step in results.outlines else []
     if step in results.reasons and step in results.records:
         for language, count in results.records[step].report.get("sccache", {}).items():
             words.append(f"{language} {count['hits']}/{count['hits'] + count['misses']} cached")

@@ -19,7 +19,7 @@ from kiln.build.budget import Budget, path_lengths
 from kiln.build.compiling import Compiler
 from kiln.build.context import Context
 from kiln.build.exporting import Exporter
-from kiln.build.lookup import look_up
+from kiln.build.lookup import look_up, take
 from kiln.build.results import Results, outcome
 from kiln.builders.protocol import SESSION_LOG, Capacity, ContainerError, Task
 from kiln.errors import InputError, KilnError, first_leaf
@@ -53,6 +53,8 @@ async def run_plan(plan: Plan, context: Context) -> Results:
 
     def write_notes() -> None:
         # After a failure too, so that the next plan compares with the steps that did finish.
+        if last := run.done.get(plan.target):
+            last.derived = sorted(stores.held - history.keys_of(plan))
         with suppress(KilnError, OSError):
             history.write(stores.own, plan, run.done)
         stores.release()
@@ -137,7 +139,7 @@ class _Run:
         name, results = step.name, self.results
         if isinstance(step, ImageStep) and name == "system":
             await self.exporter.recheck(step)
-        if isinstance(step, ImageStep) and name in results.entries:
+        if isinstance(step, ImageStep) and name in results.records:
             await self.exporter.store(step)
         self.progress.describe(name, outcome(results, name))
         stored = name in results.records or name in results.images
@@ -160,6 +162,7 @@ class _Run:
                 self.progress.describe(name, "needs memory, or a place among --parallel")
                 jobs = await turn.enter_async_context(self.budget.claim(compiling))
             task = replace(task, jobs=jobs, without_sccache=context.without_sccache)
+            task = replace(task, measures=self.budget is None)
             with self.progress.running(name):
                 if compiling:
                     logs = [task.log, context.logs / SESSION_LOG]
@@ -191,7 +194,8 @@ class _Run:
             if isinstance(step, AssemblyStep):
                 await self.assembler.assemble(step)
             elif isinstance(step, BuildStep):
-                self.results.add(step.name, await self.compiler.build(step, task, await_pins))
+                entry = await self.compiler.build(step, task, await_pins)
+                take(step.name, entry, self.results, self.context)
                 await to_thread.run_sync(shutil.rmtree, task.folder)
             elif is_stored(self.plan, step):
                 await self.exporter.export(step, task)
@@ -210,11 +214,26 @@ class _Run:
         stored = self.results.images.get(step.name)
         recipe = replace(step.image, base=str(stored.address), layers=()) if stored else step.image
         self.compiler.toolchain = recipe
-        self._set_budget(await self.context.builder.prepare(recipe, task))
+        if not self._can_start_at_once(step, is_stored=bool(stored)):
+            self._set_budget(await self.context.builder.prepare(recipe, task))
         if self.context.images.own and not stored:
             self.tasks.start_soon(self._store_toolchain, step, task)
         else:
             self.compiler.toolchain_stored.set()
+
+    def _can_start_at_once(self, toolchain: ImageStep, *, is_stored: bool) -> bool:
+        """Whether only one step compiles, on a toolchain that is known to build.
+
+        That step then measures the builder itself, which saves a container.
+        """
+        context, past = self.context, self.past.get(toolchain.name)
+        steps = list(filter(self.compiler.needs_container, self.plan.build_steps))
+        was_built = not context.images.own and past is not None and past.key == toolchain.key
+        has_limits = (
+            context.memory or context.fetcher.settings.jobs or any(s.timeout for s in steps)
+        )
+        is_known = (is_stored or was_built) and toolchain.name not in self.plan.forced
+        return len(steps) <= 1 and is_known and not has_limits
 
     async def _store_toolchain(self, step: ImageStep, task: Task) -> None:
         task = replace(task, log=task.log.with_suffix(".export.log"))

@@ -14,6 +14,7 @@ from kiln.build.context import Context
 from kiln.files import sha256_json
 from kiln.plan.steps import BuildStep, Plan, Step
 from kiln.store.protocol import Entry, Record
+from kiln.wheels import outline
 
 _LOST_CACHE = (
     "sccache started empty, though the step was built before. Either this builder is another, or "
@@ -54,13 +55,31 @@ def packages_digest(report: Mapping[str, object]) -> str:
 
 
 def store_output(
-    step: Step, record: Record, output: Path, context: Context, *, forced: bool
+    step: Step,
+    record: Record,
+    output: Path,
+    context: Context,
+    *,
+    forced: bool,
+    hashes: Mapping[str, str] | None = None,
+    like: tuple[str, Entry] | None = None,
 ) -> Entry:
-    """Store the files in `output`, which is moved, and return the entry to go on with."""
+    """Store the files in `output`, which is moved, and return the entry to go on with.
+
+    `hashes` are those that are known, and `like` is as for `Stores.put`.
+    """
     output = output.rename(context.work / f"{step.name}--{step.key[:12]}")
-    entry = Entry(record.of(output), output)
-    put = context.stores.put_forced if forced else context.stores.put
-    return put(step.key, entry, context.work, context.progress.warn)
+    if isinstance(step, BuildStep) and (step.stamp or step.prebuilt):
+        (wheel,) = output.glob("wheels/*")
+        record = record.model_copy(update={"report": record.report | {"wheel": outline.of(wheel)}})
+    entry, stores, warn = (
+        Entry(record.of(output, hashes), output),
+        context.stores,
+        context.progress.warn,
+    )
+    if forced:
+        return stores.put_forced(step.key, entry, context.work, warn)
+    return stores.put(step.key, entry, context.work, warn, like)
 
 
 def new_record(step: Step, context: Context, started: float, **facts: Any) -> Record:
@@ -72,7 +91,8 @@ def new_record(step: Step, context: Context, started: float, **facts: Any) -> Re
 
 
 async def store_in_thread(
-    plan: Plan, step: Step, record: Record, output: Path, context: Context
+    plan: Plan, step: Step, record: Record, output: Path, context: Context, **more: Any
 ) -> Entry:
-    store = partial(store_output, step, record, output, context, forced=step.name in plan.forced)
+    forced = step.name in plan.forced
+    store = partial(store_output, step, record, output, context, forced=forced, **more)
     return await to_thread.run_sync(store, abandon_on_cancel=True)

@@ -78,7 +78,7 @@ class BakeBuilder:
 
     async def _run(self, step: BuildStep, task: Task, access: signer.StepAccess) -> None:
         bake = self._bakefile(step.image, task)
-        bake.step(step, task.source, str(task.needs), output=["type=local,dest=out"])
+        bake.step(step, task.source, str(task.needs), task=task, output=["type=local,dest=out"])
         grant = {"type": "env", "id": "kiln-grant", "env": GRANT_VARIABLE}
         bake.targets[bake.name(step.name)]["secret"].append(grant)
         if access.socket:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kiln.builders import jobs
+from kiln.builders.protocol import Task
 from kiln.files import sha256_json, write_private
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
@@ -72,9 +73,31 @@ class Bakefile:
             )
         return link
 
+    def _with_needs(self, step: BuildStep, task: Task | None) -> str:
+        link = self.image(step.image)
+        for need in task.installs if task else ():
+            assert task is not None
+            contexts = {"toolchain": self.image(step.toolchain), "parent": link}
+            # BuildKit sends only what has changed in a folder of the same name.
+            contexts["need"] = str(task.large_needs / need.step)
+            context = str(jobs.write_need(self.folder / "need"))
+            link = self.add(f"need--{need.step}", "_need", context=context, contexts=contexts)
+        return link
+
     def step(
-        self, step: BuildStep, source: Path, needs: str, suffix: str = "", **attributes: Any
+        self,
+        step: BuildStep,
+        source: Path,
+        needs: str,
+        suffix: str = "",
+        task: Task | None = None,
+        **attributes: Any,
     ) -> str:
+        """A `task` names the large wheels to install beneath the step."""
+        job = jobs.write_step(
+            step, self.folder / "steps" / step.name, task.installs if task else ()
+        )
+        image = self._with_needs(step, task)
         secret = [{"type": "env", "id": "kiln-secrets", "env": SECRETS_VARIABLE}]
         if not (step.network or self.settings.sccache):
             attributes["network"] = "none"
@@ -82,8 +105,8 @@ class Bakefile:
             step.name + suffix,
             "_step",
             description=f"{step.source} at {step.source.pin}",
-            context=str(jobs.write_step(step, self.folder / "steps" / step.name)),
-            contexts={"toolchain": self.image(step.image), "source": str(source), "needs": needs},
+            context=str(job),
+            contexts={"toolchain": image, "source": str(source), "needs": needs},
             secret=self._secrets + (secret if step.secrets else []),
             **{"args": {"CACHE": step.cache}, **attributes},
         )

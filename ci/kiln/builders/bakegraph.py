@@ -62,13 +62,15 @@ def _add_step(bake: Bakefile, plan: Plan, step: BuildStep, source: Path) -> None
         )
         return
     empty = str(bake.folder / "empty")
-    outputs = {each.name: each.output for each in plan.build_steps if each.name in step.sees}
+    seen = step.contained.sees
+    outputs = {each.name: each.output for each in plan.build_steps if each.name in seen}
     copies = {name: (f"/{output}", f"/{name}/{output}") for name, output in outputs.items()}
     needs = _gather(bake, f"{step.name}--needs", copies) if copies else empty
     if step.stamp is None:
         bake.step(step, source, needs)
         return
     pinned = {name: ("/wheels", f"/{name}/wheels") for name in step.pins}
+    pinned |= {"kernels": ("/files", "/kernels/files")} if "kernels" in step.sees else {}
     contexts = {
         "toolchain": bake.link("toolchain"),
         "built": bake.step(step, source, needs, suffix="--built"),

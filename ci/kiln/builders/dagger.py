@@ -12,10 +12,11 @@ from urllib.parse import urlsplit
 import dagger
 
 from kiln.builders import jobs, logs, signer
-from kiln.builders.protocol import Capacity, ContainerError, Task
+from kiln.builders.protocol import Capacity, ContainerError, Need, Task
 from kiln.oci.image import Image
 from kiln.oci.logins import Logins
 from kiln.oci.reference import Reference, is_loopback
+from kiln.oci.registry import Registries
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
 from kiln.tasks import in_thread
@@ -32,6 +33,14 @@ class Session(Protocol):
     def directory(self, path: Path) -> dagger.Directory: ...
 
     def file(self, path: Path) -> dagger.File: ...
+
+    async def needed(self, need: Need, task: Task) -> dagger.Directory:
+        """A directory with the wheel in wheels/, which is not sent again if possible."""
+
+    def serving(
+        self, image: Image, registries: Registries, work: Path
+    ) -> AbstractAsyncContextManager[tuple[dagger.Service, int]]:
+        """A registry that has this image, and its port."""
 
     def loopback(self, host: str, port: int) -> dagger.Service:
         """The way to a server on the user's loopback, which is not the engine's."""
@@ -55,12 +64,14 @@ class DaggerBuilder:
     async def prepare(self, image: ImageRecipe, task: Task) -> Capacity:
         probe = self.session.directory(jobs.write_probe(task.folder / "probe"))
         with _logging_failure(task):
+            await self._log_in(image)
             container = self._image(image, task).with_mounted_directory("/kiln", probe)
             return Capacity(**json.loads(await container.with_exec(jobs.PROBE_COMMAND).stdout()))
 
     async def export(self, image: ImageRecipe, task: Task) -> Image:
         archive = task.folder / "image.tar"
         with _logging_failure(task):
+            await self._log_in(image)
             compression = dagger.ImageLayerCompression.Zstd
             await (
                 self._image(image, task)
@@ -77,10 +88,36 @@ class DaggerBuilder:
         if self.renew:
             await self.renew()
 
+    async def shell(self, step: BuildStep, task: Task) -> dagger.Container:
+        """The step's container. Its entry point sets the step up, and runs a command or bash."""
+        job = jobs.write_step(step, task.folder / "job", task.installs)
+        jobs.write_job(job, ("shell.py",), {})
+        async with signer.step_access(self.settings, None) as access:
+            container, secrets = await self._laid_out(step, task, access)
+        container = self._with_job(container, job, secrets).with_entrypoint(jobs.SHELL_COMMAND)
+        return container.with_default_terminal_cmd(jobs.SHELL_COMMAND)
+
     async def _run(self, step: BuildStep, task: Task, access: signer.StepAccess) -> None:
-        job = jobs.write_step(step, task.folder / "job")
+        job = jobs.write_step(step, task.folder / "job", task.installs)
+        container, secrets = await self._laid_out(step, task, access)
+        try:
+            with _logging_failure(task):
+                done = await self._exec(container, job, jobs.STEP_COMMAND, secrets).sync()
+                await done.directory("/out").export(str(task.out))
+        except ContainerError:
+            if name := logs.own_log(task.log):
+                await self.recover_log(step, task, f"logs/{name}")
+            raise
+
+    async def _laid_out(
+        self, step: BuildStep, task: Task, access: signer.StepAccess
+    ) -> tuple[dagger.Container, dict[str, dagger.Secret]]:
         with _logging_failure(task):
-            container = await self._with_cache(step, task).sync()
+            await self._log_in(step.image)
+            container = self._with_cache(step, task)
+            for need in task.installs:
+                container = container.with_directory("/", await self._installed(need, step, task))
+            container = await container.sync()
         for path, folder in (("/in/source", task.source), ("/in/needs", task.needs)):
             container = container.with_mounted_directory(path, self.session.directory(folder))
         if access.socket:
@@ -97,20 +134,20 @@ class DaggerBuilder:
             "kiln-grant": jobs.grant(task, sccache, whole_output=True),
         }
         # A name stands for one value in a session, and each step has values of its own.
-        secrets = {n: self.session.client.set_secret(f"{n}-{step.name}", v) for n, v in own.items()}
-        try:
-            with _logging_failure(task):
-                done = await self._exec(container, job, jobs.STEP_COMMAND, secrets).sync()
-                await done.directory("/out").export(str(task.out))
-        except ContainerError:
-            if name := logs.own_log(task.log):
-                await self.recover_log(step, task, f"logs/{name}")
-            raise
+        client = self.session.client
+        return container, {n: client.set_secret(f"{n}-{step.name}", v) for n, v in own.items()}
+
+    async def _installed(self, need: Need, step: BuildStep, task: Task) -> dagger.Directory:
+        container = self._image(step.toolchain, task)
+        container = container.with_mounted_directory("/in", await self.session.needed(need, task))
+        job = jobs.write_need(task.folder / "need")
+        return self._exec(container, job, jobs.NEED_COMMAND, {}).directory("/layer")
 
     async def recover_log(self, step: BuildStep, task: Task, name: str = "build.log") -> None:
         """An error holds only the end of the output. The whole log is in the step's cache."""
         container = self._with_cache(step, task).with_env_variable("ATTEMPT", uuid.uuid4().hex)
         with suppress(dagger.DaggerError):
+            await self._log_in(step.image)
             copied = container.with_exec(["cp", f"/cache/{name}", "/build.log"])
             await copied.file("/build.log").export(str(task.log))
 
@@ -118,21 +155,33 @@ class DaggerBuilder:
         volume = self.session.client.cache_volume(step.cache)
         return self._image(step.image, task).with_mounted_cache("/cache", volume)
 
+    async def pulled(self, image: Image, registries: Registries, work: Path) -> dagger.Container:
+        """Hand an assembled image to the engine, which takes only the layers that it lacks."""
+        platform = dagger.Platform(f"linux/{image.config['architecture']}")
+        async with self.session.serving(image, registries, work) as (service, port):
+            container = self.session.client.container(platform=platform)
+            name = f"localhost:{port}/kiln@{image.digest}"
+            return await container.from_(name, registry_service=service).sync()
+
     def container(self, image: Image, folder: Path) -> dagger.Container:
-        """Hand an assembled image to the engine."""
+        """Hand an assembled image to the engine, whole."""
         archive = folder / f"image--{image.digest.removeprefix('sha256:')}.tar"
         if not archive.exists():
             image.write_archive(archive, "localhost/kiln:latest")
         platform = dagger.Platform(f"linux/{image.config['architecture']}")
         return self.session.client.container(platform=platform).import_(self.session.file(archive))
 
+    async def _log_in(self, image: ImageRecipe) -> None:
+        """A login holds for the whole session. In a container's history, it defeats the cache."""
+        registry, client = Reference.parse(image.base).registry, self.session.client
+        if login := self.logins and self.logins(registry):
+            password = client.set_secret(f"login-{registry}", login.password)
+            await client.container().with_registry_auth(registry, login.username, password).sync()
+
     def _image(self, image: ImageRecipe, task: Task) -> dagger.Container:
         base = Reference.parse(image.base)
         service = self.session.loopback(base.host, base.port or 80) if base.on_loopback else None
         container = self.session.client.container(platform=dagger.Platform(image.platform))
-        if login := self.logins and self.logins(base.registry):
-            password = self.session.client.set_secret(f"login-{base.registry}", login.password)
-            container = container.with_registry_auth(base.registry, login.username, password)
         container = container.from_(image.base, registry_service=service).with_user("root")
         for index, layer in enumerate(image.layers):
             job = jobs.write_layer(layer, task.folder / f"layer-{index}")
@@ -147,17 +196,21 @@ class DaggerBuilder:
         secrets: dict[str, dagger.Secret],
     ) -> dagger.Container:
         """The equivalent of a RUN in docker/: these mounts last for one command."""
-        client = self.session.client
-        secrets = secrets | {
-            name: client.set_secret(name, content)
-            for name, content in self.settings.mounts().items()
-        }
+        container = (
+            self._with_job(container, job, secrets).with_exec(command).without_mount("/kiln")
+        )
+        for name in (*secrets, *self.settings.mounts()):
+            container = container.without_mount(f"/run/secrets/{name}")
+        return container
+
+    def _with_job(
+        self, container: dagger.Container, job: Path, secrets: dict[str, dagger.Secret]
+    ) -> dagger.Container:
+        client, settings = self.session.client, self.settings.mounts().items()
+        secrets = secrets | {name: client.set_secret(name, content) for name, content in settings}
         container = container.with_mounted_directory("/kiln", self.session.directory(job))
         for name, secret in secrets.items():
             container = container.with_mounted_secret(f"/run/secrets/{name}", secret)
-        container = container.with_exec(command).without_mount("/kiln")
-        for name in secrets:
-            container = container.without_mount(f"/run/secrets/{name}")
         return container
 
 

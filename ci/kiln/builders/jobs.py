@@ -5,12 +5,12 @@ Values from a stack travel in these files, so no shell, Dockerfile or template e
 
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from kiln import resources
-from kiln.builders.protocol import Task
+from kiln.builders.protocol import Need, Task
 from kiln.files import EPOCH
 from kiln.plan import cache_versions
 from kiln.plan.steps import LAYER_FILES, MAIN_SOURCE, STEP_FILES, VENV, BuildStep, Extra, Layer
@@ -20,6 +20,8 @@ from kiln.wheels.stamp import Stamp
 
 LAYER_COMMAND = ["sh", "/kiln/enter.sh", "sh", "/kiln/install.sh"]
 PROBE_COMMAND = [f"{VENV}/bin/python", "/kiln/capacity.py"]
+NEED_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/needs.py"]
+SHELL_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/shell.py"]
 STEP_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
 
 
@@ -37,7 +39,7 @@ def write_layer(layer: Layer, folder: Path) -> Path:
     return write_job(folder, LAYER_FILES, files)
 
 
-def write_step(step: BuildStep, folder: Path) -> Path:
+def write_step(step: BuildStep, folder: Path, installed: Sequence[Need] = ()) -> Path:
     if step.script:
         script = (resources.DOCKER / step.script).read_bytes()
         files = {"step.py": script, "nonce": step.nonce.encode()}
@@ -54,6 +56,8 @@ def write_step(step: BuildStep, folder: Path) -> Path:
         "strip": step.strip,
         "prefix": step.prefix,
         "prefixes": step.prefixes,
+        "installed": [need.filename for need in installed],
+        "has_verbatim": bool(step.verbatim or step.placeholders),
         "command": step.command,
         "env": step.env,
         "secrets": step.secrets,
@@ -80,7 +84,7 @@ def write_stamp(stamp: Stamp, key: str, folder: Path) -> Path:
     """For plain Bake, which has no kiln: the part of it that stamps a wheel."""
     package = resources.PACKAGE
     code = [*package.glob("binaries/*.py"), *package.glob("wheels/*.py")]
-    code += [package / name for name in ("errors.py", "resources.py")]
+    code += [package / name for name in ("errors.py", "files.py", "resources.py")]
     files = {f"kiln/{path.relative_to(package)}": path.read_text("utf-8") for path in code}
     files["kiln/__init__.py"] = files["auditwheel/__init__.py"] = ""
     files[f"auditwheel/policy/{tags.table().name}"] = tags.table().read_text("utf-8")
@@ -91,6 +95,11 @@ def write_stamp(stamp: Stamp, key: str, folder: Path) -> Path:
     )
 
 
+def write_need(folder: Path) -> Path:
+    scripts = ("need.Dockerfile", "enter.sh", "needs.py", "determinism.py")
+    return write_job(folder, scripts, {"epoch": str(EPOCH)})
+
+
 def write_probe(folder: Path) -> Path:
     """The job that measures the builder. It is never the same twice, so it is never cached."""
     return write_job(folder, ("capacity.py",), {"nonce": uuid.uuid4().hex})
@@ -98,7 +107,8 @@ def write_probe(folder: Path) -> Path:
 
 def grant(task: Task, sccache: Mapping[str, str], *, whole_output: bool = False) -> str:
     """/run/secrets/kiln-grant: what a step is given that must stay out of every cache key."""
-    granted = {"jobs": task.jobs, "sccache": sccache, "without_sccache": task.without_sccache}
+    jobs = None if task.measures else task.jobs
+    granted = {"jobs": jobs, "sccache": sccache, "without_sccache": task.without_sccache}
     return json.dumps(granted | {"whole_output": whole_output})
 
 

@@ -1,7 +1,8 @@
 """What the core asks of a builder. Scheduling, keys, checks and storage are not its concern."""
 
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -25,6 +26,17 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class Need:
+    """A large wheel, which a builder installs once for all the steps that need it."""
+
+    step: str
+    filename: str
+    sha256: str
+    # It holds the wheel in wheels/. None if the builder has the wheel already.
+    folder: Path | None
+
+
+@dataclass(frozen=True)
 class Task:
     """The folder in which a builder does one step. Nothing in it outlives the build."""
 
@@ -33,6 +45,12 @@ class Task:
     jobs: int = 1
     # Whether every compiler really runs, without sccache.
     without_sccache: bool = False
+    # Whether the step measures the builder and picks its own job count, instead of `jobs`.
+    measures: bool = False
+    # Those of its needs that are in `large_needs`, and not in `needs`.
+    installs: Sequence[Need] = ()
+    # Of the files in `out`, the hashes that are known already.
+    hashes: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def source(self) -> Path:
@@ -45,6 +63,10 @@ class Task:
     @property
     def needs(self) -> Path:
         return self.folder / "needs"
+
+    @property
+    def large_needs(self) -> Path:
+        return self.folder / "large-needs"
 
     @property
     def out(self) -> Path:

@@ -109,6 +109,13 @@ def build(
             help="After a failure, finish the steps that do not need the failed one.",
         ),
     ] = False,
+    wheels: Annotated[
+        str | None,
+        typer.Option(
+            metavar="STEPS",
+            help="Write only the wheels of these comma-separated steps, or none.  [default: all]",
+        ),
+    ] = None,
 ) -> None:
     """Build a variant's wheels and images."""
     from kiln.host import attesting
@@ -142,6 +149,7 @@ def build(
         report=report,
         annotate=annotate,
         keep_going=keep_going,
+        wheels=None if wheels in (None, "all") else _read_steps(wheels or ""),
     )
     try:
         receipt = common.run(lambda: run_job(job))
@@ -155,6 +163,10 @@ def build(
             common.say(f"To look around in that step: {shlex.join(words)}")
         raise
     print(receipt.text() if as_json else summary(receipt, job.out), end="")
+
+
+def _read_steps(text: str) -> list[str]:
+    return [] if text == "none" else text.replace(",", " ").split()
 
 
 def _read_size(text: str) -> int:

@@ -62,6 +62,8 @@ NAMES = {
     "build.image_config": _to("oci.labels", "SYSTEM_LABEL PACKAGES"),
     "build.output": _to("receipt", "RECEIPT"),
     "build.receipt": _to("receipt", "StepReceipt WheelReceipt LayerReceipt ImageReceipt Receipt"),
+    "dagger_module.inputs": _to("dagger_module.session", "ModuleSession")
+    | _to("dagger_module.git", "EngineGit"),
     "functions": _to("dagger_module", "Kiln"),
     "host.builders": _to("host.clients", "host_registries host_fetcher build_settings")
     | _to("host.folders", "new_log_folder own_folder")

@@ -1,11 +1,11 @@
 """Finds files that two wheels both hold, with other contents. The one installed last wins."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kiln.binaries.contents import open_wheel
+from kiln.wheels.outline import installed_path
 
 
 def in_wheels(wheels: Sequence[Path]) -> dict[str, list[str]]:
@@ -14,7 +14,7 @@ def in_wheels(wheels: Sequence[Path]) -> dict[str, list[str]]:
     for wheel in wheels:
         with open_wheel(wheel) as archive:
             for member in (each for each in archive.infolist() if not each.is_dir()):
-                path = re.sub(r"^[^/]+\.data/((pure|plat)lib/)?", "", member.filename)
+                path = installed_path(member.filename)
                 held.setdefault(path, {})[wheel.name.partition("-")[0]] = member.CRC
     return {path: list(owners) for path, owners in held.items() if len({*owners.values()}) > 1}
 

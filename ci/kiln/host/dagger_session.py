@@ -1,16 +1,23 @@
 """A connection to a Dagger engine from the command line, through the SDK."""
 
 import os
+import tempfile
+import threading
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import anyio
 import dagger
 
+from kiln.builders.protocol import Need, Task
 from kiln.errors import ServiceError
 from kiln.host import engines
+from kiln.oci.image import Image
+from kiln.oci.registry import Registries
+from kiln.oci.serving import Pulls
 
 
 @contextmanager
@@ -72,6 +79,31 @@ class HostSession:
 
     def file(self, path: Path) -> dagger.File:
         return self.client.host().file(str(path))
+
+    async def needed(self, need: Need, task: Task) -> dagger.Directory:
+        # Dagger sends only what has changed at a path.
+        is_there = need.folder and need.folder.is_dir()
+        return self.directory(
+            need.folder if need.folder and is_there else task.large_needs / need.step
+        )
+
+    @asynccontextmanager
+    async def serving(
+        self, image: Image, registries: Registries, work: Path
+    ) -> AsyncIterator[tuple[dagger.Service, int]]:
+        folder = Path(tempfile.mkdtemp(dir=work))
+        (await registries.download(image, work)).write_layout(folder)
+
+        class Layout(Pulls):
+            def blob(self, sha256: str) -> Path:
+                return folder / "blobs/sha256" / sha256
+
+        with ThreadingHTTPServer(("127.0.0.1", 0), Layout) as server:
+            threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+            try:
+                yield self.loopback("127.0.0.1", server.server_port), server.server_port
+            finally:
+                server.shutdown()
 
     def loopback(self, host: str, port: int) -> dagger.Service:
         forward = dagger.PortForward(backend=port, frontend=port)

@@ -11,18 +11,13 @@ from kiln import process
 from kiln.errors import InputError, ServiceError
 from kiln.oci.ecr import ecr_login
 from kiln.oci.logins import REFRESH_TOKEN, Login
-from kiln.oci.reference import DOCKER_HUB
+from kiln.oci.logins import server_of as server_of
 
 _TIMED_OUT = 124
 
 
 def host_login(registry: str) -> Login | None:
     return ecr_login(registry, docker_login(registry))
-
-
-def server_of(registry: str) -> str:
-    """What Docker's configuration knows a registry by."""
-    return f"https://index.{DOCKER_HUB}/v1/" if registry == DOCKER_HUB else registry
 
 
 def docker_folder() -> Path:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from kiln.host.folders import cache_dir
+from kiln.store.copies import FolderCopies
+from kiln.store.directory import DirectoryStore
 from kiln.store.layered import Stores, open_store
 
 
@@ -11,4 +13,5 @@ def default_store() -> str:
 
 
 def open_stores(own: str | None, others: Sequence[str] | None = None) -> Stores:
-    return Stores(open_store(own or default_store()), [*map(open_store, others or ())])
+    copies = FolderCopies(DirectoryStore(cache_dir() / "copies"))
+    return Stores(open_store(own or default_store()), [*map(open_store, others or ())], copies)

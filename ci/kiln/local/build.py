@@ -59,6 +59,8 @@ class Job:
     report: Path | None = None
     annotate: bool = False
     keep_going: bool = False
+    # The steps whose wheels go to `out`, if not all.
+    wheels: Sequence[str] | None = None
 
 
 async def run_job(job: Job) -> Receipt:
@@ -82,6 +84,7 @@ async def run_job(job: Job) -> Receipt:
     builder, choice = choose_builder(job.builder, settings, logs, layer_cache, plan.base_images)
     local = job.load and bool(job.tag or not (push or job.stage))
     outputs = Outputs(job.out, Destination(tag, push, local, job.check, job.extras), job.stage)
+    outputs = replace(outputs, wheels=job.wheels)
     reporter = LocalReporter(plan, progress, logs, job.report, job.annotate)
     with work_folder() as work:
         context = Context(builder, stores, images, fetcher, progress, work, logs)

@@ -61,9 +61,13 @@ async def _load_and_check(
     from kiln.oci import daemon
 
     plan, system = results.plan, results.images.get("system")
-    names = {step: daemon.temporary_name() for step in results.deliverable}
+    final = {step: f"{tag.name}:{plan.tag(step, tag.tag)}" for step in results.deliverable}
+    names: dict[str, str] = {}
     try:
         for step, image in results.deliverable.items():
+            if not check and await in_thread(daemon.name_if_held, client, image, final[step]):
+                continue
+            names[step] = daemon.temporary_name()
             await daemon.load(client, context.registries, image, system, names[step], context.work)
         if check:
             await check_image(results, partial(daemon.run, client, names[plan.target]), context)
@@ -73,7 +77,7 @@ async def _load_and_check(
         with anyio.move_on_after(daemon.SILENT_SECONDS, shield=True):
             for name in names.values():
                 await in_thread(daemon.untag, client, name)
-    return {step: f"{tag.name}:{plan.tag(step, tag.tag)}" for step in names}
+    return final
 
 
 async def _check_on_dagger(results: Results, context: Context) -> None:

@@ -16,9 +16,8 @@ from kiln.release.images.layout import layouts
 from kiln.release.images.pruning import prune_images
 from kiln.release.index.pruning import prune_wheels
 from kiln.release.index.storage import open_storage
-from kiln.release.retention import Retention
+from kiln.release.retention import retention_of
 from kiln.stack.load import DEFAULT_STACK, load
-from kiln.stack.model import Release
 
 
 async def prune(
@@ -41,11 +40,7 @@ async def prune(
     loaded = load(stack, source) if has_stack else None
     pins = [commit_id(each, "--pin") for each in pin]
 
-    def retention(variant: str) -> Retention:
-        spec = loaded.stack.release if loaded else Release()
-        if loaded and variant in loaded.stack.variants:
-            spec = loaded.select(variant, None).stack.release
-        return Retention(keep or spec.keep, (*spec.pinned, *pins))
+    retention = partial(retention_of, loaded, keep, pins)
 
     # Where places are named, the stack's own are left alone.
     chosen = layouts(loaded, variants, staging, to) if loaded and (to or not index) else []

@@ -3,19 +3,18 @@
 import shutil
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import anyio
-
 from kiln import process, resources
+from kiln.build import up_to
 from kiln.build.context import Context
-from kiln.build.runner import require_secrets, run_plan
+from kiln.build.refused import link_files
+from kiln.build.runner import require_secrets
 from kiln.builders import jobs
 from kiln.builders.bake import BakeBuilder
-from kiln.builders.protocol import Builder, Capacity, ContainerError, Task
-from kiln.errors import InputError, ServiceError, choices
+from kiln.builders.protocol import ContainerError, Task
+from kiln.errors import ServiceError
 from kiln.files import write_private
 from kiln.host import engines
 from kiln.host.builders import bake_builder
@@ -25,43 +24,14 @@ from kiln.host.programs import search_path
 from kiln.host.stores import open_stores
 from kiln.lock import locked_plan
 from kiln.oci import daemon, ownership
-from kiln.oci.image import Image
 from kiln.oci.registry import Registries
-from kiln.plan.pending import force
 from kiln.plan.planner import Request
-from kiln.plan.steps import BuildStep, ImageRecipe, Plan
+from kiln.plan.steps import BuildStep, Plan
 from kiln.report import failure
 from kiln.report.progress import Progress
 from kiln.settings import Settings
 from kiln.stack.loaded import LoadedStack
 from kiln.store.images import ImageStore
-
-
-@dataclass
-class _UpTo:
-    """A builder that stops the build where one step's container would start."""
-
-    inner: Builder
-    step: str
-    build: anyio.CancelScope
-    reached: tuple[BuildStep, Task] | None = None
-    name: str = "bake"
-
-    def connect(self) -> AbstractAsyncContextManager[None]:
-        return self.inner.connect()
-
-    async def prepare(self, image: ImageRecipe, task: Task) -> Capacity:
-        return await self.inner.prepare(image, task)
-
-    async def export(self, image: ImageRecipe, task: Task) -> Image:
-        return await self.inner.export(image, task)
-
-    async def run(self, step: BuildStep, task: Task) -> None:
-        if step.name == self.step:
-            self.reached = step, task
-            self.build.cancel()
-            await anyio.sleep_forever()
-        await self.inner.run(step, task)
 
 
 @dataclass(frozen=True)
@@ -78,6 +48,8 @@ class Shell:
             # Building what the step needs may have taken hours.
             settings = settings.with_sccache(settings.sccache_access)
         job = jobs.write_step(self.step, folder / "job")
+        # The shell installs the large wheels itself.
+        link_files(self.task.large_needs, self.task.needs)
         shutil.copyfile(resources.DOCKER / "shell.py", job / "shell.py")
         secrets = settings.mounts() | {
             "kiln-secrets": settings.granted(self.step.secrets),
@@ -126,15 +98,10 @@ async def open_shell(
 
 async def prepare_shell(plan: Plan, context: Context, builder: BakeBuilder) -> Shell:
     """Build what the plan's target needs, unless a store has it."""
-    name, compiled = plan.target, [step.name for step in plan.build_steps if not step.prebuilt]
-    if name not in compiled:
-        raise InputError(f'"{name}" runs no compiler, so it has no shell', choices(name, compiled))
+    up_to.require_container(plan)
     _docker()
-    up_to = _UpTo(builder, name, anyio.CancelScope())
-    with up_to.build, context.progress.showing(plan.steps):
-        await run_plan(force(plan, [name]), replace(context, builder=up_to))
-    assert up_to.reached, "a forced step always runs"
-    shell = Shell(builder, *up_to.reached, daemon.temporary_name())
+    reached = await up_to.target_of(plan, replace(context, builder=builder))
+    shell, name = Shell(builder, *reached, daemon.temporary_name()), plan.target
     try:
         await builder.load_step_image(shell.step, shell.task, shell.image)
     except ContainerError:

@@ -1,6 +1,5 @@
 """Moves images into and out of a Docker engine, and runs a command in one."""
 
-import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -13,7 +12,7 @@ from docker.errors import APIError, DockerException, ImageLoadError
 
 from kiln.errors import ServiceError, first_leaf
 from kiln.oci import ownership
-from kiln.oci.image import Image
+from kiln.oci.image import Image, digest_of
 from kiln.oci.labels import SYSTEM_LABEL
 from kiln.oci.registry import Registries
 from kiln.tasks import in_thread
@@ -66,8 +65,10 @@ async def load(
 
     async def send(omit: Sequence[str]) -> None:
         here = await registries.download(image, work, omit=omit)
-        await in_thread(_send, client, here, name, omit, work)
+        await in_thread(_send, client, here, name, omit)
 
+    if await in_thread(name_if_held, client, image, name):
+        return
     if system and (held := await in_thread(_layers_held, client, image, system)):
         later = {layer.digest for layer in image.layers[held:]}
         with suppress(APIError, ImageLoadError):
@@ -88,14 +89,21 @@ def _layers_held(client: DockerClient, image: Image, system: Image) -> int:
     return most
 
 
-def _send(client: DockerClient, image: Image, name: str, omit: Sequence[str], work: Path) -> None:
-    archive = work / f"{uuid.uuid4().hex}.tar"
-    image.write_archive(archive, name, omit=omit)
-    with archive.open("rb") as stream:
-        for event in client.api.load_image(stream):  # type: ignore[no-untyped-call]
-            if "error" in event or "Error unpacking" in event.get("stream", ""):
-                raise ImageLoadError(event.get("error") or event["stream"])
-    archive.unlink()
+def _send(client: DockerClient, image: Image, name: str, omit: Sequence[str]) -> None:
+    pieces = filter(None, image.archive(name, omit=omit))
+    for event in client.api.load_image(pieces):  # type: ignore[no-untyped-call]
+        if "error" in event or "Error unpacking" in event.get("stream", ""):
+            raise ImageLoadError(event.get("error") or event["stream"])
+
+
+def name_if_held(client: DockerClient, image: Image, name: str) -> bool:
+    """Give this name to an image that the engine has, and say whether it has it."""
+    repository, _, tag = name.rpartition(":")
+    # The containerd store knows an image by its manifest, and the classic one by its config.
+    for identity in (image.digest, digest_of(image.config_bytes)):
+        with suppress(APIError):
+            return bool(client.api.tag(identity, repository, tag))
+    return False
 
 
 def take(client: DockerClient, name: str, work: Path) -> Image:

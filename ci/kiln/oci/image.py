@@ -1,19 +1,19 @@
 """An OCI image, and its forms on disk: a layout and an archive."""
 
 import hashlib
-import io
 import json
 import re
 import tarfile
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any
+from shutil import copyfileobj
+from typing import IO, Any, cast
 
 import zstandard
 
-from kiln.files import canonical_json, link_or_copy, replacing, sha256_file
+from kiln.files import HashingWriter, canonical_json, link_or_copy, replacing
 from kiln.oci.reference import Reference
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
@@ -44,16 +44,28 @@ class Layer:
     # Where its bytes are: in a file, in an image of a registry, or in both.
     path: Path | None = None
     origin: Reference | None = None
+    # Or what downloads them from a store. It blocks.
+    fetch: Callable[[], Path] | None = field(default=None, compare=False)
 
     @classmethod
     def compress(cls, tar: Path) -> "Layer":
         """Replace a tar file with its compressed form. Equal tars give equal layers."""
-        path = tar.with_name(f"{tar.name}.zst")
-        with tar.open("rb") as source, path.open("wb") as target:
-            # The output of zstd's threaded mode does not depend on the number of threads.
-            zstandard.ZstdCompressor(level=3, threads=-1).copy_stream(source, target)
+        with tar.open("rb") as source:
+            layer, _ = cls.write(tar.with_name(f"{tar.name}.zst"), partial(copyfileobj, source))
         tar.unlink()
-        return cls(f"sha256:{sha256_file(path)}", f"{LAYER}+zstd", path.stat().st_size, path)
+        return layer
+
+    @classmethod
+    def write(cls, path: Path, fill: Callable[[IO[bytes]], object]) -> tuple["Layer", str]:
+        """Compress and hash the tar that `fill` writes, in one pass. Returns its diff id too."""
+        with path.open("wb") as file:
+            packed = HashingWriter(file.write)
+            # The output of zstd's threaded mode does not depend on the number of threads.
+            compressor = zstandard.ZstdCompressor(level=3, threads=-1)
+            with compressor.stream_writer(cast(IO[bytes], packed), closefd=False) as stream:
+                fill(cast(IO[bytes], plain := HashingWriter(stream.write)))
+        layer = cls(f"sha256:{packed.sha256}", f"{LAYER}+zstd", packed.tell(), path)
+        return layer, f"sha256:{plain.sha256}"
 
     @property
     def file(self) -> Path:
@@ -159,6 +171,10 @@ class Image:
 
     def write_archive(self, path: Path, name: str, *, omit: Collection[str] = ()) -> None:
         """Write a tar that OCI tools and `docker load` read, less the layers named in `omit`."""
+        with replacing(path) as temporary, temporary.open("wb") as stream:
+            stream.writelines(self.archive(name, omit=omit))
+
+    def archive(self, name: str, *, omit: Collection[str] = ()) -> Iterator[bytes]:
         documents = self._documents(name)
         # Docker's classic image store reads this file, and its containerd store reads index.json.
         documents["manifest.json"] = canonical_json(
@@ -170,19 +186,25 @@ class Image:
                 }
             ]
         )
-        with replacing(path) as temporary, tarfile.open(temporary, "w") as tar:
-            for member, content in documents.items():
-                _add(tar, member, len(content), io.BytesIO(content))
-            for layer in self.distinct_layers:
-                if layer.digest not in omit:
-                    with layer.file.open("rb") as stream:
-                        _add(tar, _blob_name(layer.digest), layer.size, stream)
+        for member, content in documents.items():
+            yield _header(member, len(content)) + content + _padding(len(content))
+        for layer in self.distinct_layers:
+            if layer.digest not in omit:
+                yield _header(_blob_name(layer.digest), layer.size)
+                with layer.file.open("rb") as stream:
+                    yield from iter(partial(stream.read, 1 << 20), b"")
+                yield _padding(layer.size)
+        yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _add(tar: tarfile.TarFile, name: str, size: int, stream: IO[bytes]) -> None:
+def _header(name: str, size: int) -> bytes:
     member = tarfile.TarInfo(name)
     member.size = size
-    tar.addfile(member, stream)
+    return member.tobuf()
+
+
+def _padding(size: int) -> bytes:
+    return bytes(-size % tarfile.BLOCKSIZE)
 
 
 def _read_layer(folder: Path, digest: str) -> Layer:

@@ -8,6 +8,7 @@ import anyio
 from anyio import to_thread
 
 from kiln.errors import ServiceError
+from kiln.oci.reference import DOCKER_HUB
 
 # The user name under which Docker keeps a refresh token.
 REFRESH_TOKEN = "<token>"
@@ -64,3 +65,8 @@ class Account:
 
     async def _ask(self) -> Login | None:
         return await to_thread.run_sync(self._logins, self._registry, abandon_on_cancel=True)
+
+
+def server_of(registry: str) -> str:
+    """What Docker's configuration knows a registry by."""
+    return f"https://index.{DOCKER_HUB}/v1/" if registry == DOCKER_HUB else registry

@@ -200,6 +200,8 @@ class Registries:
         path = layer.path or work / f"layer--{layer.digest.removeprefix('sha256:')}"
         if layer.path or path.exists():
             return path
+        if layer.fetch:
+            return await to_thread.run_sync(layer.fetch, abandon_on_cancel=True)
         assert layer.origin is not None
         partial, connection = work / uuid.uuid4().hex, await self.connection(layer.origin)
         hashed = hashlib.sha256()

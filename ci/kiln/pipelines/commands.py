@@ -23,6 +23,8 @@ def commands(run: Run, job: Job, scratch: Path) -> list[Command]:
 
     def build(*options: str, of: Target = target, out: Path | str = scratch) -> Command:
         words = ["build", *_building(run, of), *options, *(["--release"] * run.inputs.release)]
+        # The other jobs leave their outputs in the store, or in a registry.
+        words += [] if "--target=wheels" in options else ["--wheels=none"]
         return [*words, f"--out={out}", f"--report={kept}", "--no-load", "--no-annotate"]
 
     def publish(*options: str, out: Path | str = scratch) -> Command:

@@ -9,12 +9,12 @@ you do: see tests/golden.py.
 INSTALL = 2
 # What a step's container makes: docker/step.py, all that it imports, enter.sh and step.Dockerfile.
 # Raising it compiles everything again.
-BUILD = 2
-# A wheel's version, pins, tag and verbatim files: kiln.wheels. Raising it compiles every component
-# again, as a wheel's version holds its key.
+BUILD = 3
+# A wheel's version, pins, tag, kernels and verbatim files: kiln.wheels. Raising it compiles every
+# component again, as a wheel's version holds its key.
 STAMP = 2
-# The layers of a wheel, an install prefix or the tests' files: kiln.build.layers and
-# workspace, kiln.build.copies, and the bytecode of docker/bytecode.py.
-LAYER = 2
+# The layers of a wheel, an install prefix or the tests' files: kiln.build.layers,
+# installing, workspace and copies, and the bytecode of docker/bytecode.py.
+LAYER = 3
 # The configuration and manifest of an assembled image: kiln.build.image_config and kiln.oci.image.
 IMAGE = 1

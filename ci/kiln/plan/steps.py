@@ -32,10 +32,12 @@ STEP_FILES = (
     "console.py",
     "determinism.py",
     "environment.py",
+    "hip.py",
     "jobs.py",
     "launcher.py",
     "links.py",
     "masking.py",
+    "needs.py",
     "ordered.py",
     "packing.py",
     "prefixes.py",
@@ -233,6 +235,25 @@ class BuildStep:
             self, source=source, stamp=None, pins={}, original_key="", original_content_key=""
         )
 
+    @property
+    def reads_needs(self) -> bool:
+        """Whether its build names the files of the steps that it sees, as they are mounted."""
+        return any("/in/needs" in text for text in (self.command or "", *self.env.values()))
+
+    @cached_property
+    def contained(self) -> "BuildStep":
+        """What its container does. Kiln adds the kernels later, so they are not in its key."""
+        step = self.unstamped or self
+        if "kernels" not in step.sees or step.reads_needs:
+            return step
+        sees = {name: key for name, key in step.sees.items() if name != "kernels"}
+        return replace(step, sees=sees, wanted=tuple(n for n in step.wanted if n != "kernels"))
+
+    @property
+    def toolchain(self) -> ImageRecipe:
+        """Its image, less its own layers."""
+        return replace(self.image, layers=self.image.layers[: self.shared_layers])
+
     def on(self, toolchain: ImageRecipe) -> "BuildStep":
         """This step, for a builder that gets the toolchain in another way."""
         layers = toolchain.layers + self.image.layers[self.shared_layers :]
@@ -252,8 +273,8 @@ class BuildStep:
         if self.stamp:
             inputs["stamp"] = asdict(self.stamp)
             inputs["kiln"]["manylinux"] = host_libraries.manylinux_policies(self.stamp.machine)
-            if self.verbatim:
-                inputs["kiln"]["zlib"] = host_libraries.deflate()
+        if (self.stamp and self.verbatim) or "kernels" in self.sees:
+            inputs["kiln"]["zlib"] = host_libraries.deflate()
         return inputs
 
     @property
@@ -261,10 +282,7 @@ class BuildStep:
         source = {"source": _identity(self.source)}
         if self.prebuilt:
             return source
-        shared, own = (
-            self.image.layers[: self.shared_layers],
-            self.image.layers[self.shared_layers :],
-        )
+        own = self.image.layers[self.shared_layers :]
         patterns = self.source.verbatim if isinstance(self.source, FolderSource) else ()
         kiln: dict[str, Any] = {"build": cache_versions.BUILD, "epoch": EPOCH}
         stamping = {}
@@ -285,7 +303,7 @@ class BuildStep:
                 for name, extra in self.extras.items()
             },
             "network": self.network,
-            "toolchain": sha256_json(replace(self.image, layers=shared).inputs),
+            "toolchain": sha256_json(self.toolchain.inputs),
             "additions": [layer.inputs for layer in own],
             "env": self.env,
             "build": self.command,
@@ -394,9 +412,13 @@ class AssemblyStep:
     @cached_property
     def check_key(self) -> str:
         """Names the image together with all that its check asks of it."""
+        return sha256_json([self.key, *self.check_inputs])
+
+    @cached_property
+    def check_inputs(self) -> list[object]:
         scripts = [sha256_file(resources.DOCKER / name) for name in CHECK_FILES]
         excuses = [self.conflicts, self.optional_libraries, self.shared_files]
-        return sha256_json([self.key, self.check, self.imports, excuses, scripts])
+        return [self.check, self.imports, excuses, scripts]
 
 
 Step = ImageStep | BuildStep | AssemblyStep

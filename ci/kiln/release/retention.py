@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from kiln.release.channel import is_among
+from kiln.stack.loaded import LoadedStack
+from kiln.stack.model import Release
 
 
 @dataclass(frozen=True)
@@ -20,3 +22,13 @@ class Retention:
 
 # By variant.
 Retentions = Callable[[str], Retention]
+
+
+def retention_of(
+    loaded: LoadedStack | None, keep: int | None, pins: Sequence[str], variant: str
+) -> Retention:
+    """What the stack says of a variant, unless `keep` is given."""
+    spec = loaded.stack.release if loaded else Release()
+    if loaded and variant in loaded.stack.variants:
+        spec = loaded.select(variant, None).stack.release
+    return Retention(keep or spec.keep, (*spec.pinned, *pins))

@@ -18,6 +18,8 @@ class BuildReport:
     seconds: float
     receipt: Receipt | None = None
     error: str = ""
+    # Whether the output folder has every wheel of the receipt.
+    has_all_wheels: bool = True
 
     @property
     def title(self) -> str:
@@ -65,7 +67,7 @@ class BuildReport:
     def install(self) -> str | None:
         """Run in the output folder."""
         wheels = [f"wheels/{each.filename}" for each in self.receipt.wheels] if self.receipt else []
-        return shlex.join(["pip", "install", *wheels]) if wheels else None
+        return shlex.join(["pip", "install", *wheels]) if wheels and self.has_all_wheels else None
 
     @property
     def pulls(self) -> list[str]:

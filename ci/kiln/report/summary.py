@@ -8,7 +8,8 @@ from kiln.sources.tree import written_by_kiln
 
 
 def summary(receipt: Receipt, out: Path) -> str:
-    rows = [("wheel", str(out / "wheels" / wheel.filename)) for wheel in receipt.wheels]
+    wheels = (out / "wheels" / wheel.filename for wheel in receipt.wheels)
+    rows = [("wheel", str(wheel)) for wheel in wheels if wheel.exists()]
     if receipt.target == "kernels":
         rows.append(("kernels", str(out / "kernels")))
     if any(step.name == receipt.target and step.inputs.get("prefix") for step in receipt.steps):

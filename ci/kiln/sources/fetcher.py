@@ -13,7 +13,7 @@ from kiln.errors import InputError
 from kiln.files import link_or_copy, sha256_file
 from kiln.oci.logins import Logins
 from kiln.oci.reference import Reference
-from kiln.oci.registry import Registries
+from kiln.oci.registry import Registries, Tunnel
 from kiln.settings import Settings
 from kiln.sources import declared, gaps
 from kiln.sources.git import Git
@@ -31,6 +31,8 @@ class Fetcher:
     logins: Logins
     # Downloaded releases, by hash.
     downloads: Path
+    # The way to a registry on the user's loopback, from where that is not this process's.
+    tunnel: Tunnel | None = None
 
     async def fetch(self, source: PinnedSource, target: Path) -> None:
         """Create `target`, holding the source's files or, for a download, its one file."""
@@ -102,7 +104,7 @@ class Fetcher:
         return cached
 
     async def _digest(self, image: Reference) -> str:
-        async with Registries(self.settings.tls, self.logins) as registries:
+        async with Registries(self.settings.tls, self.logins, self.tunnel) as registries:
             digest = await registries.resolve(image)
         if digest is None:
             raise InputError(f"the image {image} does not exist", "Correct its name or its tag.")

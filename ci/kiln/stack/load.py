@@ -18,7 +18,7 @@ from kiln.stack.recipes import with_recipes
 from kiln.stack.toolchains import ResolvedToolchain
 from kiln.stack.validate import validate
 
-DEFAULT_STACK = "kiln.yaml"
+DEFAULT_STACK = resources.DEFAULT_STACK
 
 
 def load(

@@ -1,6 +1,7 @@
 """A store in a folder: v1/KEY holds entry.json and output/."""
 
 import fcntl
+import json
 import os
 import shutil
 import socket
@@ -12,11 +13,13 @@ from datetime import datetime
 from pathlib import Path
 
 from kiln.errors import InputError
-from kiln.files import link_or_copy, write_text
+from kiln.files import LARGE, link_or_copy, signature, write_text
 from kiln.store.protocol import LAYOUT, RECORD, DamagedEntryError, Entry, Record
 
 _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# A store of kiln's build outputs.\n"
 _PARTIAL = ".partial-"
+# The size, time and hash of each large file, as they were when it was last hashed.
+_SEAL = "seal.json"
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class DirectoryStore:
             raise DamagedEntryError(self.location, key, problem) from error
 
     def fetch(self, key: str, record: Record, scratch: Path) -> Entry:
-        stored, folder = self._top / key / "output", scratch / uuid.uuid4().hex
+        stored, folder = self.folder_of(key), scratch / uuid.uuid4().hex
         try:
             shutil.copytree(stored, folder, copy_function=os.link)
         except OSError:
@@ -62,16 +65,45 @@ class DirectoryStore:
             _remove(folder)
             folder = stored
         try:
-            record.verify(folder, self.location, key)
+            record.verify(folder, self.location, key, self._untouched(key, record, folder))
         except OSError as error:
             raise DamagedEntryError(self.location, key, str(error)) from error
-        return Entry(record, folder)
+        return Entry(record, folder, stored)
+
+    def folder_of(self, key: str) -> Path:
+        return self._top / key / "output"
+
+    def seal(self, key: str, entry: Entry) -> None:
+        """Note that the files of an entry were just verified, if that is not noted yet."""
+        with suppress(OSError):
+            if (seal := _seal_of(entry.record, entry.folder)) != self._read_seal(key):
+                # An entry that was removed meanwhile must not come back as an empty folder.
+                with self._staging() as staging:
+                    staging.write_text(json.dumps(seal), encoding="utf-8")
+                    staging.replace(self._top / key / _SEAL)
+
+    def _read_seal(self, key: str) -> dict[str, object]:
+        try:
+            return dict(json.loads((self._top / key / _SEAL).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def _untouched(self, key: str, record: Record, folder: Path) -> dict[str, str]:
+        """The large files that nothing has written to since they were last hashed."""
+        seal, now = self._read_seal(key), _seal_of(record, folder)
+        return {name: record.files[name] for name in now if seal.get(name) == now[name]}
 
     def put(self, key: str, entry: Entry) -> bool:
         with self._staging() as staging:
             for name in entry.record.files:
                 link_or_copy(entry.folder / name, staging / "output" / name)
             write_text(staging / RECORD, entry.record.dump())
+            if seal := _seal_of(entry.record, staging / "output"):
+                write_text(staging / _SEAL, json.dumps(seal))
+            for file in (staging / "output" / name for name in seal):
+                # An output folder gets a link to it, which invites a write.
+                with suppress(OSError):
+                    file.chmod(file.stat().st_mode & ~0o222)
             try:
                 staging.rename(self._top / key)
             except OSError:
@@ -143,6 +175,11 @@ class DirectoryStore:
                 _remove(folder / "content")
         finally:
             _remove(folder)
+
+
+def _seal_of(record: Record, folder: Path) -> dict[str, object]:
+    found = {name: signature(folder / name) for name in record.files if (folder / name).is_file()}
+    return {name: [*each, record.files[name]] for name, each in found.items() if each[0] >= LARGE}
 
 
 def _lock_in(folder: Path) -> Path:

@@ -25,7 +25,11 @@ class Past(BaseModel):
     seconds: float | None = None
     # The key of its unstamped wheel, under its name in the stored format.
     frame: str | None = None
+    # The key of what its container made, which lacks the kernels.
+    contained: str | None = None
     content_key: str | None = None
+    # Of a build's target: the keys of the layers and check marks that the build used.
+    derived: list[str] = []
 
     @classmethod
     def of(cls, step: Step, seconds: float | None = None) -> "Past":
@@ -33,7 +37,8 @@ class Past(BaseModel):
         if isinstance(step, BuildStep) and isinstance(step.source, FolderSource):
             folder = step.source.path
             files = {n: e[0] + e[-_FILE_HASH:] for n, e in step.source.tree.files.items()}
-            unstamped = step.unstamped.key if step.unstamped else None
+        if isinstance(step, BuildStep) and step.unstamped:
+            unstamped = step.unstamped.key
         inputs = json.loads(json.dumps(step.inputs))
         return cls(
             key=step.key,
@@ -42,6 +47,7 @@ class Past(BaseModel):
             files=files,
             seconds=seconds,
             frame=unstamped,
+            contained=step.contained.key if isinstance(step, BuildStep) else None,
             content_key=step.content_key if isinstance(step, BuildStep) else None,
         )
 
@@ -76,11 +82,16 @@ def keys_of(plan: Plan) -> set[str]:
     """Every key under which a store may hold a step of the plan."""
     steps = plan.steps.values()
     unstamped = [step.unstamped for step in plan.build_steps if step.unstamped]
-    return {step.key for step in (*steps, *unstamped)}
+    return {step.key for step in (*steps, *unstamped, *(s.contained for s in plan.build_steps))}
 
 
 def _keys(steps: Iterable[Past]) -> set[str]:
-    return {key for past in steps for key in (past.key, past.frame) if key}
+    return {
+        key
+        for past in steps
+        for key in (past.key, past.frame, past.contained, *past.derived)
+        if key
+    }
 
 
 def _name(plan: Plan) -> str:

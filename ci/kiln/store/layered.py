@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kiln.errors import KilnError
-from kiln.store import usage
+from kiln.errors import KilnError, ServiceError
+from kiln.files import LARGE
+from kiln.store import deltas, usage
+from kiln.store.deltas import Delta
 from kiln.store.directory import DirectoryStore
 from kiln.store.location import S3Location
-from kiln.store.protocol import DamagedEntryError, Entry, Record, Store
+from kiln.store.protocol import Copies, DamagedEntryError, Entry, Record, Store
 
 
 def open_store(location: str) -> Store:
@@ -26,6 +28,7 @@ def open_store(location: str) -> Store:
 class Stores:
     own: Store
     others: Sequence[Store] = ()
+    copies: Copies | None = None
     # The keys of the running build, and the name of its note in the own store, once it has one.
     _held: set[str] = field(default_factory=set, init=False, compare=False)
     _notes: list[str] = field(default_factory=list, init=False, compare=False)
@@ -35,18 +38,57 @@ class Stores:
 
     def record(self, key: str) -> Record | None:
         """The first record for a key. Nothing is downloaded, verified or changed."""
+        found = self._find(key)
+        return found[1] if found else None
+
+    def _find(self, key: str) -> tuple[Store, Record] | None:
         for store in self:
-            try:
-                if record := store.record(key):
-                    return record
-            except DamagedEntryError:
-                continue
+            with suppress(DamagedEntryError):
+                if (record := store.record(key)) and (whole := self._whole(record)):
+                    return store, whole
         return None
+
+    def _whole(self, record: Record) -> Record | None:
+        """Of a delta, the record that it stands for, unless its base is gone."""
+        if (delta := Delta.of(record)) is None:
+            return record
+        base = self.record(delta.base)
+        return delta.whole(record) if base and base.files == delta.base_files else None
+
+    def peek(self, key: str, scratch: Path, warn: Callable[[str], None]) -> Entry | Record | None:
+        """The entry if a folder has it. Of any other, only the record, so nothing is downloaded."""
+        self._hold_too(key)
+        found = self._find(key)
+        if found and not isinstance(found[0], DirectoryStore):
+            return found[1]
+        is_missing = found is None and not isinstance(self.own, DirectoryStore)
+        return None if is_missing else self.get(key, scratch, warn)
+
+    def require(
+        self, key: str, record: Record, scratch: Path, warn: Callable[[str], None]
+    ) -> Entry:
+        """The files of a record that `peek` gave."""
+        entry = self.get(key, scratch, warn)
+        if entry is None or entry.record.files != record.files:
+            raise ServiceError(
+                f'the stored output of "{record.step}" was damaged or removed during the build',
+                "Run this again, which makes it anew.",
+            )
+        return entry
 
     def hold(self, keys: Iterable[str]) -> None:
         """Keep collection away from these entries, made already or not, until `release`."""
         self._held.update(keys)
         self._note_hold()
+
+    @property
+    def held(self) -> frozenset[str]:
+        return frozenset(self._held)
+
+    def _hold_too(self, key: str) -> None:
+        """A running build notes all that it has used at its end."""
+        if self._notes:
+            self._held.add(key)
 
     def release(self) -> None:
         """The age of the held entries counts from now."""
@@ -64,7 +106,8 @@ class Stores:
                 if record := store.record(key):
                     if store is self.own:
                         self._note_use(key)
-                    return store.fetch(key, record, scratch)
+                    if entry := self._fetch(store, key, record, scratch, warn):
+                        return entry
             except DamagedEntryError as error:
                 with suppress(DamagedEntryError):
                     if store.record(key) != record or record is None:
@@ -74,6 +117,29 @@ class Stores:
                 if store is self.own:
                     self._remove_damaged(key, warn)
         return None
+
+    def _fetch(
+        self, store: Store, key: str, record: Record, scratch: Path, warn: Callable[[str], None]
+    ) -> Entry | None:
+        delta = Delta.of(record)
+        whole = delta.whole(record) if delta else record
+        copies = self._copies_for(store, whole, is_delta=bool(delta))
+        if copies and (entry := copies.get(whole, scratch)):
+            return entry
+        entry = store.fetch(key, record, scratch)
+        if isinstance(store, DirectoryStore) and store is self.own:
+            store.seal(key, entry)
+        if delta:
+            base = self.get(delta.base, scratch, warn)
+            if base is None or base.record.files != delta.base_files:
+                return None
+            entry, hashed = delta.apply(entry, base, scratch)
+            whole.verify(entry.folder, store.location, key, hashed)
+        return copies.put(entry) if copies else entry
+
+    def _copies_for(self, store: Store, record: Record, *, is_delta: bool) -> Copies | None:
+        is_at_hand = isinstance(store, DirectoryStore) and not is_delta
+        return None if is_at_hand or record.size < LARGE else self.copies
 
     def _remove_damaged(self, key: str, warn: Callable[[str], None]) -> None:
         try:
@@ -93,20 +159,42 @@ class Stores:
             with suppress(KilnError, OSError):
                 usage.write(self.own, self._held, self._notes[0], running=True)
 
-    def put(self, key: str, entry: Entry, scratch: Path, warn: Callable[[str], None]) -> Entry:
-        """Store an entry, and return the one that won, so that racing builds go on alike."""
-        if self.own.put(key, entry):
-            return entry
-        if winner := Stores(self.own).get(key, scratch, warn):
-            return winner
-        self.own.put(key, entry)
+    def put(
+        self,
+        key: str,
+        entry: Entry,
+        scratch: Path,
+        warn: Callable[[str], None],
+        like: tuple[str, Entry] | None = None,
+    ) -> Entry:
+        """Store an entry, and return the one that won, so that racing builds go on alike.
+
+        `like` is the key and the entry of a wheel that this entry's wheel was made from.
+        """
+        self._hold_too(key)
+        alone, delta = replace(self, others=()), None
+        # Whoever reads the own store alone must find the base too.
+        if like and self.copies and (base := alone.record(like[0])):
+            is_same = base.files == like[1].record.files
+            delta = deltas.against(entry, *like, scratch) if is_same else None
+        if not self.own.put(key, delta or entry):
+            if alone.record(key) is None:
+                # What stands there is damaged, or a delta without its base.
+                self._remove_damaged(key, warn)
+            elif winner := alone.get(key, scratch, warn):
+                return winner
+            self.own.put(key, delta or entry)
+        if copies := self._copies_for(self.own, entry.record, is_delta=bool(delta)):
+            return copies.put(entry)
+        if isinstance(self.own, DirectoryStore):
+            return replace(entry, lasting=self.own.folder_of(key))
         return entry
 
     def put_forced(
         self, key: str, entry: Entry, scratch: Path, warn: Callable[[str], None]
     ) -> Entry:
         """Go on with a rebuilt entry even where the store has one, and say if the two differ."""
-        stored = Stores(self.own).record(key)
+        stored = replace(self, others=()).record(key)
         if stored is None:
             return self.put(key, entry, scratch, warn)
         if stored.files != entry.record.files:

@@ -31,7 +31,12 @@ def items(store: Store, *, verify_in: Path | None = None) -> Iterator[Item]:
             record = store.record(key)
             if record and verify_in:
                 with tempfile.TemporaryDirectory(dir=verify_in) as scratch:
-                    store.fetch(key, record, Path(scratch))
+                    entry = store.fetch(key, record, Path(scratch))
+                    # A folder store takes a large file's size and time for its hash.
+                    if entry.lasting:
+                        record.verify(entry.folder, store.location, key)
+        except FileNotFoundError:
+            continue
         except DamagedEntryError as error:
             # An entry that was removed while it was read is not damaged.
             if not _is_gone(store, key):

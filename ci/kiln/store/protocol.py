@@ -1,8 +1,8 @@
 """What a store keeps, and what is asked of one. Hit, miss and error are three outcomes."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol
@@ -64,14 +64,16 @@ class Record(BaseModel):
         fields = json.loads(self.model_dump_json())
         return json.dumps(fields | {"checksum": _checksum(fields)}, indent=1)
 
-    def of(self, folder: Path) -> "Record":
-        """This record, for the files in a folder."""
-        files = hashes(folder)
+    def of(self, folder: Path, known: Mapping[str, str] | None = None) -> "Record":
+        """This record, for the files in a folder. Those in `known` are not hashed again."""
+        files = hashes(folder, known)
         size = sum((folder / name).stat().st_size for name in files)
         return self.model_copy(update={"files": files, "size": size})
 
-    def verify(self, folder: Path, location: str, key: str) -> None:
-        found = hashes(folder)
+    def verify(
+        self, folder: Path, location: str, key: str, known: Mapping[str, str] | None = None
+    ) -> None:
+        found = hashes(folder, known)
         for name in sorted(self.files.keys() | found.keys()):
             if self.files.get(name) != found.get(name):
                 raise DamagedEntryError(location, key, f"{name} is not what was stored")
@@ -88,6 +90,8 @@ class Entry:
 
     record: Record
     folder: Path
+    # A folder with the same files, whose path is the same in every build.
+    lasting: Path | None = field(default=None, compare=False)
 
 
 class Store(Protocol):
@@ -123,6 +127,14 @@ class Store(Protocol):
     def discard_note(self, name: str) -> None: ...
 
 
-def hashes(folder: Path) -> dict[str, str]:
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): sha256_file(path) for path in files}
+class Copies(Protocol):
+    """Keeps the files of entries close by, which would otherwise be downloaded or put together."""
+
+    def get(self, record: Record, scratch: Path) -> Entry | None: ...
+
+    def put(self, entry: Entry) -> Entry: ...
+
+
+def hashes(folder: Path, known: Mapping[str, str] | None = None) -> dict[str, str]:
+    files = {str(p.relative_to(folder)): p for p in sorted(folder.rglob("*")) if p.is_file()}
+    return {name: (known or {}).get(name) or sha256_file(path) for name, path in files.items()}

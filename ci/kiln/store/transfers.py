@@ -4,8 +4,9 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
 from anyio import from_thread
 from botocore.exceptions import ClientError
@@ -13,6 +14,7 @@ from s3transfer.futures import TransferFuture
 from s3transfer.manager import TransferManager
 from s3transfer.subscribers import BaseSubscriber
 
+from kiln.files import HashingWriter
 from kiln.store import aws
 
 if TYPE_CHECKING:
@@ -34,12 +36,16 @@ def upload(s3: "S3Client", bucket: str, files: Mapping[str, Path], **headers: st
             end.wait()
 
 
-def download(s3: "S3Client", bucket: str, files: Mapping[Path, str]) -> None:
+def download(s3: "S3Client", bucket: str, files: Mapping[Path, str]) -> dict[Path, str]:
+    """Returns each file's hash. s3transfer orders the parts for a writer that cannot seek."""
+    writers = {path: HashingWriter(partial(_append, path)) for path in files}
     with _transferring(s3) as (manager, started):
         for path, key in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(b"")
             started.append(end := _End())
-            end.future = manager.download(bucket, key, str(path), subscribers=[end])
+            stream = cast(IO[bytes], writers[path])
+            end.future = manager.download(bucket, key, stream, subscribers=[end])
         for end, key in zip(started, files.values(), strict=True):
             try:
                 end.wait()
@@ -47,6 +53,13 @@ def download(s3: "S3Client", bucket: str, files: Mapping[Path, str]) -> None:
                 if aws.code_of(error) in (*aws.MISSING, "InvalidObjectState"):
                     raise MissingObjectError(key) from error
                 raise
+    return {path: writer.sha256 for path, writer in writers.items()}
+
+
+def _append(path: Path, data: bytes) -> None:
+    """An entry may have more files than a process can hold open."""
+    with path.open("ab") as stream:
+        stream.write(data)
 
 
 def unfinished(s3: "S3Client", bucket: str, prefix: str) -> list["MultipartUploadTypeDef"]:

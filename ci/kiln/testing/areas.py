@@ -1,18 +1,23 @@
 """Runs test areas, a shard at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from kiln.report.units import duration
-from kiln.stack.automation import Area
+from kiln.stack.automation import Area, Run
 from kiln.testing import junit
 from kiln.testing.junit import Case
-from kiln.testing.sandbox import LOG, Sandbox
+from kiln.testing.sandbox import LOG, Finished
 
 _QUOTED_BYTES = 4000
+
+
+class Runner(Protocol):
+    async def run(self, spec: Run, env: Mapping[str, str], folder: Path) -> Finished:
+        """`folder` gets the command's output, and what it leaves in $KILN_OUT."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class Outcome:
 
 
 async def run_shards(
-    sandbox: Sandbox, shards: Sequence[Shard], folder: Path, say: Callable[[str], None]
+    sandbox: Runner, shards: Sequence[Shard], folder: Path, say: Callable[[str], None]
 ) -> list[Outcome]:
     """One after the other, as they share the GPUs. A failure stops none of the rest."""
     outcomes = []
@@ -76,7 +81,7 @@ async def run_shards(
     return outcomes
 
 
-async def _run(sandbox: Sandbox, shard: Shard, folder: Path) -> Outcome:
+async def _run(sandbox: Runner, shard: Shard, folder: Path) -> Outcome:
     env = {"KILN_SHARD": str(shard.index), "KILN_SHARDS": str(shard.spec.shards)}
     ended = await sandbox.run(shard.spec, env, folder)
     cases = list(junit.read(folder))

@@ -32,7 +32,7 @@ OUT, LOG = "/kiln-out", "output.log"
 _SHARED_MEMORY = "16g"
 # In the shell, so that it adds to what the image has. One file that does not import, as a fork's
 # new test in upstream's image, must not keep the others from running.
-_PRELUDE = f"""
+PRELUDE = f"""
 own="--junitxml={OUT}/junit.xml --continue-on-collection-errors"
 export PYTEST_ADDOPTS="$own ${{PYTEST_ADDOPTS-}}" PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}/kiln"
 if command -v bash >/dev/null; then exec bash -eo pipefail -c "$1"; fi
@@ -70,7 +70,7 @@ class Sandbox:
         variables = {**self.env, **(self.gpus.env if self.gpus else {}), **spec.env, **env}
         variables |= {name: self.settings.secrets[name] for name in spec.secrets}
         variables["KILN_OUT"] = OUT
-        command = ["sh", "/kiln/enter.sh", "sh", "-c", _PRELUDE, "sh", spec.command]
+        command = ["sh", "/kiln/enter.sh", "sh", "-c", PRELUDE, "sh", spec.command]
         async with self.container(command, variables, files, online=spec.network) as container:
             finished = await self.watch(container, folder / LOG, spec.timeout)
             await to_thread.run_sync(self._collect, container, folder)

@@ -54,7 +54,7 @@ async def built(
                 system = await store.get("system", plan.steps["system"].key, say)
                 await daemon.load(client, registries, image, system, name, work)
         if not image:
-            await run_job(replace(job, tag=temporary, out=work / "out"))
+            await run_job(replace(job, tag=temporary, out=work / "out", wheels=()))
         client.api.tag(name, f"localhost/{plan.stack}", plan.tag(TEST))
         yield name
     finally:

@@ -1,12 +1,27 @@
-"""Replaces some files of a wheel that kiln packed. The others are not compressed again."""
+"""Replaces and adds files in a wheel that kiln packed. The others are not compressed again."""
 
 import base64
 import csv
 import hashlib
 import io
-from collections.abc import Callable, Mapping
+import os
+import stat
+import struct
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from zipfile import ZIP_STORED, ZipFile, ZipInfo
+from typing import IO, cast
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
+
+from kiln.files import HashingWriter
+
+_PIECE = 1 << 20
+# How far deflate looks back.
+_WINDOW = 1 << 15
+_CORES = os.cpu_count() or 1
 
 
 def rewrite(
@@ -16,8 +31,9 @@ def rewrite(
     moved: Mapping[str, str] | None = None,
     *,
     compress: bool = True,
-) -> None:
-    """Write the bytes that packing a wheel with these contents would have given.
+    added: Mapping[str, Path] | None = None,
+) -> str:
+    """Write a wheel with these contents, and return its hash.
 
     `moved` gives new names to folders at the top, each written with its slash. Without
     `compress`, the replaced files and RECORD are stored as they are.
@@ -28,42 +44,115 @@ def rewrite(
         return (moved or {}).get(top + slash, top + slash) + rest
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    with ZipFile(wheel) as source, ZipFile(target, "w") as archive:
-        members = source.infolist()
-        record = members[-1].filename
-        contents = {**replaced, record: _updated(source.read(record), replaced, new_name)}
-        ends = [*(member.header_offset for member in members[1:]), source.start_dir]
-        for member, end in zip(members, ends, strict=True):
-            info = ZipInfo(new_name(member.filename), member.date_time)
-            info.compress_type, info.external_attr = member.compress_type, member.external_attr
-            if member.filename in contents:
-                archive.writestr(info, contents[member.filename], None if compress else ZIP_STORED)
-            else:
-                _copy_packed(source, member, end, archive, info)
+    with ZipFile(wheel) as source, target.open("wb") as file, ThreadPoolExecutor(_CORES) as pool:
+        members = {member.filename: member for member in source.infolist()}
+        *names, record = members
+        if added:
+            folder = record.removesuffix("RECORD")
+            names = sorted({*names, *added}, key=lambda name: (name.startswith(folder), name))
+        listed = csv.reader(io.StringIO(source.read(record).decode()))
+        rows = {name: facts for name, *facts in listed}
+        pack = partial(_packed, compress=compress)
+        packed = dict(zip(replaced, pool.map(pack, replaced.values()), strict=True))
+        hashed = HashingWriter(file.write)
+        with ZipFile(cast(IO[bytes], hashed), "w") as archive:
+            for name in names:
+                info = _entry(new_name(name), members.get(name))
+                if added and name in added:
+                    rows[name] = _add_file(archive, info, added[name], pool)
+                elif name in replaced:
+                    content = replaced[name]
+                    rows[name] = _row(hashlib.sha256(content).digest(), len(content))
+                    _add_bytes(archive, info, content, packed[name])
+                else:
+                    _copy_packed(source, members[name], archive, info)
+            content = _listing(rows, [*names, record] if added else rows, new_name)
+            _add_bytes(archive, _entry(new_name(record), members[record]), content, pack(content))
+    return hashed.sha256
 
 
-def _updated(record: bytes, replaced: Mapping[str, bytes], new_name: Callable[[str], str]) -> bytes:
+def data_offset(archive: ZipFile, member: ZipInfo) -> int:
+    """Where a member's compressed bytes start."""
+    assert archive.fp is not None
+    archive.fp.seek(member.header_offset + 26)
+    return member.header_offset + 30 + int(sum(struct.unpack("<HH", archive.fp.read(4))))
+
+
+def _entry(name: str, like: ZipInfo | None) -> ZipInfo:
+    info = ZipInfo(name)
+    if like:
+        info.date_time, info.external_attr = like.date_time, like.external_attr
+    return info
+
+
+def _row(digest: bytes, size: int) -> list[str]:
+    return [f"sha256={base64.urlsafe_b64encode(digest).rstrip(b'=').decode()}", str(size)]
+
+
+def _listing(
+    rows: Mapping[str, list[str]], names: Iterable[str], new_name: Callable[[str], str]
+) -> bytes:
     listing = io.StringIO()
-    writer = csv.writer(listing, lineterminator="\n")
-    for name, *facts in csv.reader(io.StringIO(record.decode())):
-        if (content := replaced.get(name)) is not None:
-            digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=")
-            facts = [f"sha256={digest.decode()}", str(len(content))]
-        writer.writerow([new_name(name), *facts])
+    lines = ([new_name(name), *rows[name]] for name in names if name in rows)
+    csv.writer(listing, lineterminator="\n").writerows(lines)
     return listing.getvalue().encode()
 
 
-def _copy_packed(
-    source: ZipFile, member: ZipInfo, end: int, archive: ZipFile, info: ZipInfo
-) -> None:
-    """Copy a member's compressed bytes as `info`, for which zipfile has no function."""
+def _packed(content: bytes, *, compress: bool) -> bytes | None:
+    return _deflate(b"", content, True) if compress else None
+
+
+def _deflate(before: bytes, piece: bytes, is_last: bool) -> bytes:
+    compressor = zlib.compressobj(wbits=-zlib.MAX_WBITS, zdict=before)
+    end = zlib.Z_FINISH if is_last else zlib.Z_SYNC_FLUSH
+    return compressor.compress(piece) + compressor.flush(end)
+
+
+def _add_bytes(archive: ZipFile, info: ZipInfo, content: bytes, packed: bytes | None) -> None:
+    info.compress_type = ZIP_STORED if packed is None else ZIP_DEFLATED
+    data = content if packed is None else packed
+    info.CRC, info.file_size, info.compress_size = zlib.crc32(content), len(content), len(data)
+    _append(archive, info, [data])
+
+
+def _add_file(archive: ZipFile, info: ZipInfo, file: Path, pool: ThreadPoolExecutor) -> list[str]:
+    """Pieces of one size are deflated side by side, so the bytes do not depend on the cores."""
+    status, digest, before = file.stat(), hashlib.sha256(), b""
+    info.external_attr = (stat.S_IFREG | (0o755 if status.st_mode & 0o100 else 0o644)) << 16
+    info.compress_type, info.file_size, info.CRC = ZIP_DEFLATED, status.st_size, 0
+    with file.open("rb") as stream, tempfile.SpooledTemporaryFile(_PIECE) as spool:
+        due, is_last = [], False
+        while not is_last:
+            piece = stream.read(_PIECE)
+            is_last = stream.tell() >= status.st_size or not piece
+            due.append(pool.submit(_deflate, before, piece, is_last))
+            digest.update(piece)
+            info.CRC, before = zlib.crc32(piece, info.CRC), piece[-_WINDOW:]
+            while len(due) > (0 if is_last else 2 * _CORES):
+                spool.write(due.pop(0).result())
+        info.compress_size = spool.tell()
+        _append(archive, info, _pieces(spool, 0, info.compress_size))
+    return _row(digest.digest(), status.st_size)
+
+
+def _copy_packed(source: ZipFile, member: ZipInfo, archive: ZipFile, info: ZipInfo) -> None:
     assert source.fp is not None
-    assert archive.fp is not None
     info.CRC, info.file_size = member.CRC, member.file_size
-    info.compress_size, info.header_offset = member.compress_size, archive.start_dir
+    info.compress_type, info.compress_size = member.compress_type, member.compress_size
+    _append(archive, info, _pieces(source.fp, data_offset(source, member), member.compress_size))
+
+
+def _pieces(stream: IO[bytes], first: int, size: int) -> Iterator[bytes]:
+    stream.seek(first)
+    return (stream.read(min(_PIECE, size - start)) for start in range(0, size, _PIECE))
+
+
+def _append(archive: ZipFile, info: ZipInfo, data: Iterable[bytes]) -> None:
+    """Add a member that is compressed already, for which zipfile has no function."""
+    assert archive.fp is not None
+    info.header_offset = archive.start_dir
     archive.fp.write(info.FileHeader())
-    source.fp.seek(first := end - member.compress_size)
-    for start in range(first, end, 1 << 20):
-        archive.fp.write(source.fp.read(min(1 << 20, end - start)))
+    for piece in data:
+        archive.fp.write(piece)
     archive.filelist.append(info)
     archive.start_dir = archive.fp.tell()

@@ -6,6 +6,7 @@ Plain Bake runs this file in the toolchain, so all that it imports must work wit
 
 import json
 import re
+import shutil
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from packaging.version import Version
 from kiln.binaries import contents
 from kiln.binaries.library import Library
 from kiln.errors import KilnError
-from kiln.wheels import metadata, platform_pins, python_tags, tags
+from kiln.wheels import kernels, metadata, platform_pins, python_tags, tags
 from kiln.wheels.pins import Pinner
 from kiln.wheels.rewrite import rewrite
 
@@ -48,8 +49,12 @@ def stamp(
     pinned_libraries: Collection[str],
     folder: Path,
     warn: Callable[[str], None],
+    hashes: dict[str, str] | None = None,
 ) -> Path:
-    """Write the stamped wheel to `folder`. One that has this key's stamp gets only a new tag."""
+    """Write the stamped wheel to `folder`, and note its hash in `hashes` under its name.
+
+    One that has this key's stamp gets only a new tag.
+    """
     about = metadata.read(wheel)
     with ZipFile(wheel) as archive:
         description = archive.read(f"{about.folder}/WHEEL").decode()
@@ -90,7 +95,9 @@ def stamp(
     renamed = {f"{old}.{kind}/": f"{name}-{version}.{kind}/" for kind in ("dist-info", "data")}
     target = folder / f"{'-'.join([name, version, *build, pythons, abis, platform])}.whl"
     # These few small files stay uncompressed, so that no zlib has a say in the bytes.
-    rewrite(wheel, replaced, target, renamed, compress=False)
+    sha256 = rewrite(wheel, replaced, target, renamed, compress=False)
+    if hashes is not None:
+        hashes[target.name] = sha256
     return target
 
 
@@ -120,9 +127,12 @@ def _main(job: Path, wheels: Path, needs: Path, out: Path) -> None:
     (wheel,) = wheels.glob("*.whl")
     pinned = sorted(needs.glob("*/wheels/*.whl"))
     held = {name for each in pinned for name in tags.names_of(contents.of_wheel(each, gpu=False))}
-    libraries = contents.of_wheel(wheel, gpu=False)
     spec, key = json.loads(job.read_bytes())
+    if (files := needs / "kernels" / "files").is_dir():
+        wheel, _ = kernels.add(wheel, files, spec["machine"], out.parent / "with-kernels")
+    libraries = contents.of_wheel(wheel, gpu=False)
     stamp(wheel, libraries, Stamp(**spec), key, pinned, held, out, print)
+    shutil.rmtree(out.parent / "with-kernels", ignore_errors=True)
 
 
 if __name__ == "__main__":

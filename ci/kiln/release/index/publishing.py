@@ -12,7 +12,7 @@ from kiln.release.index import last_release, moves, rendering
 from kiln.release.index.command import installs
 from kiln.release.index.rehearsal import Rehearsal
 from kiln.release.index.storage import IndexStorage
-from kiln.release.index.view import NIGHTLY, RECORD, Build, Place, View
+from kiln.release.index.view import NIGHTLY, RECORD, Build, File, Place, View
 from kiln.release.index.wheel import Wheel
 from kiln.release.index.wheel_set import WheelSet
 from kiln.release.kernel_loss import Meant
@@ -78,8 +78,10 @@ def publish(
     elif options.channel and not options.allow_older:
         last_release.require_newer(storage, own.variant, build)
     if not options.dry_run:
-        _upload(storage, wheel_set.wheels, build.commit)
+        _upload(storage, wheel_set.wheels, view)
         view = own.change(storage, grown)
+        # Until the view named it, a prune could take a wheel that only old commits had.
+        _upload(storage, wheel_set.wheels, view)
         rendering.render(storage, own, view)
     build, flat = _whole(view, build), False
     done = Published(options.dry_run, [url + own.folder])
@@ -134,11 +136,15 @@ def _identify(wheel_set: WheelSet, options: PublishOptions) -> tuple[Place, Buil
         declared=tuple(sorted({*(options.platforms or (receipt.platforms if receipt else ()))})),
         is_default=options.is_default or bool(receipt and receipt.is_default),
         platforms={
-            name: tuple(wheel.under(commit) for wheel in wheels)
+            name: tuple(_file(wheel, wheel_set, commit) for wheel in wheels)
             for name, wheels in wheel_set.platforms.items()
         },
     )
     return Place(commit, variant), build
+
+
+def _file(wheel: Wheel, wheel_set: WheelSet, commit: str) -> File:
+    return wheel.under(commit if wheel.project in wheel_set.top_level else wheel.sha256)
 
 
 def _places(own: Place, build: Build, options: PublishOptions) -> list[Place]:
@@ -186,12 +192,13 @@ def _check_engine(storage: IndexStorage, own: Place, build: Build) -> None:
             )
 
 
-def _upload(storage: IndexStorage, wheels: Sequence[Wheel], commit: str) -> None:
+def _upload(storage: IndexStorage, wheels: Sequence[Wheel], view: View) -> None:
     """One at a time, so that Ctrl-C reaches the upload. A large wheel's parts go side by side."""
     for wheel in wheels:
-        path = wheel.under(commit).path
-        storage.add(path, wheel.path)
-        storage.add(f"{path}.metadata", wheel.metadata)
+        for file in view.files:
+            if (file.name, file.sha256) == (wheel.path.name, wheel.sha256):
+                storage.add(file.path, wheel.path)
+                storage.add(f"{file.path}.metadata", wheel.metadata)
 
 
 def _move(storage: IndexStorage, place: Place, build: Build, *, dry_run: bool) -> Build:

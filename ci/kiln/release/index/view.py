@@ -26,6 +26,8 @@ class File(_Frozen):
     project: Annotated[str, Field(pattern="^[a-z0-9-]+$")]
     version: str
     name: Annotated[str, Field(pattern=f"^{FILENAME}$")]
+    # The folder that holds it: the commit of an engine's wheel. Every commit shares any other
+    # wheel, which lies under its own hash.
     commit: _Hex
     sha256: _Hex
     size: int

@@ -1,0 +1,130 @@
+"""Compiles a HIP file in parts that sccache keeps apart: one for each GPU target, and the host's.
+
+The parts are the jobs that clang itself would run, so the object has the same bytes.
+"""
+
+import hashlib
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+_TARGETS = re.compile(r"--(?:offload-arch|cuda-gpu-arch)=(.*)")
+# With these, a part would write other bytes or other files than the same job of the whole.
+_INSEPARABLE = re.compile(
+    r"-g(split-dwarf|record-(command-line|gcc-switches)).*|-frecord-(command-line|gcc-switches)"
+    r"|--(cuda|offload)-(host|device)-(only|device)|--cuda-compile-host-device|--coverage"
+    r"|--no-(offload|cuda-gpu)-arch=.*|--(no-)?gpu-bundle-output|-emit-llvm|-fuse-cuid=random"
+    r"|-f(test-coverage|profile-arcs)|--?serialize-diagnostics|-Wp,.*"
+)
+_DEPENDENCIES = re.compile(r"-M(M?D|[PGV])|-M[FTQ].+|--write-(user-)?dependencies")
+_QUIET = "-Wno-unused-command-line-argument"
+
+
+def cuid(arguments: Sequence[str], sources: Sequence[str]) -> list[str]:
+    """Clang names some symbols after a hash of a file's path and of all its arguments.
+
+    This hash leaves the GPU targets out, so one target's code does not depend on the others.
+    """
+    if len(sources) != 1 or any(word.startswith(("-cuid", "-fuse-cuid")) for word in arguments):
+        return []
+    words = [os.path.realpath(sources[0]), *(w for w in arguments if not _TARGETS.fullmatch(w))]
+    return [f"-cuid={hashlib.sha256(os.fsencode(repr(words))).hexdigest()[:16]}"]
+
+
+@dataclass(frozen=True)
+class Split:
+    # The arguments, less the targets.
+    common: list[str]
+    targets: list[str]
+    bundler: list[str]
+    # What the driver itself had to say of the arguments.
+    warnings: bytes
+
+    @classmethod
+    def of(cls, program: str, name: str, arguments: Sequence[str]) -> "Split | None":
+        """None unless clang would make code for each target, bundle it, and embed the bundle."""
+        if any(map(_INSEPARABLE.fullmatch, arguments)):
+            return None
+        shown = subprocess.run([name, "-###", *arguments], executable=program, capture_output=True)
+        lines = shown.stderr.splitlines(keepends=True)
+        jobs = [shlex.split(os.fsdecode(line)) for line in lines if line.startswith(b' "')]
+        if shown.returncode or len(jobs) < 4 or "clang-offload-bundler" not in jobs[-2][0]:
+            return None
+        *device, bundler, host = jobs
+        targets = re.findall(r"amdhsa-[a-z]*-(gfx[^,\s]+)", " ".join(bundler))
+        asked = {t for w in arguments if (m := _TARGETS.fullmatch(w)) for t in m[1].split(",")}
+        linked = [job for job in device if "elf64_amdgpu" in job]
+        inputs = [word for word in bundler if word.startswith("-input=")]
+        if (
+            "-fcuda-include-gpubinary" not in host
+            or any("-dwarf-debug-flags" in job for job in jobs)
+            or not len(targets) == len(linked) == len(asked) == len(inputs) - 1
+        ):
+            return None
+        common = [word for word in arguments if not _TARGETS.fullmatch(word)]
+        return cls(common, targets, bundler, b"".join(n for n in lines if b": warning: " in n))
+
+    def run(self, compiler: Sequence[str]) -> "subprocess.CompletedProcess[bytes]":
+        """The parts take turns, as clang's own jobs do, unless the project asks otherwise."""
+        asked = re.search(r"-(?:parallel|offload)-jobs=(\d+)", " ".join(self.common))
+        with tempfile.TemporaryDirectory(prefix="kiln-hip-") as folder:
+            codes = [f"{folder}/{index}.hsaco" for index in range(len(self.targets))]
+            bundle = Path(folder, "bundle")
+            said, pool = self.warnings, ThreadPoolExecutor(max(1, int(asked[1])) if asked else 1)
+            devices = (
+                [*compiler, *self._device(*each)] for each in zip(self.targets, codes, strict=True)
+            )
+            try:
+                for done in pool.map(_run, devices):
+                    if done.returncode:
+                        return done
+                    said += done.stderr
+            finally:
+                pool.shutdown(cancel_futures=True)
+            if (done := _run(list(self._bundling(codes, bundle)))).returncode:
+                return done
+            done = self._host(compiler, bundle)
+        done.stderr = said + done.stderr
+        return done
+
+    def _device(self, target: str, output: str) -> Iterator[str]:
+        words = iter(self.common)
+        for word in words:
+            if word in ("-o", "-MF", "-MT", "-MQ"):
+                next(words, None)
+            elif word in ("-Xclang", "-mllvm", "-Xlinker") or word.startswith(("-Xarch", "-Xoff")):
+                yield from (word, next(words, ""))
+            elif not (_DEPENDENCIES.fullmatch(word) or re.fullmatch(r"-o.*\.o", word)):
+                yield word
+        yield from (f"--offload-arch={target}", "--offload-device-only", "--no-gpu-bundle-output")
+        yield from (_QUIET, "-o", output)
+
+    def _bundling(self, codes: Sequence[str], bundle: Path) -> Iterator[str]:
+        inputs = iter(codes)
+        for word in self.bundler:
+            if word.startswith("-input=") and word != f"-input={os.devnull}":
+                yield f"-input={next(inputs)}"
+            else:
+                yield f"-output={bundle}" if word.startswith("-output=") else word
+
+    def _host(self, compiler: Sequence[str], bundle: Path) -> "subprocess.CompletedProcess[bytes]":
+        """sccache does not read the bundle, so the name that it sees must be the bundle's hash."""
+        identity = hashlib.sha256(bundle.read_bytes() + os.fsencode(repr(self.common)))
+        named = bundle.replace(Path(tempfile.gettempdir(), f"kiln-{identity.hexdigest()}.hipfb"))
+        words = [*self.common, *(f"--offload-arch={target}" for target in self.targets)]
+        # sccache does not cache a call with an unknown word after a separate -Xclang.
+        words += ["--offload-host-only", _QUIET, "-Xclang=-fcuda-include-gpubinary"]
+        try:
+            return _run([*compiler, *words, f"-Xclang={named}"])
+        finally:
+            named.unlink(missing_ok=True)
+
+
+def _run(command: Sequence[str]) -> "subprocess.CompletedProcess[bytes]":
+    return subprocess.run(command, capture_output=True, close_fds=False)

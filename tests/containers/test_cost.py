@@ -1,0 +1,84 @@
+"""A change costs nothing in proportion to a base that did not change."""
+
+import json
+import re
+import uuid
+import zipfile
+from pathlib import Path
+
+import pytest
+from demo import BUILD_WHEEL
+from large import BASE_SIZE, edit_python, large_project
+from support import write
+
+
+def traffic():
+    """The bytes that this process, and the children that it has waited for, read and wrote."""
+    return sum(map(int, re.findall(r"[rw]char: (\d+)", Path("/proc/self/io").read_text())))
+
+
+@pytest.fixture(scope="module")
+def large(build, builder, tmp_path_factory):
+    project = large_project(tmp_path_factory.mktemp("large"))
+    return project, build(project, builder)
+
+
+def test_dependents_share_one_installed_copy(large):
+    def seen(step):
+        with zipfile.ZipFile(large[1].wheel(step)) as wheel:
+            return json.loads(wheel.read(f"{step}/seen.json"))
+
+    first, second = seen("one"), seen("two")
+    assert first == second
+    assert first["path"] == "/opt/venv/lib/python3.13/site-packages/heavy/__init__.py"
+    assert (first["size"], first["data time"]) == (BASE_SIZE, 315532800)
+
+
+def test_neither_no_change_nor_a_python_edit_reads_the_base(large, build, builder, run_in):
+    project, cold = large
+    for number, check in enumerate(("stored", "done")):
+        edit_python(project, number)
+        before = traffic()
+        built = build(project, builder)
+        assert traffic() - before < BASE_SIZE
+        assert f"[check] {check}" in built.log
+        assert built.wheel("heavy").samefile(cold.wheel("heavy"))
+        assert run_in(built.image, "python", "-m", "motor") == f"{number} 0\n"
+
+
+def test_a_python_edit_that_breaks_the_engine_still_fails_the_check(large, refused, builder):
+    write(large[0], {"engine/motor/__init__.py": "import absent\n"})
+    try:
+        assert "No module named 'absent'" in refused(large[0], builder)
+    finally:
+        write(large[0], {"engine/motor/__init__.py": ""})
+
+
+def test_a_kernel_edit_starts_no_container_for_the_engine(large, build, builder, run_in):
+    project, value = large[0], int(uuid.uuid4().hex[:6], 16)
+    edit_python(project, 0)
+    write(project, {"csrc/one.c": f"int one(void) {{ return {value}; }}\n"})
+    built = build(project, builder)
+    assert built.step("kernels")["sccache"] == {"C/C++": {"hits": 1, "misses": 1}}
+    assert [
+        step["name"] for step in built.receipt["steps"] if step["jobs"] and not step["cached"]
+    ] == ["kernels"]
+    assert run_in(built.image, "python", "-m", "motor") == f"0 {value}\n"
+
+
+def test_a_large_need_replaces_the_toolchains_version_of_it(large, build, builder, tmp_path):
+    project = large_project(tmp_path)
+    stack = json.loads((project / "kiln.yaml").read_text())
+    site = "/opt/venv/lib/python3.13/site-packages"
+    stack["components"]["one"] |= {
+        "setup": f"cd {site} && mkdir heavy heavy-0.1.dist-info && touch heavy/old.py && "
+        "echo heavy/old.py,, > heavy-0.1.dist-info/RECORD",
+        "build": f"ls -d {site}/heavy-* {site}/heavy/*.py > one/seen.txt; {BUILD_WHEEL}",
+    }
+    stack["components"]["heavy"] = json.loads((large[0] / "kiln.yaml").read_text())["components"][
+        "heavy"
+    ]
+    write(project, {"kiln.yaml": json.dumps(stack)})
+    with zipfile.ZipFile(build(project, builder, "--target=one").wheel("one")) as wheel:
+        names = [Path(line).name for line in wheel.read("one/seen.txt").decode().split()]
+    assert [name.partition("+")[0] for name in names] == ["heavy-1.0", "__init__.py"]
