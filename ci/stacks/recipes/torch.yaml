@@ -21,8 +21,8 @@ when:
     # Otherwise it clones NCCL.
     env: {USE_CUDA: "0", USE_ROCM: "0"}
   rocm:
-    # vLLM 0.31.0 was built on this branch's commit 733fca1.
-    source: {git: "https://github.com/ROCm/pytorch.git", ref: release/2.13}
+    # The commit of release/2.13 that vLLM 0.31.0 was built on.
+    source: {git: "https://github.com/ROCm/pytorch.git", ref: 733fca1901cfa5094481cfa9dfc8f8483e18f491}
     # Its CMake downloads AOTriton.
     network: true
     env: {USE_CUDA: "0", USE_ROCM: "1"}
