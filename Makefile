@@ -31,8 +31,17 @@ endif
 test-slow: up s3-server tools bytecode
 	$(BIN)/pytest -m slow $(ARGS)
 
-test-dagger: up s3-server bytecode
-	$(BIN)/pytest -m "dagger and not proof" --require-dagger $(ARGS)
+DAGGER := $(BIN)/pytest -m "dagger and not proof" --require-dagger
+# A call mostly uses one core, so these run beside the builder's tests. The engine's growth is measured alone.
+CALLS := $(foreach name,dagger_module dagger_conventions dagger_checkouts release,tests/containers/test_$(name).py)
+
+test-dagger: up s3-server tools bytecode
+ifdef ARGS
+	$(DAGGER) $(ARGS)
+else
+	$(DAGGER) tests/containers/test_dagger_growth.py
+	@sh tests/side-by-side.sh '$(DAGGER) $(addprefix --ignore=,$(CALLS) tests/containers/test_dagger_growth.py)' '$(DAGGER) $(CALLS)'
+endif
 
 proof: up
 	$(BIN)/pytest -m proof $(ARGS)

@@ -1,6 +1,8 @@
 """Writes the commit into a wheel or an sdist of kiln, for the receipts of the installed kiln."""
 
+import compileall
 import json
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,6 +13,11 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 FILE = "revision.json"
 # The same as in kiln.own_revision, which cannot be imported without kiln's dependencies.
 WATCHED = ("ci/kiln", "ci/stacks", "docker", "bake", "pyproject.toml", "requirements")
+# With that variable, beartype does not wrap each of the SDK's thousand methods.
+STARTUP = (
+    "import gc, os, sys; sys.orig_argv[1:2] == ['/runtime'] and "
+    "(gc.disable(), os.environ.update(PYTHONOPTIMIZE='1'))\n"
+)
 
 
 class RevisionHook(BuildHookInterface):
@@ -21,9 +28,18 @@ class RevisionHook(BuildHookInterface):
             head, status = self.git("rev-parse", "HEAD"), self.git("status", "-s", "--", *WATCHED)
             file = Path(self.folder.name, FILE)
             file.write_text(json.dumps({"commit": head, "dirty": bool(status)} if head else {}))
+        if version == "editable" and "DAGGER_MODULE" in os.environ:
+            self.prepare_module(build_data)
         if file.exists():
             target = f"kiln/data/{FILE}" if self.target_name == "wheel" else FILE
             build_data["force_include"][str(file)] = target
+
+    def prepare_module(self, build_data: dict[str, Any]) -> None:
+        """Dagger starts a module for each function: see kiln.dagger_module.startup."""
+        for folder in ("ci/kiln", "sdk/src"):
+            compileall.compile_dir(Path(self.root, folder), quiet=2)
+        (file := Path(self.folder.name, "_kiln_startup.pth")).write_text(STARTUP)
+        build_data["force_include_editable"][str(file)] = file.name
 
     def finalize(self, *_: Any) -> None:
         self.folder.cleanup()

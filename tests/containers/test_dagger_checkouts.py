@@ -8,7 +8,7 @@ from calls import call
 from checkouts import awkward_checkout, fill, stack
 from support import git, kiln, kiln_json
 
-from kiln.dagger_module.checkouts import NOT_SOURCE
+from kiln.dagger_module.uploads import NOT_SOURCE
 from kiln.host import engines
 
 pytestmark = pytest.mark.dagger

@@ -90,10 +90,6 @@ def test_a_bare_call_builds_and_a_failure_leads_to_its_log(tmp_path):
     )
 
 
-def test_a_bare_call_succeeds(demo):
-    assert call("build-cpu", "--source", demo).startswith("Directory@")
-
-
 def test_secrets_reach_the_step(tmp_path):
     token = uuid.uuid4().hex
     command = f'printf %s "$TOKEN" | sha256sum > solo/proof.txt; {BUILD_WHEEL} # {uuid.uuid4()}'

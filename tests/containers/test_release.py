@@ -1,16 +1,23 @@
 """From a build to its users: staged, joined, promoted, pulled and run."""
 
+import os
 import shlex
+import shutil
+import subprocess
 import uuid
+from pathlib import Path
 
 import pytest
+import releases
 from calls import call
-from demo import demo_project
+from demo import demo_project, one_step_project
 from indices import sha
 from s3_server import login
-from support import ROOT, commit, git, kiln, kiln_json, write
+from support import ROOT, commit, git, kiln, kiln_json, make_wheel, write
 
 from kiln.host import setup
+from kiln.oci import attachments
+from kiln.oci.reference import Reference
 
 MACHINES = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
 # Its engine is prebuilt, so that nothing is compiled under emulation.
@@ -96,6 +103,48 @@ def test_dagger_call_publishes_wheels_with_a_secret(build, s3, tmp_path):
     assert "rehearsed with pip and uv" in said
     assert f"motor @ {s3.endpoint}/" in said
     assert any(key.endswith("/nightly/cpu/motor/index.html") for key in s3.objects(url))
+
+
+@pytest.mark.dagger
+def test_dagger_call_rolls_back_and_prunes(registry, tmp_path):
+    project = releases.Project.create(tmp_path, registry, variants=["cpu"])
+    for number in (1, 2, 3):
+        project.ship(number)
+    call("roll-back", "--channel=nightly", "--source", project.folder)
+    assert project.shown("nightly") == {"1.0.dev2"}
+    assert sha(1) in call("prune", "--keep=1", "--source", project.folder)
+    assert not [tag for tag in project.tags() if sha(1) in tag]
+
+
+@pytest.mark.dagger
+@pytest.mark.needs("cosign", "syft")
+def test_dagger_call_attaches_an_sbom_and_a_signature(repository, tmp_path):
+    env = os.environ | {"COSIGN_PASSWORD": ""}
+    subprocess.run(["cosign", "generate-key-pair"], cwd=tmp_path, env=env, check=True)
+    programs = {name: Path(shutil.which(name)).resolve() for name in ("cosign", "syft")}
+    extras = ["with-sbom", "--syft", programs["syft"], "with-signature"]
+    extras += ["--cosign", programs["cosign"], f"--key=file://{tmp_path / 'cosign.key'}"]
+    source = one_step_project(tmp_path / "project")
+    pushed = call(
+        "build-cpu", "--source", source, *extras, "publish", "--address", repository
+    ).strip()
+    verify = [
+        "cosign",
+        "verify",
+        "--key=cosign.pub",
+        "--insecure-ignore-tlog",
+        "--new-bundle-format=false",
+    ]
+    subprocess.run([*verify, f"{repository}:cpu"], cwd=tmp_path, check=True)
+    place = attachments.place_of(Reference.parse(repository), pushed.partition("@")[2], "sbom")
+    assert releases.run(lambda client: client.resolve(place))
+
+
+@pytest.mark.dagger
+def test_dagger_call_checks_an_upload_to_pypi(tmp_path):
+    make_wheel(tmp_path / "kiln_no_such_engine-1.0-py3-none-any.whl", {}, ["idna"])
+    said = call("publish-pypi", "--dists", tmp_path, "--tag=v1.0", "--dry-run")
+    assert "would upload kiln_no_such_engine-1.0" in said
 
 
 @pytest.mark.proof

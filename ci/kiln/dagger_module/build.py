@@ -1,37 +1,23 @@
 """What `build-rocm` returns. Nothing is built until a function asks for an output."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import dagger
 from dagger import Doc, function, object_type
 
-from kiln.build import on_dagger
-from kiln.build.context import Context
-from kiln.build.delivery import Delivery, Destination
-from kiln.build.main import Outputs, build
-from kiln.build.results import Results
-from kiln.builders.dagger import DaggerBuilder
-from kiln.builders.protocol import Task
-from kiln.dagger_module.inputs import SOURCE, ModuleInputs, reporting, say_always, uncached
-from kiln.errors import InputError
-from kiln.lock import locked_plan
-from kiln.oci.logins import Login
-from kiln.oci.reference import Reference
-from kiln.plan.planner import Request
-from kiln.plan.revision import NO_REVISION, Clone, Revision
-from kiln.plan.steps import BuildStep, Plan
-from kiln.receipt import RECEIPT, Receipt
-from kiln.release.channel import is_among, whole_commit_id
-from kiln.release.images.layout import layouts
-from kiln.stack.loaded import LoadedStack
+from kiln.dagger_module.inputs import ModuleInputs, reporting, uncached
+from kiln.dagger_module.signing import Cosign, Key, KeyPassword, Signing
+
+if TYPE_CHECKING:
+    from kiln.dagger_module.building import Building
 
 Commit = Annotated[str, Doc("The commit id, as `git rev-parse HEAD` prints it")]
 Staging = Annotated[str, Doc("The staging repository, by default the stack's release.staging")]
 Step = Annotated[
     str, Doc("The step: toolchain, system, a component, base, kernels, engine or runtime")
 ]
+Compiled = Annotated[str, Doc("A component's name, kernels or engine")]
 Version = Annotated[
     str, Doc("The engine's version: 1.2.3, or what `git describe --tags --long --dirty` prints")
 ]
@@ -52,6 +38,13 @@ class Build:
     repository: str = ""
     commit: str | None = None
     goes_on: bool = False
+    syft: dagger.File | None = None
+    signing: Signing | None = None
+    attaches_toolchain: bool = False
+    # Whether the project's own lock must hold every pin.
+    is_locked: bool = False
+    checks_image: bool = True
+    pushes_to: str = ""
 
     @function
     def with_origin(
@@ -78,6 +71,18 @@ class Build:
         return replace(self, goes_on=True)
 
     @function
+    def without_check(self) -> "Build":
+        """Do not start the image to check it, so that the engine needs none of its layers"""
+        return replace(self, checks_image=False)
+
+    @function
+    def with_push(
+        self, address: Annotated[str, Doc("Where to push, as REPOSITORY[:TAG]")]
+    ) -> "Build":
+        """Also push the base and runtime images, so that one call gives them and the receipt"""
+        return replace(self, pushes_to=address)
+
+    @function
     def base(self) -> "Build":
         """Build only the base wheels and the base image"""
         return replace(self, stop="base")
@@ -87,39 +92,87 @@ class Build:
         """Build only one step and the steps that it needs"""
         return replace(self, stop=step)
 
+    @function
+    def with_sbom(
+        self, syft: Annotated[dagger.File, Doc("The syft program, for Linux")]
+    ) -> "Build":
+        """Attach an SPDX document to each image that is published or staged"""
+        return replace(self, syft=syft)
+
+    @function
+    def with_signature(self, cosign: Cosign, key: Key, password: KeyPassword = None) -> "Build":
+        """Sign each image that is published or staged"""
+        return replace(self, signing=Signing(cosign=cosign, key=key, password=password))
+
+    @function
+    def with_toolchain(self) -> "Build":
+        """Attach the toolchain to each image that is published or staged, for `reproduce`"""
+        return replace(self, attaches_toolchain=True)
+
     @uncached
     async def wheels(self) -> dagger.Directory:
         """Build the wheels and no image, and return them"""
         with reporting():
-            plan, context = await self._plan(images=False)
-            return (await _output(plan, context)).directory("wheels")
+            return await _work(self).wheels()
 
     @uncached
     async def image(self) -> dagger.Container:
         """Build the image, check that the engine imports in it, and return it"""
         with reporting():
-            plan, context = await self._plan()
-            _require_image(plan)
-            results, _ = await _build(plan, context, Outputs())
-            return await on_dagger.container_of(results, context, _builder(context))
+            return await _work(self).image()
+
+    @uncached
+    async def service(
+        self,
+        args: Annotated[list[str] | None, Doc("Arguments for the image's entry point")] = None,
+    ) -> dagger.Service:
+        """Run the image as a service on the stack's ports. End the call with `up`"""
+        with reporting():
+            return await _work(self).service(args)
+
+    @uncached
+    async def shell(self, step: Compiled) -> dagger.Container:
+        """Return a step's container, with its sources and all that it needs"""
+        with reporting():
+            return await _work(self).shell(step)
+
+    @uncached
+    async def terminal(self, step: Compiled) -> dagger.Container:
+        """Open a terminal in a step, where `kiln-build` runs its build"""
+        return (await self.shell(step)).terminal()
+
+    @uncached
+    async def test(
+        self,
+        areas: Annotated[list[str] | None, Doc("The test areas to run, by default all")] = None,
+    ) -> str:
+        """Run the stack's test areas in the test image, and fail if one fails"""
+        with reporting():
+            return await _work(self).test(areas)
 
     @uncached
     async def output(self) -> dagger.Directory:
         """Build everything, and return wheels/, the receipt and the reports"""
         with reporting():
-            plan, context = await self._plan()
-            return await _output(plan, context)
+            return await _work(self).output()
 
     @uncached
     async def receipt(self) -> dagger.File:
         """Build everything, and return the receipt: the inputs and outputs, with their hashes"""
-        return (await self.output()).file(RECEIPT)
+        with reporting():
+            return await _work(self).receipt()
+
+    @uncached
+    async def summary(self) -> str:
+        """Build everything, and say what each step did and how to get the outputs"""
+        with reporting():
+            return await _work(self).summary()
 
     @uncached
     async def sync(self) -> str:
         """Build everything. This runs when a call asks for no output"""
-        # The CLI expects an id of whatever it syncs.
-        return str(await (await self.output()).id())
+        with reporting():
+            return await _work(self).sync()
 
     @uncached
     async def publish(
@@ -132,16 +185,7 @@ class Build:
     ) -> str:
         """Push the checked image, and return its reference with the digest"""
         with reporting():
-            reference = Reference.to_write(address, "--address")
-            logins = {}
-            if password:
-                logins[reference.registry] = Login(username, await password.plaintext())
-            plan, context = await self._plan(logins=logins)
-            _require_image(plan)
-            # Dagger's own publish stamps the time, and so never gives the same digest twice.
-            outputs = Outputs(images=Destination(push=reference, target_only=True))
-            _, receipt = await _build(plan, context, outputs)
-            return str(receipt.images[plan.target].pushed)
+            return await _work(self).publish(address, username, password)
 
     @uncached
     async def stage(
@@ -151,89 +195,22 @@ class Build:
     ) -> str:
         """Push the checked images to the staging repository, for `manifest` and `promote`"""
         with reporting():
-            loaded, plan, context = await replace(self, commit=self.commit or commit)._load()
-            if not is_among(whole_commit_id(commit), [plan.revision.commit or commit]):
-                raise InputError(
-                    f"--version is of commit {plan.revision.commit}, not {commit}", "Correct one."
-                )
-            (layout,) = layouts(loaded, [self.variant], staging)
-            _, receipt = await _build(plan, context, Outputs(stage=layout, commit=commit))
-            return str(receipt.images["runtime"].staged)
+            return await _work(self).stage(commit, staging)
 
     @uncached
-    async def log(self, step: Annotated[str, Doc("A component's name, kernels or engine")]) -> str:
+    async def log(self, step: Compiled) -> str:
         """Return the full log of a step's latest run on this Dagger engine, failed or not"""
         with reporting():
-            plan, context = await replace(self, stop=step)._plan()
-            found, task = plan.steps.get(step), Task(context.work, context.logs / "latest")
-            if isinstance(found, BuildStep):
-                await _builder(context).recover_log(found, task)
-            if not task.log.exists():
-                raise InputError(f'"{step}" has left no log on this engine', "Build it first.")
-            return task.log.read_text(errors="replace")
+            return await _work(self).log(step)
 
     @uncached
     async def refused(self) -> dagger.Directory:
         """Build everything, and return what the gates refuse, in a folder for each step"""
         with reporting():
-            plan, context = await replace(self, goes_on=True)._plan()
-            folder = context.work / ".refused"
-            try:
-                await _build(plan, replace(context, refused=folder), Outputs())
-            except Exception:
-                if not folder.exists():
-                    raise
-                return ModuleInputs.directory(folder)
-            raise InputError("no gate refuses anything", "Ask for `output` or `wheels` instead.")
-
-    async def _plan(
-        self, *, images: bool = True, logins: Mapping[str, Login] | None = None
-    ) -> tuple[Plan, Context]:
-        return (await self._load(images=images, logins=logins))[1:]
-
-    async def _load(
-        self, *, images: bool = True, logins: Mapping[str, Login] | None = None
-    ) -> tuple[LoadedStack, Plan, Context]:
-        loaded, context = await self.inputs.open(logins, self.variant, self.platform)
-        revision = NO_REVISION if self.described is None else Revision.parse(self.described)
-        if self.commit:
-            dirty = None if revision.changes is None else bool(revision.changes)
-            clone = Clone(SOURCE, self.repository, whole_commit_id(self.commit), dirty)
-            revision = replace(revision, commit=revision.commit or clone.commit, clones=(clone,))
-        request = Request(
-            self.variant,
-            self.gpu_archs,
-            self.platform,
-            self.stop,
-            images,
-            revision,
-            self.is_release,
-        )
-        if loaded.stack.notice:
-            say_always(loaded.stack.notice.strip())
-        plan = await locked_plan(loaded, request, context.fetcher, context.progress.say)
-        return loaded, plan, replace(context, keep_going=self.goes_on)
+            return await _work(self).refused()
 
 
-def _builder(context: Context) -> DaggerBuilder:
-    assert isinstance(context.builder, DaggerBuilder)
-    return context.builder
+def _work(build: Build) -> "Building":
+    from kiln.dagger_module.building import Building
 
-
-def _require_image(plan: Plan) -> None:
-    if not plan.image_targets:
-        raise InputError(f'the step "{plan.target}" makes no image', "Ask for its wheels instead.")
-
-
-async def _build(plan: Plan, context: Context, outputs: Outputs) -> tuple[Results, Receipt]:
-    return await build(plan, context, outputs, _check)
-
-
-async def _check(results: Results, context: Context, _: Destination) -> Delivery:
-    await on_dagger.check(results, context, _builder(context))
-    return Delivery()
-
-
-async def _output(plan: Plan, context: Context) -> dagger.Directory:
-    await _build(plan, context, Outputs(out := context.work / ".out"))
-    return ModuleInputs.directory(out)
+    return Building(build)

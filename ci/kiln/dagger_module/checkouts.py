@@ -1,36 +1,17 @@
-"""What a call uploads of a checkout: its files and git's index, and none of its history."""
+"""Makes sense of an uploaded checkout: its files and git's index, and none of its history."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from dagger import dag
 from pathspec import GitIgnoreSpec
 
+from kiln.dagger_module.uploads import LARGE
 from kiln.errors import InputError
 from kiln.sources import gaps, without_git
 
-
-def _only_indexes(git: str) -> list[str]:
-    """Patterns for a .git folder. A submodule may itself be named "index"."""
-    return [
-        f"{git}*",
-        f"!{git}**/index",
-        f"{git}**/index/*",
-        f"!{git}**/index/index",
-        f"!{git}**/info/exclude",
-    ]
-
-
-_LARGE = [
-    "**/.venv",
-    "**/.kiln",
-    "**/.*_cache",
-    "**/__pycache__",
-    "dist/**/*.whl",
-    "dist/**/*.tar*",
-]
-NOT_SOURCE = [*_only_indexes("**/.git/"), *_LARGE]
-NOT_INDEX = _only_indexes("")
+_OWN_FILE = "ci/kiln/dagger_module/main.py"
 _GIT_DIR_ADVICE = 'Put --git-dir "$(git rev-parse --git-common-dir)" before the function\'s name.'
 
 
@@ -83,4 +64,16 @@ def _index_folder(top: Path, uploaded: Path, *, is_main: bool) -> Path | None:
 def _not_uploaded(source: Path, top: Path) -> list[str]:
     paths = (top / name for name, _, _ in without_git.index(top) or ())
     missing = [path.relative_to(source).as_posix() for path in paths if not os.path.lexists(path)]
-    return list(map(str, GitIgnoreSpec.from_lines(_LARGE).match_files(missing)))
+    return list(map(str, GitIgnoreSpec.from_lines(LARGE).match_files(missing)))
+
+
+async def refuse_kiln_itself(source: Path) -> None:
+    """Without --source, `dagger -m KILN call` hands a function the module's own folder."""
+    if (source / _OWN_FILE).is_file():
+        caller = dag.current_workspace().directory("/", include=[_OWN_FILE])
+        if not await caller.exists(_OWN_FILE):
+            raise InputError(
+                "the source is kiln's own folder, which takes six hours, and not your project",
+                "Add --source . after the function's name, or run `dagger toolchain install` on "
+                "kiln. To build kiln's own stack, add --stack release.",
+            )

@@ -1,20 +1,18 @@
 """The module's main object: a function for each variant, and the machine's settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import dagger
-from dagger import DefaultPath, Doc, Ignore, dag, function, object_type
+from dagger import DefaultPath, Doc, Ignore, check, dag, function, object_type, up
 
-from kiln.dagger_module import release, reproduce
 from kiln.dagger_module.build import Build, Commit, Staging
 from kiln.dagger_module.caches import Caches
-from kiln.dagger_module.checkouts import NOT_INDEX, NOT_SOURCE
 from kiln.dagger_module.inputs import ModuleInputs, reporting, uncached
-from kiln.lock import lock_stack
-from kiln.release.index.publishing import PublishOptions
-from kiln.release.kernel_loss import Meant
-from kiln.stack.load import DEFAULT_STACK
+from kiln.dagger_module.signing import KeyPassword, Signing
+from kiln.dagger_module.uploads import NOT_INDEX, NOT_SOURCE
+from kiln.errors import InputError
+from kiln.resources import DEFAULT_STACK
 
 # Dagger fails to apply Ignore to a default of null. It is not told of a default that is no JSON,
 # such as this one or a dataclass's factory.
@@ -42,10 +40,12 @@ Use = Annotated[
         "switches its source"
     ),
 ]
+Variant = Annotated[str, Doc("The name of a variant in the stack, by default its first")]
 Variants = Annotated[list[str] | None, Doc("The variants to handle, by default all")]
 GitTag = Annotated[
     str, Doc("The release's git tag, as `git describe --tags --exact-match` prints it")
 ]
+AllowDroppedKernels = Annotated[bool, Doc("Release even if a GPU has fewer kernels than last time")]
 DryRun = Annotated[bool, Doc("Say what would be written, and write nothing")]
 
 
@@ -161,11 +161,61 @@ class Kiln:
         use: Use = None,
         update: Annotated[list[str] | None, Doc("Steps or images whose pins to update")] = None,
     ) -> dagger.File:
-        """Return the stack's lock file, with any missing pins added"""
+        """Return the stack's lock file, with the pins that calls have used, and any others"""
+        from kiln.dagger_module import pins
+
         with reporting():
             loaded, context = await self._inputs(source, stack, None, use).open()
-            await lock_stack(loaded, context.fetcher, context.progress.say, update or ())
+            await pins.lock(loaded, context, update or ())
             return ModuleInputs.file(loaded.lock_file)
+
+    @uncached
+    @check
+    async def check_lock(self, source: Source, stack: Stack = DEFAULT_STACK) -> str:
+        """Fail if the committed lock lacks a pin, or if something that it pins has moved"""
+        from kiln.dagger_module import pins
+
+        with reporting():
+            return await pins.check(*await self._inputs(source, stack).open())
+
+    @uncached
+    @check
+    async def check_gates(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        variant: Variant = "",
+        secrets: Secrets = None,
+    ) -> str:
+        """Build a variant from the committed lock, and fail if a gate or the image check does"""
+        build: Build = self.build(variant, source, stack, secrets=secrets)
+        return await replace(build, is_locked=True).summary()
+
+    @uncached
+    @check
+    async def check_tests(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        variant: Variant = "",
+        secrets: Secrets = None,
+    ) -> str:
+        """Build a variant from the committed lock, and run its test areas that need no GPU"""
+        build: Build = self.build(variant, source, stack, secrets=secrets)
+        return await replace(build, is_locked=True).test()
+
+    @uncached
+    @up
+    async def serve(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        variant: Variant = "",
+        secrets: Secrets = None,
+    ) -> dagger.Service:
+        """Build a variant, and run its image as a service on the stack's ports"""
+        build: Build = self.build(variant, source, stack, secrets=secrets)
+        return await build.service()
 
     @uncached
     async def publish_wheels(
@@ -180,11 +230,13 @@ class Kiln:
         rehearse: Annotated[bool, Doc("Test the install command with pip and uv")] = True,
         dry_run: DryRun = False,
         allow_older: Annotated[bool, Doc("Publish a nightly that sorts below the release")] = False,
-        allow_dropped_kernels: Annotated[
-            bool, Doc("Release even if a GPU has fewer kernels than last time")
-        ] = False,
+        allow_dropped_kernels: AllowDroppedKernels = False,
     ) -> str:
         """Add wheels to a static index, and return the command that installs them"""
+        from kiln.dagger_module import release
+        from kiln.release.index.publishing import PublishOptions
+        from kiln.release.kernel_loss import Meant
+
         with reporting():
             moved = release.channel_of(channel) if channel else None
             options = PublishOptions(
@@ -211,6 +263,8 @@ class Kiln:
         dry_run: DryRun = False,
     ) -> str:
         """Join a commit's staged platforms under one tag for each variant"""
+        from kiln.dagger_module import release
+
         with reporting():
             inputs = self._inputs(source, stack)
             return await release.manifest(inputs, commit, variants or (), staging, dry_run=dry_run)
@@ -225,12 +279,86 @@ class Kiln:
         tag: GitTag = "",
         variants: Variants = None,
         dry_run: DryRun = False,
+        allow_dropped_kernels: AllowDroppedKernels = False,
+        cosign: Annotated[dagger.File | None, Doc("The cosign program, to sign with --key")] = None,
+        key: Annotated[dagger.Secret | None, Doc("The private key to sign the images with")] = None,
+        password: KeyPassword = None,
     ) -> str:
         """Give a commit's staged images their public names, and move the aliases forward"""
+        from kiln.dagger_module import release
+
+        with reporting():
+            if bool(cosign) != bool(key):
+                raise InputError("signing needs both --cosign and --key", "Pass both, or neither.")
+            signing = Signing(cosign=cosign, key=key, password=password) if cosign and key else None
+            return await release.promote(
+                self._inputs(source, stack),
+                channel,
+                commit,
+                tag,
+                variants or (),
+                dry_run=dry_run,
+                signing=signing,
+                allow_dropped_kernels=allow_dropped_kernels,
+            )
+
+    @uncached
+    async def roll_back(
+        self,
+        channel: Annotated[str, Doc("The channel whose aliases to move: nightly or release")],
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        commit: Annotated[str, Doc("The commit to go back to, by default the previous one")] = "",
+        tag: Annotated[str, Doc("The git tag of the release to go back to")] = "",
+        variants: Variants = None,
+        dry_run: DryRun = False,
+    ) -> str:
+        """Move a channel's aliases back to an earlier build"""
+        from kiln.dagger_module import release
+
         with reporting():
             inputs = self._inputs(source, stack)
-            return await release.promote(
+            return await release.roll_back(
                 inputs, channel, commit, tag, variants or (), dry_run=dry_run
+            )
+
+    @uncached
+    async def prune(
+        self,
+        source: Source,
+        stack: Stack = DEFAULT_STACK,
+        variants: Variants = None,
+        keep: Annotated[int, Doc("How many nightlies to keep, by default release.keep")] = 0,
+        pin: Annotated[list[str] | None, Doc("Commits whose nightlies to keep too")] = None,
+        dry_run: DryRun = False,
+    ) -> str:
+        """Delete the images and wheels of old nightlies"""
+        from kiln.dagger_module import release
+
+        with reporting():
+            inputs = self._inputs(source, stack)
+            return await release.prune(inputs, variants or (), keep, pin or (), dry_run=dry_run)
+
+    @uncached
+    async def publish_pypi(
+        self,
+        dists: Annotated[
+            list[dagger.Directory], Doc("The default variant's output for each platform")
+        ],
+        tag: GitTag,
+        password: Annotated[dagger.Secret | None, Doc("The API token for the upload")] = None,
+        username: Annotated[str, Doc("The user name for the upload")] = "__token__",
+        repository_url: Annotated[str, Doc("A server to upload to instead of PyPI")] = "",
+        index_url: Annotated[str, Doc("The package index of --repository-url")] = "",
+        dry_run: DryRun = False,
+    ) -> str:
+        """Upload the tagged version's engine wheels to PyPI"""
+        from kiln.dagger_module import release
+
+        with reporting():
+            inputs, urls = self._inputs(dag.directory(), DEFAULT_STACK), (repository_url, index_url)
+            return await release.publish_pypi(
+                inputs, dists, tag, (username, password), urls, dry_run=dry_run
             )
 
     @uncached
@@ -250,6 +378,8 @@ class Kiln:
         trust: Annotated[bool, Doc("Give the build's commands the logins of your mirrors")] = False,
     ) -> str:
         """Build an image again with every cache off, and fail unless it comes out the same"""
+        from kiln.dagger_module import reproduce
+
         with reporting():
             source = None if source is _OMITTED else source
             inputs = self._inputs(source or dag.directory(), DEFAULT_STACK, secrets)

@@ -7,7 +7,8 @@ import dagger
 
 from kiln.build.receipt import make_receipt
 from kiln.builders.dagger import DaggerBuilder
-from kiln.dagger_module.inputs import EngineGit, ModuleInputs
+from kiln.dagger_module.git import EngineGit
+from kiln.dagger_module.inputs import ModuleInputs
 from kiln.errors import InputError, KilnError
 from kiln.plan.resolved_stack import PROJECT
 from kiln.reproduce import maker

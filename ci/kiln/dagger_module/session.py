@@ -1,0 +1,86 @@
+"""How the Dagger builder reaches files, images and the caller's machine from inside a module."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import dagger
+from dagger import dag
+
+from kiln.builders.protocol import Need, Task
+from kiln.dagger_module.caches import Caches, port_of
+from kiln.dagger_module.inputs import ModuleInputs
+from kiln.dagger_module.volume import Volume
+from kiln.errors import InputError
+from kiln.oci.image import Image, digest_of
+from kiln.oci.reference import Reference
+from kiln.oci.registry import Registries
+from kiln.tasks import in_thread
+
+
+@dataclass(frozen=True)
+class ModuleSession:
+    registry: dagger.Service | None
+    caches: Caches
+    sccache_endpoint: str
+    volume: Volume | None = None
+    # The port of `registry`.
+    registry_port: int | None = None
+
+    @property
+    def client(self) -> dagger.Client:
+        return dag
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        yield
+
+    def directory(self, path: Path) -> dagger.Directory:
+        return ModuleInputs.directory(path)
+
+    def file(self, path: Path) -> dagger.File:
+        return ModuleInputs.file(path)
+
+    async def needed(self, need: Need, task: Task) -> dagger.Directory:
+        if self.volume is not None and await in_thread(self.volume.has, need.sha256):
+            return self.volume.directory(need.sha256, f"wheels/{need.filename}")
+        return self.directory(task.large_needs / need.step)
+
+    @asynccontextmanager
+    async def serving(
+        self, image: Image, registries: Registries, work: Path
+    ) -> AsyncIterator[tuple[dagger.Service, int]]:
+        volume = self.volume
+        assert volume is not None
+        hashes = {layer.digest: layer.digest.removeprefix("sha256:") for layer in image.layers}
+        held = [digest for digest, sha256 in hashes.items() if await in_thread(volume.has, sha256)]
+        for layer in (await registries.download(image, work, omit=held)).distinct_layers:
+            if layer.digest not in held:
+                await in_thread(volume.add, hashes[layer.digest], layer.file)
+        for content in (image.config_bytes, image.manifest_bytes):
+            await in_thread(volume.add, digest_of(content).removeprefix("sha256:"), content)
+        yield volume.service, 80
+
+    def loopback(self, host: str, port: int) -> dagger.Service:
+        if port == urlsplit(self.sccache_endpoint).port:
+            return self.caches.service_for(self.sccache_endpoint)
+        if self.registry is None or self.registry_port not in (None, port):
+            other = f", and --registry leads to port {self.registry_port}" if self.registry else ""
+            raise InputError(
+                f"{host}:{port} is on your loopback, which a module cannot see{other}",
+                f"Put --registry tcp://{host}:{port} before the function's name.",
+            )
+        return self.registry
+
+    async def tunnel(self, reference: Reference) -> str:
+        service = await self.loopback(reference.host, reference.port or 80).start()
+        return await service.endpoint()
+
+
+async def open_session(
+    registry: dagger.Service | None, caches: Caches, sccache_endpoint: str, volume: Volume
+) -> ModuleSession:
+    port = await port_of(registry) if registry else None
+    return ModuleSession(registry, caches, sccache_endpoint, volume, port)

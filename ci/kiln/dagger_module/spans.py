@@ -1,0 +1,65 @@
+"""Shows a build in Dagger's trace: a span for each step, and none of the calls beneath it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dagger import telemetry
+from opentelemetry import context
+from opentelemetry.trace import StatusCode
+
+from kiln.report.progress import Progress, State
+
+_SHOWN = {"dagger.io/ui.reveal": True}
+# Dagger shows what lies beneath such a span only if that fails, or with -v.
+_CLOSED = {"dagger.io/ui.encapsulate": True}
+
+
+def say_always(text: str) -> None:
+    """A call that ends at the build hides what a function prints, but shows its spans."""
+    telemetry.get_tracer().start_span(text, attributes=_SHOWN).end()
+
+
+@contextmanager
+def quietly(name: str) -> Iterator[None]:
+    """For calls to the engine that are no step of the build."""
+    tracer = telemetry.get_tracer()
+    with tracer.start_as_current_span(name, attributes=_CLOSED, record_exception=False):
+        yield
+
+
+class SpanProgress(Progress):
+    def __init__(self) -> None:
+        super().__init__()
+        self._call = context.get_current()
+
+    def say(self, text: str) -> None:
+        super().say(text)
+        # A step's own span tells of its start and end. The heartbeat comes from another thread.
+        if not text.startswith("[") or "] running for " in text:
+            telemetry.get_tracer().start_span(text, self._call, attributes=_SHOWN).end()
+
+    @contextmanager
+    def running(self, step: str) -> Iterator[None]:
+        why = ", ".join(self.reasons.get(step, ()))
+        is_new = bool(why) or step in ("check", "push", "stage")
+        name = f"{step}: {why}" if why else step if is_new else f"{step}: cached"
+        attributes = _SHOWN | _CLOSED | {"dagger.io/dag.cached": not is_new}
+        with (
+            telemetry.get_tracer().start_as_current_span(
+                name, attributes=attributes, record_exception=False, set_status_on_exception=False
+            ) as span,
+            super().running(step),
+        ):
+            try:
+                yield
+            except Exception:
+                span.set_status(StatusCode.ERROR, f"{step} failed")
+                raise
+
+    def mark(self, step: str, state: State) -> None:
+        super().mark(step, state)
+        if state in ("stored", "not needed", "skipped", "blocked"):
+            is_cached = state == "stored"
+            name = f"{step}: {'cached' if is_cached else state}"
+            attributes = _SHOWN | {"dagger.io/dag.cached": is_cached}
+            telemetry.get_tracer().start_span(name, attributes=attributes).end()

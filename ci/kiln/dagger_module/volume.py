@@ -1,0 +1,174 @@
+"""What a module keeps between calls: a store in a cache volume of the Dagger engine."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+
+import dagger
+import httpx
+from dagger import dag
+
+from kiln import resources
+from kiln.errors import ServiceError
+from kiln.files import HashingWriter
+from kiln.store.protocol import DamagedEntryError, Entry, Record
+
+_SCRIPTS = ("oci/serving.py", "dagger_module/volume_server.py")
+
+
+@dataclass(frozen=True)
+class Volume:
+    """Files by name. A blob is named by its hash. All but the methods that return a file block."""
+
+    service: dagger.Service
+    client: httpx.Client
+
+    @classmethod
+    async def start(cls) -> "Volume":
+        token, container = uuid.uuid4().hex, _mounted()
+        for name in _SCRIPTS:
+            text = (resources.PACKAGE / name).read_text("utf-8")
+            container = container.with_new_file(f"/kiln/{Path(name).name}", text)
+        # A name stands for one value in a session, and `dagger check` runs functions side by side.
+        secret = dag.set_secret(f"kiln-volume-{uuid.uuid4().hex}", token)
+        container = container.with_secret_variable("TOKEN", secret)
+        command = ["python", "-BS", "/kiln/volume_server.py"]
+        service = await container.with_exposed_port(80).as_service(args=command).start()
+        url = f"{await service.endpoint(scheme='http')}/files/"
+        # Without TLS, loading the certificates would only take time.
+        options = {"headers": {"Token": token}, "timeout": 300, "trust_env": False, "verify": False}
+        return cls(service, httpx.Client(base_url=url, **options))  # type: ignore[arg-type]
+
+    def read(self, name: str) -> bytes | None:
+        with _errors():
+            answer = self.client.get(name)
+            return None if answer.status_code == 404 else answer.raise_for_status().content
+
+    def write(self, name: str, content: bytes | Path) -> bool:
+        """False if an entry of that name is there already."""
+        with _errors():
+            if isinstance(content, Path):
+                with content.open("rb") as stream:
+                    size = {"Content-Length": str(content.stat().st_size)}
+                    pieces = iter(partial(stream.read, 1 << 20), b"")
+                    answer = self.client.put(name, content=pieces, headers=size)
+            else:
+                answer = self.client.put(name, content=content)
+            return answer.status_code != 412 and answer.raise_for_status().is_success
+
+    def delete(self, name: str) -> None:
+        with _errors():
+            self.client.delete(name).raise_for_status()
+
+    def names(self, folder: str) -> list[str]:
+        with _errors():
+            return list(self.client.get(f"{folder}/").raise_for_status().json())
+
+    def has(self, sha256: str) -> bool:
+        with _errors():
+            return self.client.head(f"blobs/{sha256}").status_code == 200
+
+    def add(self, sha256: str, content: bytes | Path) -> None:
+        if not self.has(sha256):
+            self.write(f"blobs/{sha256}", content)
+
+    def download(self, sha256: str, target: Path) -> bool:
+        """False if the blob is missing or damaged."""
+        target.parent.mkdir(parents=True, exist_ok=True)
+        request = self.client.stream("GET", f"blobs/{sha256}")
+        with _errors(), request as answer, target.open("wb") as file:
+            hashed = HashingWriter(file.write)
+            for piece in answer.iter_bytes(1 << 20):
+                hashed.write(piece)
+        if hashed.sha256 != sha256:
+            self.delete(f"blobs/{sha256}")
+        return hashed.sha256 == sha256
+
+    @staticmethod
+    def directory(sha256: str, name: str) -> dagger.Directory:
+        """It holds the blob under that name. The engine copies it once, and then caches it."""
+        copy = ["install", "-D", "--mode=644", "--", f"/volume/blobs/{sha256}", f"/out/{name}"]
+        return _mounted().with_exec(copy).directory("/out")
+
+
+@dataclass(frozen=True)
+class VolumeCopies:
+    volume: Volume
+
+    def get(self, record: Record, scratch: Path) -> Entry | None:
+        folder, files = scratch / uuid.uuid4().hex, record.files.items()
+        is_whole = all(self.volume.download(sha256, folder / name) for name, sha256 in files)
+        return Entry(record, folder) if is_whole else None
+
+    def put(self, entry: Entry) -> Entry:
+        for name, sha256 in entry.record.files.items():
+            self.volume.add(sha256, entry.folder / name)
+        return entry
+
+
+@dataclass(frozen=True)
+class VolumeStore:
+    volume: Volume
+    location: str = "the Dagger engine's store"
+
+    def check_writable(self) -> None:
+        """It always is."""
+
+    def record(self, key: str) -> Record | None:
+        if (content := self.volume.read(f"entries/{key}")) is None:
+            return None
+        record = Record.parse(content, self.location, key)
+        # Asking for a blob also keeps it from being collected.
+        return record if all(map(self.volume.has, record.files.values())) else None
+
+    def fetch(self, key: str, record: Record, scratch: Path) -> Entry:
+        if entry := VolumeCopies(self.volume).get(record, scratch):
+            return entry
+        raise DamagedEntryError(self.location, key, "a file is not what was stored")
+
+    def put(self, key: str, entry: Entry) -> bool:
+        VolumeCopies(self.volume).put(entry)
+        return self.volume.write(f"entries/{key}", entry.record.dump().encode())
+
+    def discard(self, key: str) -> None:
+        self.volume.delete(f"entries/{key}")
+
+    def keys(self) -> Iterator[str]:
+        return iter(self.volume.names("entries"))
+
+    def leftovers(self, before: datetime, *, delete: bool) -> int:
+        """The volume's server removes them itself."""
+        return 0
+
+    def notes(self) -> list[str]:
+        return self.volume.names("notes")
+
+    def read_note(self, name: str) -> bytes | None:
+        return self.volume.read(f"notes/{name}")
+
+    def write_note(self, name: str, content: bytes) -> None:
+        self.volume.write(f"notes/{name}", content)
+
+    def discard_note(self, name: str) -> None:
+        self.volume.delete(f"notes/{name}")
+
+
+def _mounted() -> dagger.Container:
+    """The module's own base image, which the engine has already."""
+    container = dag.container().from_(os.environ["DAGGER_BASE_IMAGE"])
+    return container.with_mounted_cache("/volume", dag.cache_volume("kiln-store-v1"))
+
+
+@contextmanager
+def _errors() -> Iterator[None]:
+    try:
+        yield
+    except httpx.HTTPError as error:
+        raise ServiceError(
+            f"the Dagger engine's store failed: {error}", "Check the engine's disk, and try again."
+        ) from error
