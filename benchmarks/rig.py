@@ -2,16 +2,17 @@
 
 import compileall
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import s3_server
-from meter import Meter, metering
+from meter import Link, Meter, metering
 
 from kiln import process, resources
 from kiln.errors import KilnError
@@ -35,6 +36,15 @@ def run(
     return done.output
 
 
+def traffic() -> int:
+    """The bytes that all processes have read and written, those that have ended included."""
+    total = 0
+    for file in Path("/proc").glob("[0-9]*/io"):
+        with suppress(OSError):
+            total += sum(map(int, re.findall(r"[rw]char: (\d+)", file.read_text())))
+    return total
+
+
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
@@ -54,6 +64,10 @@ class Rig:
 
     def s3_url(self, prefix: str) -> str:
         return f"s3://{s3_server.BUCKET}/{prefix}?endpoint=http://{self.s3_meter.address}"
+
+    def limit_link(self, bits_a_second: float | None) -> None:
+        link = (Link(bits_a_second / 8), Link(bits_a_second / 8)) if bits_a_second else None
+        self.s3_meter.link = self.registry_meter.link = link
 
     def empty_docker(self) -> None:
         """Leave nothing of an earlier run on the machine, as on a throw-away runner."""

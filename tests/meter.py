@@ -3,11 +3,27 @@
 import re
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 _PULL = re.compile(rb"GET /v2/\S+/blobs/(sha256:[0-9a-f]{64}) ")
+
+
+@dataclass
+class Link:
+    """Holds what passes to a number of bytes a second."""
+
+    rate: float
+    _free: float = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def carry(self, size: int) -> None:
+        with self._lock:
+            # A thread that woke a little late may catch up.
+            self._free = until = max(self._free, time.monotonic() - 0.005) + size / self.rate
+        time.sleep(max(0, until - time.monotonic()))
 
 
 @dataclass
@@ -17,6 +33,8 @@ class Meter:
     received: int = 0
     # The blobs that clients asked a registry for.
     pulled: set[str] = field(default_factory=set)
+    # One for each direction. Meters that share these share one link.
+    link: "tuple[Link, Link] | None" = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def reset(self) -> None:
@@ -32,6 +50,8 @@ class Meter:
                     self.received += size * (not from_client)
                     if from_client and (pull := _PULL.match(buffer[:size])):
                         self.pulled.add(pull[1].decode())
+                if self.link:
+                    self.link[from_client].carry(size)
                 target.sendall(buffer[:size])
         with suppress(OSError):
             target.shutdown(socket.SHUT_WR)

@@ -1,17 +1,27 @@
 variable "PARENT" {}
 variable "REPOSITORY" {}
 variable "BASE_HASH" { default = "" }
+# The folders in inputs/, and the stages to build.
+variable "INPUTS" {}
+variable "STAGES" {}
+variable "GPUS" { default = "" }
+# Set on a developer's machine, which keeps its images and its cache to itself.
+variable "LOCAL" { default = false }
 
-function "pushed" {
+function "image" {
   params = [tag]
-  result = ["type=image,name=${REPOSITORY}:${tag},push=true,unpack=false,compression=zstd,oci-mediatypes=true"]
+  result = [
+    LOCAL ? "type=image,name=${REPOSITORY}:${tag},compression=zstd" :
+    "type=image,name=${REPOSITORY}:${tag},push=true,unpack=false,compression=zstd,oci-mediatypes=true"
+  ]
 }
 
 target "_common" {
   network = "host"
+  args    = { GPUS = GPUS }
   contexts = merge(
     { parent = "docker-image://${PARENT}" },
-    { for name in ["toolchain-recipe", "system-recipe", "brotli", "hiredis", "msgspec", "regex"] : name => "inputs/${name}" },
+    { for name in split(",", INPUTS) : name => "inputs/${name}" },
   )
   secret = [for name in ["kiln-settings", "kiln-ca", "sccache"] : "id=${name},src=secrets/${name}"]
 }
@@ -20,12 +30,12 @@ target "_common" {
 
 target "tuned" {
   name       = "tuned-${stage}"
-  matrix     = { stage = ["wheels", "runtime"] }
+  matrix     = { stage = split(",", STAGES) }
   inherits   = ["_common"]
   target     = stage
-  cache-from = [for each in ["wheels", "runtime"] : "type=registry,ref=${REPOSITORY}:cache-${each}"]
-  cache-to   = ["type=registry,ref=${REPOSITORY}:cache-${stage},mode=max,compression=zstd"]
-  output     = stage == "wheels" ? ["type=local,dest=out/wheels"] : pushed("cpu")
+  cache-from = LOCAL ? [] : [for each in split(",", STAGES) : "type=registry,ref=${REPOSITORY}:cache-${each}"]
+  cache-to   = LOCAL ? [] : ["type=registry,ref=${REPOSITORY}:cache-${stage},mode=max,compression=zstd"]
+  output     = stage == "wheels" ? ["type=local,dest=out/wheels"] : image("cpu")
 }
 
 # The monolith: the base is built and pushed under one hash, and then replaces its stages.
@@ -35,19 +45,19 @@ target "foundation" {
   matrix   = { stage = ["toolchain", "base-wheels", "base"] }
   inherits = ["_common"]
   target   = stage
-  output   = pushed("${BASE_HASH}-${stage}")
+  output   = image("${BASE_HASH}-${stage}")
 }
 
 target "monolith" {
   name     = "monolith-${stage}"
-  matrix   = { stage = ["wheels", "runtime"] }
+  matrix   = { stage = split(",", STAGES) }
   inherits = ["_common"]
   target   = stage
-  contexts = {
+  contexts = BASE_HASH == "" ? {} : {
     toolchain     = "docker-image://${REPOSITORY}:${BASE_HASH}-toolchain"
     base-wheels   = "docker-image://${REPOSITORY}:${BASE_HASH}-base-wheels"
     build-msgspec = "docker-image://${REPOSITORY}:${BASE_HASH}-base-wheels"
     base          = "docker-image://${REPOSITORY}:${BASE_HASH}-base"
   }
-  output = stage == "wheels" ? ["type=image,name=localhost/wheels"] : pushed("cpu")
+  output = stage == "wheels" ? ["type=image,name=localhost/wheels"] : image("cpu")
 }

@@ -1,0 +1,22 @@
+# The same stack without kiln, for both baselines. Its toolchain is kiln's own layer.
+FROM parent AS installed
+USER root
+RUN --mount=from=toolchain-recipe,target=/kiln \
+    --mount=type=secret,id=kiln-settings --mount=type=secret,id=kiln-ca \
+    ["sh", "/kiln/enter.sh", "sh", "/kiln/install.sh"]
+
+FROM installed AS toolchain
+ENV PATH=/opt/venv/bin:$PATH
+COPY --chmod=755 cached /usr/local/bin/
+
+FROM toolchain AS kernels
+ARG GPUS
+RUN --mount=source=csrc,target=/build,rw --mount=type=secret,id=sccache \
+    cached make -C /build -j"$(nproc)" install PREFIX=/kernels GPUS="$GPUS" LAUNCHER=sccache
+
+FROM toolchain AS engine
+RUN --mount=source=engine,target=/build,rw --mount=from=kernels,source=/kernels,target=/kernels \
+    cp -R /kernels/. /build && python -m build --wheel --no-isolation --outdir /wheels /build
+
+FROM scratch AS wheels
+COPY --link --from=engine /wheels /
