@@ -142,3 +142,19 @@ def test_bash_completes(project, typed, offered):
 def test_pytests_configuration_goes_with_the_tests(tmp_path):
     files = extensions.HIP | {"conftest.py": "", "setup.cfg": "[tool:pytest]", "tox.ini": "[tox]"}
     assert initialised(tmp_path, files).tests.files == ("tests", "conftest.py", "setup.cfg")
+
+
+def test_kernels_that_a_package_only_ships_make_no_gpu_variant(tmp_path):
+    files = python_project("plain", folder=".") | {"plain/kernels/mask.cu": ""}
+    files["CMakeLists.txt"] = "project(plain LANGUAGES CXX)\nset(CMAKE_CUDA_STANDARD 17)"
+    assert list(initialised(tmp_path / "a", files).variants) == ["cpu"]
+    files["CMakeLists.txt"] = "project(plain LANGUAGES CXX CUDA)"
+    assert list(initialised(tmp_path / "b", files).variants) == ["cuda"]
+
+
+def test_dynamic_dependencies_come_from_a_source_releases_metadata(tmp_path):
+    files = {
+        "pyproject.toml": "[project]\nname = 'a'\ndynamic = ['dependencies']",
+        "PKG-INFO": "Name: a\nRequires-Dist: Six>=1\nRequires-Dist: idna; extra == 'all'\n\nText",
+    }
+    assert initialised(tmp_path, files).engine.runtime.python_packages == ("six>=1",)

@@ -24,7 +24,7 @@ _HIP_BUILD = """\
     rocm:
       # CMake reads this list from no variable.
       build: >-
-        CMAKE_ARGS="-DCMAKE_HIP_ARCHITECTURES=$KILN_GPU_ARCHS"
+        CMAKE_ARGS="$CMAKE_ARGS -DCMAKE_HIP_ARCHITECTURES=$KILN_GPU_ARCHS"
         python -m build --wheel --no-isolation --outdir "$KILN_OUT\""""
 
 

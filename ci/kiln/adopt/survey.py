@@ -16,6 +16,11 @@ from kiln.errors import InputError
 from kiln.sources import declared, tree
 
 _NATIVE = (".cu", ".cuh", ".hip", ".c", ".cc", ".cpp", ".cxx", ".h", ".hpp")
+_BUILD_SCRIPTS = ("setup.py", "CMakeLists.txt", ".cmake", "meson.build", "Makefile", "build.rs")
+_COMPILES_KERNELS = re.compile(
+    r"nvcc|hipcc|CUDAExtension|CUDAToolkit|\.(cu|hip)\b|(cuda|hip)_runtime|cudart|amdhip"
+    r"|(?i:(project|language|languages|find_package|dependency)\s*\([^)]*\b(cuda|hip)\b)"
+)
 _VENDORED = ("third_party/", "3rdparty/", "vendor/", "external/", "extern/", "build/")
 # What a setup.py often imports without declaring it.
 _BUILD_TOOLS = {"pybind11", "nanobind", "numpy", "cython", "ninja", "psutil"}
@@ -62,6 +67,10 @@ def survey(folder: Path) -> Survey:
     imports, arguments = _read_setup(setup or "")
     to_build = _parsed(declared.requirements(read, declared.PYPROJECT, "the project"))
     listed = project.get("dependencies", arguments.get("install_requires"))
+    is_dynamic = listed is None and (not project or "dependencies" in project.get("dynamic", ()))
+    # A source release records what its build back end worked out.
+    if is_dynamic and (recorded := _recorded(read)):
+        listed, is_dynamic = recorded, False
     to_run = _parsed(listed if isinstance(listed, list | tuple) else ())
     pins = (
         s.version
@@ -71,7 +80,6 @@ def survey(folder: Path) -> Survey:
         if s.operator == "=="
     )
     cmake, building = read("CMakeLists.txt"), {each.name for each in to_build}
-    is_dynamic = listed is None and (not project or "dependencies" in project.get("dynamic", ()))
     return Survey(
         name=str(project.get("name") or arguments.get("name") or folder.name),
         backends=_backends(folder),
@@ -89,10 +97,20 @@ def survey(folder: Path) -> Survey:
     )
 
 
+def _recorded(read: declared.Read) -> list[str]:
+    return declared.requirements(lambda _: read("PKG-INFO"), declared.METADATA, "the project")
+
+
 def _backends(folder: Path) -> list[str]:
-    found = set()
-    for name in tree.scan(folder, folder, _VENDORED, ()).files:
-        if name.endswith(_NATIVE) and (folder / name).is_file():
+    found, read = set(), declared.in_folder(folder)
+    files = tree.scan(folder, folder, _VENDORED, ()).files
+    scripts = (read(name) or "" for name in files if name.endswith(_BUILD_SCRIPTS))
+    # A build that names no GPU compiler only ships a package's kernels, to compile at run time.
+    compiles = any(map(_COMPILES_KERNELS.search, scripts))
+    for name in files:
+        if not name.endswith(_NATIVE) or not (folder / name).is_file():
+            continue
+        if compiles or not any(f"{parent}/__init__.py" in files for parent in Path(name).parents):
             content = (folder / name).read_bytes()
             is_hip = name.endswith(".hip") or b"hip/hip_runtime" in content
             found |= {"rocm"} if is_hip else set()
