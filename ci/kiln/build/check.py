@@ -12,12 +12,12 @@ from kiln import resources
 from kiln.build import passes
 from kiln.build.context import Context
 from kiln.build.results import Results
-from kiln.errors import KilnError
+from kiln.errors import KilnError, first_leaf
 from kiln.gates import loading, shared_files
 from kiln.gates.installed import Installed, check_installed
 from kiln.plan.steps import VENV, AssemblyStep
 from kiln.report import failure
-from kiln.tasks import in_thread
+from kiln.tasks import each, in_thread
 from kiln.wheels.linking import Problem
 
 # Runs a command in the image, and returns its exit code and output.
@@ -58,12 +58,12 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
     tried = ["engine"] if only_engine else list(step.wheels)
     log = context.logs / "check.log"
 
-    async def attempt(command: Sequence[str], limit: int = _TIME_LIMIT) -> str:
-        try:
-            with anyio.fail_after(limit):
-                code, output = await run(command)
-        except TimeoutError:
-            code, output = 124, f"error: it did not end within {limit} s"
+    async def attempt(command: Sequence[str], limit: int = _TIME_LIMIT) -> tuple[int, str]:
+        with anyio.move_on_after(limit):
+            return await run(command)
+        return 124, f"error: it did not end within {limit} s"
+
+    def passed(code: int, output: str) -> str:
         with log.open("a") as stream:
             stream.write(output)
         if code:
@@ -78,19 +78,31 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
             )
         return output
 
-    # Apart, because what an import prints could land in the middle of the listing.
-    if arguments := _probe_arguments(step, wheels, tried):
-        output = await attempt([*python, _script("probe.py"), *arguments])
-        for warning in re.findall("(?m)^kiln-warning (.*)", output):
-            context.progress.warn(
-                f"{step.name}: {warning}. If that is expected, give its component `imports: []`"
-            )
-    output = await attempt([*python, _script("installed.py")])
-    installed = Installed.model_validate_json(re.findall("(?m)^kiln-installed (.*)", output)[0])
-    check_installed(installed, [wheels[n] for n in step.wheels if n in wheels], step.conflicts)
     ours = {
         canonicalize_name(wheels[n].name.partition("-")[0]): n for n in step.wheels if n in wheels
     }
+    backend = results.plan.toolchain.backend if results.plan.toolchain else "cpu"
+    names = ["--only"] if only_engine else []
+    names += [wheels[name].name for name in ours.values() if name in tried]
+    # Apart, because what an import prints could land in the middle of a listing.
+    commands = [
+        ([*python, _script("installed.py")], _TIME_LIMIT),
+        ([*python, _script("loading.py"), backend, *names], _LOADING_LIMIT),
+    ]
+    if arguments := _probe_arguments(step, wheels, tried):
+        commands.append(([*python, _script("probe.py"), *arguments], _TIME_LIMIT))
+    try:
+        listed, loaded, *imported = await each(lambda both: attempt(*both), commands)
+    except ExceptionGroup as group:
+        raise first_leaf(group) from None
+    for ended in imported:
+        for warning in re.findall("(?m)^kiln-warning (.*)", passed(*ended)):
+            context.progress.warn(
+                f"{step.name}: {warning}. If that is expected, give its component `imports: []`"
+            )
+    output = passed(*listed)
+    installed = Installed.model_validate_json(re.findall("(?m)^kiln-installed (.*)", output)[0])
+    check_installed(installed, [wheels[n] for n in step.wheels if n in wheels], step.conflicts)
     # Those among the stack's own wheels were reported before the image was made.
     shared = {
         path: owners
@@ -99,13 +111,9 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
     }
     for warning in shared_files.warnings(shared, step.shared_files):
         context.progress.warn(warning)
-    backend = results.plan.toolchain.backend if results.plan.toolchain else "cpu"
-    names = ["--only"] if only_engine else []
-    names += [wheels[name].name for name in ours.values() if name in tried]
-    output = await attempt([*python, _script("loading.py"), backend, *names], _LOADING_LIMIT)
-    _judge_loading(output, step, ours, context.progress.warn)
+    _judge_loading(passed(*loaded), step, ours, context.progress.warn)
     if step.check:
-        await attempt(step.check)
+        passed(*await attempt(step.check))
     if beneath and not only_engine:
         await in_thread(passes.note, beneath, "base", context)
 
