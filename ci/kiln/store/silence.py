@@ -27,8 +27,11 @@ class Watch:
         client.meta.events.register("before-send.s3", self._before_attempt)
 
     def _after_attempt(self, exception: Exception | None, **_: object) -> None:
-        if isinstance(exception, _TIMEOUTS) and time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + SECONDS * ATTEMPTS
+        if not isinstance(exception, _TIMEOUTS):
+            return
+        is_new = time.monotonic() > self._quiet_until
+        self._quiet_until = time.monotonic() + SECONDS * ATTEMPTS
+        if is_new:
             logging.getLogger(__name__).warning("%s does not answer. Trying again.", self._server)
 
     def _after_last_attempt(self, exception: Exception, **_: object) -> None:
