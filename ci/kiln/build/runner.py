@@ -229,9 +229,8 @@ class _Run:
         context, past = self.context, self.past.get(toolchain.name)
         steps = list(filter(self.compiler.needs_container, self.plan.build_steps))
         was_built = not context.images.own and past is not None and past.key == toolchain.key
-        has_limits = (
-            context.memory or context.fetcher.settings.jobs or any(s.timeout for s in steps)
-        )
+        has_limits = context.memory or context.fetcher.settings.jobs
+        has_limits = has_limits or any(step.timeout or step.memory_per_job for step in steps)
         is_known = (is_stored or was_built) and toolchain.name not in self.plan.forced
         return len(steps) <= 1 and is_known and not has_limits
 
