@@ -323,8 +323,10 @@ def test_both_builders_give_the_same_wheels(build, project):
 
 @pytest.mark.dagger
 def test_without_docker_dagger_checks_the_image_and_writes_an_archive(
-    build, project, tmp_path, docker_client
+    build, tmp_path, docker_client
 ):
+    # An image is checked once, so this one must be new.
+    project = write(demo_project(tmp_path), {"engine/motor/new.py": f"# {uuid.uuid4()}"})
     built = build(project, "dagger", env={"DOCKER_HOST": f"unix://{tmp_path}/absent.sock"})
     assert "[check] done" in built.log
     (image,) = docker_client.images.load((built.out / "runtime.tar").read_bytes())

@@ -25,7 +25,8 @@ PREBUILT = """
 name: both
 variants:
   cpu:
-    toolchain: debian-cpu
+    toolchain: {backend: cpu, image: "debian:13-slim", python: 3.13, packages: python3-venv,
+                runtime: {packages: python3-venv}}
     platforms: [linux/amd64, linux/arm64]
 engine:
   source: {wheel: msgspec==0.23.0}

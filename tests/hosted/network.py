@@ -135,4 +135,4 @@ def serving(services, folder, monkeypatch):
             yield network
         finally:
             network.shutdown()
-        assert not network.strays
+        assert not network.strays, f"a test tried to reach {network.strays}"

@@ -288,7 +288,10 @@ def test_another_zlib_changes_only_wheels_with_verbatim_files_and_compiles_nothi
     before = planned()
     first = stamped(before["part"], packed, tmp_path / "first")
     other_zlib()
-    assert changed(before, planned()) == {"engine", "runtime"}
+    after = planned()
+    # Kiln adds the kernels to the unstamped wheel itself.
+    assert changed(before, after) == {"engine", "engine, unstamped", "runtime"}
+    assert before["engine"].contained.key == after["engine"].contained.key
     assert stamped(before["part"], packed, tmp_path / "second").read_bytes() == first.read_bytes()
     with zipfile.ZipFile(first) as archive:
         assert archive.testzip() is None

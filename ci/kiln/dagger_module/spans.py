@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from dagger import telemetry
 from opentelemetry import context
@@ -12,19 +13,24 @@ from kiln.report.progress import Progress, State
 _SHOWN = {"dagger.io/ui.reveal": True}
 # Dagger shows what lies beneath such a span only if that fails, or with -v.
 _CLOSED = {"dagger.io/ui.encapsulate": True}
+# The context around the outermost `quietly`, whose span would hide what is said in it.
+_outside: ContextVar[context.Context | None] = ContextVar("outside", default=None)
 
 
 def say_always(text: str) -> None:
     """A call that ends at the build hides what a function prints, but shows its spans."""
-    telemetry.get_tracer().start_span(text, attributes=_SHOWN).end()
+    telemetry.get_tracer().start_span(text, _outside.get(), attributes=_SHOWN).end()
 
 
 @contextmanager
 def quietly(name: str) -> Iterator[None]:
     """For calls to the engine that are no step of the build."""
-    tracer = telemetry.get_tracer()
-    with tracer.start_as_current_span(name, attributes=_CLOSED, record_exception=False):
-        yield
+    tracer, token = telemetry.get_tracer(), _outside.set(_outside.get() or context.get_current())
+    try:
+        with tracer.start_as_current_span(name, attributes=_CLOSED, record_exception=False):
+            yield
+    finally:
+        _outside.reset(token)
 
 
 class SpanProgress(Progress):
