@@ -10,6 +10,7 @@ import re
 import shutil
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -69,14 +70,18 @@ def wheels_needed() -> list[Path]:
     return sorted(NEEDS.glob("*/wheels/*.whl"))
 
 
-def set_up(spec: dict[str, Any], console: Console) -> Path:
+def set_up(
+    spec: dict[str, Any],
+    console: Console,
+    lay_out: Callable[[Console, dict[str, Any], Path], Path] = sources.lay_out,
+) -> Path:
     """Returns the folder to build in."""
     if missing := sorted(set(spec["secrets"]) - read_secret("kiln-secrets").keys()):
         raise StepError(f"the secret {missing[0]} was not given")
     MADE.mkdir(parents=True)
     os.environ["KILN_OUT"] = str(MADE)
     determinism.set_up(spec["epoch"], spec["env"], strip=spec["strip"])
-    source = sources.lay_out(console, spec, BUILD)
+    source = lay_out(console, spec, BUILD)
     prefixes.install(NEEDS, spec["prefixes"])
     needs.remove_replaced(map(Path, spec["installed"]))
     before = determinism.packages()

@@ -20,3 +20,7 @@ DEFAULT_STACK = "kiln.yaml"
 def shipped(folder: Path) -> dict[str, Path]:
     """The stacks, toolchains or recipes in a folder, by name."""
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+# What a shell gets of docker/, beside a step's files.
+SHELL_FILES = ("shell.py", "syncing.py")

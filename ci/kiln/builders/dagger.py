@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import dagger
 
+from kiln import resources
 from kiln.builders import jobs, logs, signer
 from kiln.builders.protocol import Capacity, ContainerError, Need, Task
 from kiln.oci.image import Image
@@ -91,7 +92,7 @@ class DaggerBuilder:
     async def shell(self, step: BuildStep, task: Task) -> dagger.Container:
         """The step's container. Its entry point sets the step up, and runs a command or bash."""
         job = jobs.write_step(step, task.folder / "job", task.installs)
-        jobs.write_job(job, ("shell.py",), {})
+        jobs.write_job(job, resources.SHELL_FILES, {})
         async with signer.step_access(self.settings, None) as access:
             container, secrets = await self._laid_out(step, task, access)
         container = self._with_job(container, job, secrets).with_entrypoint(jobs.SHELL_COMMAND)

@@ -18,6 +18,7 @@ from kiln.cli import (
     inspect,
     lock,
     manifest,
+    parsing,
     pin,
     pipeline,
     plan,
@@ -54,8 +55,8 @@ for command in (
     doctor.doctor,
     init.schema,
 ):
-    app.command()(command)
-app.command("test")(test.run_tests)
+    app.command(cls=parsing.WithBareUpdate if command is lock.lock else None)(command)
+app.command("test", cls=parsing.WithArguments)(test.run_tests)
 app.add_typer(pipeline.app, name="pipeline")
 app.add_typer(publish.app, name="publish")
 app.add_typer(store.app, name="store")

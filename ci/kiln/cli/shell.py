@@ -38,21 +38,43 @@ def shell(
     stores: StoreOptions = NO_STORES,
     sccache: common.Sccache = None,
     jobs: common.Jobs = None,
+    mount: Annotated[
+        bool,
+        typer.Option(
+            "--mount",
+            help="Mount the step's checkout at /checkout, and install the tests' packages. "
+            "`kiln-build` then builds your latest edits.",
+        ),
+    ] = False,
+    keep: Annotated[
+        bool,
+        typer.Option("--keep", help="Keep the build folder and sccache for the next shell."),
+    ] = False,
+    gpus: Annotated[
+        str | None,
+        typer.Option(
+            metavar="all|LIST", help="Give the shell these GPUs: all, or a list such as 0,1."
+        ),
+    ] = None,
 ) -> None:
     """Open a step's container on Docker, with its sources, needs and environment.
 
-    There, `kiln-build` runs the step's build. Nothing that you do in it is kept.
+    There, `kiln-build` runs the step's build. Without --mount or --keep, nothing is kept.
     """
     from kiln.host.clients import build_settings
     from kiln.host.work import work_folder
     from kiln.local.request import request_for
     from kiln.local.shell import open_shell
     from kiln.stack.load import load
+    from kiln.testing.gpus import Gpus
 
     loaded = load(stack, source, use or (), variant, platform)
     request = request_for(loaded, gpu_archs, step, version, with_changes=False)
     settings = build_settings(common.read_secrets(secret), jobs, sccache)
+    given = Gpus.parse(gpus, loaded.toolchain.backend).options if gpus else []
     with work_folder() as work:
-        opened = common.run(lambda: open_shell(loaded, request, settings, work, **vars(stores)))
-        code = opened.enter(command or (), network=network)
+        opened = common.run(
+            lambda: open_shell(loaded, request, settings, work, **vars(stores), mount=mount)
+        )
+        code = opened.enter(command or (), network=network, keep=keep, options=given)
     raise typer.Exit(code)

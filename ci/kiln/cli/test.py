@@ -84,6 +84,10 @@ def run_tests(
     locked: common.Locked = False,
     annotate: common.Annotate = True,
     as_json: common.Json = False,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- ARGUMENTS...]", help="Arguments for each area's command."),
+    ] = None,
 ) -> None:
     """Run the test areas whose sources changed, in the test image."""
     from kiln.host.folders import own_folder
@@ -117,7 +121,9 @@ def run_tests(
         layer_cache=layer_cache,
         annotate=annotate,
     )
-    options = TestOptions(area or (), shard, everything, base, gpus, image, against, max_broken)
+    options = TestOptions(
+        area or (), shard, everything, base, gpus, image, against, max_broken, arguments or ()
+    )
     run = TestRun(job, options, common.say)
     if only_list:
         lines = [

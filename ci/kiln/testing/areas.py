@@ -1,5 +1,7 @@
 """Runs test areas, a shard at a time."""
 
+import re
+import shlex
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,6 +69,16 @@ class Outcome:
             "tests": self.counts,
             "failed": self.failed,
         }
+
+
+def with_arguments(area: Area, arguments: Sequence[str]) -> Area:
+    """They go where the command has "$@", or else at its end."""
+    if not arguments:
+        return area
+    command = (
+        area.command if re.search(r"\$\{?@", area.command) else f'{area.command.rstrip()} "$@"'
+    )
+    return area.model_copy(update={"command": f"set -- {shlex.join(arguments)}\n{command}"})
 
 
 async def run_shards(

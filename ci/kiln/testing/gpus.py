@@ -42,6 +42,14 @@ class Gpus:
         return {"device_requests": [{"Capabilities": [["gpu"]], **which}]}
 
     @property
+    def options(self) -> list[str]:
+        """The same for `docker run`."""
+        if self.backend == "rocm":
+            devices = ["--device=/dev/kfd", "--device=/dev/dri", "--group-add=video"]
+            return [*devices, *(f"--env={name}={value}" for name, value in self.env.items())]
+        return ["--gpus=" + (f'"device={",".join(self.devices)}"' if self.devices else "all")]
+
+    @property
     def advice(self) -> str:
         if self.backend == "rocm":
             return "Docker's machine needs AMD's kernel driver, with /dev/kfd and /dev/dri."

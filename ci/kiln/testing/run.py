@@ -22,7 +22,7 @@ from kiln.plan.steps import Plan
 from kiln.stack.automation import Benchmark, Run, Tests
 from kiln.testing import selection, test_images
 from kiln.testing.against import Comparison
-from kiln.testing.areas import Shard, run_shards
+from kiln.testing.areas import Shard, run_shards, with_arguments
 from kiln.testing.changes import changes_of
 from kiln.testing.gpus import Gpus
 from kiln.testing.sandbox import Sandbox, docker_errors
@@ -42,6 +42,7 @@ class TestOptions:
     image: str | None = None
     against: str | None = None
     max_broken: int = 0
+    arguments: Sequence[str] = ()
 
 
 class TestRun:
@@ -84,6 +85,7 @@ class TestRun:
 
     def _shards(self) -> list[Shard]:
         areas = {each.area: self.tests.areas[each.area] for each in self.choices if each.runs}
+        areas = {name: with_arguments(spec, self.options.arguments) for name, spec in areas.items()}
         shards = [Shard(name, spec, n) for name, spec in areas.items() for n in range(spec.shards)]
         if (only := self.options.shard) is None:
             return shards
