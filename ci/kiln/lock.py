@@ -1,12 +1,16 @@
 """Fills the gaps in a lock. A pin moves only when it is told to."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack
 
 from kiln.errors import InputError, KilnError, ServiceError, choices
-from kiln.plan import source_checks
+from kiln.plan import source_checks, upstream
+from kiln.plan.pins import Pins
 from kiln.plan.planner import Request, all_wants, make_plan
 from kiln.plan.steps import Plan
+from kiln.sources import declared
 from kiln.sources.fetcher import Fetcher
+from kiln.sources.kinds import PinnedSource
 from kiln.sources.waiting import NoAnswerError
 from kiln.sources.wants import Want, describe
 from kiln.stack.document import shown
@@ -14,6 +18,8 @@ from kiln.stack.loaded import LoadedStack
 from kiln.stack.lock import Lock, read_locks
 
 Say = Callable[[str], None]
+# In `update`, it stands for every name.
+EVERY_PIN = "*"
 
 
 async def lock_stack(
@@ -23,13 +29,30 @@ async def lock_stack(
     image_overrides, lock = fetcher.settings.image_overrides, read_locks(loaded)
     owners = all_wants(loaded, lock, image_overrides)
     names = {name for want in owners for name in _names(want, owners)}
+    update = names if EVERY_PIN in update else update
     for name in update:
         if name not in names:
             raise InputError(f'--update: nothing of "{name}" is locked', choices(name, names))
     # What a pinned source declares cannot change, and that source may be gone by now.
     movable = [want for want in owners if want.section != "requirements"]
     stale = {want for want in movable if _names(want, owners) & {*update}}
-    await _fill(loaded, lock, lambda: all_wants(loaded, lock, image_overrides), fetcher, say, stale)
+    selections = list(_selections(loaded))
+    before, said = lock.model_copy(deep=True), set[str]()
+
+    def warn(findings: Iterable[str]) -> None:
+        for line in (each for each in findings if each not in said):
+            said.add(line)
+            say(f"warning: {line}")
+
+    # Also beforehand, as a pin that cannot be resolved ends the command.
+    warn(line for each in selections for line in upstream.findings(each, lock))
+    try:
+        await _fill(
+            loaded, lock, lambda: all_wants(loaded, lock, image_overrides), fetcher, say, stale
+        )
+    finally:
+        warn(line for each in selections for line in upstream.findings(each, lock))
+    warn(await _stale_in_new_sources(selections, before, lock, fetcher))
     # Asked with no overrides, so that a digest pinned on another machine is kept.
     lock = lock.only(all_wants(loaded, lock, {}))
     if loaded.used:
@@ -37,6 +60,34 @@ async def lock_stack(
         lock = Lock.read(loaded.lock_file).updated(lock)
     lock.write(loaded.lock_file)
     return lock
+
+
+def _selections(loaded: LoadedStack) -> Iterator[LoadedStack]:
+    for name, variant in loaded.stack.variants.items():
+        yield from (loaded.select(name, platform) for platform in variant.platforms)
+
+
+async def _stale_in_new_sources(
+    selections: Iterable[LoadedStack], before: Lock, lock: Lock, fetcher: Fetcher
+) -> list[str]:
+    """Planning downloads nothing, so a source is held to its inputs when it gets its pin."""
+    found: list[str] = []
+    opened: dict[PinnedSource, declared.Read] = {}
+    async with AsyncExitStack() as stack:
+        for each in selections:
+            for part in each.parts():
+                files = [spec.named_in for spec in part.spec.inputs.values() if spec.named_in]
+                if not files or part.spec.source.path or part.spec.source.wheel:
+                    continue
+                old, new = (
+                    Pins(each, pins, {}).source("", part.spec, part.node) for pins in (before, lock)
+                )
+                if old != new:
+                    if new not in opened:
+                        opened[new] = await stack.enter_async_context(fetcher.opened(new))
+                    inputs = upstream.named_inputs(part, opened[new])
+                    found += [named.problem for named in inputs if named.problem]
+    return found
 
 
 async def drift(loaded: LoadedStack, fetcher: Fetcher) -> list[str]:
@@ -77,6 +128,7 @@ async def _pinned_plan(
 ) -> Plan:
     image_overrides, lock = fetcher.settings.image_overrides, read_locks(loaded)
     plan = make_plan(loaded, lock, request, image_overrides)
+    upstream.require_inputs(loaded.select(plan.variant, plan.platform), plan.steps)
     if not plan.unlocked:
         return plan
     if frozen or request.release:

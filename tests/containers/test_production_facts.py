@@ -7,9 +7,11 @@ from fnmatch import fnmatch
 
 import production
 import pytest
-from support import kiln, write
+from support import ROOT, kiln, write
 
 from kiln.host.mirrors import host_settings
+from kiln.plan import upstream
+from kiln.sources import declared
 from kiln.sources.index import Index
 
 pytestmark = pytest.mark.proof
@@ -166,3 +168,35 @@ def test_vllms_requirements_lock_beside_the_stacks_wheels(tmp_path, variant):
     names = {pin.partition("==")[0] for pins in locked for pin in pins}
     assert "transformers" in names
     assert "torch" not in names
+
+
+def vllm_fork(tmp_path, root):
+    stack = {"extends": "vllm", "name": "fork", "engine": {"source": {"path": str(root)}}}
+    return write(tmp_path, {"kiln.yaml": json.dumps(stack)})
+
+
+def test_each_pattern_finds_the_ref_that_the_recipe_has(release):
+    root = release("vllm==0.31.0")
+    for part in parts("kernels"):
+        for each in upstream.named_inputs(part, declared.in_folder(root)):
+            assert each.named_ref == each.spec.source.ref
+
+
+def test_a_plan_lists_all_that_a_newer_vllm_has_moved(release, tmp_path):
+    older = kiln("plan", "cuda", cwd=vllm_fork(tmp_path, release("vllm==0.31.0"))).stderr
+    assert not re.search("the input|asks for", older)
+    newer = kiln("plan", "cuda", cwd=vllm_fork(tmp_path, release("vllm==0.35.0"))).stderr
+    assert len(re.findall("has moved the input", newer)) == 6
+    assert re.findall(r"the input (\w+) .* that file is gone", newer) == ["QUTLASS_SRC_DIR"]
+    bases = {"torch", "torchvision", "torchaudio", "flashinfer"}
+    assert set(re.findall(r'"(\w+)" is at .* asks for', newer)) == bases
+    assert "asks for" not in kiln("plan", "cuda", "--use=prebuilt", cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("variant", ["rocm", "cuda", "cpu"])
+def test_the_manuals_fork_agrees_with_that_vllm(release, tmp_path, variant):
+    page = (ROOT / "docs/production.md").read_text()
+    stack = re.search(r"(?s)```yaml\n(extends: vllm\n.*?)```", page)[1]
+    stack = stack.replace("{path: .}", f"{{path: {release('vllm==0.35.0')}}}")
+    said = kiln("plan", variant, cwd=write(tmp_path, {"kiln.yaml": stack})).stderr
+    assert not re.search("does not name|asks for", said)

@@ -116,7 +116,8 @@ Use = Annotated[
         metavar="NAME[=SOURCE]",
         help="Turn on an optional component, or switch the source of a component or the "
         "engine. SOURCE is ref:REF, path:DIR, git:URL#REF, url:ARCHIVE, "
-        "sdist:NAME==VERSION or wheel:NAME==VERSION@INDEX.",
+        "sdist:NAME==VERSION or wheel:NAME==VERSION@INDEX. `prebuilt` or `prebuilt@INDEX` takes "
+        "every base as a wheel, at the version that the engine asks for.",
     ),
 ]
 GpuArchs = Annotated[

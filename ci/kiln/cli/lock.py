@@ -17,7 +17,9 @@ def lock(
     use: common.Use = None,
     update: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Update the pins of this step or image."),
+        typer.Option(
+            metavar="[NAME]", help="Update the pins of this step or image. Without a name, all."
+        ),
     ] = None,
     check: Annotated[
         bool,

@@ -30,7 +30,7 @@ class Installs:
     ) -> tuple[Layer, ...]:
         """A layer for the steps that it sees, which others may share, and then its own."""
         spec, seen = part.spec, [self.parts[name] for name in sees]
-        provided = _provided(seen)
+        provided = self._provided(seen)
         chain = self.pins.loaded.toolchain.chain
         limits = [text for link in chain for text in link.python_packages if _is_capped(text)]
         wanted, complete = self._to_run(seen, provided)
@@ -60,7 +60,7 @@ class Installs:
     def for_system(self, stack: Additions) -> tuple[Layer, ...]:
         """One layer, so that all these Python packages are resolved together."""
         parts = list(self.parts.values())
-        provided = _provided(parts)
+        provided = self._provided(parts)
         wanted, complete = self._to_run(parts, provided)
         runtimes: list[Additions] = [*(each.runtime for each in _installed(parts)), stack]
         merged = Additions.model_construct(
@@ -73,7 +73,7 @@ class Installs:
 
     def for_tests(self, tests: Tests, below: Sequence[Layer]) -> tuple[Layer, ...]:
         """What the image has keeps its version, unless `tests.python_packages` names another."""
-        project, provided = self.pins.loaded.project, _provided(self.parts.values())
+        project, provided = self.pins.loaded.project, self._provided(self.parts.values())
         wanted = list(tests.python_packages)
         for file in tests.requirements:
             listed = declared.requirements(declared.in_folder(project), file, "the tests")
@@ -94,6 +94,12 @@ class Installs:
             provided=provided,
             complete=present is not None,
         )
+
+    def _provided(self, parts: Iterable[Part]) -> tuple[str, ...]:
+        specs = _installed(parts)
+        prebuilt = _names(spec.source.wheel for spec in specs if spec.source.wheel)
+        built = (name for spec in specs for name in spec.provides)
+        return _set([*prebuilt, *built, *self.pins.loaded.toolchain.provides])
 
     def _to_run(self, parts: Sequence[Part], provided: Sequence[str]) -> tuple[list[str], bool]:
         """The Python packages that these need, and whether the lock knows them all."""
@@ -152,12 +158,6 @@ def _wheel_makers(parts: Iterable[Part]) -> list[str]:
     return [
         part.name for part in parts if isinstance(part.spec, Component) and not part.spec.prefix
     ]
-
-
-def _provided(parts: Iterable[Part]) -> tuple[str, ...]:
-    specs = _installed(parts)
-    prebuilt = _names(spec.source.wheel for spec in specs if spec.source.wheel)
-    return _set([*prebuilt, *(name for spec in specs for name in spec.provides)])
 
 
 def _names(requirements: Iterable[str]) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.binaries import archs
-from kiln.plan import patches, patterns
+from kiln.plan import patches, patterns, upstream
 from kiln.plan.installs import Installs
 from kiln.plan.revision import Revision, reads_version, version_of_ref
 from kiln.plan.steps import BuildStep, Extra, ImageRecipe
@@ -141,7 +141,10 @@ def _unpatched(part: Part, source: PinnedSource) -> tuple[str, ...]:
 
 
 def _extras(installs: Installs, part: Part) -> Iterator[tuple[str, Extra]]:
-    for variable, each in part.spec.inputs.items():
+    followed = {
+        each.variable: each.followed for each in upstream.in_checkout(installs.pins.loaded, part)
+    }
+    for variable, each in (part.spec.inputs | followed).items():
         source = installs.pins.source(part.name, each, part.node.find("inputs", variable))
         named_in = (each.named_in, each.source.ref) if each.named_in and each.source.ref else None
         yield variable, Extra(source, each.subdirectory, named_in)

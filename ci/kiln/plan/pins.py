@@ -97,6 +97,9 @@ class Pins:
             url, name = source.git, source.release
             if not re.match(r"[^/]*:", url):
                 url = str(self.loaded.path_of(node.find("git")))
+            former = f"{source.git}@{source.former_ref}"
+            if source.former_ref and name not in self.lock.git and former in self.lock.git:
+                name = former
             commit = self._ask(step, Want("git", name, (url, source.ref or "HEAD")))
             return GitSource(name, url, commit or "", spec.submodules, spec.unchecked)
         if source.url:

@@ -9,7 +9,16 @@ from packaging.requirements import Requirement
 
 from kiln.binaries import archs
 from kiln.errors import InputError, choices
-from kiln.plan import deployment, other_platforms, patches, patterns, resolved_stack, test_image
+from kiln.plan import (
+    deployment,
+    other_platforms,
+    patches,
+    patterns,
+    provided,
+    resolved_stack,
+    test_image,
+    upstream,
+)
 from kiln.plan.installs import Installs
 from kiln.plan.parts import build_step
 from kiln.plan.pins import Pins
@@ -79,6 +88,7 @@ def make_plan(
     for name in reversed(steps):
         if name in wanted:
             wanted.update(steps[name].needs)
+    pins.warnings += upstream.findings(loaded, lock, wanted)
     # What the system image holds depends on the sources of steps that may not be wanted.
     asked = [w for w, owners in pins.asked.items() if owners & wanted or "system" in wanted]
     return Plan(
@@ -238,7 +248,12 @@ class _Planner:
     def _image(
         self, step: str, name: str, additions: list[Additions], more: tuple[Layer, ...] = ()
     ) -> ImageStep:
-        layers = (*(layer for each in additions for layer in self.pins.layer(step, each)), *more)
+        own = self.toolchain.provides
+        layers = (
+            *(x for each in additions for x in self.pins.layer(step, each, provided=own)),
+            *more,
+        )
+        layers = (*provided.layers(self.toolchain), *layers)
         # Even an image that adds nothing gets its virtual environment.
         layers = layers or (Layer(self.toolchain.python, (), "", ()),)
         base = self.pins.image(step, name)

@@ -45,6 +45,17 @@ def requirements(read: Read, file: str, subject: object) -> list[str]:
         ) from None
 
 
+def dependencies(read: Read, file: str, subject: object) -> list[str]:
+    """Those that a pyproject.toml writes out for its project."""
+    try:
+        lines = tomllib.loads(read(file) or "").get("project", {}).get("dependencies", [])
+        return sorted(map(_normal, lines))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"the dependencies in {file} of {subject} cannot be read: {error}", "Fix that file."
+        ) from None
+
+
 def in_folder(folder: Path) -> Read:
     def read(name: str) -> str | None:
         file = folder / name
@@ -67,6 +78,24 @@ def in_archive(archive: Path, name: str) -> Read:
         folders = {path.partition("/")[0] for path in files if path.strip(".")}
     top = f"{min(folders)}/" if len(folders) == 1 and any("/" in path for path in files) else ""
     return lambda path: _text(files[top + path]) if top + path in files else None
+
+
+def file_in_archive(archive: Path, file: str) -> str | None:
+    """One file of any kind, at the archive's top or in its top folder."""
+
+    def is_wanted(name: str) -> bool:
+        return Path(file).parts in (Path(name).parts, Path(name).parts[1:])
+
+    if not tarfile.is_tarfile(archive):
+        with zipfile.ZipFile(archive) as zipped:
+            contents = list(map(zipped.read, filter(is_wanted, zipped.namelist())))
+    else:
+        with tarfile.open(archive) as tar:
+            found = (
+                tar.extractfile(each) for each in tar if each.isfile() and is_wanted(each.name)
+            )
+            contents = [stream.read() for stream in found if stream]
+    return _text(b"".join(contents)) if contents else None
 
 
 def _members(archive: Path) -> Iterator[tuple[str, bytes]]:

@@ -2,8 +2,10 @@
 
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -87,10 +89,22 @@ class Fetcher:
             read = await to_thread.run_sync(declared.in_archive, archive, name)
             return declared.requirements(read, file, source)
         assert isinstance(source, GitSource)
+        async with self.opened(source) as read:
+            return declared.requirements(read, file, source)
+
+    @asynccontextmanager
+    async def opened(self, source: PinnedSource) -> AsyncIterator[declared.Read]:
+        """Reads any file of a source, but for those of a commit's submodules."""
+        if isinstance(source, Download):
+            archive = await to_thread.run_sync(self._download, source, abandon_on_cancel=True)
+            yield cache(partial(declared.file_in_archive, archive))
+            return
         with tempfile.TemporaryDirectory() as work:
             folder = Path(work).resolve() / "source"
-            await self.git.checkout(replace(source, submodules=()), folder)
-            return declared.requirements(declared.in_folder(folder), file, source)
+            await self.fetch(
+                replace(source, submodules=()) if isinstance(source, GitSource) else source, folder
+            )
+            yield declared.in_folder(folder)
 
     def _download(self, source: Download) -> Path:
         cached = self.downloads / source.pin

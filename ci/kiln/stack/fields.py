@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 from pathspec import GitIgnoreSpec
 from pydantic import AfterValidator, BeforeValidator, ByteSize
 
@@ -14,6 +15,7 @@ from kiln.binaries import archs
 from kiln.oci.reference import Reference
 
 PLATFORMS = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
+GIT_REF = r"\w[\w./+@-]*"
 NAME = r"(?=.{1,64}$)[a-z0-9]+(?:[-_.][a-z0-9]+)*"
 
 
@@ -36,6 +38,23 @@ def _words(value: Any) -> Any:
 
 def _sorted(values: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(set(values)))
+
+
+def _ref_pattern(text: str) -> str:
+    try:
+        groups = re.compile(text).groups
+    except re.error as error:
+        raise ValueError(f"{text!r} is no regular expression: {error}\nCorrect it.") from None
+    if groups != 1:
+        raise ValueError(f"{text!r} has {groups} groups\nPut one pair of ( ) around the ref.")
+    return text
+
+
+def _version(text: str) -> str:
+    try:
+        return str(Version(text))
+    except InvalidVersion:
+        raise ValueError(f"{text!r} is not a version\nWrite one such as 2.13.0.") from None
 
 
 def _requirement(text: str) -> str:
@@ -210,9 +229,9 @@ GitUrl = Annotated[
     AfterValidator(_git_url),
 ]
 ArchiveUrl = Annotated[str, AfterValidator(_archive_url)]
-GitRef = Annotated[
-    str, _matching(r"\w[\w./+@-]*", "a git ref", "Name a branch, a tag or a commit.")
-]
+GitRef = Annotated[str, _matching(GIT_REF, "a git ref", "Name a branch, a tag or a commit.")]
+RefPattern = Annotated[str, AfterValidator(_ref_pattern)]
+PythonRelease = Annotated[str, AfterValidator(_version)]
 Release = Annotated[str, AfterValidator(_release)]
 ImageName = Annotated[str, _parsed(Reference.parse)]
 Memory = Annotated[ByteSize, AfterValidator(_positive)]

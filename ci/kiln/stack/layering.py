@@ -12,6 +12,8 @@ from kiln.stack.document import Node
 MAX_VARIANTS = 256
 _APPENDS = re.compile(r"[a-z_]+\+")
 _ONLY_FROM_SOURCE = ("build", "kernels")
+# The keys of a source that say something of its ref, and so go with it.
+_OF_A_REF = {"version", "former_ref"}
 
 # A variant's name with its placeholders -> each combination of their values.
 Matrices = dict[str, list[dict[str, str]]]
@@ -39,8 +41,11 @@ def over(top: Node, base: Node) -> Node:
         elif node.value is None:
             merged[key] = _removed(node)
         # Half of one source and half of another is no source, but another ref is one.
-        elif key == "source" and node.entries.keys() != {"ref"}:
+        elif key == "source" and node.entries.keys() - _OF_A_REF != {"ref"}:
             merged[key] = node
+        elif key == "source":
+            outdated = dict.fromkeys(_OF_A_REF & merged[key].entries.keys(), _removed(node))
+            merged[key] = over(replace(node, value=outdated | node.entries), merged[key])
         else:
             merged[key] = over(node, merged[key])
     return replace(top, value=merged)

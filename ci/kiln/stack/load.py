@@ -9,7 +9,7 @@ from typing import get_args
 from kiln import resources
 from kiln.binaries.archs import Backend
 from kiln.errors import InputError, choices
-from kiln.stack import document, layering, soundness, toolchains, use
+from kiln.stack import document, layering, prebuilt, soundness, toolchains, use
 from kiln.stack.document import Node, shown
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack, is_shipped
@@ -86,8 +86,16 @@ class _Chain:
         root = self._laid(words, known)
         parts = [*root.entries.get("components", replace(root, value=None)).entries]
         parts += ["engine"] if "engine" in root.entries else []
-        if self.uses:
-            root = _at(root, layering.over(use.document(self.uses, parts, self.workdir), root))
+        flags = [each for each in self.uses if each.partition("@")[0] == prebuilt.WORD]
+        uses = [each for each in self.uses if each not in flags or each in parts]
+        used = {argument.partition("=")[0] for argument in uses}
+        if len(uses) < len(self.uses):
+            compiled = replace(self, uses=uses).select(variant, platform)
+            changes = prebuilt.changes(compiled, flags[-1].partition("@")[2])
+            root = _at(root, layering.over(use.as_document(changes, self.workdir), root))
+            used |= {name for name, c in changes.get("components", {}).items() if "source" in c}
+        if uses:
+            root = _at(root, layering.over(use.document(uses, parts, self.workdir), root))
         root, recipes = with_recipes(root, partial(layering.chosen, words=words, known=known))
         stack = validate(Stack, root)
         if variant not in stack.variants:
@@ -105,7 +113,7 @@ class _Chain:
             toolchains=_toolchains(root, stack),
             variant=variant,
             platform=platform,
-            used=frozenset(argument.partition("=")[0] for argument in self.uses),
+            used=frozenset(used),
             select=self.select,
         )
         soundness.check(loaded)

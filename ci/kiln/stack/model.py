@@ -22,6 +22,10 @@ class Source(Model):
     """A git repository."""
     ref: f.GitRef | None = None
     """With `git`: a branch, tag or commit, by default HEAD. Alone, it replaces an inherited ref."""
+    former_ref: f.GitRef | None = None
+    """With `git`: a ref that `ref` has replaced. A lock that pins it holds until it is updated."""
+    version: f.PythonRelease | None = None
+    """The version that it builds, if its ref does not say. The engine's requirements judge it."""
     url: f.ArchiveUrl | None = None
     """A tar or zip archive, by address or by a path relative to the stack file. Locked by hash."""
     sdist: f.Release | None = None
@@ -102,6 +106,8 @@ class Input(Sourced):
 
     named_in: f.InnerPath | None = None
     """A file in the main source that must contain this input's ref, or the step fails."""
+    ref_pattern: f.RefPattern | None = None
+    """A regular expression whose one group finds the ref in `named_in`, in a `path` source."""
 
 
 class Compiled(Sourced, Additions):
@@ -280,6 +286,8 @@ class Toolchain(Additions):
     """The platforms that the toolchain supports. The default is all."""
     env: dict[f.Variable, f.Text] = Field(default_factory=dict)
     """Variables for every step that it builds."""
+    provides: f.Distributions = ()
+    """Python packages that both its images already have, such as torch. Kiln installs no other."""
     local_version: f.LocalVersion | None = None
     """What follows `+` in its wheels' versions. The default is the variant's name."""
     external_libraries: f.Texts = ()

@@ -35,6 +35,10 @@ class ResolvedToolchain:
         """The shipped toolchains that it is or extends."""
         return {link.extends for link in self.chain if link.extends}
 
+    @property
+    def provides(self) -> tuple[str, ...]:
+        return tuple(sorted({name for link in self.chain for name in link.provides}))
+
     def can_compile(self, arch: str) -> bool:
         if self.gpu_archs:
             return archs.processor(arch) in self.gpu_archs

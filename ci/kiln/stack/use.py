@@ -26,7 +26,11 @@ def document(arguments: Sequence[str], parts: Collection[str], workdir: Path) ->
         if has_source:
             change["source"] = _source(name, source)
     top = {"engine": changes.pop("engine")} if "engine" in changes else {}
-    return _node(top | ({"components": changes} if changes else {}), workdir / "--use")
+    return as_document(top | ({"components": changes} if changes else {}), workdir)
+
+
+def as_document(changes: dict[str, Any], workdir: Path) -> Node:
+    return _node(changes, workdir / "--use")
 
 
 def _source(name: str, text: str) -> dict[str, str]:

@@ -22,7 +22,11 @@ when:
     env: {USE_CUDA: "0", USE_ROCM: "0"}
   rocm:
     # The commit of release/2.13 that vLLM 0.31.0 was built on.
-    source: {git: "https://github.com/ROCm/pytorch.git", ref: 733fca1901cfa5094481cfa9dfc8f8483e18f491}
+    source:
+      git: https://github.com/ROCm/pytorch.git
+      ref: 733fca1901cfa5094481cfa9dfc8f8483e18f491
+      former_ref: release/2.13
+      version: 2.13.0
     # Its CMake downloads AOTriton.
     network: true
     env: {USE_CUDA: "0", USE_ROCM: "1"}

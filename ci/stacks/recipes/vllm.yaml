@@ -42,6 +42,7 @@ when:
           subdirectory: python/triton_kernels/triton_kernels
           submodules: []
           named_in: cmake/external_projects/triton_kernels.cmake
+          ref_pattern: '(?s)ROCm/triton\.git.*?_TAG "(.+?)"'
     runtime:
       requirements: requirements/rocm.txt
       env:
@@ -69,37 +70,47 @@ when:
         VLLM_CUTLASS_SRC_DIR:
           source: {git: "https://github.com/nvidia/cutlass.git", ref: v4.7.1}
           named_in: CMakeLists.txt
+          ref_pattern: 'CUTLASS_REVISION "(.+?)"'
         VLLM_FLASH_ATTN_SRC_DIR:
           source: {git: "https://github.com/vllm-project/flash-attention.git", ref: 9cd61de38763d712bb6ce56e2a02cc2bf718c89f}
           named_in: cmake/external_projects/vllm_flash_attn.cmake
+          ref_pattern: '^\s*GIT_TAG\s+(\S+)'
         TRITON_KERNELS_SRC_DIR:
           source: {git: "https://github.com/triton-lang/triton.git", ref: v3.5.1}
           subdirectory: python/triton_kernels/triton_kernels
           submodules: []
           named_in: cmake/external_projects/triton_kernels.cmake
+          ref_pattern: '(?s)triton-lang/triton\.git.*?_TAG "(.+?)"'
         DEEPGEMM_SRC_DIR:
           source: {git: "https://github.com/vllm-project/DeepGEMM.git", ref: e1f418c2a4f20818221f6b0e578b4c2f634d4c3f}
           submodules: [third-party/cutlass, third-party/deep_jit]
           named_in: cmake/external_projects/deepgemm.cmake
+          ref_pattern: '_UPSTREAM_TAG "(.+?)"'
         DEEPSELECT_SRC_DIR:
           source: {git: "https://github.com/vllm-project/DeepSelect.git", ref: d96d33afe1fab0d6066da49cdc91e64c2bee65ea}
           named_in: cmake/external_projects/deepselect.cmake
+          ref_pattern: '^\s*GIT_TAG\s+(\S+)'
         FLASH_KDA_SRC_DIR:
           source: {git: "https://github.com/vllm-project/FlashKDA.git", ref: 17a037d98da546deb4591e967cf961a43c034d8b}
           submodules: [cutlass]
           named_in: cmake/external_projects/flashkda.cmake
+          ref_pattern: '^\s*GIT_TAG\s+(\S+)'
         FLASH_MLA_SRC_DIR:
           source: {git: "https://github.com/vllm-project/FlashMLA", ref: 0eee43b12f034b657133cf2afca6a72ebb6efccf}
           named_in: cmake/external_projects/flashmla.cmake
+          ref_pattern: '^\s*GIT_TAG\s+(\S+)'
         FMHA_SM100_SRC_DIR:
           source: {git: "https://github.com/vllm-project/MSA.git", ref: f355c37eb4e1413f21ee2ad8bbad25079e6bef9d}
           named_in: cmake/external_projects/fmha_sm100.cmake
+          ref_pattern: '^\s*GIT_TAG\s+(\S+)'
         QUTLASS_SRC_DIR:
           source: {git: "https://github.com/IST-DASLab/qutlass.git", ref: e74319e3405ce6d71965732880f5dc1f52371f64}
           named_in: cmake/external_projects/qutlass.cmake
+          ref_pattern: '_UPSTREAM_TAG "(.+?)"'
         TML_FA4_SRC_DIR:
           source: {git: "https://github.com/vllm-project/tml-fa4.git", ref: 75765e76a9c2c012c1f6ecd64577eb646eb4d303}
           named_in: cmake/external_projects/tml_fa4.cmake
+          ref_pattern: '^\s*GIT_TAG\s+(\S+)'
     runtime:
       packages: [libibverbs-dev, libnuma-dev, numactl]
       requirements: requirements/cuda.txt
@@ -130,6 +141,7 @@ when:
         FETCHCONTENT_SOURCE_DIR_ONEDNN:
           source: {git: "https://github.com/oneapi-src/oneDNN.git", ref: v3.13}
           named_in: cmake/cpu_extension.cmake
+          ref_pattern: '(?s)\A.*oneDNN\.git\s+GIT_TAG\s+(\S+)'
 
   cpu linux/arm64:
     kernels:
@@ -139,6 +151,8 @@ when:
         FETCHCONTENT_SOURCE_DIR_ONEDNN:
           source: {git: "https://github.com/oneapi-src/oneDNN.git", ref: 9c5be1cc59e368aebf0909e6cf20f981ea61462a}
           named_in: cmake/cpu_extension.cmake
+          ref_pattern: 'oneDNN\.git\s+GIT_TAG\s+(\S+)'
         ACL_ROOT_DIR:
           source: {git: "https://github.com/ARM-software/ComputeLibrary.git", ref: v52.6.0}
           named_in: cmake/cpu_extension.cmake
+          ref_pattern: 'ComputeLibrary\.git\s+GIT_TAG\s+(\S+)'
