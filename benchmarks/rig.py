@@ -117,6 +117,7 @@ def rig_in(work: Path) -> Iterator[Rig]:
         stack.callback(setup.down, say)
         setup.up(say)
         os.environ.update(setup.shell_env())
+        shutil.rmtree(work / "s3", ignore_errors=True)
         (work / "s3").mkdir()
         stack.callback(shutil.rmtree, work / "s3")
         s3 = stack.enter_context(s3_server.serving(work / "s3"))

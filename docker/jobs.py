@@ -17,14 +17,11 @@ def first_count(grant: Mapping[str, Any], memory_per_job: int | None) -> int:
     if grant.get("jobs"):
         return int(grant["jobs"])
     have = capacity.measure()
-    if grant and memory_per_job and memory_per_job > have["memory"]:
-        raise StepError(
-            f"one job takes {memory_per_job / 1e9:.1f} GB, but the builder has "
-            f"{have['memory'] / 1e9:.1f} GB: use a larger one, or lower memory_per_job"
-        )
     jobs = int(os.environ.get("KILN_JOBS") or have["cpus"])
-    room = int(have["memory"] * (1 - _RESERVE)) // (memory_per_job or _MEMORY_PER_JOB)
-    return max(1, min(jobs, room))
+    # Plain Bake grants nothing, and there only a declared size lowers the count.
+    if size := memory_per_job or (_MEMORY_PER_JOB if grant else 0):
+        jobs = min(jobs, int(have["memory"] * (1 - _RESERVE)) // size)
+    return max(1, jobs)
 
 
 def announce(jobs: int) -> None:
