@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.contenders import Contender, DaggerCall, Kiln, Monolith, TunedBake
+from benchmarks.contenders import Baseline, Contender, DaggerCall, Kiln, Monolith, TunedBake
 from benchmarks.measure import Run, measure
 from benchmarks.rig import Rig, say
 from benchmarks.workload import Workload
@@ -55,7 +55,12 @@ class Rounds:
             first = number % len(contenders)
             for row in suite.rows:
                 for contender in (*contenders[first:], *contenders[:first]):
-                    if _is_due(suite, row, contender, wanted, is_new=is_new):
+                    if row == "hip-eight" and isinstance(contender, Baseline):
+                        # No other list can use its objects, so it only gets ready.
+                        contender.workload.change(row)
+                        contender.prepare()
+                        contender.bake("monolith-toolchain", BASE_HASH="ready")
+                    elif _is_due(suite, row, wanted, is_new=is_new):
                         # Pulling and starting an image is slow, so it is tried after the last row.
                         is_last = row == suite.rows[-1] and number == self.count - 1
                         run = measure(contender, row, start_image=is_last)
@@ -74,12 +79,7 @@ class Rounds:
         return made
 
 
-def _is_due(
-    suite: Suite, row: str, contender: Contender, wanted: Collection[str], *, is_new: bool
-) -> bool:
-    if row == "hip-eight":
-        # The baselines need it once, for their toolchain. No other list can use its objects.
-        return is_new or isinstance(contender, Kiln)
-    if row == suite.rows[0]:
-        return is_new
-    return row in wanted or row == "hip-ninth"
+def _is_due(suite: Suite, row: str, wanted: Collection[str], *, is_new: bool) -> bool:
+    if row in ("hip-eight", "hip-ninth"):
+        return True
+    return is_new if row == suite.rows[0] else row in wanted

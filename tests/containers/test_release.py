@@ -25,8 +25,7 @@ PREBUILT = """
 name: both
 variants:
   cpu:
-    toolchain: {backend: cpu, image: "debian:13-slim", python: 3.13, packages: python3-venv,
-                runtime: {packages: python3-venv}}
+    toolchain: debian-cpu
     platforms: [linux/amd64, linux/arm64]
 engine:
   source: {wheel: msgspec==0.23.0}

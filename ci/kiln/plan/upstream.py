@@ -15,7 +15,8 @@ from kiln.stack.lock import Lock
 from kiln.stack.model import Input
 
 _NEXT_STEP = (
-    "Give each input the ref that this source asks for, or remove it with `inputs: {NAME: null}`."
+    "Give each input the ref that this source asks for, or remove it with `inputs: {NAME: null}`, "
+    "under `when` if only some variants have it."
 )
 
 
