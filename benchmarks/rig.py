@@ -106,6 +106,7 @@ def rig_in(work: Path) -> Iterator[Rig]:
         XDG_CACHE_HOME=str(work / "cache"),
         DO_NOT_TRACK="1",
         DAGGER_NO_NAG="1",
+        DAGGER_NO_UPDATE_CHECK="1",
         AWS_EC2_METADATA_DISABLED="true",
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,

@@ -24,6 +24,7 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     HF_HUB_DISABLE_TELEMETRY="1",
     DAGGER_NO_NAG="1",
+    DAGGER_NO_UPDATE_CHECK="1",
     NO_COLOR="1",
     PATH=os.pathsep.join([os.environ["PATH"], str(ROOT / ".venv/tools/bin")]),
     **s3_server.login("writer"),
