@@ -1,6 +1,6 @@
 """Fills the gaps in a lock. A pin moves only when it is told to."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AsyncExitStack
 
 from kiln.errors import InputError, KilnError, ServiceError, choices
@@ -36,7 +36,7 @@ async def lock_stack(
     # What a pinned source declares cannot change, and that source may be gone by now.
     movable = [want for want in owners if want.section != "requirements"]
     stale = {want for want in movable if _names(want, owners) & {*update}}
-    selections = list(_selections(loaded))
+    selections = list(loaded.selections())
     before, said = lock.model_copy(deep=True), set[str]()
 
     def warn(findings: Iterable[str]) -> None:
@@ -60,11 +60,6 @@ async def lock_stack(
         lock = Lock.read(loaded.lock_file).updated(lock)
     lock.write(loaded.lock_file)
     return lock
-
-
-def _selections(loaded: LoadedStack) -> Iterator[LoadedStack]:
-    for name, variant in loaded.stack.variants.items():
-        yield from (loaded.select(name, platform) for platform in variant.platforms)
 
 
 async def _stale_in_new_sources(
@@ -128,7 +123,7 @@ async def _pinned_plan(
 ) -> Plan:
     image_overrides, lock = fetcher.settings.image_overrides, read_locks(loaded)
     plan = make_plan(loaded, lock, request, image_overrides)
-    upstream.require_inputs(loaded.select(plan.variant, plan.platform), plan.steps)
+    upstream.require_inputs(loaded.seen_by(plan.variant, plan.platform), plan.steps)
     if not plan.unlocked:
         return plan
     if frozen or request.release:

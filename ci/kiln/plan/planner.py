@@ -54,8 +54,7 @@ def make_plan(
 ) -> Plan:
     if request.release:
         request.revision.require_clean()
-    if (request.variant, request.platform or loaded.platform) != (loaded.variant, loaded.platform):
-        loaded = loaded.select(request.variant, request.platform)
+    loaded = loaded.seen_by(request.variant, request.platform)
     pins = Pins(loaded, lock, dict(image_overrides))
     planner = _Planner(pins, request)
     steps = planner.steps()
@@ -119,12 +118,9 @@ def all_wants(
 ) -> dict[Want, set[str]]:
     """Every question that a variant asks of the lock on a platform, and the steps that ask it."""
     asked: dict[Want, set[str]] = {}
-    for name, variant in loaded.stack.variants.items():
-        for platform in variant.platforms:
-            pins = Pins(
-                loaded.select(name, platform), lock, dict(image_overrides), asked, hashing=False
-            )
-            _Planner(pins, Request(name)).steps()
+    for each in loaded.selections():
+        pins = Pins(each, lock, dict(image_overrides), asked, hashing=False)
+        _Planner(pins, Request(each.variant)).steps()
     return asked
 
 

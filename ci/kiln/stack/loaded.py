@@ -58,6 +58,16 @@ class LoadedStack:
         """The stack's files and their locks. They are no source, wherever they lie."""
         return {self.lock_file, *self.files, *(file.with_suffix(".lock") for file in self.files)}
 
+    def seen_by(self, variant: str, platform: str | None) -> "LoadedStack":
+        """As `select`, but it loads nothing again if this is that variant and platform."""
+        is_same = (variant, platform or self.platform) == (self.variant, self.platform)
+        return self if is_same else self.select(variant, platform)
+
+    def selections(self) -> Iterator["LoadedStack"]:
+        """The stack for each variant, on each of its platforms."""
+        for name, variant in self.stack.variants.items():
+            yield from (self.select(name, platform) for platform in variant.platforms)
+
     def parts(self) -> Iterator[Part]:
         for name, component in self.stack.components.items():
             if self._has(component):
