@@ -22,6 +22,9 @@ from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
 from kiln.tasks import in_thread
 
+# BuildKit shares work between builds, and with it the failure of one that was stopped just before.
+_TRIES = 3
+
 
 @dataclass(frozen=True)
 class BakeBuilder:
@@ -135,6 +138,9 @@ class BakeBuilder:
         await self._bake(bake, name, task.log, {})
 
     async def _bake(self, bake: Bakefile, name: str, log: Path, env: Mapping[str, str]) -> None:
+        # Only a target of its own can give a layer a cache of its own.
+        if not self.layer_cache:
+            bake.join(name)
         (bake.folder / "graph.json").write_text(bake.render())
         files = [resources.BAKE_FILE, *([resources.BAKE_CI_FILE] if self.layer_cache else [])]
         command = [*self.buildx, "bake", *(f"--file={file}" for file in (*files, "graph.json"))]
@@ -144,7 +150,10 @@ class BakeBuilder:
             command.append("--allow=network.host")
         command += [*(f"--allow=fs.read={socket}" for socket in bake.sockets), bake.name(name)]
         run = partial(process.run_logged, command, env=env, cwd=bake.folder, log=log)
-        code = await (daemon.while_answering(self.docker, run) if self.docker else run())
+        for _ in range(_TRIES):
+            code = await (daemon.while_answering(self.docker, run) if self.docker else run())
+            if code != 1 or not logs.lost_session(log):
+                break
         logs.strip_prefixes(log)
         # The docker command reports its plugin's signal as a shell does.
         if code < 0 or code > 128:

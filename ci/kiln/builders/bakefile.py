@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kiln.builders import jobs
+from kiln.builders import jobs, stages
 from kiln.builders.protocol import Task
 from kiln.files import sha256_json, write_private
 from kiln.plan.steps import BuildStep, ImageRecipe
@@ -121,6 +121,11 @@ class Bakefile:
         (self.folder / "empty").mkdir(parents=True, exist_ok=True)
         dockerfile = {"context": str(self.folder / "empty"), "dockerfile-inline": "\n".join(lines)}
         return self.add(name, parent, **dockerfile | attributes)
+
+    def join(self, name: str) -> None:
+        """Keep only this target, with those that it builds on as its stages."""
+        (empty := self.folder / "empty").mkdir(parents=True, exist_ok=True)
+        self.targets = {self.name(name): stages.join(self.targets, self.name(name), empty)}
 
     def render(self) -> str:
         document = {"KILN_NETWORK": self.network, "group": self.groups, "target": self.targets}

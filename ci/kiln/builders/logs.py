@@ -8,6 +8,10 @@ from kiln.files import replacing
 # BuildKit's prefix on each line that a container prints: its number, and the seconds so far.
 _PREFIX = re.compile(rb"^#\d+ \d+\.\d+ ")
 _OWN_LOG = re.compile(rb"kiln-log ([0-9a-f]{32})\s*$")
+_LOST_SESSION = re.compile(
+    rb"(?m)^ERROR: (?!.*did not complete).*"
+    rb"(no active session|only one connection allowed|the client connection is closing)"
+)
 
 
 def strip_prefixes(log: Path) -> None:
@@ -20,3 +24,10 @@ def own_log(printed: Path) -> str | None:
     with printed.open("rb") as stream:
         names = [found[1] for line in stream if (found := _OWN_LOG.match(line))]
     return names[-1].decode() if names else None
+
+
+def lost_session(printed: Path) -> bool:
+    """Whether BuildKit failed for want of a client's files or secrets. A container did not fail."""
+    with printed.open("rb") as stream:
+        stream.seek(max(0, printed.stat().st_size - 4096))
+        return bool(_LOST_SESSION.search(stream.read()))
