@@ -13,7 +13,8 @@ Counts = Mapping[str, Mapping[str, int]]
 
 # ninja's [12/345], and the [ 45%] of CMake's makefiles.
 _COUNT = re.compile(rb"\s*\[ *(\d{1,9})(?:/(\d{1,9})|%)\] ")
-_LEAST_SECONDS_FOR_A_RATE = 5
+# One slow file says little about the others.
+_LEAST_SECONDS_FOR_A_RATE, _LEAST_LINES_FOR_A_RATE = 5, 3
 
 
 class Tally:
@@ -50,7 +51,10 @@ class Tally:
         if not (marks := self._marks):
             return None
         middle = (marks[0][0] + now) / 2
-        before, share = marks[max(0, bisect_left(marks, (middle, 0)) - 1)][1], marks[-1][1]
+        first = bisect_left(marks, (middle, 0))
+        before, share = marks[max(0, first - 1)][1], marks[-1][1]
+        if len(marks) - first < _LEAST_LINES_FOR_A_RATE:
+            return None
         if now - middle < _LEAST_SECONDS_FOR_A_RATE or not before < share < 1:
             return None
         return (1 - share) * (now - middle) / (share - before)

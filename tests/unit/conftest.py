@@ -1,9 +1,19 @@
+import importlib
 import os
 
 import pytest
 import servers
 from demo import demo_project
 from support import git
+
+from kiln import resources
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Imports a module of docker/."""
+    monkeypatch.syspath_prepend(resources.DOCKER)
+    return importlib.import_module
 
 
 @pytest.fixture(autouse=True)

@@ -1,20 +1,10 @@
 """What a step's container prints, and what kiln reads of it while the step runs."""
 
-import importlib
 import os
 import signal
 import time
 
-import pytest
-
-from kiln import resources
 from kiln.report.live import LiveStatus
-
-
-@pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(resources.DOCKER)
-    return importlib.import_module
 
 
 def test_the_time_left_follows_the_recent_rate_and_not_the_first_hits(script):
@@ -26,6 +16,14 @@ def test_the_time_left_follows_the_recent_rate_and_not_the_first_hits(script):
     counts = {"C/C++": {"hits": 480, "misses": 50}, "HIP": {"hits": 20, "misses": 10}}
     described = tally.describe(counts, 1205)
     assert described.startswith("560/1000, sccache hits 500/560, about 2h 2")
+
+
+def test_one_slow_file_gives_no_time_left(script):
+    tally = script("progress").Tally()
+    for done in range(1, 35):
+        tally.note(b"[%d/291] Building\n" % done, done * 8)
+    assert "left" in tally.describe({}, 280)
+    assert tally.describe({}, 530) == "34/291"
 
 
 def test_a_second_run_of_ninja_starts_a_new_estimate(script):
