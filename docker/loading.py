@@ -43,12 +43,14 @@ _FOR_ONE_PYTHON = re.compile(r"\.cpython-[\w-]+\.so$")
 Way = Callable[[], object]
 
 
+def in_memory() -> int:
+    """A Python that was built for an old glibc, as conda's is, has no os.memfd_create."""
+    return int(ctypes.CDLL(None).memfd_create(b"kiln", 1))
+
+
 def apart(work: Way) -> tuple[Any, str]:
     """What `work` returns in a child process, or None and the cause of its failure."""
-    with (
-        os.fdopen(os.memfd_create("result"), "w+") as result,
-        os.fdopen(os.memfd_create("said"), "w+b") as said,
-    ):
+    with os.fdopen(in_memory(), "w+") as result, os.fdopen(in_memory(), "w+b") as said:
         if (child := os.fork()) == 0:
             try:
                 os.dup2(said.fileno(), 1)
@@ -93,10 +95,16 @@ def holds(path: Path, text: str) -> bool:
         return content.find(text.encode() + b"\0") >= 0
 
 
-def trace(path: Path) -> str:
+def lacks_driver(path: Path) -> bool:
+    missing = _MISSING.search(apart(lambda: bool(ctypes.CDLL(str(path))))[1])
+    return bool(missing and _DRIVER.fullmatch(missing[1]))
+
+
+def trace(path: Path, *others: Path) -> str:
     """The loader stops at the driver's library. This is what it would have met after that."""
     loader = next(each for each in mapped() if Path(each).name.startswith("ld-"))
-    folders = [os.environ.get("LD_LIBRARY_PATH", ""), *{str(Path(e).parent) for e in mapped()}]
+    parents = {str(Path(each).parent) for each in (*mapped(), *map(str, others))}
+    folders = [os.environ.get("LD_LIBRARY_PATH", ""), *parents]
     env = dict.fromkeys(("LD_TRACE_LOADED_OBJECTS", "LD_WARN", "LD_BIND_NOW"), "1")
     env["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
     done = subprocess.run([loader, path], env=env, capture_output=True, text=True, errors="replace")
@@ -151,9 +159,11 @@ class Package:
         try:
             ctypes.CDLL(str(path))
         except OSError as error:
-            missing = _MISSING.search(str(error))
-            is_driver = missing and _DRIVER.fullmatch(missing[1])
-            if cause := trace(path) if is_driver else str(error).removeprefix(f"{path}: "):
+            missing = "".join(_MISSING.findall(str(error))[:1])
+            # The package may load such a library of its own first, but not without the driver.
+            first = [f for f in self.files.values() if f.name == missing and lacks_driver(f)]
+            is_driver = first or _DRIVER.fullmatch(missing)
+            if cause := trace(path, *first) if is_driver else str(error).removeprefix(f"{path}: "):
                 raise OSError(cause) from None
             return [str(path)]
         if self.is_ours and (module := self.module(name)):

@@ -4,6 +4,7 @@ One process would let a package pass only because an earlier one had loaded its 
 """
 
 import argparse
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from pathlib import Path
 # The seconds that an import which may fail is given, so that it cannot use up the check's time.
 _OPTIONAL_LIMIT = 120
 _IMPORT = "import importlib, sys; importlib.import_module(sys.argv.pop())"
+# A container gets these libraries from the machine that has the GPU.
+_NO_DRIVER = re.compile(r"\blib(cuda|nvidia-ml)\.so\.1: cannot open shared object file")
 
 
 def packages(name: str) -> list[str]:
@@ -54,9 +57,12 @@ def main() -> int:
     parser.add_argument("--optional", action="append", default=[], help="a wheel that need not")
     arguments = parser.parse_args()
     for module in dict.fromkeys([*arguments.module, *packages_of(arguments.wheels)]):
-        if failure := failure_of(module):
+        if not (failure := failure_of(module)):
+            continue
+        if module in arguments.module or not _NO_DRIVER.search(failure.splitlines()[-1]):
             print(f"{failure}\nkiln-failed {module}")
             return 1
+        print(f"{failure}\nkiln-warning {module} does not import without NVIDIA's driver")
     for module in packages_of(arguments.optional):
         if failure := failure_of(module, _OPTIONAL_LIMIT):
             print(f"{failure}\nkiln-warning {module} does not import: {failure.splitlines()[-1]}")

@@ -101,6 +101,21 @@ def test_the_driver_may_be_absent_but_hides_nothing(cc, unloadable):
     }
 
 
+def test_a_sibling_that_the_package_loads_first_may_lack_the_driver(cc, unloadable):
+    cc("libcuda.so.1", "int cuInit(int x) { return 0; }")
+    cc("libgone.so", "int gone;")
+    uses = "int cuInit(int); int start(void) { return cuInit(0); }"
+    files = {
+        "__init__.py": CTYPES,
+        "libbase.so": cc("libbase.so", uses + BASE, "-l:libcuda.so.1"),
+        "fine.so": cc("fine.so", OPS, "-lbase"),
+        "other.so": cc("other.so", OPS + "extern int gone; int *g = &gone;", "-lbase", "-lgone"),
+    }
+    assert unloadable(cc.wheel("eng", files)) == {
+        "eng/other.so": "libgone.so: cannot open shared object file"
+    }
+
+
 def test_whatever_else_stops_a_library(cc, unloadable):
     def raising(name, text):
         return cc("m.so", module(name, f'return PyErr_Format(PyExc_RuntimeError, "{text}");'))

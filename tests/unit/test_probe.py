@@ -12,6 +12,7 @@ PACKAGES = {
     "good": "import builtins; builtins.loaded = True",
     "leaning": "loaded",
     "broken": "raise ImportError('libgone.so.1 is missing')",
+    "driven": "raise OSError('libcuda.so.1: cannot open shared object file')",
     "crashing": "import os; os.kill(os.getpid(), 9)",
 }
 
@@ -34,6 +35,12 @@ def probe(tmp_path):
 
 def test_a_wheel_is_imported_by_its_own_name(probe):
     assert probe("/in/good-1-py3-none-any.whl") == (0, ["imported good"])
+
+
+def test_an_engine_that_only_lacks_the_driver_passes_unless_its_module_is_named(probe):
+    code, lines = probe("/in/driven-1-py3-none-any.whl")
+    assert (code, lines[-1]) == (0, "kiln-warning driven does not import without NVIDIA's driver")
+    assert probe("--module=driven")[0] == probe("/in/broken-1-py3-none-any.whl")[0] == 1
 
 
 def test_an_earlier_import_does_not_help_a_later_one(probe):
