@@ -102,7 +102,10 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
             )
     output = passed(*listed)
     installed = Installed.model_validate_json(re.findall("(?m)^kiln-installed (.*)", output)[0])
-    check_installed(installed, [wheels[n] for n in step.wheels if n in wheels], step.conflicts)
+    # An image that provides packages has its owner's conflicts, which no stack can mend.
+    within = VENV if results.plan.toolchain and results.plan.toolchain.provides else ""
+    built = [wheels[name] for name in step.wheels if name in wheels]
+    check_installed(installed, built, step.conflicts, within)
     # Those among the stack's own wheels were reported before the image was made.
     shared = {
         path: owners

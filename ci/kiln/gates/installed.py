@@ -28,8 +28,12 @@ class Installed(BaseModel):
 
 
 def check_installed(
-    installed: Installed, wheels: Sequence[Path], conflicts: Mapping[str, Collection[str]]
+    installed: Installed,
+    wheels: Sequence[Path],
+    conflicts: Mapping[str, Collection[str]],
+    within: str = "",
 ) -> None:
+    """A conflict counts only if one of its two packages lies `within` that folder."""
     copies: dict[str, list[Package]] = {}
     for package in installed.packages:
         copies.setdefault(canonicalize_name(package.name), []).append(package)
@@ -45,7 +49,7 @@ def check_installed(
                 "In runtime.python_packages, remove whatever installs the other version.",
             )
     visible = {name: found[0] for name, found in copies.items()}
-    if broken := list(_unmet(visible, installed.environment, conflicts)):
+    if broken := list(_unmet(visible, installed.environment, conflicts, within)):
         raise KilnError(
             "the image's packages are not consistent:\n" + "\n".join(f"    {b}" for b in broken),
             "Add what is missing to runtime.python_packages, or declare it in checks.conflicts.",
@@ -56,6 +60,7 @@ def _unmet(
     packages: Mapping[str, Package],
     environment: dict[str, str],
     conflicts: Mapping[str, Collection[str]],
+    within: str,
 ) -> Iterator[str]:
     for name, package in sorted(packages.items()):
         for requirement in filter(None, map(pins.parse, package.requires)):
@@ -65,6 +70,8 @@ def _unmet(
             if marker and not marker.evaluate(environment | {"extra": ""}):
                 continue
             found = packages.get(wanted)
+            if not any(each.place.startswith(within) for each in (package, found) if each):
+                continue
             version = _version(found.version) if found else None
             if not found or (version and not requirement.specifier.contains(version, True)):
                 has = f"{wanted} is {found.version}" if found else "that is missing"
