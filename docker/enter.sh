@@ -10,7 +10,8 @@ if [ -f /run/secrets/kiln-settings ]; then
     while IFS= read -r setting; do export "${setting?}"; done </run/secrets/kiln-settings
 fi
 if [ -f /run/secrets/kiln-ca ]; then
-    for name in SSL_CERT_FILE PIP_CERT REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO; do
+    for name in SSL_CERT_FILE PIP_CERT REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO \
+        CARGO_HTTP_CAINFO; do
         export "$name=/run/secrets/kiln-ca"
     done
 fi

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Adds one layer to a toolchain or system image, as the files beside it describe:
-# before-*.sh, packages, python, requirements.txt and setup-*.sh.
+# before-*.sh, packages, conda.json, python, requirements.txt and setup-*.sh.
 set -eu
 job=/kiln
 work=$(mktemp -d)
@@ -49,13 +49,27 @@ EOF
     unset APT_CONFIG
 fi
 
+if [ -f $job/conda.json ]; then
+    /usr/bin/python3 -m venv "$work/conda"
+    "$work/conda/bin/pip" install --quiet --no-compile --require-hashes --requirement $job/conda.txt
+    "$work/conda/bin/python" -B $job/conda_forge.py install $job/conda.json
+fi
+
 version=$(cat $job/python)
+if [ -z "$version" ]; then
+    run_scripts setup
+    rm -rf "$work"
+    exit
+fi
 if [ ! -x /opt/venv/bin/python ]; then
     if ! command -v "python$version" >/dev/null; then
         echo "error: the image has no python$version: add it to packages, or correct python" >&2
         exit 1
     fi
-    "python$version" -m venv --system-site-packages /opt/venv
+    # Through its link, conda's Python would take the standard library of the image's own.
+    real=$(readlink -f "$(command -v "python$version")")
+    case $real in /opt/conda/*) python=$real ;; *) python=python$version ;; esac
+    "$python" -m venv --system-site-packages /opt/venv
 fi
 if [ ! -d "/opt/venv/lib/python$version" ]; then
     echo "error: the image has $(python --version), but the toolchain says $version" >&2

@@ -9,7 +9,7 @@ from console import Console, StepError
 
 # As in kiln's own budget, for a step that runs without one.
 _RESERVE, _MEMORY_PER_JOB = 0.15, 512 << 20
-_VARIABLES = ("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL")
+_VARIABLES = ("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL", "CARGO_BUILD_JOBS")
 
 
 def first_count(grant: Mapping[str, Any], memory_per_job: int | None) -> int:

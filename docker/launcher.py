@@ -38,6 +38,12 @@ _NATIVE = re.compile(r"(?:-march|-mcpu|-?-[\w-]*arch(?:itecture)?|target-cpu)=na
 _SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|f|f90|F90|rs|S)")
 # Where build systems try a flag before they decide on it.
 _PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|conftest|meson-private|flag_?check|^/tmp/")
+# For `force_gpu_archs`: the variant's flags, and those of each compiler that they replace.
+_FORCED = "KILN_GPU_FLAGS"
+_NVCC_ARCH = re.compile(
+    r"(-gencode|--generate-code|-arch|--gpu-architecture|-code|--gpu-code)(=.*)?"
+)
+_HIP_ARCH = re.compile(r"(--offload-arch|--cuda-gpu-arch)(=.*)")
 _KILLED = re.compile(rb"Killed\b|signal 9\b")
 
 
@@ -50,9 +56,13 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
     # A project may have an sccache of its own, and put that in front of a wrapper.
     cache = sccache and NESTED not in os.environ and _parent() != "sccache"
     os.environ.update({NESTED: "1", "SCCACHE_SERVER_UDS": SOCKET})
+    arguments = with_forced_archs(Path(found).name, arguments, os.environ.get(_FORCED, "").split())
     # What the flag means depends on the machine, which is in no key of sccache.
     cache = not _note_native(arguments) and cache
     if cache and Path(found).name == "rustc":
+        # sccache hashes cargo's variables, and these two depend on the machine.
+        for variable in ("CARGO_BUILD_JOBS", "CARGO_HTTP_CAINFO"):
+            os.environ.pop(variable, None)
         _become(sccache, sccache, (found, *arguments))
     is_compile, is_hip = _is_compile(arguments), "clang" in Path(found).name and _is_hip(arguments)
     if is_hip and "-c" in arguments:
@@ -82,6 +92,24 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
         with FAILURES.open("a") as failures:
             failures.write(f"{Path(name).name}: {said[:200]}\n")
     sys.exit(code if code >= 0 else 128 - code)
+
+
+def with_forced_archs(name: str, arguments: tuple[str, ...], forced: list[str]) -> tuple[str, ...]:
+    """Where a command names GPUs, `forced` takes their place."""
+    is_cuda = bool(forced) and forced[0].startswith("-gencode")
+    # These write the code of one GPU, which the project then picks for itself.
+    is_for_one = any(word.lstrip("-") in ("ptx", "cubin") for word in arguments if word[:1] == "-")
+    if not forced or is_for_one or ("nvcc" if is_cuda else "clang") not in name:
+        return arguments
+    kept, words = list[str](), iter(arguments)
+    for word in words:
+        if flag := (_NVCC_ARCH if is_cuda else _HIP_ARCH).fullmatch(word):
+            kept, forced = kept + forced, []
+            if not flag[2]:
+                next(words, None)
+        else:
+            kept.append(word)
+    return tuple(kept)
 
 
 def _note_native(arguments: tuple[str, ...]) -> bool:

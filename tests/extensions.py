@@ -69,3 +69,24 @@ TORCH = {
         """,
     "torch_scale/__init__.py": "import torch\nfrom . import _C\n",
 }
+RUST = {
+    "pyproject.toml": """
+        [build-system]
+        requires = ["maturin>=1,<2"]
+        build-backend = "maturin"
+        [project]
+        name = "digits"
+        version = "1.0"
+        [tool.maturin]
+        bindings = "bin"
+        """,
+    "Cargo.toml": """
+        [package]
+        name = "digits"
+        version = "1.0.0"
+        edition = "2021"
+        [dependencies]
+        itoa = "=1.0.15"
+        """,
+    "src/main.rs": 'fn main() { println!("{}", itoa::Buffer::new().format(42)); }',
+}

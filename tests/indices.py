@@ -8,10 +8,13 @@ from pathlib import Path
 
 from support import kiln_json, make_wheel
 
+from kiln.files import sha256_file
+from kiln.receipt import Receipt, WheelReceipt
 from kiln.release.channel import Channel
 from kiln.release.index.publishing import PublishOptions, publish
 from kiln.release.index.storage import open_storage
 from kiln.release.index.wheel_set import WheelSet
+from kiln.stack.lock import Lock
 
 INSTALLERS = {
     "pip": [
@@ -41,6 +44,26 @@ def wheels(root, version, tag="py3-none-any", local="+rocm7", note="", **metadat
             folder / f"motor-{version}{local}-{tag}.whl", code, [f"base=={base}"], **metadata
         )
     return folder
+
+
+def with_receipt(out, **fields):
+    """Makes a folder that has wheels/ the output of a build."""
+    entries = [
+        WheelReceipt(
+            step=(name := path.name.partition("-")[0]).replace("motor", "engine"),
+            filename=path.name,
+            name=name,
+            version=path.name.split("-")[1],
+            sha256=sha256_file(path),
+            size=1,
+        )
+        for path in (out / "wheels").iterdir()
+    ]
+    about = dict.fromkeys(("kiln", "stack", "target", "builder"), "any")
+    about |= {"variant": "rocm", "platform": "linux/amd64", "commit": sha(1), **fields}
+    empty = {"gpu_archs": [], "steps": [], "gpu_code": {}, "images": {}, "lock": Lock()}
+    (out / "receipt.json").write_text(Receipt(**about, **empty, wheels=entries).text())
+    return out
 
 
 def put(folder, to, number, channel=Channel.nightly, variant="rocm", **order):

@@ -55,6 +55,12 @@ def git_server(folder):
     return listening([*command, f"--base-path={folder}"], port, folder)
 
 
+def file_server(folder):
+    (port,) = s3_server.free_ports(1)
+    command = [sys.executable, "-m", "http.server", "--bind=127.0.0.1", str(port)]
+    return listening(command, port, folder)
+
+
 def package_server(folder):
     """pypiserver, which serves the wheels in `folder` and takes uploads."""
     (port,) = s3_server.free_ports(1)

@@ -27,9 +27,10 @@ def load_stack(
     variant: str | None = None,
     platform: str | None = None,
     use: Sequence[str] = (),
+    python: str | None = None,
 ) -> LoadedStack:
     """Load one variant of a stack file or a shipped stack, by default the first of kiln.yaml."""
-    return load(_text(stack), Path(source), use, variant, platform)
+    return load(_text(stack), Path(source), use, variant, platform, python)
 
 
 def plan_build(

@@ -20,6 +20,24 @@ class KilnError(Exception):
         return f"{self.cause}\n  {self.next_step}"
 
 
+class NoGpuCodeError(KilnError):
+    """A step of a GPU variant built for the CPU alone."""
+
+
+class OfflineError(KilnError):
+    """A step without a network tried to download something."""
+
+
+class MissingRequirementsError(KilnError):
+    """A project's build back end asks for Python packages that its step lacks."""
+
+    requirements: tuple[str, ...] = ()
+
+
+class DependenciesError(MissingRequirementsError):
+    """The engine's wheel requires Python packages that the image may lack."""
+
+
 class InputError(KilnError):
     """A stack, a lock or an argument is wrong."""
 

@@ -3,9 +3,18 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AsyncExitStack
 
-from kiln.errors import InputError, KilnError, ServiceError, choices
+from packaging.requirements import Requirement
+
+from kiln.errors import (
+    DependenciesError,
+    InputError,
+    KilnError,
+    MissingRequirementsError,
+    ServiceError,
+    choices,
+)
 from kiln.plan import source_checks, upstream
-from kiln.plan.pins import Pins
+from kiln.plan.pins import Pins, asked_by_back_end, required_by_wheel
 from kiln.plan.planner import Request, all_wants, make_plan
 from kiln.plan.steps import Plan
 from kiln.sources import declared
@@ -91,7 +100,7 @@ async def drift(loaded: LoadedStack, fetcher: Fetcher) -> list[str]:
     for want in all_wants(loaded, lock, fetcher.settings.image_overrides):
         if (pinned := lock.get(want)) is None:
             found.append(f"{describe([want])} is not pinned")
-        elif want.section not in ("python", "requirements"):
+        elif want.section not in ("python", "requirements", "conda", "crates"):
             try:
                 now = await fetcher.resolve(want)
             except InputError as error:
@@ -116,6 +125,36 @@ async def locked_plan(
     for warning in source_checks.warnings(plan):
         say(f"warning: {warning}")
     return plan
+
+
+async def replanned(
+    loaded: LoadedStack,
+    request: Request,
+    fetcher: Fetcher,
+    say: Say,
+    asked: MissingRequirementsError,
+) -> Plan | None:
+    """Lock what a build back end or a wheel has asked for. There is no plan if nothing is new."""
+    is_to_run = isinstance(asked, DependenciesError)
+    want = required_by_wheel(loaded) if is_to_run else asked_by_back_end(loaded, asked.step or "")
+    known, lock = read_locks(loaded).get(want) or [], Lock.read(loaded.lock_file)
+    answer = _unlisted(loaded, asked.requirements) if is_to_run else {*known, *asked.requirements}
+    if answer == {*known}:
+        return None
+    listed = ", ".join(sorted(answer)) or "nothing more"
+    say(f'The {"wheel" if is_to_run else "build back end"} of "{asked.step}" asks for {listed}')
+    lock.set(want, sorted(answer))
+    lock.write(loaded.lock_file)
+    return await _pinned_plan(loaded, request, fetcher, say, frozen=False)
+
+
+def _unlisted(loaded: LoadedStack, requirements: Iterable[str]) -> set[str]:
+    """Those of the engine's dependencies that the stack neither lists nor leaves out."""
+    engine = loaded.stack.engine
+    assert engine is not None
+    listed = (*engine.runtime.python_packages, *loaded.stack.runtime.python_packages)
+    named = {*engine.without, *(Requirement(text).name for text in listed)}
+    return {text for text in requirements if Requirement(text).name not in named}
 
 
 async def _pinned_plan(

@@ -119,6 +119,8 @@ class Receipt(BaseModel):
     kiln_revision: KilnRevision | None = None
     # Like `gpu_code`, for each library of the step. Release 0.1.0 lacks it too.
     gpu_libraries: dict[str, dict[str, dict[str, int]]] | None = None
+    # All that its variant lists. This build is for the toolchain's.
+    pythons: list[str] = []
 
     def text(self) -> str:
         return self.model_dump_json(indent=2) + "\n"

@@ -13,6 +13,8 @@ from kiln.errors import InputError
 _SECRET_LIMIT = 500 * 1024
 # What the variables that hold a named index's address start with.
 INDEX_VARIABLE = "KILN_INDEX_"
+# The addresses of mirrors of conda-forge and of cargo's default registry.
+CONDA_CHANNEL, CARGO_REGISTRY = "KILN_CONDA_CHANNEL", "KILN_CARGO_REGISTRY"
 
 
 def hide_login(text: str, instead: str = "***@") -> str:

@@ -164,6 +164,13 @@ def test_hip_is_cached_beneath_hipcc_however_that_is_called(run):
     assert "warning: solo" not in done.built.log
 
 
+@pytest.mark.slow
+def test_forced_archs_give_the_object_of_the_variants_list(run):
+    command = "hipcc -x hip --offload-arch={} -cuid=same -c gpu.hip -o gpu.o && sha256sum gpu.o"
+    done = run(command.format("native"), {"gpu.hip": source(HIP_FILE)}, ROCM, force_gpu_archs=True)
+    assert done.output == done.plain(command.format("gfx942"))
+
+
 @pytest.mark.proof
 def test_nvcc_answers_as_without_kiln_and_is_cached_by_its_path(run):
     nvcc = "/usr/local/cuda/bin/nvcc"

@@ -22,7 +22,8 @@ from pathlib import Path
 # The machine's settings, and what only decides how fast a build runs.
 IGNORED = re.compile(
     r"(SCCACHE|PIP|UV|OTEL|DAGGER|_DAGGER|BUILDKIT|KILN_DEBIAN)_.*|.*(_JOBS|_LEVEL|_PROXY|_proxy)"
-    r"|SSL_CERT_FILE|.*_CA_BUNDLE|GIT_SSL_CAINFO|TRACE.*|BAGGAGE|HOSTNAME"
+    r"|SSL_CERT_FILE|.*_CA_BUNDLE|.*_CAINFO|TRACE.*|BAGGAGE|HOSTNAME"
+    r"|KILN_CONDA_CHANNEL|KILN_CARGO_REGISTRY"
 )
 subprocess.run([os.environ["CC"], "-O2", "-c", "a.c", "-o", "a.o"], check=True)
 subprocess.run([os.environ["CC"], "-shared", "a.o", "-o", "a.so"], check=True)

@@ -177,11 +177,18 @@ def test_bake_gives_a_network_only_to_a_step_that_asks(build, builder, tmp_path,
             "the input X is at main, which pyproject.toml does not name",
         ),
         ({"build": "pip download --retries 1 idna"}, "tried to use the network"),
-        ({"source": {"path": "greedy"}}, "asks for idna: add that to python_packages"),
     ],
 )
 def test_a_recipe_that_does_not_fit_its_source_says_so(refused, tmp_path, component, message):
-    greedy = "from setuptools import setup; setup(name='greedy', setup_requires=['idna'])"
-    write(tmp_path, {"seven.patch": FILES["seven.patch"], "greedy/setup.py": greedy})
+    write(tmp_path, {"seven.patch": FILES["seven.patch"]})
     commit(tmp_path / "x", {"file": ""})
     assert message in refused(one_step_project(tmp_path, **component), "bake", "--target", "solo")
+
+
+def test_what_a_components_setup_py_asks_for_is_installed(build, tmp_path):
+    greedy = "from setuptools import setup; setup(name='greedy', setup_requires=['idna'])"
+    project = one_step_project(
+        write(tmp_path, {"greedy/setup.py": greedy}), source={"path": "greedy"}
+    )
+    packages = build(project, "bake", "--target", "solo").step("solo")["python_packages"]
+    assert any(each.startswith("idna==") for each in packages)

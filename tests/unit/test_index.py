@@ -6,14 +6,12 @@ import shutil
 import zipfile
 
 import pytest
-from indices import install, listed, publish_command, put, sha, snapshot, wheels
+from indices import install, listed, publish_command, put, sha, snapshot, wheels, with_receipt
 from support import commit, git, kiln, kiln_json, make_wheel, write
 
 from kiln.errors import KilnError
 from kiln.files import sha256_file
-from kiln.receipt import Receipt, WheelReceipt
 from kiln.release.channel import Channel
-from kiln.stack.lock import Lock
 
 X86, ARM = (f"py3-none-manylinux_2_28_{machine}" for machine in ("x86_64", "aarch64"))
 BOTH = ["linux/amd64", "linux/arm64"]
@@ -35,22 +33,7 @@ def release(root, index, version, number=None, **options):
 def as_output(folder, out, **fields):
     """The wheels as `kiln build` leaves them."""
     shutil.copytree(folder, out / "wheels")
-    entries = [
-        WheelReceipt(
-            step=(name := path.name.partition("-")[0]).replace("motor", "engine"),
-            filename=path.name,
-            name=name,
-            version=path.name.split("-")[1],
-            sha256=sha256_file(path),
-            size=1,
-        )
-        for path in folder.iterdir()
-    ]
-    about = dict.fromkeys(("kiln", "stack", "target", "builder"), "any")
-    about |= {"variant": "rocm", "platform": "linux/amd64", "commit": sha(1), **fields}
-    empty = {"gpu_archs": [], "steps": [], "gpu_code": {}, "images": {}, "lock": Lock()}
-    (out / "receipt.json").write_text(Receipt(**about, **empty, wheels=entries).text())
-    return out
+    return with_receipt(out, **fields)
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])

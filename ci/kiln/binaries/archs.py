@@ -77,3 +77,15 @@ def environment(backend: Backend, archs: Sequence[str]) -> dict[str, str]:
             for arch in archs
         )
     return env
+
+
+def compiler_flags(backend: Backend, archs: Sequence[str]) -> list[str]:
+    """What tells nvcc, or HIP's clang, to compile for these."""
+    if backend == "rocm":
+        return [f"--offload-arch={arch}" for arch in archs]
+    flags = []
+    for arch in archs:
+        number = processor(arch).replace(".", "")
+        for kind in ("sm", "compute") if arch.endswith(_PTX) else ("sm",):
+            flags.append(f"-gencode=arch=compute_{number},code={kind}_{number}")
+    return flags

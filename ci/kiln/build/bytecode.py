@@ -40,7 +40,7 @@ class Bytecode:
         """All that the bytecode depends on, but for the files."""
         packages = self._results.images["system"].config.get(PACKAGES, [])
         return {
-            "system": self._first_layer().inputs,
+            "system": self._up_to_python().inputs,
             "python": [each for each in packages if each.startswith(f"python{image.python}=")],
             "kiln": {"layer": cache_versions.LAYER},
         }
@@ -97,7 +97,7 @@ class Bytecode:
 
     async def _image(self) -> ImageRecipe:
         """The system image where a registry has it, or a released image that was built on it."""
-        system, first = self._results.images["system"], self._first_layer()
+        system, first = self._results.images["system"], self._up_to_python()
         if "system" not in self._results.reasons:
             for place in filter(None, (system.address, system.origin)):
                 if (place.tag or place.digest) and (
@@ -106,11 +106,13 @@ class Bytecode:
                     return replace(first, base=str(place.at(digest)), layers=())
         return first
 
-    def _first_layer(self) -> ImageRecipe:
-        """The start of the system image, which already has its Python."""
+    def _up_to_python(self) -> ImageRecipe:
+        """The start of the system image, as far as the layer that has its Python."""
         system = self._results.plan.steps["system"]
         assert isinstance(system, ImageStep)
-        return replace(system.image, layers=system.image.layers[:1])
+        layers = system.image.layers
+        first = next(number for number, layer in enumerate(layers) if layer.python)
+        return replace(system.image, layers=layers[: first + 1])
 
 
 def _gather(wheel: Path, without: Collection[str], site: str, folder: Path) -> dict[str, str]:

@@ -1,11 +1,13 @@
 """All that a build is handed. It touches nothing else."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.builders.protocol import Builder
+from kiln.errors import MissingRequirementsError
 from kiln.oci.registry import Registries
+from kiln.plan.steps import Plan
 from kiln.report.progress import Progress
 from kiln.sources.fetcher import Fetcher
 from kiln.store.images import ImageStore
@@ -39,6 +41,8 @@ class Context:
     wanted: Collection[str] | None = None
     # Whether the builder can get the file with this hash by itself.
     builder_has: Callable[[str], bool] = lambda _: False
+    # Locks what a build back end asks for and plans again, where the lock may change.
+    replan: Callable[[MissingRequirementsError], Awaitable[Plan | None]] | None = None
 
     @property
     def registries(self) -> Registries:

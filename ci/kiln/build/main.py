@@ -1,11 +1,13 @@
 """A whole build, from the plan to the output folder. Every front end calls `build`."""
 
+import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from anyio import from_thread, to_thread
+from packaging.requirements import Requirement
 
 from kiln.build import output
 from kiln.build.context import Context
@@ -17,13 +19,15 @@ from kiln.build.receipt import make_receipt
 from kiln.build.reporting import Reporter
 from kiln.build.results import Results
 from kiln.build.runner import require_secrets, run_plan
-from kiln.errors import InputError, choices
+from kiln.errors import DependenciesError, InputError, MissingRequirementsError, choices, first_leaf
 from kiln.gates import native, shared_files
+from kiln.plan.pending import force
 from kiln.plan.steps import Plan
 from kiln.receipt import Receipt
 from kiln.release.images.layout import Layout
+from kiln.sources import declared
 from kiln.tasks import in_thread
-from kiln.wheels import outline
+from kiln.wheels import metadata, outline
 
 _NOWHERE = Destination()
 
@@ -64,7 +68,7 @@ async def build(
             await context.registries.check_push(repository)
         delivery, staged = Delivery(), dict[str, str]()
         with progress.showing([*plan.steps, *last]):
-            results = await run_plan(plan, replace(context, wanted=_wanted(plan, outputs)))
+            results = await _run(plan, replace(context, wanted=_wanted(plan, outputs)), reporter)
             shared = await in_thread(_shared_files, results, context)
             for warning in shared_files.warnings(shared, plan.checks.shared_files):
                 progress.warn(warning)
@@ -85,6 +89,44 @@ async def build(
             check = from_thread.check_cancelled
             await to_thread.run_sync(write, delivery.archives, reports, progress.say, check)
     return results, receipt
+
+
+async def _run(plan: Plan, context: Context, reporter: Reporter) -> Results:
+    """Starts again when a build back end or the engine's wheel asks for more.
+
+    Finished steps are stored by then.
+    """
+    while True:
+        try:
+            results = await run_plan(plan, context)
+        except Exception as raised:
+            error = first_leaf(raised)
+            if not (isinstance(error, MissingRequirementsError) and context.replan):
+                raise
+            if (again := await context.replan(error)) is None:
+                raise
+        else:
+            asked = _dependencies(results) if plan.dynamic_dependencies else None
+            if not (asked and context.replan and (again := await context.replan(asked))):
+                return results
+        plan = reporter.plan = force(again, plan.forced)
+        context = replace(context, work=Path(tempfile.mkdtemp(prefix=".", dir=context.work)))
+
+
+def _dependencies(results: Results) -> DependenciesError | None:
+    """What the engine's wheel requires of the image, beside the wheels of this build."""
+    if "system" not in results.plan.steps or "engine" not in results.outlines:
+        return None
+    wheels = {step: metadata.read(wheel) for step, wheel in results.outlines.items()}
+    headers = "".join(f"Requires-Dist: {text}\n" for text in wheels["engine"].requires)
+    asked = DependenciesError("the engine's wheel has dependencies", "Lock them.")
+    asked.step, built = "engine", {each.name for each in wheels.values()}
+    asked.requirements = tuple(
+        text
+        for text in declared.requirements(lambda _: headers, declared.METADATA, "the engine")
+        if declared.DIRECT not in text and Requirement(text).name not in built
+    )
+    return asked
 
 
 def _wanted(plan: Plan, outputs: Outputs) -> Collection[str]:

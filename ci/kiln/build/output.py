@@ -16,6 +16,7 @@ from kiln.files import LARGE, link_or_copy, signature, writing_to
 from kiln.plan.steps import PREFIX_FILE
 from kiln.receipt import RECEIPT, Receipt
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
+from kiln.wheels.folder import other_pythons
 
 _PARTIAL = ".partial-"
 # Another build holds the folder only while it copies its results.
@@ -69,6 +70,17 @@ def write_output(
                 if name in earlier or not (out / name).exists():
                     files[name] = path
             _replace(out, files, receipt, earlier, check_cancelled)
+
+
+def remove_other_pythons(out: Path) -> None:
+    """What an earlier build wrote for them would be published with this one."""
+    for folder in (each for each in other_pythons(out) if RECEIPT in written_by_kiln(each)):
+        for name in (RECEIPT, *written_by_kiln(folder), OUTPUT_MARKER):
+            if (folder / name).resolve().is_relative_to(folder.resolve()):
+                (folder / name).unlink(missing_ok=True)
+        for empty in (folder / "wheels", folder):
+            with suppress(OSError):
+                empty.rmdir()
 
 
 def _replace(

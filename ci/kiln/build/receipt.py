@@ -70,6 +70,7 @@ def make_receipt(
         variant=plan.variant,
         platform=plan.platform,
         platforms=list(plan.platforms),
+        pythons=list(plan.pythons),
         is_default=plan.is_default,
         gpu_archs=list(plan.gpu_archs),
         target=plan.target,

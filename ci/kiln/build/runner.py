@@ -14,6 +14,7 @@ from dataclasses import replace
 import anyio
 from anyio import to_thread
 
+from kiln.build import advice
 from kiln.build.assembly import Assembler
 from kiln.build.budget import Budget, path_lengths
 from kiln.build.compiling import Compiler
@@ -205,7 +206,12 @@ class _Run:
             error = await in_thread(failure.explain, f'step "{step.name}"', task.log)
             if isinstance(step, BuildStep) and not task.without_sccache:
                 error.step = step.name
+                await in_thread(advice.add_switches, error, step, task)
             raise error from None
+        except KilnError as error:
+            if isinstance(step, BuildStep):
+                await in_thread(advice.add_switches, error, step, task)
+            raise
         is_new = step.name not in self.past or self.past[step.name].key != step.key
         if isinstance(step, ImageStep) and is_new:
             self.done[step.name] = Past.of(step, round(time.monotonic() - started, 1))

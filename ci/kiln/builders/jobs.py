@@ -13,7 +13,16 @@ from kiln import resources
 from kiln.builders.protocol import Need, Task
 from kiln.files import EPOCH
 from kiln.plan import cache_versions
-from kiln.plan.steps import LAYER_FILES, MAIN_SOURCE, STEP_FILES, VENV, BuildStep, Extra, Layer
+from kiln.plan.steps import (
+    CONDA_FILES,
+    LAYER_FILES,
+    MAIN_SOURCE,
+    STEP_FILES,
+    VENV,
+    BuildStep,
+    Extra,
+    Layer,
+)
 from kiln.sources.kinds import Download
 from kiln.wheels import python_tags, tags
 from kiln.wheels.stamp import Stamp
@@ -36,6 +45,8 @@ def write_layer(layer: Layer, folder: Path) -> Path:
         **{f"before-{index:04}.sh": text for index, text in enumerate(layer.before_packages)},
         **{f"setup-{index:04}.sh": command for index, command in enumerate(layer.setup)},
     }
+    if layer.conda:
+        return write_job(folder, LAYER_FILES + CONDA_FILES, files | {"conda.json": layer.conda})
     return write_job(folder, LAYER_FILES, files)
 
 
@@ -105,11 +116,13 @@ def write_probe(folder: Path) -> Path:
     return write_job(folder, ("capacity.py",), {"nonce": uuid.uuid4().hex})
 
 
-def grant(task: Task, sccache: Mapping[str, str], *, whole_output: bool = False) -> str:
+def grant(
+    task: Task, sccache: Mapping[str, str], *, whole_output: bool = False, key: str = ""
+) -> str:
     """/run/secrets/kiln-grant: what a step is given that must stay out of every cache key."""
     jobs = None if task.measures else task.jobs
     granted = {"jobs": jobs, "sccache": sccache, "without_sccache": task.without_sccache}
-    return json.dumps(granted | {"whole_output": whole_output})
+    return json.dumps(granted | {"whole_output": whole_output, "key": key})
 
 
 def write_job(folder: Path, scripts: tuple[str, ...], files: Mapping[str, str | bytes]) -> Path:

@@ -17,6 +17,7 @@ def bake(
     locked: common.Locked = False,
     as_json: common.Json = False,
     use: common.Use = None,
+    python: common.Python = None,
 ) -> None:
     """Print a variant's whole graph, for plain `docker buildx bake`.
 
@@ -33,7 +34,7 @@ def bake(
     from kiln.stack.document import shown
     from kiln.stack.load import load
 
-    loaded = load(stack, source, use or (), variant, platform)
+    loaded = load(stack, source, use or (), variant, platform, python)
     fetcher = host_fetcher(host_settings(jobs=jobs))
     request = request_for(loaded, gpu_archs, None, version, with_changes=False)
     network = engines.build_network(engines.find_docker())

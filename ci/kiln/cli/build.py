@@ -116,6 +116,7 @@ def build(
             help="Write only the wheels of these comma-separated steps, or none.  [default: all]",
         ),
     ] = None,
+    python: common.Python = None,
 ) -> None:
     """Build a variant's wheels and images."""
     from kiln.host import attesting
@@ -125,7 +126,7 @@ def build(
     from kiln.report.summary import summary
     from kiln.stack.load import load
 
-    loaded = load(stack, source, use or (), variant, platform)
+    loaded = load(stack, source, use or (), variant, platform, python)
     job = Job(
         stack=loaded,
         request=request_for(loaded, gpu_archs, target, version, release=release),
@@ -155,7 +156,7 @@ def build(
         receipt = common.run(lambda: run_job(job))
     except Exception as raised:
         if isinstance(error := first_leaf(raised), KilnError) and error.step:
-            same = {"stack": stack, "gpu-archs": gpu_archs, "platform": platform}
+            same = {"stack": stack, "gpu-archs": gpu_archs, "platform": platform, "python": python}
             words = ["kiln", "shell", error.step, "--variant", variant]
             words += [word for key, value in same.items() if value for word in (f"--{key}", value)]
             words += [f"--source={source}"] if source != Path() else []

@@ -135,6 +135,13 @@ Platform = Annotated[
         metavar="OS/ARCH", help="The platform to build for.  [default: the variant's first]"
     ),
 ]
+Python = Annotated[
+    str | None,
+    typer.Option(
+        metavar="3.N",
+        help="One of the variant's Pythons.  [default: its first; a build adds the others' wheels]",
+    ),
+]
 Target = Annotated[
     str | None,
     typer.Option(

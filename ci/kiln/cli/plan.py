@@ -20,13 +20,14 @@ def plan(
     stores: StoreOptions = NO_STORES,
     as_json: common.Json = False,
     use: common.Use = None,
+    python: common.Python = None,
 ) -> None:
     """Show a variant's steps, and why each would run. Needs neither Docker nor Dagger."""
     from kiln.local.plan import forecast
     from kiln.local.request import request_for
     from kiln.stack.load import load
 
-    loaded = load(stack, source, use or (), variant, platform)
+    loaded = load(stack, source, use or (), variant, platform, python)
     request = request_for(loaded, gpu_archs, target, version, with_changes=False)
     found = common.run(lambda: forecast(loaded, request, **vars(stores)), "")
     for warning in found.warnings:

@@ -56,6 +56,7 @@ def shell(
             metavar="all|LIST", help="Give the shell these GPUs: all, or a list such as 0,1."
         ),
     ] = None,
+    python: common.Python = None,
 ) -> None:
     """Open a step's container on Docker, with its sources, needs and environment.
 
@@ -68,7 +69,7 @@ def shell(
     from kiln.stack.load import load
     from kiln.testing.gpus import Gpus
 
-    loaded = load(stack, source, use or (), variant, platform)
+    loaded = load(stack, source, use or (), variant, platform, python)
     request = request_for(loaded, gpu_archs, step, version, with_changes=False)
     settings = build_settings(common.read_secrets(secret), jobs, sccache)
     given = Gpus.parse(gpus, loaded.toolchain.backend).options if gpus else []

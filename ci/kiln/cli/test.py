@@ -88,6 +88,7 @@ def run_tests(
         list[str] | None,
         typer.Argument(metavar="[-- ARGUMENTS...]", help="Arguments for each area's command."),
     ] = None,
+    python: common.Python = None,
 ) -> None:
     """Run the test areas whose sources changed, in the test image."""
     from kiln.host.folders import own_folder
@@ -108,6 +109,8 @@ def run_tests(
                 "the stack has several variants", f"Name one: {', '.join(loaded.stack.variants)}."
             )
         loaded = loaded.select(variant, platform)
+    if python and loaded.with_python:
+        loaded = loaded.with_python(python)
     job = Job(
         stack=loaded,
         request=request_for(loaded, gpu_archs, "test", version),

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from kiln.binaries import coverage, targets
 from kiln.binaries.library import Library
-from kiln.errors import KilnError
+from kiln.errors import KilnError, NoGpuCodeError
 from kiln.plan.steps import BuildStep, Plan
 
 
@@ -15,11 +15,11 @@ def check_gpu_code(plan: Plan, step: BuildStep, libraries: Sequence[Library]) ->
     if step.prebuilt:
         warnings = _check_prebuilt(step, libraries)
     elif gaps := list(coverage.gaps(libraries, step.gpu_archs, step.missing_gpu_archs)):
-        raise _refusal(step, gaps, "Make its build follow $KILN_GPU_ARCHS")
+        raise _refusal(step, gaps, "Add `force_gpu_archs: true`, make it follow $KILN_GPU_ARCHS")
     compiled = [each.path for each in libraries if each.gpu_code]
     for pattern in step.gpu_libraries if plan.gpu_archs else ():
         if not any(fnmatchcase(path, pattern) for path in compiled):
-            raise KilnError(
+            raise NoGpuCodeError(
                 f'"{step.name}": no library that matches {pattern} holds GPU code',
                 "Take a wheel that was built for this kind of GPU, or correct gpu_libraries."
                 if step.prebuilt

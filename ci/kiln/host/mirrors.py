@@ -3,14 +3,17 @@
 import configparser
 import os
 import re
+import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import yaml
+
 from kiln import process
 from kiln.errors import InputError
 from kiln.host.state import HostState
-from kiln.settings import INDEX_VARIABLE, Settings
+from kiln.settings import CARGO_REGISTRY, CONDA_CHANNEL, INDEX_VARIABLE, Settings
 
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy")
 _APT_LISTS = Path("/var/lib/apt/lists")
@@ -25,6 +28,8 @@ def host_settings(secrets: Mapping[str, str] | None = None, jobs: int | None = N
         "PIP_TRUSTED_HOST": _first("PIP_TRUSTED_HOST") or pip.get("trusted-host", ""),
         **{name: _first(name, name.upper()) for name in _PROXIES},
         **debian_mirrors(),
+        CONDA_CHANNEL: _first(CONDA_CHANNEL) or _conda_channel(),
+        CARGO_REGISTRY: _first(CARGO_REGISTRY) or _cargo_registry(),
         **{name: url for name, url in os.environ.items() if name.startswith(INDEX_VARIABLE)},
     }
     return Settings(
@@ -65,6 +70,29 @@ def _apt_archives() -> Iterator[tuple[str, str]]:
                 yield from (
                     (label, uri) for label in re.findall("(?m)^Label: (.*)", stream.read(999))
                 )
+
+
+def _conda_channel() -> str:
+    """Most builds use neither conda nor cargo, so settings that cannot be read stop nothing."""
+    for file in filter(None, (_first("CONDARC"), "~/.condarc", "~/.mambarc")):
+        with suppress(OSError, yaml.YAMLError, AttributeError):
+            options = yaml.safe_load(Path(file).expanduser().read_bytes())
+            own = (options.get("custom_channels") or {}).get("conda-forge")
+            if site := own or options.get("channel_alias"):
+                return f"{site.removesuffix('/')}/conda-forge"
+    return ""
+
+
+def _cargo_registry() -> str:
+    home = Path(_first("CARGO_HOME") or Path.home() / ".cargo")
+    for name in ("config.toml", "config"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            options = tomllib.loads((home / name).read_text("utf-8-sig"))
+            mirror = options["source"]["crates-io"]["replace-with"]
+            if mirror in options["source"]:
+                return str(options["source"][mirror]["registry"])
+            return str(options["registries"][mirror]["index"])
+    return ""
 
 
 def _first(*variables: str) -> str:

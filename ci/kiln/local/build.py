@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from kiln.build import output
@@ -17,7 +18,7 @@ from kiln.host.work import work_folder
 from kiln.local import cache_scopes
 from kiln.local.delivery import load_images
 from kiln.local.reporting import LocalReporter
-from kiln.lock import locked_plan
+from kiln.lock import locked_plan, replanned
 from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries
 from kiln.plan.pending import force
@@ -25,8 +26,10 @@ from kiln.plan.planner import Request
 from kiln.receipt import Receipt
 from kiln.release.images.layout import Layout
 from kiln.report.progress import Progress
+from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack
 from kiln.store.images import ImageStore
+from kiln.wheels.target import Target
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,32 @@ class Job:
 
 
 async def run_job(job: Job) -> Receipt:
+    """Returns the receipt of the first Python. Each other one gets a folder inside `out`."""
+    receipts = [await _run_one(job)]
+    output.remove_other_pythons(job.out)
+    if receipts[0].target not in ("runtime", "wheels") or not (job.wheels is None or job.wheels):
+        return receipts[0]
+    for loaded in job.stack.other_pythons():
+        python = loaded.toolchain.python
+        if any(_serves(each, python) for each in receipts):
+            Progress().say(f"Python {python} takes the wheels that are already built")
+            continue
+        request, out = replace(job.request, target="wheels"), job.out / f"python{python}"
+        wheels_only = replace(job, tag=None, push=None, stage=None, extras=NO_EXTRAS)
+        forced = [name for name in job.force if name not in ("system", "base", "runtime")]
+        report = job.report and job.report / out.name
+        own = replace(wheels_only, stack=loaded, request=request, out=out, force=forced)
+        receipts.append(await _run_one(replace(own, report=report)))
+    return receipts[0]
+
+
+def _serves(receipt: Receipt, python: str) -> bool:
+    """Whether that Python can install every wheel, as with the stable ABI."""
+    target = Target.of(python, PLATFORMS[receipt.platform])
+    return all(target.takes(wheel.filename, None) for wheel in receipt.wheels)
+
+
+async def _run_one(job: Job) -> Receipt:
     progress = Progress()
     tag = Reference.to_write(job.tag, "--tag") if job.tag else None
     push = Reference.to_write(job.push, "--push") if job.push else None
@@ -91,5 +120,8 @@ async def run_job(job: Job) -> Receipt:
         context = replace(context, parallel=job.parallel, memory=job.memory, builder_choice=choice)
         refused = refused_folder(f"{plan.stack}-{plan.variant}")
         context = replace(context, keep_going=job.keep_going, refused=refused)
+        if not (job.locked or plan.release):
+            again = partial(replanned, job.stack, job.request, fetcher, progress.say)
+            context = replace(context, replan=again)
         async with registries:
             return (await build(plan, context, outputs, load_images, reporter))[1]

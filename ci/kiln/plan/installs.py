@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from packaging.requirements import Requirement
 
+from kiln.plan import crates
 from kiln.plan.pins import Pins
 from kiln.plan.steps import Layer
 from kiln.sources import declared
@@ -14,7 +15,7 @@ from kiln.sources.kinds import PinnedSource
 from kiln.stack.automation import Tests
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import Part
-from kiln.stack.model import Additions, Component, Installed
+from kiln.stack.model import Additions, Component, Engine, Installed
 from kiln.stack.soundness import TEST_TOOLS
 from kiln.wheels.target import Target
 
@@ -42,6 +43,7 @@ class Installs:
 
         named = [*provided, *_wheel_makers(seen), *_names(spec.python_packages)]
         lists = [self._declared(part, f, named) for f in (declared.PYPROJECT, *spec.requirements)]
+        lists.append(self._wanted(part, self.pins.asked_by_back_end(part.name), named))
         building = [text for listed in lists for text in listed or () if self._applies(text)]
         present = self._versions([*below, *shared])
         missing = [text for text in building if not _is_met(text, present or {})]
@@ -49,23 +51,28 @@ class Installs:
         earlier = (*chain[-1].python_packages, *wanted, *building)
         limits += [re.sub(r"\[.*?\]", "", text) for text in earlier if _is_capped(text, "==")]
         asked = _names([*spec.python_packages, *(t for t in missing if Requirement(t).specifier)])
-        return shared + self.pins.layer(
+        own = self.pins.layer(
             part.name,
             spec.model_copy(update={"python_packages": _set([*spec.python_packages, *missing])}),
             bounds=_set(text for text in limits if Requirement(text).name not in asked),
             provided=provided,
             complete=complete and None not in lists and present is not None,
         )
+        return shared + own + crates.layers(self.pins, part, self.sources[part.name])
 
     def for_system(self, stack: Additions) -> tuple[Layer, ...]:
         """One layer, so that all these Python packages are resolved together."""
         parts = list(self.parts.values())
         provided = self._provided(parts)
         wanted, complete = self._to_run(parts, provided)
+        if any(isinstance(p.spec, Engine) and p.spec.dynamic_dependencies for p in parts):
+            dynamic = filter(self._applies, self.pins.required_by_wheel())
+            wanted += [text for text in dynamic if Requirement(text).name not in provided]
         runtimes: list[Additions] = [*(each.runtime for each in _installed(parts)), stack]
         merged = Additions.model_construct(
             before_packages=tuple(text for each in runtimes for text in each.before_packages),
             packages=_set(name for each in runtimes for name in each.packages),
+            conda_environments={k: v for e in runtimes for k, v in e.conda_environments.items()},
             python_packages=_set([*wanted, *stack.python_packages]),
             setup=tuple(text for each in runtimes for text in each.setup),
         )
@@ -123,7 +130,7 @@ class Installs:
         listed = self.pins.declared(part.name, self.sources[part.name], file)
         if listed is None:
             return None
-        kept = [t for t in listed if Requirement(t).name not in (*left_out, *part.spec.without)]
+        kept = self._wanted(part, listed, left_out)
         for requirement in map(Requirement, kept):
             if requirement.url:
                 raise part.node.find("source").error(
@@ -131,6 +138,9 @@ class Installs:
                     "Make that a component, or list it in `without`.",
                 )
         return kept
+
+    def _wanted(self, part: Part, listed: Iterable[str], left_out: Collection[str]) -> list[str]:
+        return [t for t in listed if Requirement(t).name not in (*left_out, *part.spec.without)]
 
     def _versions(self, layers: Sequence[Layer]) -> dict[str, str] | None:
         """The Python packages that these layers install, unless the lock lacks them."""
@@ -145,7 +155,7 @@ class Installs:
     def _applies(self, text: str) -> bool:
         """Whether a requirement's marker holds in the step's container."""
         loaded = self.pins.loaded
-        target = Target(int(loaded.toolchain.python.partition(".")[2]), PLATFORMS[loaded.platform])
+        target = Target.of(loaded.toolchain.python, PLATFORMS[loaded.platform])
         return ";" not in text or target.needs(Requirement(text))
 
 

@@ -37,6 +37,8 @@ def build_step(
     sees = sorted({name for need in wanted for name in (need, *built[need].sees)})
     specs: list[Toolchain | Compiled] = [*loaded.toolchain.chain, spec]
     env = archs.environment(loaded.toolchain.backend, gpu_archs)
+    if spec.force_gpu_archs and gpu_archs:
+        env["KILN_GPU_FLAGS"] = " ".join(archs.compiler_flags(loaded.toolchain.backend, gpu_archs))
     env |= {name: value for each in specs for name, value in each.env.items()}
     threads = env.get("NVCC_THREADS", "") if loaded.toolchain.backend == "cuda" else ""
     memory = (spec.memory_per_job or 0) * max(1, int(threads) if threads.isdecimal() else 1)

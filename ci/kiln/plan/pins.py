@@ -1,6 +1,7 @@
 """Applies a lock to the parts of a stack, and notes each question that it asks of it."""
 
 import glob
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from packaging import tags
 from packaging.utils import parse_wheel_filename
 
 from kiln.plan.steps import Layer
-from kiln.sources import declared, tree
+from kiln.sources import crates, declared, tree
 from kiln.sources.kinds import (
     ArchiveSource,
     FolderSource,
@@ -29,6 +30,18 @@ from kiln.stack.lock import Lock
 from kiln.stack.model import Additions, Checkout, Compiled, Sourced
 
 _NEWEST_GLIBC = 45
+_CONDA_SUBDIRS = {"linux/amd64": "linux-64", "linux/arm64": "linux-aarch64"}
+
+
+def asked_by_back_end(loaded: LoadedStack, step: str) -> Want:
+    """Only the step's container can answer this, as it runs the project's code."""
+    return Want("requirements", f"the build back end of {step} in {loaded.variant}")
+
+
+def required_by_wheel(loaded: LoadedStack) -> Want:
+    """A build works these out, and they may differ by platform and by Python."""
+    where = f"{loaded.variant} on {loaded.platform}, Python {loaded.toolchain.python}"
+    return Want("requirements", f"the wheel of engine in {where}")
 
 
 @dataclass
@@ -38,7 +51,7 @@ class Pins:
     image_overrides: dict[str, str]
     # Each question, and the steps that ask it.
     asked: dict[Want, set[str]] = field(default_factory=dict)
-    # Whether a folder's files are hashed. What the lock is asked does not depend on them.
+    # Whether a folder's files are hashed. What the lock is asked depends on them only for crates.
     hashing: bool = True
     warnings: list[str] = field(default_factory=list)
     # Each folder is hashed once, however many platforms are planned.
@@ -74,8 +87,41 @@ class Pins:
             if (pins := self._ask(step, want)) is not None:
                 lines = ([name, *hashes] for name, hashes in sorted(pins.items()))
                 text = "".join(" --hash=sha256:".join(line) + "\n" for line in lines)
-        layer = Layer(python, additions.packages, text, additions.setup, additions.before_packages)
+        packages, conda = additions.packages, self._conda(step, additions)
+        # Their installer runs on the image's own Python.
+        packages = tuple(sorted({*packages, "python3-venv"})) if conda else packages
+        layer = Layer(python, packages, text, additions.setup, additions.before_packages, "", conda)
         return (layer,) if layer.packages or text or layer.setup or layer.before_packages else ()
+
+    def _conda(self, step: str, additions: Additions) -> str:
+        subdir, environments = _CONDA_SUBDIRS[self.loaded.platform], {}
+        for name, listed in additions.conda_environments.items():
+            specs = [spec.replace("{python}", self.loaded.toolchain.python) for spec in listed]
+            want = Want("conda", f"{subdir}: {', '.join(specs)}", (subdir, *specs))
+            named = [re.split("[=<>!~]", spec)[0] for spec in specs]
+            environments[name] = {"named": named, "files": self._ask(step, want) or specs}
+        return json.dumps(environments, sort_keys=True) if environments else ""
+
+    def asked_by_back_end(self, step: str) -> list[str]:
+        """A lock is complete without it, as most back ends ask for nothing."""
+        return self._if_locked(step, asked_by_back_end(self.loaded, step))
+
+    def required_by_wheel(self) -> list[str]:
+        return self._if_locked("system", required_by_wheel(self.loaded))
+
+    def _if_locked(self, step: str, want: Want) -> list[str]:
+        return list(self._ask(step, want)) if self.lock.get(want) else []
+
+    def crates(self, step: str, source: PinnedSource, manifest: str) -> dict[str, str]:
+        """Empty while the lock lacks them."""
+        if isinstance(source, FolderSource):
+            if (found := crates.locked(crates.in_tree(source.tree), manifest, source)) is not None:
+                return found
+            name = crates.dependencies_digest(source.tree)
+        else:
+            name = source.filename if isinstance(source, ReleaseSource) else source.pin
+        want = Want("crates", f"{name}: {manifest}", (manifest,), source)
+        return dict(self._ask(step, want) or {}) if name else {}
 
     def declared(self, step: str, source: PinnedSource, file: str) -> list[str] | None:
         """The requirements in a file of a source, unless the lock lacks them."""
@@ -113,7 +159,8 @@ class Pins:
         if source.path:
             more = spec.checkout if isinstance(spec, Compiled) else Checkout()
             folder = self.loaded.path_of(node.find("path"))
-            found = self._tree(folder, source.exclude + more.exclude)
+            has_crates = isinstance(spec, Compiled) and bool(spec.crates)
+            found = self._tree(folder, source.exclude + more.exclude, always=has_crates)
             verbatim = source.verbatim + more.verbatim
             # A file that a patch changes does not reach the wheel as it is.
             verbatim += tuple(f"!/{glob.escape(name)}" for name in patched if verbatim)
@@ -135,9 +182,9 @@ class Pins:
             )
         return ReleaseSource("wheel", source.wheel, filename, files[filename], index)
 
-    def _tree(self, folder: Path, exclude: Sequence[str]) -> tree.Tree:
+    def _tree(self, folder: Path, exclude: Sequence[str], *, always: bool) -> tree.Tree:
         loaded = self.loaded
-        if not self.hashing:
+        if not (self.hashing or always):
             return tree.Tree(folder, {})
         # A comment in the stack must not rebuild the project that it lies in.
         if (key := (folder, tuple(exclude))) not in self.trees:

@@ -109,7 +109,9 @@ def make_plan(
             loaded, planner.gpu_archs, request.revision, planner.elsewhere
         ),
         toolchain=loaded.toolchain,
+        dynamic_dependencies=bool(loaded.stack.engine and loaded.stack.engine.dynamic_dependencies),
         warnings=tuple(dict.fromkeys(pins.warnings)),
+        pythons=loaded.pythons,
     )
 
 
@@ -244,9 +246,13 @@ class _Planner:
     def _image(
         self, step: str, name: str, additions: list[Additions], more: tuple[Layer, ...] = ()
     ) -> ImageStep:
-        own = self.toolchain.provides
+        own, shared = self.toolchain.provides, self.toolchain.links_without_python
         layers = (
-            *(x for each in additions for x in self.pins.layer(step, each, provided=own)),
+            *(
+                replace(layer, python="") if number < shared else layer
+                for number, each in enumerate(additions)
+                for layer in self.pins.layer(step, each, provided=own)
+            ),
             *more,
         )
         layers = (*provided.layers(self.toolchain), *layers)

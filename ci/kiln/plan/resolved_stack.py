@@ -54,6 +54,7 @@ def resolve(
     whole, parts = loaded.root.plain(), list(loaded.parts())
     variant = whole["variants"][loaded.variant]
     variant |= {"gpu_archs": list(gpu_archs), "platforms": [loaded.platform]}
+    variant |= {"pythons": [loaded.toolchain.python]} if loaded.pythons else {}
     stack = {key: whole[key] for key in _KEPT if whole.get(key)}
     stack["variants"] = {loaded.variant: variant}
     if loaded.stack.default_variant == loaded.variant:

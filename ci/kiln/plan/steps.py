@@ -22,6 +22,7 @@ from kiln.wheels.stamp import Stamp, version_scheme
 
 # The files of docker/ that each kind of container is given.
 LAYER_FILES = ("layer.Dockerfile", "enter.sh", "install.sh", "_kiln_any_user.py")
+CONDA_FILES = ("conda_forge.py", "conda.txt")
 STEP_FILES = (
     "step.Dockerfile",
     "enter.sh",
@@ -69,6 +70,7 @@ def layer_packing() -> dict[str, Any]:
 class Layer:
     """One run of docker/install.sh."""
 
+    # Empty in a layer that lies beneath any Python.
     python: str
     packages: tuple[str, ...]
     # A requirements file with hashes.
@@ -77,6 +79,8 @@ class Layer:
     before_packages: tuple[str, ...] = ()
     # Set for a forced rebuild. It is in the builder's cache key, but not in kiln's.
     nonce: str = ""
+    # The conda environments, as docker/conda_forge.py reads them.
+    conda: str = ""
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -86,6 +90,7 @@ class Layer:
             "python_packages": self.requirements and sha256_json(self.requirements),
             "setup": self.setup,
             "before_packages": self.before_packages,
+            **({"conda_environments": sha256_json(self.conda)} if self.conda else {}),
             "kiln": {"install": cache_versions.INSTALL},
         }
 
@@ -449,6 +454,10 @@ class Plan:
     toolchain: ResolvedToolchain | None = None
     # What looks like a mistake in the stack, but stops nothing.
     warnings: tuple[str, ...] = ()
+    # All that its variant lists.
+    pythons: tuple[str, ...] = ()
+    # Whether the image takes further packages from the engine's built wheel.
+    dynamic_dependencies: bool = False
 
     @property
     def skips(self) -> list[str]:
@@ -475,4 +484,5 @@ class Plan:
 
     def __str__(self) -> str:
         gpus = f" for {' '.join(self.gpu_archs)}" if self.gpu_archs else ""
-        return f"{self.stack} {self.variant}{gpus} on {self.platform}"
+        python = f", Python {self.toolchain.python}" if self.pythons and self.toolchain else ""
+        return f"{self.stack} {self.variant}{gpus} on {self.platform}{python}"

@@ -59,7 +59,9 @@ def find(log: Iterable[str]) -> Excerpt:
     for raw in log:
         if best and due:
             best.lines.extend(_clean([raw]))
-            due -= 1
+            # Cargo's errors are chains, with the cause at the end.
+            is_chained = raw.rstrip().endswith("Caused by:") and len(best.lines) < _BEFORE
+            due = _AFTER - 1 if is_chained else due - 1
         elif best and best.rank == 0:
             break
         if _WORD.search(raw):

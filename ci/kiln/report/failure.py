@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from kiln.errors import InputError, KilnError, ServiceError
+from kiln.errors import InputError, KilnError, MissingRequirementsError, OfflineError, ServiceError
 from kiln.report import excerpt
 from kiln.report.units import duration
+from kiln.sources import declared
 
 _OUTAGE = re.compile(
     r"^E: Failed to fetch|Temporary failure (resolving|in name resolution)|NewConnectionError"
     r"|ReadTimeoutError|Could not resolve host|ProxyError|too many 5\d\d error|Failed to connect to"
     r"|urlopen error"
 )
+_DOWNLOAD = re.compile(r"(?m)^(urllib\.error\.URLError|requests\.exceptions\.ConnectionError): ")
 # A try that another follows. Only pip's last one, which has no retries left, is an outage.
 _RETRIED = re.compile(r"(?i)^\s*(warning|w|ign|err):(?!.*Retry\(total=0\b)")
 # What pip says when it could not reach the index, too.
@@ -23,7 +26,12 @@ _BUILDER_LOST = re.compile(
     r"(?m)^ERROR: (?!.*did not complete).*(failed to do request|Cannot connect to the Docker"
     r"|\bEOF\b|code = (Unavailable|Canceled)|connection (refused|reset)|closing transport"
     r"|failed to receive status|status[^\n]*: (5\d\d|429)\b|i/o timeout|connection attempts failed"
-    r"|broken pipe|[Ss]erver disconnected)"
+    r"|broken pipe|[Ss]erver disconnected|no active session)"
+)
+# What the build back ends for Rust say without a compiler, and cargo without its crates.
+_NO_RUST = re.compile(
+    r"asks for .*puccinialin|can't find Rust compiler|Do you have cargo|cargo: (command )?not found"
+    r"|failed to get `\S+` as a dependency of package"
 )
 _TAIL_BYTES = 1 << 16
 
@@ -66,12 +74,22 @@ def explain(what: str, log: Path) -> KilnError:
             f"Check the bucket of --sccache, and renew the credentials. {where}",
         )
     is_offline = "\nnote: this step has no network" in tail
+    if is_offline and _NO_RUST.search(tail):
+        return KilnError(
+            f"{what} compiles Rust, and lacks cargo or its crates:\n{found}",
+            "Add both to it, with the path of its manifest:\n    conda_environments: {rust: rust}\n"
+            f"    crates: Cargo.toml\n  {where}",
+        )
+    if asked := re.search(r"(?m)^kiln: the project asks for (.*): add that to python_pack", tail):
+        return _missing(what, asked[1])
     # A step that said how it failed was not cut off.
     lost = None if re.search("(?m)^kiln: ", tail) else _BUILDER_LOST.search(tail[-2000:])
-    if not (lost or _is_outage(found)):
+    # Python reports a failed download as a chain of errors, and only the last one says so.
+    ends_in_download = is_offline and _DOWNLOAD.search(tail[-2000:])
+    if not (lost or ends_in_download or _is_outage(found)):
         return KilnError(f"{what} failed:\n{found}", where)
     if is_offline:
-        return KilnError(
+        return OfflineError(
             f"{what} tried to use the network, which it does not have:\n{found}",
             "Give it what it downloads as `inputs` or `python_packages`, or set network: true. "
             + where,
@@ -81,6 +99,19 @@ def explain(what: str, log: Path) -> KilnError:
         f"{what} could not reach a mirror, a cache, a registry or the engine:\n{shown}",
         f"Check with `kiln doctor`, then try again. {where}",
     )
+
+
+def _missing(what: str, listed: str) -> KilnError:
+    error = MissingRequirementsError(
+        f"{what} failed, as the project asks for {listed}",
+        "Add that to python_packages. Or build once without --locked, --release and --keep-going, "
+        "which locks it, and commit the lock.",
+    )
+    with suppress(InputError):
+        lines = listed.replace(", ", "\n")
+        asked = declared.requirements(lambda _: lines, "its answer", what)
+        error.requirements = tuple(text for text in asked if declared.DIRECT not in text)
+    return error
 
 
 def _is_outage(found: excerpt.Excerpt) -> bool:

@@ -11,7 +11,7 @@ from kiln.store.history import Past
 
 _SHOWN_FILES = 3
 _CODE = ("install", "build", "stamp", "layer", "image")
-_INSTALLED = ("before_packages", "python_packages", "setup")
+_INSTALLED = ("before_packages", "conda_environments", "python_packages", "setup")
 # Variables that follow from the GPU list, which is named once instead.
 _GPU_VARIABLES = {*archs.environment("rocm", []), *archs.environment("cuda", [])}
 

@@ -5,11 +5,15 @@ from pathlib import Path
 from kiln.receipt import RECEIPT, Receipt
 from kiln.report.files import PAGE
 from kiln.sources.tree import written_by_kiln
+from kiln.wheels.folder import other_pythons
 
 
 def summary(receipt: Receipt, out: Path) -> str:
     wheels = (out / "wheels" / wheel.filename for wheel in receipt.wheels)
     rows = [("wheel", str(wheel)) for wheel in wheels if wheel.exists()]
+    rows += [
+        ("wheel", str(w)) for each in other_pythons(out) for w in sorted(each.glob("wheels/*"))
+    ]
     if receipt.target == "kernels":
         rows.append(("kernels", str(out / "kernels")))
     if any(step.name == receipt.target and step.inputs.get("prefix") for step in receipt.steps):

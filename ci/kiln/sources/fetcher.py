@@ -17,7 +17,7 @@ from kiln.oci.logins import Logins
 from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries, Tunnel
 from kiln.settings import Settings
-from kiln.sources import declared, gaps
+from kiln.sources import crates, declared, gaps
 from kiln.sources.git import Git
 from kiln.sources.kinds import ArchiveSource, Download, FolderSource, GitSource, PinnedSource
 from kiln.sources.wants import Want
@@ -71,6 +71,15 @@ class Fetcher:
             return (await to_thread.run_sync(self._download, unpinned, abandon_on_cancel=True)).name
         if want.section == "requirements":
             return await self._declared(want.source, *want.arguments)
+        if want.section == "crates":
+            return await self._crates(want.source, *want.arguments)
+        if want.section == "conda":
+            from kiln.sources import conda
+
+            subdir, *specs = want.arguments
+            return await to_thread.run_sync(
+                conda.resolve, self.settings, subdir, specs, abandon_on_cancel=True
+            )
         if want.section == "python":
             python, *wanted = want.arguments
             resolve = self._index().resolve
@@ -91,6 +100,13 @@ class Fetcher:
         assert isinstance(source, GitSource)
         async with self.opened(source) as read:
             return declared.requirements(read, file, source)
+
+    async def _crates(self, source: PinnedSource | None, manifest: str) -> dict[str, str]:
+        assert source is not None
+        with tempfile.TemporaryDirectory() as work:
+            await self.fetch(source, folder := Path(work).resolve() / "source")
+            resolve = partial(crates.resolve, is_archive=isinstance(source, Download))
+            return await to_thread.run_sync(resolve, folder, manifest, source)
 
     @asynccontextmanager
     async def opened(self, source: PinnedSource) -> AsyncIterator[declared.Read]:

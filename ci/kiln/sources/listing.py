@@ -3,7 +3,7 @@
 import os
 import posixpath
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -121,6 +121,13 @@ class Listing:
     def _is_clean_folder(self, folder: str) -> bool:
         self._outputs |= ignoring.outputs_in(Path(folder))
         return folder == str(self._folder) or self._is_new_source(folder)
+
+
+def bringing_back(ignored: Iterable[str], listed: Iterable[str]) -> list[str]:
+    """Patterns for `exclude`. As in git, a file comes back only with the folder that hides it."""
+    folders = {parent for name in listed for parent in _parents(name)}
+    tops = ([name, *(f"{up}/" for up in _parents(name) if up not in folders)] for name in ignored)
+    return sorted({f"!/{each[-1]}" for each in tops})
 
 
 def _parents(name: str) -> Iterator[str]:

@@ -7,7 +7,9 @@ from typing import Literal
 
 from kiln.sources.kinds import PinnedSource
 
-Section = Literal["images", "git", "archives", "sdists", "wheels", "requirements", "python"]
+Section = Literal[
+    "images", "git", "archives", "sdists", "wheels", "requirements", "python", "conda", "crates"
+]
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Want:
     # For git, where to fetch from and the ref. For a release, its index's name and address.
     # For an archive, where to fetch it from.
     # For requirements, the file of `source`. For Python, the version and then the requirements.
+    # For conda, the platform's folder and then the packages. For crates, the manifest in `source`.
     arguments: tuple[str, ...] = ()
     source: PinnedSource | None = field(default=None, compare=False)
     # For Python: limits on what is brought in, and what must not be.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from kiln.errors import choices
 from kiln.stack import fields as f
@@ -34,6 +34,8 @@ class Additions(Model):
     """**Shell commands** that run before packages are installed, perhaps to add an apt source."""
     packages: f.SystemPackages = ()
     """System packages to install with apt."""
+    conda_environments: dict[f.Name, f.CondaSpecs] = Field(default_factory=dict)
+    """Maps a folder of /opt/conda to conda-forge packages. Their programs are put on `PATH`."""
     python_packages: f.Requirements = ()
     """Python requirements to install. The lock pins them and their dependencies by hash."""
     setup: f.Texts = ()

@@ -64,7 +64,7 @@ def version_of(part: Part) -> str | None:
 
 def demands(loaded: LoadedStack, locked: Locked = lambda *_: ()) -> dict[str, list[Demand]]:
     """By package, the requirements of the engine and its kernels that apply to this variant."""
-    target = Target(int(loaded.toolchain.python.partition(".")[2]), PLATFORMS[loaded.platform])
+    target = Target.of(loaded.toolchain.python, PLATFORMS[loaded.platform])
     found: dict[str, list[Demand]] = {}
     for part in (each for each in loaded.parts() if each.name in ("kernels", "engine")):
         for file, text in _listed(loaded, part, locked):

@@ -223,6 +223,14 @@ Platform = Annotated[
 PythonVersion = Annotated[
     str, _matching(r"3\.[1-9][0-9]", "a supported Python", "Write 3.10 or later, as MAJOR.MINOR.")
 ]
+CondaSpec = Annotated[
+    str,
+    _matching(
+        r"[a-z0-9_][a-z0-9_.-]*(?:(?:[=<>!~]=|[=<>])(?:[0-9][\w.*+]*|\{python\}))?",
+        "a conda package",
+        "Write it as NAME, NAME=VERSION or NAME>=VERSION.",
+    ),
+]
 GitUrl = Annotated[
     str,
     _matching(r"(?!-|\w+::)[^\s\0]+", "a git URL", "Write it as for git clone."),
@@ -298,6 +306,12 @@ Distributions = Annotated[
     tuple[Distribution, ...], BeforeValidator(_words), AfterValidator(_sorted)
 ]
 Platforms = Annotated[tuple[Platform, ...], BeforeValidator(_words)]
+PythonVersions = Annotated[
+    tuple[PythonVersion, ...],
+    BeforeValidator(_words),
+    AfterValidator(lambda versions: tuple(dict.fromkeys(versions))),
+]
+CondaSpecs = Annotated[tuple[CondaSpec, ...], BeforeValidator(_words), AfterValidator(_sorted)]
 Backends = Annotated[tuple[archs.Backend, ...], BeforeValidator(_words)]
 Ports = Annotated[
     tuple[Annotated[str, AfterValidator(_port)], ...],

@@ -27,6 +27,7 @@ def load(
     uses: Sequence[str] = (),
     variant: str | None = None,
     platform: str | None = None,
+    python: str | None = None,
 ) -> LoadedStack:
     """Load a stack by its path from `workdir`, or by its shipped name.
 
@@ -39,7 +40,7 @@ def load(
         raise InputError(f"there is no stack {name} in {workdir}", _how_to_name(name))
     by_name = is_shipped(file) and not (workdir / name).is_file()
     lock_file = workdir / f"{file.stem}.lock" if by_name else file.with_suffix(".lock")
-    return _Chain(_read_chain(file), workdir, lock_file, uses).select(variant, platform)
+    return _Chain(_read_chain(file), workdir, lock_file, uses, python).select(variant, platform)
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class _Chain:
     workdir: Path
     lock_file: Path
     uses: Sequence[str]
+    python: str | None = None
 
     @cached_property
     def outline(self) -> tuple[Node, Stack]:
@@ -76,10 +78,19 @@ class _Chain:
             )
         platform = platform or next(iter(platforms), "")
         toolchain = _toolchains(*self.outline)[variant]
-        words = {variant, platform, toolchain.backend, *toolchain.names}
+        listed = variants[variant].pythons
+        if self.python not in (None, *(listed or [toolchain.python])):
+            raise InputError(
+                f'variant "{variant}" is not declared for Python {self.python}',
+                f"Choose from {', '.join(listed or [toolchain.python])}, or add it to the "
+                f"variant's pythons in {shown(self.documents[0].file)}.",
+            )
+        python = self.python or next(iter(listed), toolchain.python)
+        words = {variant, platform, toolchain.backend, *toolchain.names, f"python{python}"}
         known = {
             *variants,
             *PLATFORMS,
+            *(f"python3.{minor}" for minor in range(10, 30)),
             *get_args(Backend),
             *resources.shipped(resources.TOOLCHAINS),
         }
@@ -104,17 +115,22 @@ class _Chain:
                 "Limit the variant's `platforms` instead.",
             )
         own = [each.file for each in self.documents if not is_shipped(each.file)]
+        resolved = _toolchains(root, stack)
+        if listed:
+            resolved[variant] = replace(resolved[variant], python=python)
         loaded = LoadedStack(
             stack=stack,
             root=root,
             files=(*(each.file for each in self.documents), *recipes),
             project=own[-1].parent if own else self.workdir,
             lock_file=self.lock_file,
-            toolchains=_toolchains(root, stack),
+            toolchains=resolved,
             variant=variant,
             platform=platform,
             used=frozenset(used),
             select=self.select,
+            with_python=lambda each: replace(self, python=each).select(variant, platform),
+            is_one_python=bool(self.python),
         )
         soundness.check(loaded)
         return loaded

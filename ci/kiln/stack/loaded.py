@@ -41,6 +41,19 @@ class LoadedStack:
     used: frozenset[str]
     # The same stack for another variant, on a platform or on its first.
     select: Callable[[str, str | None], "LoadedStack"]
+    # The same for one Python, and whether this one was asked for by name.
+    with_python: Callable[[str], "LoadedStack"] | None = None
+    is_one_python: bool = False
+
+    @property
+    def pythons(self) -> tuple[str, ...]:
+        """All that the variant lists."""
+        return self.stack.variants[self.variant].pythons
+
+    def other_pythons(self) -> Iterator["LoadedStack"]:
+        """The stack for each further Python of the variant, unless one was asked for."""
+        if self.with_python and not self.is_one_python:
+            yield from map(self.with_python, self.pythons[1:])
 
     @property
     def toolchain(self) -> ResolvedToolchain:
@@ -64,9 +77,10 @@ class LoadedStack:
         return self if is_same else self.select(variant, platform)
 
     def selections(self) -> Iterator["LoadedStack"]:
-        """The stack for each variant, on each of its platforms."""
+        """The stack for each variant, on each of its platforms and for each of its Pythons."""
         for name, variant in self.stack.variants.items():
-            yield from (self.select(name, platform) for platform in variant.platforms)
+            for first in (self.select(name, platform) for platform in variant.platforms):
+                yield from (first, *first.other_pythons())
 
     def parts(self) -> Iterator[Part]:
         for name, component in self.stack.components.items():

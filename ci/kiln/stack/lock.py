@@ -19,6 +19,7 @@ from pydantic import (
 from kiln import resources
 from kiln.errors import InputError
 from kiln.files import write_text
+from kiln.sources.crates import CRATE
 from kiln.sources.wants import Section, Want
 from kiln.stack.document import shown
 from kiln.stack.loaded import LoadedStack
@@ -30,6 +31,8 @@ Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}([0-9a-f]{24})?$")]
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._+!-]*$")]
 Pinned = Annotated[str, Field(pattern=r"^[A-Za-z0-9][^\n\r@]*$")]
+CondaFile = Annotated[str, Field(pattern=r"^[a-z0-9-]+/[A-Za-z0-9_][A-Za-z0-9._+!-]*$")]
+Crate = Annotated[str, Field(pattern=f"^{CRATE}$")]
 Declared = Annotated[str, AfterValidator(lambda text: str(Requirement(text)))]
 
 
@@ -45,11 +48,15 @@ class Lock(BaseModel):
     # What a pinned source asks for, so that planning need not fetch it.
     requirements: dict[str, list[Declared]] = {}
     python: dict[str, dict[Pinned, list[Sha256]]] = {}
+    conda: dict[str, dict[CondaFile, Sha256]] = {}
+    # Those of a pinned source, and of a folder that has no Cargo.lock.
+    crates: dict[str, dict[Crate, Sha256]] = {}
 
     @model_serializer(mode="wrap")
-    def _without_unused_archives(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A kiln that knows no archives refuses that key, even an empty one."""
-        return {key: value for key, value in dump(self).items() if value or key != "archives"}
+    def _without_unused_sections(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A kiln that does not know one of these refuses its key, even an empty one."""
+        newer = ("archives", "conda", "crates")
+        return {key: value for key, value in dump(self).items() if value or key not in newer}
 
     def get(self, want: Want) -> Any:
         return getattr(self, want.section).get(want.key)

@@ -127,6 +127,8 @@ class Compiled(Sourced, Additions):
     """Patterns such as `gfx9*`. The step builds for matching GPUs, and is skipped if none match."""
     requirements: f.InnerPaths = ()
     """Requirements files in its source, which are added to `python_packages`."""
+    crates: f.InnerPaths = ()
+    """Cargo.toml files in its source. Their crates are fetched first, and cargo runs offline."""
     without: f.Distributions = ()
     """Packages to leave out of the requirements that kiln reads from its source."""
     needs: f.Names = ()
@@ -151,6 +153,8 @@ class Compiled(Sourced, Additions):
     """Patterns of paths in its wheel that need not load, or of libraries that may be absent."""
     native_cpu: bool = False
     """Whether code for the builder's own CPU, as from `-march=native`, may be shared."""
+    force_gpu_archs: bool = False
+    """Whether the variant's GPUs replace those that its build gives to nvcc or to HIP's clang."""
 
 
 class Installed(Compiled):
@@ -188,6 +192,8 @@ class Engine(Installed):
 
     kernels: Kernels | None = None
     """Native code that is compiled in a step of its own. Its output is added to the wheel."""
+    dynamic_dependencies: bool = False
+    """Whether a build locks what the built wheel requires, and adds that to the image."""
     other_platforms: dict[f.PinPart, dict[f.PinPart, f.PinPart]] | None = None
     """Only for `kiln reproduce`: the versions of base wheels on the original's other platforms."""
 
@@ -280,6 +286,8 @@ class Toolchain(Additions):
     """The image to start from. Required, unless it is inherited."""
     python: f.PythonVersion | None = None
     """The version of Python in the image or its packages. Required, unless it is inherited."""
+    pythons: f.PythonVersions = ()
+    """The Pythons that a variant may choose. `{python}` in a conda package is the chosen one."""
     gpu_archs: f.GpuArchs = ()
     """The GPU architectures that it can compile for. The default is any of its back end's."""
     platforms: f.Platforms = ()
@@ -372,6 +380,8 @@ class Variant(Model):
     """What to compile for: `[gfx90a, gfx942]`, `"gfx90a;gfx942"` or `"8.0 9.0a 10.0+PTX"`."""
     platforms: f.Platforms = ("linux/amd64",)
     """The variant's platforms. A build uses the first, unless `--platform` names another."""
+    pythons: f.PythonVersions = ()
+    """The Pythons to build wheels for, by default the toolchain's. The images have the first."""
     checks: Checks = Checks()
     """Limits for this variant alone."""
 

@@ -11,7 +11,7 @@ from kiln.stack.model import Stack
 Schema = dict[str, Any]
 # An editor reads 3.12 as a number and `no` as anything, where kiln reads text.
 _SCALAR = ["string", "number", "boolean", "null"]
-_WHEN = "Keys for a variant, back end, platform or toolchain. Several words must all hold."
+_WHEN = "Keys for a variant, back end, platform, toolchain or python3.N. All words must hold."
 
 
 class _WithoutDefaults(GenerateJsonSchema):

@@ -53,6 +53,11 @@ def _check_variant(loaded: LoadedStack, name: str, gpu_archs: Sequence[str]) -> 
             f'variant "{name}" must list platforms that {toolchain} exists for',
             f"Choose from: {', '.join(toolchain.platforms)}.",
         )
+    if absent := set(loaded.stack.variants[name].pythons) - set(toolchain.pythons):
+        raise node.find("pythons").error(
+            f"{toolchain} has no Python {min(absent)}",
+            f"Choose from: {', '.join(toolchain.pythons)}. Or use manylinux-cpu or manylinux-cuda.",
+        )
 
 
 def _check_part(loaded: LoadedStack, part: Part) -> None:

@@ -31,6 +31,23 @@ class ResolvedToolchain:
     chain: tuple[Toolchain, ...]
 
     @property
+    def pythons(self) -> tuple[str, ...]:
+        """Those that a variant may choose."""
+        links = self.chain[::-1]
+        own = next(link.python for link in links if link.python)
+        return next((link.pythons for link in links if link.pythons), (own,))
+
+    @property
+    def links_without_python(self) -> int:
+        """How many definitions lie beneath the first that has several Pythons. They share those."""
+        first = next((n for n, link in enumerate(self.chain) if link.pythons), 0)
+        beneath = self.chain[:first]
+        has_python = any(
+            e.python or e.python_packages or e.runtime.python_packages for e in beneath
+        )
+        return 0 if has_python else first
+
+    @property
     def names(self) -> set[str]:
         """The shipped toolchains that it is or extends."""
         return {link.extends for link in self.chain if link.extends}

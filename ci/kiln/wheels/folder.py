@@ -21,6 +21,11 @@ def find(folder: Path) -> tuple[list[Path], Path | None]:
     return wheels, receipt if has_receipt else None
 
 
+def other_pythons(out: Path) -> list[Path]:
+    """The folders inside a build's output that hold the outputs for its other Pythons."""
+    return sorted(receipt.parent for receipt in out.glob("python3.*/receipt.json"))
+
+
 def base_wheels(folder: Path) -> list[Path]:
     """All wheels but the engine's."""
     wheels, receipt = find(folder)

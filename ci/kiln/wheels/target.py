@@ -19,6 +19,11 @@ class Target:
     machine: str
 
     @classmethod
+    def of(cls, python: str, machine: str) -> "Target":
+        """`python` is a version such as 3.12."""
+        return cls(int(python.partition(".")[2]), machine)
+
+    @classmethod
     def all_on(cls, machine: str, first: int) -> list["Target"]:
         """Every Python 3, starting from the one nearest to 3.`first`."""
         return [cls(minor, machine) for minor in sorted(_MINORS, key=lambda n: abs(n - first))]

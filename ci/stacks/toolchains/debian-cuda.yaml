@@ -9,10 +9,23 @@ setup:
   # NVIDIA's wheels lack the names that build systems look for.
   - ln -s /opt/venv/lib/python3*/site-packages/nvidia/cu13 /usr/local/cuda
   - ln -s lib /usr/local/cuda/lib64
-  - ln -s libcudart.so.13 /usr/local/cuda/lib/libcudart.so
+  # A link leads somewhere once its library is installed, as by cuda-toolkit[cublas] or with torch.
+  - |
+    for name in cublas.so.13 cublasLt.so.13 cudart.so.13 cufft.so.12 cufile.so.0 cupti.so.13 \
+        curand.so.10 cusolver.so.12 cusparse.so.12 nvJitLink.so.13 nvjpeg.so.13 nvrtc.so.13; do
+      ln -s "lib$name" "/usr/local/cuda/lib/lib${name%.*}"
+    done
+  # They also lack the stub that stands for the driver while linking. 34 is CUDA_ERROR_STUB_LIBRARY.
+  - |
+    cd /usr/local/cuda && mkdir -p lib/stubs
+    grep -oE '\bcu[A-Z]\w+' include/cuda.h | sort -u |
+      awk '{ for (n = split(",_ptds,_ptsz", ends, ","); n; n--) names[$1 ends[n]] }
+        END { for (name in names) print "int " name "(void) { return 34; }" }' | sort |
+      gcc -shared -fPIC -x c - -Wl,-soname,libcuda.so.1 -o lib/stubs/libcuda.so
 local_version: cu130
 external_libraries:
   [libcuda.so*, libcudart.so*, libcublas*, libcudnn*, libcufft*, libcurand*, libcusolver*,
    libcusparse*, libnccl*, libnvJitLink*, libnvidia-*, libnvrtc*]
 env:
   CUDA_HOME: /usr/local/cuda
+  LIBRARY_PATH: /usr/local/cuda/lib:/usr/local/cuda/lib/stubs

@@ -1,0 +1,105 @@
+"""The Rust crates that a source depends on, as "NAME VERSION" -> the hash of its file."""
+
+import re
+import shutil
+import tarfile
+import tempfile
+import tomllib
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from kiln import process
+from kiln.errors import InputError, ServiceError
+from kiln.files import sha256_json
+from kiln.settings import hide_login
+from kiln.sources import declared, waiting
+from kiln.sources.tree import Tree
+
+# How a Cargo.lock names the default registry, whichever mirror serves it.
+DEFAULT_REGISTRY = "registry+https://github.com/rust-lang/crates.io-index"
+CRATE = r"[A-Za-z0-9_-]+ [0-9][A-Za-z0-9.+-]*"
+
+
+def locked(read: declared.Read, manifest: str, subject: object) -> dict[str, str] | None:
+    """Those of the Cargo.lock beside the manifest or above it, if there is one."""
+    if read(manifest) is None:
+        raise InputError(
+            f"{subject} has no {manifest}", "Correct `crates`. It names Cargo.toml files."
+        )
+    for folder in PurePosixPath(manifest).parents:
+        if (text := read(file := str(folder / "Cargo.lock"))) is not None:
+            return _listed(text, f"{file} of {subject}")
+    return None
+
+
+def _listed(text: str, where: str) -> dict[str, str]:
+    found = {}
+    try:
+        for package in tomllib.loads(text).get("package", ()):
+            crate, source = f"{package['name']} {package['version']}", package.get("source")
+            if source not in (None, DEFAULT_REGISTRY):
+                raise InputError(
+                    f"{where} takes {crate} from git or another registry, which kiln cannot fetch",
+                    "Put `network: true` in place of `crates`.",
+                )
+            if source:
+                if not re.fullmatch(CRATE + " [0-9a-f]{64}", f"{crate} {package['checksum']}"):
+                    raise ValueError(f"{crate!r} is no crate with a checksum")
+                found[crate] = package["checksum"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{where} cannot be read: {error}", "Write it again with `cargo generate-lockfile`."
+        ) from None
+    return found
+
+
+def in_tree(tree: Tree) -> declared.Read:
+    """A Cargo.lock that git ignores does not reach the build, and so does not count."""
+    read = declared.in_folder(tree.folder)
+    return lambda name: read(name) if name in tree.files else None
+
+
+def dependencies_digest(tree: Tree) -> str:
+    """Changes when a folder without a Cargo.lock asks for other crates."""
+    read, tables = in_tree(tree), list[Any]()
+    for name in sorted(n for n in tree.files if PurePosixPath(n).name == "Cargo.toml"):
+        try:
+            manifest = tomllib.loads(read(name) or "")
+        except ValueError as error:
+            raise InputError(f"{name} cannot be read: {error}", "Fix it.") from None
+        tables.append(repr([item for item in manifest.items() if item[0] != "package"]))
+    return sha256_json(tables)[:12]
+
+
+def resolve(fetched: Path, manifest: str, subject: object, *, is_archive: bool) -> dict[str, str]:
+    """`fetched` is a copy of the source. Without a Cargo.lock, this machine's cargo chooses."""
+    folder = _unpacked(fetched) if is_archive else fetched
+    if (found := locked(declared.in_folder(folder), manifest, subject)) is not None:
+        return found
+    if not shutil.which("cargo"):
+        raise InputError(
+            f"{subject} has no Cargo.lock, and there is no cargo to choose its crates",
+            "Commit a Cargo.lock, or install cargo and lock again.",
+        )
+    command = ["cargo", "generate-lockfile", f"--manifest-path={folder / manifest}"]
+    # Cargo obeys the settings in its working folder, and those can name programs to run.
+    with tempfile.TemporaryDirectory() as empty, waiting.waiting_for("cargo's registry"):
+        done = process.run(command, cwd=Path(empty), timeout=waiting.TOTAL_SECONDS)
+    if not done.ok:
+        is_outage = done.code == 124 or re.search("network error|download of", done.errors)
+        raise (ServiceError if is_outage else InputError)(
+            f"cargo cannot choose the crates of {subject}: {hide_login(done.complaint)}",
+            "Check that `cargo generate-lockfile` works on this machine.",
+        )
+    return locked(declared.in_folder(folder), manifest, subject) or {}
+
+
+def _unpacked(fetched: Path) -> Path:
+    (archive,) = fetched.iterdir()
+    folder = fetched / "unpacked"
+    if tarfile.is_tarfile(archive):
+        shutil.unpack_archive(archive, folder, "tar", filter="data")
+    else:
+        shutil.unpack_archive(archive, folder, "zip")
+    entries = list(folder.iterdir())
+    return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
