@@ -2,6 +2,7 @@
 
 import pytest
 import servers
+from indices import sha, with_receipt
 from relay import relaying
 from support import kiln, kiln_json, make_wheel
 
@@ -35,6 +36,16 @@ def test_a_half_done_upload_is_finished_and_base_wheels_stay(pypi, tmp_path):
     for name in NAMES:
         assert (tmp_path / "pypi" / name).read_bytes() == (tmp_path / "out" / name).read_bytes()
     assert not list(tmp_path.glob("pypi/*cu130*"))
+
+
+def test_every_python_is_uploaded_as_one_release(pypi, tmp_path):
+    names = [f"motor-1.0-cp3{n}-cp3{n}-manylinux_2_28_x86_64.whl" for n in (11, 12)]
+    for folder, name in zip(("many", "many/python3.12"), names, strict=True):
+        make_wheel(tmp_path / folder / "wheels" / name, {}, ["base==2.0"])
+        with_receipt(tmp_path / folder, commit=sha(1), pythons=["3.11", "3.12"])
+    command = [word.replace("out", "many") for word in pypi.command]
+    assert kiln_json(*command, "--tag=v1.0", cwd=tmp_path)["uploaded"] == names
+    assert sorted(path.name for path in tmp_path.glob("pypi/motor*")) == names
 
 
 def requiring(*requirements):

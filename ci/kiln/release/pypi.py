@@ -12,6 +12,7 @@ from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage
 
 from kiln import process
 from kiln.errors import InputError, KilnError, ServiceError
+from kiln.release import systems
 from kiln.release.channel import require_tag
 from kiln.release.index.wheel import Wheel
 from kiln.release.index.wheel_set import WheelSet, is_local
@@ -26,11 +27,14 @@ class Uploaded:
     dry_run: bool
     uploaded: list[str] = field(default_factory=list)
     present: list[str] = field(default_factory=list)
+    # Where the wheels will not install.
+    limits: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         verb = "would upload" if self.dry_run else "uploaded"
         lines = [f"already there: {name}" for name in self.present]
-        return "".join(f"{line}\n" for line in (*lines, *(f"{verb} {n}" for n in self.uploaded)))
+        lines += [f"{verb} {name}" for name in self.uploaded]
+        return "".join(f"{line}\n" for line in (*lines, *self.limits))
 
 
 class Pypi:
@@ -72,6 +76,7 @@ class Pypi:
                 options += ["--repository-url", self._upload_url] if self._upload_url else []
                 self._twine("upload", *options, str(wheel.path.absolute()))
             done.uploaded.append(wheel.path.name)
+        done.limits = systems.limits([*done.present, *done.uploaded])
         return done
 
     def _check(self, wheel: Wheel, platforms: Sequence[str]) -> None:
@@ -148,6 +153,11 @@ def _chosen(wheel_sets: Sequence[WheelSet], tags: Sequence[str]) -> dict[Wheel, 
     }
     if missing := declared - {name for wheel_set in wheel_sets for name in wheel_set.platforms}:
         raise InputError(f"there is no wheel for {min(missing)}", "Name its build's output too.")
+    for receipt in (wheel_set.receipt for wheel_set in wheel_sets if wheel_set.receipt):
+        for python in receipt.pythons:
+            target = Target.of(python, PLATFORMS[receipt.platform])
+            if not any(target.takes(name, None) for name in chosen):
+                raise InputError(f"there is no wheel for {target}", "Name its build's output too.")
     return dict(chosen[name] for name in sorted(chosen))
 
 

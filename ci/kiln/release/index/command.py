@@ -1,8 +1,6 @@
 """The command that installs a build from an index, and that no other index can answer instead."""
 
-import platform
 import shlex
-import sys
 from dataclasses import dataclass
 from urllib.parse import quote, urlsplit
 
@@ -10,7 +8,6 @@ from kiln.errors import InputError
 from kiln.oci.reference import is_loopback
 from kiln.release.index.pages import FLAT
 from kiln.release.index.view import Build, File, Place
-from kiln.stack.fields import PLATFORMS
 from kiln.wheels.target import Target
 
 
@@ -21,6 +18,8 @@ class Install:
     target: Target
     files: tuple[File, ...]
     pinned: tuple[str, ...]
+    # All that it could take. A pure base wheel is built for each Python, and the engine pins one.
+    fitting: tuple[File, ...] = ()
 
     def arguments(self, url: str, place: Place, *, flat: bool) -> list[str]:
         """A wheel is named by address and hash, unless the engine pins it by a local version."""
@@ -38,12 +37,10 @@ class Install:
 def installs(build: Build) -> list[Install]:
     found: dict[tuple[File, ...], Install] = {}
     for name, files in build.platforms.items():
-        projects, fitting = {file.project for file in files}, []
-        machine = PLATFORMS.get(name) or platform.machine().replace("arm64", "aarch64")
-        for target in Target.all_on(machine, sys.version_info.minor):
-            taken = {f.project: f for f in files if target.takes(f.name, f.requires_python)}
-            if taken.keys() == projects:
-                fitting.append(Install(target, tuple(taken.values()), build.pinned))
+        fitting = [
+            Install(target, tuple({f.project: f for f in taken}.values()), build.pinned, taken)
+            for target, taken in build.served(name).items()
+        ]
         if not fitting:
             raise InputError(
                 f"no Python on {name} can install all of {', '.join(file.name for file in files)}",

@@ -1,24 +1,28 @@
 """What each kind of view becomes when a build is published. Nothing here reads or writes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kiln.errors import KilnError
 from kiln.release.index.view import Build, File, View
 
 
 def with_build(view: View | None, build: Build, *, nightly: bool) -> View:
-    """A commit's view only grows: by a platform, or by another version of that commit."""
+    """A commit's view only grows: by a platform, a Python, or by another version of that commit."""
     if view is None:
         return View(serial=1, builds=(build,), nightly=nightly)
     if known := build_in(view, build):
         check_same(known, build)
-        platforms = dict(sorted((build.platforms | known.platforms).items()))
+        platforms = {
+            name: _joined(known.platforms.get(name, ()), build.platforms.get(name, ()))
+            for name in sorted({*build.platforms, *known.platforms})
+        }
         is_default, declared = (
             build.is_default or known.is_default,
             build.declared or known.declared,
         )
         build = known.model_copy(
             update={"platforms": platforms, "declared": declared, "is_default": is_default}
+            | {"pythons": build.pythons or known.pythons}
         )
     others = [each for each in view.builds if each != known]
     return View(
@@ -52,7 +56,9 @@ def forward(view: View | None, build: Build) -> View:
         moves, passed = ours > theirs, set[str]()
     elif build.commit == shown.commit:
         moves = (
-            build.platforms.keys() > shown.platforms.keys() or build.is_default > shown.is_default
+            build.platforms.keys() > shown.platforms.keys()
+            or build.files > shown.files
+            or build.is_default > shown.is_default
         )
         passed = set(view.passed)
     else:
@@ -71,8 +77,9 @@ def forward(view: View | None, build: Build) -> View:
 def check_same(published: Build, build: Build) -> None:
     differing: set[str] = set()
     for platform in published.platforms.keys() & build.platforms:
-        ours, theirs = _hashes(build.platforms[platform]), _hashes(published.platforms[platform])
-        differing |= {name for name, _ in ours.items() ^ theirs.items()}
+        ours, theirs = build.served(platform), published.served(platform)
+        for target in ours.keys() & theirs:
+            differing |= _differing(ours[target], theirs[target])
     held = _hashes(published.files)
     differing |= {f.name for f in build.files if held.get(f.name, f.sha256) != f.sha256}
     if differing:
@@ -82,6 +89,17 @@ def check_same(published: Build, build: Build) -> None:
             f"bytes: {', '.join(sorted(differing))}",
             "What is published never changes. Publish a new version, or the first build's wheels.",
         )
+
+
+def _differing(ours: Sequence[File], theirs: Sequence[File]) -> set[str]:
+    """Of what one Python can take. One side may also hold the pure wheels of other Pythons."""
+    a, b = _hashes(ours).items(), _hashes(theirs).items()
+    is_same = {f.project for f in ours} == {f.project for f in theirs} and (a <= b or b <= a)
+    return set() if is_same else {name for name, _ in a ^ b}
+
+
+def _joined(known: Sequence[File], more: Sequence[File]) -> tuple[File, ...]:
+    return (*known, *(file for file in more if file.name not in _hashes(known)))
 
 
 def _hashes(files: Iterable[File]) -> dict[str, str]:

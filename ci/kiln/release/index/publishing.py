@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from packaging.version import Version
 
 from kiln.errors import InputError
+from kiln.release import systems
 from kiln.release.channel import Channel, commit_id, require_tag
 from kiln.release.index import last_release, moves, rendering
 from kiln.release.index.command import installs
@@ -45,11 +46,13 @@ class Published:
     # Python and machine -> the command.
     commands: dict[str, str] = field(default_factory=dict)
     rehearsed: bool = False
+    # Where the wheels will not install.
+    limits: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         verb = "would publish" if self.dry_run else "published"
         proof = "rehearsed with pip and uv" if self.rehearsed else "not rehearsed"
-        lines = [*(f"{verb} {view}" for view in self.views), *self.notes]
+        lines = [*(f"{verb} {view}" for view in self.views), *self.notes, *self.limits]
         lines += [f"# {target}, {proof}\n{command}" for target, command in self.commands.items()]
         return "".join(f"{line}\n" for line in lines)
 
@@ -85,6 +88,7 @@ def publish(
         rendering.render(storage, own, view)
     build, flat = _whole(view, build), False
     done = Published(options.dry_run, [url + own.folder])
+    done.limits = systems.limits(wheel.path.name for wheel in wheel_set.wheels)
     if rehearsal and not options.dry_run:
         flat = rehearsal.needs_flat_page(own, min(build.files, key=lambda file: file.name))
         for install in installs(build):
@@ -135,6 +139,7 @@ def _identify(wheel_set: WheelSet, options: PublishOptions) -> tuple[Place, Buil
         pinned=wheel_set.pinned,
         declared=tuple(sorted({*(options.platforms or (receipt.platforms if receipt else ()))})),
         is_default=options.is_default or bool(receipt and receipt.is_default),
+        pythons=tuple(receipt.pythons if receipt else ()),
         platforms={
             name: tuple(_file(wheel, wheel_set, commit) for wheel in wheels)
             for name, wheels in wheel_set.platforms.items()

@@ -57,7 +57,8 @@ class Rehearsal:
                 taken = dict(installer(install, arguments, env, Path(work)))
                 for file in install.files:
                     got = taken.get(file.project, "from nowhere")
-                    if got not in (file.sha256, file.version, file.name):
+                    ours = [f for f in (file, *install.fitting) if f.project == file.project]
+                    if not any(got in (f.sha256, f.version, f.name) for f in ours):
                         raise KilnError(
                             f"for {install.target}, {name} takes {file.project} {got} and not "
                             f"{file.name}",
@@ -80,7 +81,7 @@ def _pip(
     for each in json.loads((work / "report").read_bytes())["install"]:
         about, hashes = each["metadata"], each["download_info"]["archive_info"].get("hashes", {})
         # Version and hash both, so that an error says what was taken.
-        ours = {file.sha256 for file in install.files}
+        ours = {file.sha256 for file in (*install.files, *install.fitting)}
         sha256 = hashes.get("sha256")
         other = f"{about['version']} with the hash {sha256}"
         yield canonicalize_name(about["name"]), sha256 if sha256 in ours else other

@@ -1,14 +1,25 @@
 """What one folder of an index shows. Its pages are made from this record alone."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from platform import machine
+from typing import Annotated, Any, Literal
 
 from packaging.version import Version
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
 
 from kiln.errors import InputError
 from kiln.release.index.storage import IndexStorage, update
+from kiln.stack.fields import PLATFORMS
+from kiln.wheels.target import Target
 
 RECORD = "_kiln.json"
 NIGHTLY = "nightly"
@@ -52,6 +63,13 @@ class Build(_Frozen):
     declared: tuple[str, ...]
     is_default: bool
     platforms: dict[str, tuple[File, ...]]
+    # The Pythons to wait for.
+    pythons: tuple[str, ...] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_unused_pythons(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that publishing a build of 0.1.0 again changes no byte."""
+        return {key: value for key, value in dump(self).items() if value or key != "pythons"}
 
     @property
     def files(self) -> set[File]:
@@ -59,7 +77,22 @@ class Build(_Frozen):
 
     @property
     def missing(self) -> list[str]:
-        return [platform for platform in self.declared if platform not in self.platforms]
+        return [platform for platform in self.declared if platform not in self.platforms] + [
+            f"Python {python} on {platform}"
+            for platform in self.platforms
+            for python in self.pythons
+            if python not in (target.python for target in self.served(platform))
+        ]
+
+    def served(self, platform: str) -> dict[Target, tuple[File, ...]]:
+        """Each Python that can install every project, and its files. This machine's is first."""
+        files, found = self.platforms[platform], {}
+        here = PLATFORMS.get(platform) or machine().replace("arm64", "aarch64")
+        for target in Target.all_on(here, sys.version_info.minor):
+            taken = tuple(f for f in files if target.takes(f.name, f.requires_python))
+            if {f.project for f in taken} == {f.project for f in files}:
+                found[target] = taken
+        return found
 
     def versions_beside(self, other: "Build") -> list[Version]:
         return [

@@ -1,7 +1,7 @@
 """A folder of wheels, checked to be one whole build."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -30,7 +30,33 @@ class WheelSet:
 
     @classmethod
     def read(cls, folder: Path, engine: str | None = None) -> "WheelSet":
-        """`folder` may be a build's output, or its wheels/."""
+        """`folder` may be a build's output, which holds all its Pythons, or its wheels/."""
+        whole = cls._of_one_python(folder, engine)
+        for other in folders.other_pythons(folder) if whole.receipt else ():
+            whole = whole._with(cls._of_one_python(other, engine), other)
+        return whole
+
+    def _with(self, other: "WheelSet", folder: Path) -> "WheelSet":
+        def identity(each: WheelSet) -> tuple[object, ...]:
+            return each.variant, each.commit, each.top_level, each.platforms.keys()
+
+        if identity(other) != identity(self):
+            raise InputError(f"{folder} is from another build", "Remove it, or build again.")
+        if not (self.receipt and self.receipt.dirty):
+            other.require_clean()
+        # A wheel that serves both Pythons was built twice. The first stands for both.
+        wheels = {wheel.path.name: wheel for wheel in self.wheels}
+        for wheel in other.wheels:
+            if wheels.setdefault(wheel.path.name, wheel).requires != wheel.requires:
+                raise InputError(
+                    f"{wheel.path.name} serves several Pythons, but pins wheels of just one",
+                    "Take those prebuilt, or give each Python a variant of its own.",
+                )
+        both = tuple(wheels.values())
+        return replace(self, wheels=both, platforms=dict.fromkeys(self.platforms, both))
+
+    @classmethod
+    def _of_one_python(cls, folder: Path, engine: str | None) -> "WheelSet":
         paths, receipt_file = folders.find(folder)
         receipt = read(receipt_file) if receipt_file else None
         hashes = {each.filename: each.sha256 for each in receipt.wheels} if receipt else {}
