@@ -23,11 +23,19 @@ def init(
         ),
     ] = None,
     source: common.Source = Path(),
+    pythons: Annotated[
+        str,
+        typer.Option(
+            metavar="LIST",
+            show_default=False,
+            help='Build manylinux_2_28 wheels for these Pythons, such as "3.12 3.13".',
+        ),
+    ] = "",
 ) -> None:
     """Write a kiln.yaml for the Python project in this folder."""
     from kiln.local.init import write_stack
 
-    file, chosen = write_stack(source, backends or (), gpu_archs, common.say)
+    file, chosen = write_stack(source, backends or (), gpu_archs, common.say, pythons)
     where = f" --source {source}" if source != Path() else ""
     print(f"Wrote {file}. Check its GPUs, and then:")
     print(f"  kiln lock{where}\n  kiln build {chosen[0]}{where}")
