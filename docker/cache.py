@@ -14,8 +14,8 @@ _KEPT_SECONDS = 2 * 86400
 LOCK_SECONDS = 12 * 3600
 
 
-def new_log() -> Path:
-    """A log of this run's own. build.log is a second name of the latest one."""
+def new_log(key: str = "") -> Path:
+    """A log of this run's own. build.log names the latest one, and logs/KEY that key's latest."""
     (FOLDER / "logs").mkdir(exist_ok=True)
     for old in (FOLDER / "logs").iterdir():
         with suppress(FileNotFoundError):
@@ -23,8 +23,9 @@ def new_log() -> Path:
                 old.unlink()
     log = FOLDER / "logs" / uuid.uuid4().hex
     log.touch()
-    log.with_suffix(".link").hardlink_to(log)
-    log.with_suffix(".link").replace(FOLDER / "build.log")
+    for name in ["build.log", f"logs/{key}"] if key else ["build.log"]:
+        log.with_suffix(".link").hardlink_to(log)
+        log.with_suffix(".link").replace(FOLDER / name)
     return log
 
 

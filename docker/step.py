@@ -63,7 +63,8 @@ def begin() -> tuple[dict[str, Any], dict[str, Any], Console]:
         del os.environ["SSH_AUTH_SOCK"]
     os.environ.update(secrets)
     hidden = [*secrets.values(), *keys, *passwords]
-    return spec, grant, Console(cache.new_log(), hidden, clip=not grant.get("whole_output"))
+    log = cache.new_log(grant.get("key", ""))
+    return spec, grant, Console(log, hidden, clip=not grant.get("whole_output"))
 
 
 def wheels_needed() -> list[Path]:

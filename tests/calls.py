@@ -37,9 +37,12 @@ def settings_file():
     return "".join(f"{name}={value}\n" for name, value in setup.dagger_defaults().items())
 
 
+def settings():
+    return [f"{FLAGS[name]}={value}" for name, value in setup.dagger_defaults().items()]
+
+
 def _call(arguments, ok, cwd):
     given = {str(word).partition("=")[0] for word in arguments}
-    defaults = {FLAGS[name]: value for name, value in setup.dagger_defaults().items()}
-    settings = [f"{flag}={value}" for flag, value in defaults.items() if flag not in given]
+    defaults = [word for word in settings() if word.partition("=")[0] not in given]
     module = [] if cwd == ROOT else ["-m", ROOT]
-    return dagger(*module, "call", *settings, *arguments, ok=ok, cwd=cwd)
+    return dagger(*module, "call", *defaults, *arguments, ok=ok, cwd=cwd)

@@ -34,6 +34,10 @@ def test_build_rocm_runs_the_main_job_and_gives_bakes_wheels(debian, tmp_path):
     assert receipt["images"].keys() == {"system", "base", "runtime"}
     keys = [step["key"] for step in debian("rocm", "bake").receipt["steps"]]
     assert [step["key"] for step in receipt["steps"]] == keys
+    assert receipt["gpu_code"] == debian("rocm", "bake").receipt["gpu_code"]
+    in_image = ["image", "with-exec", "--args=sh,-c,ember info && pip list", "stdout"]
+    said = call("build-rocm", "--stack", "debian", *in_image)
+    assert all(word in said for word in ("gfx942", "amdsmi", "flash"))
 
 
 def test_wheels_export(demo, build, tmp_path):
@@ -80,14 +84,22 @@ def test_publish_pushes_an_image_that_docker_runs(demo, registry, docker_client)
 
 
 def test_a_bare_call_builds_and_a_failure_leads_to_its_log(tmp_path):
-    one_step_project(tmp_path, build="gcc -c bad.c")
-    write(tmp_path, {"solo/bad.c": "int f(void) { return first; }\n"})
-    message = call("build-cpu", "--source", tmp_path, ok=False)
+    def project(name, command):
+        folder = one_step_project(tmp_path / name, build=command)
+        stack = json.loads((folder / "kiln.yaml").read_text()) | {"name": "logged"}
+        bad = "int f(void) { return first; }\n"
+        return write(folder, {"kiln.yaml": json.dumps(stack), "solo/bad.c": bad})
+
+    def log(folder):
+        return call("build-cpu", "--source", folder, "log", "--step", "solo")
+
+    mine = project("mine", "gcc -c bad.c")
+    message = call("build-cpu", "--source", mine, ok=False)
     assert "bad.c:1:22: error:" in message
     assert "log --step solo" in message
-    assert "+ sh -ec 'gcc -c bad.c'" in call(
-        "build-cpu", "--source", tmp_path, "log", "--step", "solo"
-    )
+    call("build-cpu", "--source", project("other", "exit 7"), ok=False)
+    assert "+ sh -ec 'gcc -c bad.c'" in log(mine)
+    assert "+ sh -ec 'exit 7'" in log(project("never-built", "true"))
 
 
 def test_secrets_reach_the_step(tmp_path):

@@ -100,7 +100,7 @@ class DaggerBuilder:
 
     async def _run(self, step: BuildStep, task: Task, access: signer.StepAccess) -> None:
         job = jobs.write_step(step, task.folder / "job", task.installs)
-        container, secrets = await self._laid_out(step, task, access)
+        container, secrets = await self._laid_out(step, task, access, step.key)
         try:
             with _logging_failure(task):
                 done = await self._exec(container, job, jobs.STEP_COMMAND, secrets).sync()
@@ -111,8 +111,9 @@ class DaggerBuilder:
             raise
 
     async def _laid_out(
-        self, step: BuildStep, task: Task, access: signer.StepAccess
+        self, step: BuildStep, task: Task, access: signer.StepAccess, key: str = ""
     ) -> tuple[dagger.Container, dict[str, dagger.Secret]]:
+        """The run's log is also kept under `key`."""
         with _logging_failure(task):
             await self._log_in(step.image)
             container = self._with_cache(step, task)
@@ -132,7 +133,7 @@ class DaggerBuilder:
             sccache["SCCACHE_ENDPOINT"] = f"{endpoint.scheme}://sccache:{port}"
         own = {
             "kiln-secrets": self.settings.granted(step.secrets),
-            "kiln-grant": jobs.grant(task, sccache, whole_output=True),
+            "kiln-grant": jobs.grant(task, sccache, whole_output=True, key=key),
         }
         # A name stands for one value in a session, and each step has values of its own.
         client = self.session.client

@@ -1,13 +1,19 @@
 """What `build-rocm` returns. Nothing is built until a function asks for an output."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import TYPE_CHECKING, Annotated
 
+import anyio
 import dagger
 from dagger import Doc, function, object_type
 
+from kiln.dagger_module import volume_service
 from kiln.dagger_module.inputs import ModuleInputs, reporting, uncached
 from kiln.dagger_module.signing import Cosign, Key, KeyPassword, Signing
+from kiln.tasks import in_thread
 
 if TYPE_CHECKING:
     from kiln.dagger_module.building import Building
@@ -45,6 +51,7 @@ class Build:
     is_locked: bool = False
     checks_image: bool = True
     pushes_to: str = ""
+    python: str = ""
 
     @function
     def with_origin(
@@ -59,6 +66,11 @@ class Build:
     def with_version(self, version: Version) -> "Build":
         """Set the engine's version, which a Dagger module cannot read from git"""
         return replace(self, described=version)
+
+    @function
+    def with_python(self, version: Annotated[str, Doc("A version such as 3.12")]) -> "Build":
+        """Build for another of the variant's Pythons than its first"""
+        return replace(self, python=version)
 
     @function
     def release(self, version: Version) -> "Build":
@@ -112,14 +124,14 @@ class Build:
     @uncached
     async def wheels(self) -> dagger.Directory:
         """Build the wheels and no image, and return them"""
-        with reporting():
-            return await _work(self).wheels()
+        async with _work(self) as work:
+            return await work.wheels()
 
     @uncached
     async def image(self) -> dagger.Container:
         """Build the image, check that the engine imports in it, and return it"""
-        with reporting():
-            return await _work(self).image()
+        async with _work(self) as work:
+            return await work.image()
 
     @uncached
     async def service(
@@ -127,14 +139,14 @@ class Build:
         args: Annotated[list[str] | None, Doc("Arguments for the image's entry point")] = None,
     ) -> dagger.Service:
         """Run the image as a service on the stack's ports. End the call with `up`"""
-        with reporting():
-            return await _work(self).service(args)
+        async with _work(self) as work:
+            return await work.service(args)
 
     @uncached
     async def shell(self, step: Compiled) -> dagger.Container:
         """Return a step's container, with its sources and all that it needs"""
-        with reporting():
-            return await _work(self).shell(step)
+        async with _work(self) as work:
+            return await work.shell(step)
 
     @uncached
     async def terminal(self, step: Compiled) -> dagger.Container:
@@ -147,32 +159,32 @@ class Build:
         areas: Annotated[list[str] | None, Doc("The test areas to run, by default all")] = None,
     ) -> str:
         """Run the stack's test areas in the test image, and fail if one fails"""
-        with reporting():
-            return await _work(self).test(areas)
+        async with _work(self) as work:
+            return await work.test(areas)
 
     @uncached
     async def output(self) -> dagger.Directory:
         """Build everything, and return wheels/, the receipt and the reports"""
-        with reporting():
-            return await _work(self).output()
+        async with _work(self) as work:
+            return await work.output()
 
     @uncached
     async def receipt(self) -> dagger.File:
         """Build everything, and return the receipt: the inputs and outputs, with their hashes"""
-        with reporting():
-            return await _work(self).receipt()
+        async with _work(self) as work:
+            return await work.receipt()
 
     @uncached
     async def summary(self) -> str:
         """Build everything, and say what each step did and how to get the outputs"""
-        with reporting():
-            return await _work(self).summary()
+        async with _work(self) as work:
+            return await work.summary()
 
     @uncached
     async def sync(self) -> str:
         """Build everything. This runs when a call asks for no output"""
-        with reporting():
-            return await _work(self).sync()
+        async with _work(self) as work:
+            return await work.sync()
 
     @uncached
     async def publish(
@@ -184,8 +196,8 @@ class Build:
         password: Annotated[dagger.Secret | None, Doc("The password for the registry")] = None,
     ) -> str:
         """Push the checked image, and return its reference with the digest"""
-        with reporting():
-            return await _work(self).publish(address, username, password)
+        async with _work(self) as work:
+            return await work.publish(address, username, password)
 
     @uncached
     async def stage(
@@ -194,23 +206,32 @@ class Build:
         staging: Staging = "",
     ) -> str:
         """Push the checked images to the staging repository, for `manifest` and `promote`"""
-        with reporting():
-            return await _work(self).stage(commit, staging)
+        async with _work(self) as work:
+            return await work.stage(commit, staging)
 
     @uncached
     async def log(self, step: Compiled) -> str:
-        """Return the full log of a step's latest run on this Dagger engine, failed or not"""
-        with reporting():
-            return await _work(self).log(step)
+        """Return the full log of a step's latest run with these inputs, or else with any"""
+        async with _work(self) as work:
+            return await work.log(step)
 
     @uncached
     async def refused(self) -> dagger.Directory:
         """Build everything, and return what the gates refuse, in a folder for each step"""
-        with reporting():
-            return await _work(self).refused()
+        async with _work(self) as work:
+            return await work.refused()
 
 
-def _work(build: Build) -> "Building":
-    from kiln.dagger_module.building import Building
+@asynccontextmanager
+async def _work(build: Build) -> "AsyncIterator[Building]":
+    from kiln.dagger_module.spans import quietly
 
-    return Building(build)
+    with reporting():
+        # The engine starts the store's server while the rest of kiln is imported.
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(in_thread, lambda: import_module("kiln.dagger_module.building"))
+            with quietly("open the store"):
+                await volume_service.started()
+        from kiln.dagger_module.building import Building
+
+        yield Building(build)

@@ -71,7 +71,7 @@ class Building:
         choices = testing.choose(loaded, areas or (), context.fetcher.settings)
         if not any(each.runs for each in choices):
             return "The stack has no test area that runs without a GPU."
-        plan = await self._with(stop=TEST)._plan_of(loaded, context)
+        plan, context = await self._with(stop=TEST)._plan_of(loaded, context)
         return await testing.run(loaded, choices, await self._container(plan, context), context)
 
     async def output(self) -> dagger.Directory:
@@ -121,7 +121,10 @@ class Building:
         plan, context = await self._with(stop=step)._plan()
         found, task = plan.steps.get(step), Task(context.work, context.logs / "latest")
         if isinstance(found, BuildStep):
-            await builder_of(context).recover_log(found, task)
+            # Another checkout may have run the step since.
+            await builder_of(context).recover_log(found, task, f"logs/{found.key}")
+            if not task.log.exists():
+                await builder_of(context).recover_log(found, task)
         if not task.log.exists():
             raise InputError(f'"{step}" has left no log on this engine', "Build it first.")
         return task.log.read_text(errors="replace")
@@ -176,6 +179,7 @@ class Building:
                 "--version",
                 self.build.described,
             ]
+        words += ["with-python", "--version", self.build.python] if self.build.python else []
         return words + (["target", "--step", self.build.stop] if self.build.stop else [])
 
     async def _plan(
@@ -187,15 +191,19 @@ class Building:
         self, *, images: bool = True, logins: Mapping[str, Login] | None = None
     ) -> tuple[LoadedStack, Plan, Context]:
         loaded, context = await self._open(logins)
-        return loaded, await self._plan_of(loaded, context, images=images), context
+        return loaded, *await self._plan_of(loaded, context, images=images)
 
     async def _open(self, logins: Mapping[str, Login] | None = None) -> tuple[LoadedStack, Context]:
         loaded, context = await self.build.inputs.open(
             logins, self.build.variant or None, self.build.platform
         )
+        if self.build.python and loaded.with_python:
+            loaded = loaded.with_python(self.build.python)
         return loaded, replace(context, keep_going=self.build.goes_on)
 
-    async def _plan_of(self, loaded: LoadedStack, context: Context, *, images: bool = True) -> Plan:
+    async def _plan_of(
+        self, loaded: LoadedStack, context: Context, *, images: bool = True
+    ) -> tuple[Plan, Context]:
         revision = (
             NO_REVISION if self.build.described is None else Revision.parse(self.build.described)
         )

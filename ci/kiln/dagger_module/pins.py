@@ -3,15 +3,15 @@
 import os
 import shlex
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kiln.build.context import Context
 from kiln.dagger_module.inputs import SOURCE
 from kiln.dagger_module.opening import volume_of
 from kiln.dagger_module.spans import quietly, say_always
 from kiln.dagger_module.volume import Volume
-from kiln.errors import KilnError
-from kiln.lock import drift, lock_stack, locked_plan
+from kiln.errors import KilnError, MissingRequirementsError
+from kiln.lock import drift, lock_stack, locked_plan, replanned
 from kiln.plan.planner import Request
 from kiln.plan.steps import Plan
 from kiln.stack.load import DEFAULT_STACK
@@ -53,14 +53,14 @@ class KeptPins:
 
 async def planned(
     loaded: LoadedStack, request: Request, context: Context, stack: str, *, frozen: bool
-) -> Plan:
+) -> tuple[Plan, Context]:
     """Unless `frozen`, a pin that the lock lacks is that of the first call that needed it.
 
     `stack` is the call's name for the stack.
     """
     fetcher, say = context.fetcher, say_always
     if frozen:
-        return await locked_plan(loaded, request, fetcher, say, frozen=True)
+        return await locked_plan(loaded, request, fetcher, say, frozen=True), context
     pins = await in_thread(KeptPins.restore, volume_of(context), loaded)
     try:
         with quietly("plan"):
@@ -74,7 +74,14 @@ async def planned(
             f"note: this engine keeps {len(loose)} pins that your lock lacks. To commit them: "
             + shlex.join(words)
         )
-    return plan
+
+    async def replan(asked: MissingRequirementsError) -> Plan | None:
+        try:
+            return await replanned(loaded, request, fetcher, say, asked)
+        finally:
+            await in_thread(pins.save)
+
+    return plan, replace(context, replan=replan)
 
 
 async def lock(loaded: LoadedStack, context: Context, update: Collection[str]) -> None:

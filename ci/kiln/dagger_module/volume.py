@@ -1,6 +1,5 @@
 """What a module keeps between calls: a store in a cache volume of the Dagger engine."""
 
-import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +10,11 @@ from pathlib import Path
 
 import dagger
 import httpx
-from dagger import dag
 
-from kiln import resources
+from kiln.dagger_module import volume_service
 from kiln.errors import ServiceError
 from kiln.files import HashingWriter
 from kiln.store.protocol import DamagedEntryError, Entry, Record
-
-_SCRIPTS = ("oci/serving.py", "dagger_module/volume_server.py")
 
 
 @dataclass(frozen=True)
@@ -30,16 +26,7 @@ class Volume:
 
     @classmethod
     async def start(cls) -> "Volume":
-        token, container = uuid.uuid4().hex, _mounted()
-        for name in _SCRIPTS:
-            text = (resources.PACKAGE / name).read_text("utf-8")
-            container = container.with_new_file(f"/kiln/{Path(name).name}", text)
-        # A name stands for one value in a session, and `dagger check` runs functions side by side.
-        secret = dag.set_secret(f"kiln-volume-{uuid.uuid4().hex}", token)
-        container = container.with_secret_variable("TOKEN", secret)
-        command = ["python", "-BS", "/kiln/volume_server.py"]
-        service = await container.with_exposed_port(80).as_service(args=command).start()
-        url = f"{await service.endpoint(scheme='http')}/files/"
+        service, url, token = await volume_service.started()
         # Without TLS, loading the certificates would only take time.
         options = {"headers": {"Token": token}, "timeout": 300, "trust_env": False, "verify": False}
         return cls(service, httpx.Client(base_url=url, **options))  # type: ignore[arg-type]
@@ -93,7 +80,7 @@ class Volume:
     def directory(sha256: str, name: str) -> dagger.Directory:
         """It holds the blob under that name. The engine copies it once, and then caches it."""
         copy = ["install", "-D", "--mode=644", "--", f"/volume/blobs/{sha256}", f"/out/{name}"]
-        return _mounted().with_exec(copy).directory("/out")
+        return volume_service.mounted().with_exec(copy).directory("/out")
 
 
 @dataclass(frozen=True)
@@ -156,12 +143,6 @@ class VolumeStore:
 
     def discard_note(self, name: str) -> None:
         self.volume.delete(f"notes/{name}")
-
-
-def _mounted() -> dagger.Container:
-    """The module's own base image, which the engine has already."""
-    container = dag.container().from_(os.environ["DAGGER_BASE_IMAGE"])
-    return container.with_mounted_cache("/volume", dag.cache_volume("kiln-store-v1"))
 
 
 @contextmanager
