@@ -32,15 +32,19 @@ test-slow: up s3-server tools bytecode
 	$(BIN)/pytest -m slow $(ARGS)
 
 DAGGER := $(BIN)/pytest -m "dagger and not proof" --require-dagger
-# A call mostly uses one core, so these run beside the builder's tests. The engine's growth is measured alone.
-CALLS := $(foreach name,dagger_module dagger_conventions dagger_checkouts release,tests/containers/test_$(name).py)
+# A call mostly uses one core, and often waits, so these two groups run beside the builder's tests.
+CALLS := $(foreach name,dagger_module dagger_checkouts adoption,tests/containers/test_$(name).py)
+RELEASES := $(foreach name,release dagger_conventions,tests/containers/test_$(name).py)
+# It measures the engine, so it runs alone.
+GROWTH := tests/containers/test_dagger_growth.py
 
 test-dagger: up s3-server tools bytecode
 ifdef ARGS
 	$(DAGGER) $(ARGS)
 else
-	$(DAGGER) tests/containers/test_dagger_growth.py
-	@sh tests/side-by-side.sh '$(DAGGER) $(addprefix --ignore=,$(CALLS) tests/containers/test_dagger_growth.py)' '$(DAGGER) $(CALLS)'
+	@sh tests/side-by-side.sh '$(DAGGER) $(addprefix --ignore=,$(CALLS) $(RELEASES) $(GROWTH))' \
+		'$(DAGGER) $(CALLS)' '$(DAGGER) $(RELEASES)'
+	$(DAGGER) $(GROWTH)
 endif
 
 proof: up

@@ -1,13 +1,20 @@
 #!/bin/sh
-# Runs two commands at once, and fails if either does. The second one's output comes at the end.
-log=$(mktemp)
-sh -c "exec $2" >"$log" 2>&1 &
-beside=$!
-trap 'kill "$beside"; exit 130' INT TERM
-trap 'rm -f "$log"' EXIT
+# Runs commands at once, and fails if one does. The first one's output shows as it comes, and the
+# others' at the end.
+first=$1 logs=$(mktemp -d) beside=
+shift
+for command; do
+    count=$((${count:-0} + 1))
+    sh -c "exec $command" >"$logs/$count" 2>&1 &
+    beside="$beside $!"
+done
+trap 'kill $beside; exit 130' INT TERM
+trap 'rm -r "$logs"' EXIT
 
 status=0
-sh -c "exec $1" || status=$?
-wait "$beside" || status=$?
-cat "$log"
+sh -c "exec $first" || status=$?
+for pid in $beside; do
+    wait "$pid" || status=$?
+done
+cat "$logs"/*
 exit "$status"

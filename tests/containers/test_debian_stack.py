@@ -14,6 +14,10 @@ from ember import kernels
 x, weight = (torch.tensor(values) for values in json.loads(sys.argv[1]))
 print(json.dumps([kernels.rms_norm(x, weight, 1e-5).tolist(), kernels.silu_and_mul(x).tolist()]))
 """
+# `make test-dagger` builds this variant once, through the module, and compares it with Bake's.
+ON_EITHER = pytest.mark.parametrize(
+    "builder", ["bake", pytest.param("dagger", marks=[pytest.mark.dagger, pytest.mark.proof])]
+)
 
 
 def library(built, name):
@@ -46,6 +50,7 @@ def test_a_base_component_compiles_through_sccache_and_the_engine_needs_it(debia
     assert any(p.startswith("msgspec==") for p in built.step("engine")["python_packages"])
 
 
+@ON_EITHER
 def test_every_hip_source_holds_every_requested_target(debian, builder):
     built = debian("rocm", builder)
     bundles = amd_bundles(library(built, "rocm"))
@@ -55,6 +60,7 @@ def test_every_hip_source_holds_every_requested_target(debian, builder):
     assert built.receipt["gpu_code"]["engine"] == dict.fromkeys(bundles[0], len(bundles))
 
 
+@ON_EITHER
 def test_the_rocm_images_hold_the_upstream_components(debian, builder, run_in):
     built = debian("rocm", builder)
     code = "from importlib.metadata import version as v; print(v('amdsmi'), v('flash-attn'))"
@@ -67,6 +73,7 @@ def test_the_rocm_images_hold_the_upstream_components(debian, builder, run_in):
     assert "gfx942" in run_in(built.image, "ember", "info")
 
 
+@pytest.mark.proof
 @pytest.mark.dagger
 def test_both_builders_give_the_same_rocm_wheels(debian):
     assert debian("rocm", "bake").hashes == debian("rocm", "dagger").hashes
