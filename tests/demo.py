@@ -87,4 +87,9 @@ def one_step_project(folder, **component):
     return write(folder, {"kiln.yaml": json.dumps(stack), **python_project("solo")})
 
 
+def with_keys(project, **keys):
+    stack = json.loads((project / "kiln.yaml").read_text()) | keys
+    return write(project, {"kiln.yaml": json.dumps(stack)})
+
+
 BUILD_WHEEL = 'python -m build --wheel --no-isolation --outdir "$KILN_OUT"'

@@ -6,7 +6,7 @@ import uuid
 import zipfile
 
 import pytest
-from demo import BUILD_WHEEL, demo_project, one_step_project
+from demo import BUILD_WHEEL, demo_project, one_step_project, with_keys
 from s3_server import BUCKET, login
 from support import kiln, kiln_json, write
 
@@ -74,9 +74,8 @@ def compiling_project(folder):
     """A stack of a new name has an empty sccache in the builder, as on a fresh runner."""
     command = f"gcc -c one.c; gcc -c two.c; env > solo/env.txt; {BUILD_WHEEL}"
     one_step_project(folder, build=command, env={"RUN": uuid.uuid4().hex})
-    stack = json.loads((folder / "kiln.yaml").read_text()) | {"name": uuid.uuid4().hex}
     files = {f"solo/{name}.c": C_FILE.format(name=name) for name in ("one", "two")}
-    return write(folder, {"kiln.yaml": json.dumps(stack), **files})
+    return write(with_keys(folder, name=uuid.uuid4().hex), files)
 
 
 def test_sccache_on_s3_is_cold_then_warm_and_its_keys_stay_secret(build, builder, s3, tmp_path):
@@ -136,8 +135,7 @@ def test_a_cache_in_the_builder_is_sized_and_its_loss_is_explained(build, tmp_pa
         command = f"gcc -c one.c; gcc -c two.c; sccache -s > solo/stats.txt; {BUILD_WHEEL}"
         env = {"RUN": uuid.uuid4().hex} | ({"SCCACHE_CACHE_SIZE": size} if size else {})
         one_step_project(compiling_project(project), build=command, env=env)
-        stack = json.loads((project / "kiln.yaml").read_text()) | {"name": name}
-        write(project, {"kiln.yaml": json.dumps(stack)})
+        with_keys(project, name=name)
         for note in store.glob("v1/notes/*--cpu--*"):
             note.rename(note.with_name(name + note.name[len(name) :]))
         return build(project, "bake", "--target", "wheels", "--store", store)

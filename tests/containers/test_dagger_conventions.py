@@ -12,7 +12,7 @@ import pytest
 import s3_server
 import servers
 from calls import call, dagger, settings_file, traced
-from demo import one_step_project
+from demo import one_step_project, with_keys
 from releases import run, small_image
 from support import ROOT, commit, kiln, wait_until, write
 
@@ -21,11 +21,6 @@ from kiln.host.state import HostState
 from kiln.oci.reference import Reference
 
 pytestmark = pytest.mark.dagger
-
-
-def with_keys(project, **keys):
-    stack = json.loads((project / "kiln.yaml").read_text()) | keys
-    return write(project, {"kiln.yaml": json.dumps(stack)})
 
 
 def copy_debian(docker_client, name, **options):

@@ -8,7 +8,7 @@ import zipfile
 import httpx
 import pytest
 from calls import call
-from demo import BUILD_WHEEL, demo_project, one_step_project
+from demo import BUILD_WHEEL, demo_project, one_step_project, with_keys
 from s3_server import login
 from support import kiln_json, write
 
@@ -85,10 +85,8 @@ def test_publish_pushes_an_image_that_docker_runs(demo, registry, docker_client)
 
 def test_a_bare_call_builds_and_a_failure_leads_to_its_log(tmp_path):
     def project(name, command):
-        folder = one_step_project(tmp_path / name, build=command)
-        stack = json.loads((folder / "kiln.yaml").read_text()) | {"name": "logged"}
-        bad = "int f(void) { return first; }\n"
-        return write(folder, {"kiln.yaml": json.dumps(stack), "solo/bad.c": bad})
+        folder = with_keys(one_step_project(tmp_path / name, build=command), name="logged")
+        return write(folder, {"solo/bad.c": "int f(void) { return first; }\n"})
 
     def log(folder):
         return call("build-cpu", "--source", folder, "log", "--step", "solo")

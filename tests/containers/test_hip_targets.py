@@ -8,7 +8,7 @@ import zipfile
 import debian_sources
 import pytest
 import yaml
-from demo import BUILD_WHEEL, one_step_project
+from demo import BUILD_WHEEL, one_step_project, with_keys
 from rocm_source.debian_sources import checks_validity
 from support import ROOT, write
 
@@ -74,10 +74,9 @@ def step(build, tmp_path):
         write(tmp_path, {"solo/compare.py": COMPARE, "solo/command.sh": command})
         start = "python compare.py 'sh -e command.sh'" if compare else "sh -e command.sh; echo {}"
         one_step_project(tmp_path, build=f"{start} > solo/same.json; {BUILD_WHEEL}", **keys)
-        stack = json.loads((tmp_path / "kiln.yaml").read_text()) | {"name": name}
         toolchain = "debian-rocm" if clang == 17 else clang_21()
-        stack["variants"] = {"cpu": {"toolchain": toolchain, "gpu_archs": gpus}}
-        built = build(write(tmp_path, {"kiln.yaml": json.dumps(stack)}), "bake", "--target=solo")
+        variants = {"cpu": {"toolchain": toolchain, "gpu_archs": gpus}}
+        built = build(with_keys(tmp_path, name=name, variants=variants), "bake", "--target=solo")
         with zipfile.ZipFile(built.wheel("solo")) as wheel:
             return built.step("solo"), json.loads(wheel.read("solo/same.json"))
 

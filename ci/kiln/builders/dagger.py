@@ -22,6 +22,9 @@ from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
 from kiln.tasks import in_thread
 
+# In a step's cache.
+LATEST_LOG = "build.log"
+
 
 class Session(Protocol):
     """The part of talking to Dagger that differs between a host and a module."""
@@ -145,12 +148,16 @@ class DaggerBuilder:
         job = jobs.write_need(task.folder / "need")
         return self._exec(container, job, jobs.NEED_COMMAND, {}).directory("/layer")
 
-    async def recover_log(self, step: BuildStep, task: Task, name: str = "build.log") -> None:
-        """An error holds only the end of the output. The whole log is in the step's cache."""
+    async def recover_log(self, step: BuildStep, task: Task, *names: str) -> None:
+        """An error holds only the end of the output. The whole log is in the step's cache.
+
+        Takes the first of `names` that is there, and by default the latest run's.
+        """
+        copy = 'for name; do cp "/cache/$name" /build.log && exit; done'
         container = self._with_cache(step, task).with_env_variable("ATTEMPT", uuid.uuid4().hex)
         with suppress(dagger.DaggerError):
             await self._log_in(step.image)
-            copied = container.with_exec(["cp", f"/cache/{name}", "/build.log"])
+            copied = container.with_exec(["sh", "-c", copy, "sh", *(names or [LATEST_LOG])])
             await copied.file("/build.log").export(str(task.log))
 
     def _with_cache(self, step: BuildStep, task: Task) -> dagger.Container:

@@ -13,6 +13,7 @@ from kiln.build.delivery import Delivery, Destination
 from kiln.build.main import Outputs, build
 from kiln.build.push import Extras
 from kiln.build.results import Results
+from kiln.builders.dagger import LATEST_LOG
 from kiln.builders.protocol import Task
 from kiln.dagger_module import attesting, outputs, pins
 from kiln.dagger_module.build import Build
@@ -122,9 +123,7 @@ class Building:
         found, task = plan.steps.get(step), Task(context.work, context.logs / "latest")
         if isinstance(found, BuildStep):
             # Another checkout may have run the step since.
-            await builder_of(context).recover_log(found, task, f"logs/{found.key}")
-            if not task.log.exists():
-                await builder_of(context).recover_log(found, task)
+            await builder_of(context).recover_log(found, task, f"logs/{found.key}", LATEST_LOG)
         if not task.log.exists():
             raise InputError(f'"{step}" has left no log on this engine', "Build it first.")
         return task.log.read_text(errors="replace")
