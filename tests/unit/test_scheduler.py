@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import anyio
 import pytest
 from fake_builder import FakeBuilder, Project
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rich.console import Console
 
 from kiln.build import budget, compiling
 from kiln.errors import KilnError, ServiceError
@@ -187,3 +189,26 @@ def test_a_log_gets_a_heartbeat_with_the_steps_own_progress(tmp_path, monkeypatc
     project.build(Talking(seconds={"a": 0.5}))
     beats = [line for line in project.log.getvalue().splitlines() if "[a] running for" in line]
     assert any(line.endswith("s: 3/9") for line in beats)
+
+
+def test_an_engine_that_only_waits_for_its_pins_says_so_and_is_not_timed(tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "HEARTBEAT_SECONDS", 0.02)
+    project = Project.of(tmp_path, {"slow": []}, engine={})
+    shown = progress.Progress(Console(file=project.log, width=1000))
+
+    class Slow(FakeBuilder):
+        async def run(self, step, task):
+            if step.name == "slow":
+                with anyio.fail_after(30):
+                    while "engine needs slow" not in project.log.getvalue():
+                        await anyio.sleep(0.01)
+                await anyio.sleep(0.3)
+            await super().run(step, task)
+
+    project.build(Slow(), progress=shown)
+    waiting = project.log.getvalue().partition("engine needs slow")[2].partition("[slow] done")[0]
+    assert "[slow] running for" in waiting
+    assert "[engine]" not in waiting
+    (engine,) = (span for span in shown.spans() if span.name == "engine")
+    assert engine.state == "done"
+    assert engine.seconds < engine.end - 0.3

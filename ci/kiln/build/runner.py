@@ -188,7 +188,8 @@ class _Run:
         async def await_pins() -> None:
             # The steps that it pins may be waiting for its memory.
             await turn.aclose()
-            await self._wait_for(step)
+            with self.progress.paused(step.name):
+                await self._wait_for(step)
 
         started = time.monotonic()
         try:

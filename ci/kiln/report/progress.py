@@ -44,7 +44,7 @@ class _Row:
     def time(self) -> str:
         return (
             ""
-            if self.started is None
+            if self.started is None or self.state == "waiting"
             else duration((self.ended or time.monotonic()) - self.started)
         )
 
@@ -140,6 +140,17 @@ class Progress:
         finally:
             self._rows[step].ended = time.monotonic()
             self.mark(step, state)
+
+    @contextmanager
+    def paused(self, step: str) -> Iterator[None]:
+        """A running step waits for another. That is no part of its time."""
+        row, since = self._rows[step], time.monotonic()
+        row.state = "waiting"
+        try:
+            yield
+        finally:
+            row.started = row.started and row.started + time.monotonic() - since
+            row.state = "running"
 
     def describe(self, step: str, detail: str) -> None:
         self._rows[step].detail = detail
