@@ -137,7 +137,8 @@ def test_a_publisher_that_is_overtaken_at_any_write_leaves_the_newer_build(serve
             storage = open_storage(url)
             for page in ("motor/index.html", "base/index.html", "base/index.json", "wheels.html"):
                 text = storage.read(f"nightly/rocm/{page}").content.decode()
-                assert [n for n in folders if sha(n) in text] == [20], (number, page)
+                shown = [n for n in folders if any(w.name in text for w in folders[n].iterdir())]
+                assert shown == [20], (number, page)
     assert number > 8
 
 
