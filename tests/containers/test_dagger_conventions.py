@@ -28,7 +28,10 @@ def copy_debian(docker_client, name, **options):
     debian = (
         HostState.load().image_overrides().get("docker.io/library/debian:13-slim", "debian:13-slim")
     )
-    docker_client.images.pull(debian).tag(name)
+    # Docker cannot push an index of which it has pulled one platform. A commit has only that one.
+    container = docker_client.containers.create(docker_client.images.pull(debian), "true")
+    container.commit().tag(name)
+    container.remove()
     assert "error" not in docker_client.images.push(name, **options)
     docker_client.images.remove(name)
 
