@@ -6,13 +6,14 @@ import re
 import signal
 import subprocess
 import uuid
+import zipfile
 
 import httpx
 import pytest
 import s3_server
 import servers
 from calls import call, dagger, settings_file, traced
-from demo import one_step_project, with_keys
+from demo import BUILD_WHEEL, one_step_project, with_keys
 from releases import run, small_image
 from support import ROOT, commit, kiln, wait_until, write
 
@@ -91,6 +92,14 @@ def test_a_login_for_the_base_image_keeps_the_engines_cache(docker_client, tmp_p
             shell = ["shell", "--step=solo", "file", "--path=/made", "contents"]
             made.add(call(*access, "build-cpu", "--source", project, *shell))
         assert len(made) == 1
+
+
+def test_a_call_takes_the_toolchain_that_the_command_line_installed(build, tmp_path):
+    setup = f"date +%s%N > /made # {uuid.uuid4()}"
+    project = one_step_project(tmp_path, setup=setup, build=f"cp /made solo; {BUILD_WHEEL}")
+    wheel = zipfile.ZipFile(build(project, "dagger", "--target=solo").wheel("solo"))
+    shell = ["shell", "--step=solo", "file", "--path=/made", "contents"]
+    assert call("build-cpu", "--source", project, *shell) == wheel.read("solo/made").decode()
 
 
 def test_what_a_module_cannot_reach_is_named(registry, tmp_path):

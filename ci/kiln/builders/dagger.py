@@ -1,10 +1,12 @@
 """Runs steps on a Dagger engine: through the SDK from the command line, or inside the module."""
 
 import json
+import tempfile
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import urlsplit
@@ -14,6 +16,7 @@ import dagger
 from kiln import resources
 from kiln.builders import jobs, logs, signer
 from kiln.builders.protocol import Capacity, ContainerError, Need, Task
+from kiln.files import write_private
 from kiln.oci.image import Image
 from kiln.oci.logins import Logins
 from kiln.oci.reference import Reference, is_loopback
@@ -59,6 +62,8 @@ class DaggerBuilder:
     name: str = "dagger"
     # For a module, which has no socket to give a step: reads the credentials again.
     renew: Callable[[], Awaitable[None]] | None = None
+    # For a module, whose temporary folder the engine keeps: one that it does not.
+    temporary: Path | None = None
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
@@ -98,6 +103,9 @@ class DaggerBuilder:
         jobs.write_job(job, resources.SHELL_FILES, {})
         async with signer.step_access(self.settings, None) as access:
             container, secrets = await self._laid_out(step, task, access)
+        # It runs after a module's function has ended, and with it the files of `_settings`.
+        for name, content in self.settings.mounts().items():
+            secrets[name] = self.session.client.set_secret(name, content)
         container = self._with_job(container, job, secrets).with_entrypoint(jobs.SHELL_COMMAND)
         return container.with_default_terminal_cmd(jobs.SHELL_COMMAND)
 
@@ -205,22 +213,40 @@ class DaggerBuilder:
         secrets: dict[str, dagger.Secret],
     ) -> dagger.Container:
         """The equivalent of a RUN in docker/: these mounts last for one command."""
+        secrets = secrets | self._settings()
         container = (
             self._with_job(container, job, secrets).with_exec(command).without_mount("/kiln")
         )
-        for name in (*secrets, *self.settings.mounts()):
+        for name in secrets:
             container = container.without_mount(f"/run/secrets/{name}")
         return container
 
     def _with_job(
         self, container: dagger.Container, job: Path, secrets: dict[str, dagger.Secret]
     ) -> dagger.Container:
-        client, settings = self.session.client, self.settings.mounts().items()
-        secrets = secrets | {name: client.set_secret(name, content) for name, content in settings}
         container = container.with_mounted_directory("/kiln", self.session.directory(job))
         for name, secret in secrets.items():
             container = container.with_mounted_secret(f"/run/secrets/{name}", secret)
         return container
+
+    def _settings(self) -> dict[str, dagger.Secret]:
+        """The mirrors and the CA bundle, with cache keys that every caller shares.
+
+        The key of `set_secret` holds the module's hash, so the command line and each version of
+        the module would install a toolchain of their own.
+        """
+        client, folder = self.session.client, self._settings_folder.name
+        return {
+            name: client.secret(f"file://{folder}/{name}", cache_key=name)
+            for name in self.settings.mounts()
+        }
+
+    @cached_property
+    def _settings_folder(self) -> "tempfile.TemporaryDirectory[str]":
+        folder = tempfile.TemporaryDirectory(prefix="kiln-", dir=self.temporary)
+        for name, content in self.settings.mounts().items():
+            write_private(Path(folder.name, name), content.encode())
+        return folder
 
 
 async def run_in(container: dagger.Container, command: Sequence[str]) -> tuple[int, str]:

@@ -28,6 +28,8 @@ from kiln.stack.load import DEFAULT_STACK, load
 from kiln.stack.loaded import LoadedStack
 from kiln.store.images import ImageStore
 
+_MEMORY = Path("/dev/shm")
+
 
 async def open_stack(
     inputs: ModuleInputs,
@@ -62,7 +64,9 @@ async def context(inputs: ModuleInputs, extra: Mapping[str, Login] | None = None
     session = await open_session(inputs.registry, caches, endpoint, volume)
     registries = Registries(settings.tls, login, session.tunnel)
     return Context(
-        builder=DaggerBuilder(session, settings, login, renew=_aws(inputs).renew),
+        builder=DaggerBuilder(
+            session, settings, login, renew=_aws(inputs).renew, temporary=_MEMORY
+        ),
         stores=stores,
         images=ImageStore.open(registries, caches.image_store, caches.read_image_stores),
         fetcher=Fetcher(settings, EngineGit(), login, SCRATCH / "downloads", session.tunnel),
