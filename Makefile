@@ -33,7 +33,7 @@ test-slow: up s3-server tools bytecode
 
 DAGGER := $(BIN)/pytest -m "dagger and not proof" --require-dagger
 # A call mostly uses one core, and often waits, so these two groups run beside the builder's tests.
-CALLS := $(foreach name,dagger_module dagger_checkouts adoption,tests/containers/test_$(name).py)
+CALLS := $(foreach name,dagger_module remote_builders dagger_checkouts adoption reproduce,tests/containers/test_$(name).py)
 RELEASES := $(foreach name,release dagger_conventions,tests/containers/test_$(name).py)
 # It measures the engine, so it runs alone.
 GROWTH := tests/containers/test_dagger_growth.py

@@ -23,6 +23,9 @@ from kiln.oci.reference import Reference
 
 pytestmark = pytest.mark.dagger
 
+# On a base image of its own, a toolchain is installed anew. This one has no compiler to install.
+PYTHON_ONLY = {"backend": "cpu", "python": "3.13", "packages": ["python3-venv"]}
+
 
 def copy_debian(docker_client, name, **options):
     """The base image of the tests' toolchains, under another name."""
@@ -48,17 +51,18 @@ def test_a_bare_call_names_its_steps_and_ends_with_what_to_do_next(tmp_path):
         "Export the wheels: dagger call build-cpu wheels export --path dist/wheels --wipe" in first
     )
 
-    second = traced("build-cpu", "--source", project)
+    receipt = tmp_path / "receipt.json"
+    second = traced("build-cpu", "--source", project, "receipt", "export", "--path", receipt)
     assert "solo: cached CACHED" in second
     assert "first build" not in second
-    steps = json.loads(call("build-cpu", "--source", project, "receipt", "contents"))["steps"]
-    assert all(step["cached"] for step in steps)
+    assert all(step["cached"] for step in json.loads(receipt.read_text())["steps"])
 
 
 def test_pins_last_until_they_are_updated(registry, docker_client, tmp_path):
     moving = f"{registry}/{uuid.uuid4().hex}:main"
     copy_debian(docker_client, moving)
-    variants = {"cpu": {"toolchain": {"extends": "debian-cpu", "image": moving}}}
+    toolchain = PYTHON_ONLY | {"image": moving, "python_packages": ["build", "hatchling"]}
+    variants = {"cpu": {"toolchain": toolchain}}
     project = with_keys(one_step_project(tmp_path), name=f"a{uuid.uuid4().hex}", variants=variants)
     build = ["build-cpu", "--source", project, "target", "--step=solo"]
     assert "dagger call lock export --path kiln.lock" in traced(*build)
@@ -83,7 +87,7 @@ def test_a_login_for_the_base_image_keeps_the_engines_cache(docker_client, tmp_p
         base = f"{address}/debian:13"
         copy_debian(docker_client, base, auth_config={"username": "me", "password": "sesame"})
         (tmp_path / "logins").write_text(f"{address}=me:sesame\n")
-        toolchain = {"extends": "debian-cpu", "image": base, "setup": "date +%s%N > /made"}
+        toolchain = PYTHON_ONLY | {"image": base, "setup": "date +%s%N > /made"}
         access = [f"--registry=tcp://{address}", f"--logins=file://{tmp_path / 'logins'}"]
         made = set()
         for name in ("first", "second"):
@@ -92,14 +96,6 @@ def test_a_login_for_the_base_image_keeps_the_engines_cache(docker_client, tmp_p
             shell = ["shell", "--step=solo", "file", "--path=/made", "contents"]
             made.add(call(*access, "build-cpu", "--source", project, *shell))
         assert len(made) == 1
-
-
-def test_a_call_takes_the_toolchain_that_the_command_line_installed(build, tmp_path):
-    setup = f"date +%s%N > /made # {uuid.uuid4()}"
-    project = one_step_project(tmp_path, setup=setup, build=f"cp /made solo; {BUILD_WHEEL}")
-    wheel = zipfile.ZipFile(build(project, "dagger", "--target=solo").wheel("solo"))
-    shell = ["shell", "--step=solo", "file", "--path=/made", "contents"]
-    assert call("build-cpu", "--source", project, *shell) == wheel.read("solo/made").decode()
 
 
 def test_what_a_module_cannot_reach_is_named(registry, tmp_path):
@@ -115,10 +111,14 @@ def test_another_project_never_gets_kilns_own_stack(tmp_path):
     assert "Add --source ." in call("build-rocm", cwd=tmp_path, ok=False)
 
 
-def test_a_steps_shell_has_its_sources_and_builds(tmp_path):
-    command = "--args=sh,-c,ls && kiln-build >&2 && ls $KILN_OUT"
+def test_a_steps_shell_builds_in_the_toolchain_that_the_command_line_installed(build, tmp_path):
+    setup = f"date +%s%N > /made # {uuid.uuid4()}"
+    project = one_step_project(tmp_path, setup=setup, build=f"cp /made solo; {BUILD_WHEEL}")
+    wheel = zipfile.ZipFile(build(project, "dagger", "--target=solo").wheel("solo"))
+    command = "--args=sh,-c,cat /made && ls && kiln-build >&2 && ls $KILN_OUT"
     shell = ["shell", "--step=solo", "with-exec", "--use-entrypoint", command, "stdout"]
-    said = call("build-cpu", "--source", one_step_project(tmp_path), *shell)
+    said = call("build-cpu", "--source", project, *shell)
+    assert said.startswith(wheel.read("solo/made").decode())
     assert re.search(r"(?s)pyproject.toml\nsolo\n.*solo-1.0-.*whl", said)
 
 

@@ -10,7 +10,7 @@ import pytest
 from calls import call
 from demo import BUILD_WHEEL, demo_project, one_step_project, with_keys
 from s3_server import login
-from support import kiln_json, write
+from support import ROOT, kiln_json, write
 
 from kiln.oci.image import MANIFEST
 
@@ -26,32 +26,62 @@ def demo(tmp_path_factory):
     return demo_project(tmp_path_factory.mktemp("demo"))
 
 
-def test_build_rocm_runs_the_main_job_and_gives_bakes_wheels(debian, tmp_path):
+# The tests that need no toolchain come first. Meanwhile, those that run beside them install it.
+def test_bad_input_is_refused_with_its_place(tmp_path):
+    write(tmp_path, {"kiln.yaml": "name: x\nvariant: {}\n"})
+    assert 'kiln.yaml:2: unknown key "variant"' in call("build-cpu", "--source", tmp_path, ok=False)
+    quick = ["--stack", "debian", "--gpu-archs", "gfx950"]
+    assert "asks for gfx950" in call("build-rocm", *quick, ok=False)
+
+
+def test_the_default_call_says_how_long_it_takes_and_takes_use():
+    message = call("build-rocm", "--use", "gdrcopy", ok=False)
+    assert message.index("six hours") < message.index('variant "rocm" does not have "gdrcopy"')
+
+
+def test_a_folder_is_refused_as_a_calls_store(demo):
+    assert "is a folder" in call("--store=here", "build-cpu", "--source", demo, ok=False)
+
+
+def test_lock_pins_a_release_and_python_packages(tmp_path):
+    one_step_project(tmp_path, source={"sdist": "six==1.16.0"}, python_packages=["idna==3.10"])
+    lock = json.loads(call("lock", "--source", tmp_path, "contents"))
+    assert list(lock["sdists"]["six==1.16.0"]) == ["six-1.16.0.tar.gz"]
+    assert lock["requirements"] == {"six-1.16.0.tar.gz: pyproject.toml": []}
+    assert list(lock["python"]["3.13: idna==3.10"]) == ["idna==3.10"]
+
+
+def test_build_rocm_runs_the_main_job_and_gives_bakes_wheels(build, tmp_path):
+    baked = build(ROOT, "bake", "--stack=debian", "--target=wheels", variant="rocm")
     call("build-rocm", "--stack", "debian", "output", "export", "--path", tmp_path)
-    assert hashes(tmp_path / "wheels") == debian("rocm", "bake").hashes
+    assert hashes(tmp_path / "wheels") == baked.hashes
     receipt = json.loads((tmp_path / "receipt.json").read_text())
     assert receipt["gpu_archs"] == ["gfx90a", "gfx942", "gfx1100"]
     assert receipt["images"].keys() == {"system", "base", "runtime"}
-    keys = [step["key"] for step in debian("rocm", "bake").receipt["steps"]]
+    keys = [step["key"] for step in kiln_json("plan", "rocm", "--stack=debian")["steps"]]
     assert [step["key"] for step in receipt["steps"]] == keys
-    assert receipt["gpu_code"] == debian("rocm", "bake").receipt["gpu_code"]
+    assert receipt["gpu_code"] == baked.receipt["gpu_code"]
     in_image = ["image", "with-exec", "--args=sh,-c,ember info && pip list", "stdout"]
     said = call("build-rocm", "--stack", "debian", *in_image)
     assert all(word in said for word in ("gfx942", "amdsmi", "flash"))
 
 
-def test_wheels_export(demo, build, tmp_path):
-    call("build-cpu", "--source", demo, "wheels", "export", "--path", tmp_path)
-    assert hashes(tmp_path) == build(demo, "bake").hashes
-
-
-def test_base_and_target_stop_early(demo):
-    def wheels(*stop):
-        listing = call("build-cpu", "--source", demo, *stop, "wheels", "entries")
-        return [name.partition("-")[0] for name in listing.split()]
-
-    assert wheels("base") == ["alpha", "beta", "gamma"]
-    assert wheels("target", "--step", "beta") == ["alpha", "beta"]
+def test_base_and_target_stop_early_and_export_bakes_wheels(demo, build, tmp_path):
+    call(
+        "build-cpu",
+        "--source",
+        demo,
+        "target",
+        "--step=beta",
+        "wheels",
+        "export",
+        "--path",
+        tmp_path,
+    )
+    assert sorted(name.partition("-")[0] for name in hashes(tmp_path)) == ["alpha", "beta"]
+    assert hashes(tmp_path) == build(demo, "bake", "--target=beta").hashes
+    listing = call("build-cpu", "--source", demo, "base", "wheels", "entries")
+    assert [name.partition("-")[0] for name in listing.split()] == ["alpha", "beta", "gamma"]
 
 
 def test_a_version_is_given_and_a_dirty_one_is_no_release(demo):
@@ -61,14 +91,6 @@ def test_a_version_is_given_and_a_dirty_one_is_no_release(demo):
     assert "motor-2.1.dev3+cpu-" in listing
     dirty = ["release", "--version=v2.0-0-gabc-dirty", "wheels", "entries"]
     assert "a release needs a clean tree" in call("build-cpu", "--source", demo, *dirty, ok=False)
-
-
-def test_the_image_chains(demo):
-    command = "python,-c,import motor; print(motor.triple(3))"
-    assert (
-        call("build-cpu", "--source", demo, "image", "with-exec", "--args", command, "stdout")
-        == "9\n"
-    )
 
 
 def test_publish_pushes_an_image_that_docker_runs(demo, registry, docker_client):
@@ -112,26 +134,6 @@ def test_secrets_reach_the_step(tmp_path):
     assert proof.startswith(hashlib.sha256(token.encode()).hexdigest())
 
 
-def test_bad_input_is_refused_with_its_place(tmp_path):
-    write(tmp_path, {"kiln.yaml": "name: x\nvariant: {}\n"})
-    assert 'kiln.yaml:2: unknown key "variant"' in call("build-cpu", "--source", tmp_path, ok=False)
-    quick = ["--stack", "debian", "--gpu-archs", "gfx950"]
-    assert "asks for gfx950" in call("build-rocm", *quick, ok=False)
-
-
-def test_the_default_call_says_how_long_it_takes_and_takes_use():
-    message = call("build-rocm", "--use", "gdrcopy", ok=False)
-    assert message.index("six hours") < message.index('variant "rocm" does not have "gdrcopy"')
-
-
-def test_lock_pins_a_release_and_python_packages(tmp_path):
-    one_step_project(tmp_path, source={"sdist": "six==1.16.0"}, python_packages=["idna==3.10"])
-    lock = json.loads(call("lock", "--source", tmp_path, "contents"))
-    assert list(lock["sdists"]["six==1.16.0"]) == ["six-1.16.0.tar.gz"]
-    assert lock["requirements"] == {"six-1.16.0.tar.gz: pyproject.toml": []}
-    assert list(lock["python"]["3.13: idna==3.10"]) == ["idna==3.10"]
-
-
 def test_a_call_shares_its_stores_with_the_command_line(s3, registry, tmp_path):
     command = f"gcc -c one.c; {BUILD_WHEEL}"
     project = one_step_project(tmp_path / "project", build=command, env={"RUN": uuid.uuid4().hex})
@@ -155,7 +157,3 @@ def test_a_call_shares_its_stores_with_the_command_line(s3, registry, tmp_path):
     assert solo["reasons"] == ["solo/solo/new.py added"]
     assert solo["toolchain"] == first["images"]["toolchain"]["digest"]
     assert solo["sccache"] == {"C/C++": {"hits": 1, "misses": 0}}
-
-
-def test_a_folder_is_refused_as_a_calls_store(demo):
-    assert "is a folder" in call("--store=here", "build-cpu", "--source", demo, ok=False)

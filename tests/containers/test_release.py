@@ -80,9 +80,10 @@ def test_dagger_call_stages_both_platforms_and_joins_them(repository, pull_and_r
     setup.up(print, list(MACHINES))
     write(tmp_path, {"kiln.yaml": PREBUILT + release_keys(repository)})
     named = ["--source", tmp_path, "--commit", sha(1)]
-    for platform in MACHINES:
-        assert "not staged" in call("manifest", *named, ok=False)
-        call("build-cpu", "--source", tmp_path, "--platform", platform, "stage", "--commit", sha(1))
+    stage = ["stage", "--commit", sha(1)]
+    call("build-cpu", "--source", tmp_path, "--platform=linux/arm64", *stage)
+    assert "not staged" in call("manifest", *named, ok=False)
+    call("build-cpu", "--source", tmp_path, *stage)
     assert f"{sha(1)}--cpu--runtime@sha256:" in call("manifest", *named)
     call("promote", "--channel=nightly", *named)
     code = "import msgspec, platform; print(platform.machine())"
