@@ -1,12 +1,10 @@
 """Runs steps on a Dagger engine: through the SDK from the command line, or inside the module."""
 
 import json
-import tempfile
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import urlsplit
@@ -62,8 +60,8 @@ class DaggerBuilder:
     name: str = "dagger"
     # For a module, which has no socket to give a step: reads the credentials again.
     renew: Callable[[], Awaitable[None]] | None = None
-    # For a module, whose temporary folder the engine keeps: one that it does not.
-    temporary: Path | None = None
+    # Where the settings are written for the engine to read. It must not outlast the build.
+    settings_folder: Path | None = None
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
@@ -103,9 +101,8 @@ class DaggerBuilder:
         jobs.write_job(job, resources.SHELL_FILES, {})
         async with signer.step_access(self.settings, None) as access:
             container, secrets = await self._laid_out(step, task, access)
-        # It runs after a module's function has ended, and with it the files of `_settings`.
-        for name, content in self.settings.mounts().items():
-            secrets[name] = self.session.client.set_secret(name, content)
+        # It runs after a module's function has ended, when the settings' folder is gone.
+        secrets |= self._settings(None)
         container = self._with_job(container, job, secrets).with_entrypoint(jobs.SHELL_COMMAND)
         return container.with_default_terminal_cmd(jobs.SHELL_COMMAND)
 
@@ -213,7 +210,7 @@ class DaggerBuilder:
         secrets: dict[str, dagger.Secret],
     ) -> dagger.Container:
         """The equivalent of a RUN in docker/: these mounts last for one command."""
-        secrets = secrets | self._settings()
+        secrets = secrets | self._settings(self.settings_folder)
         container = (
             self._with_job(container, job, secrets).with_exec(command).without_mount("/kiln")
         )
@@ -229,24 +226,18 @@ class DaggerBuilder:
             container = container.with_mounted_secret(f"/run/secrets/{name}", secret)
         return container
 
-    def _settings(self) -> dict[str, dagger.Secret]:
-        """The mirrors and the CA bundle, with cache keys that every caller shares.
+    def _settings(self, folder: Path | None) -> dict[str, dagger.Secret]:
+        """The mirrors and the CA bundle. As files, they have cache keys that all callers share.
 
-        The key of `set_secret` holds the module's hash, so the command line and each version of
-        the module would install a toolchain of their own.
+        The key of `set_secret` holds the module's hash. With it, the command line and each version
+        of the module would install a toolchain of their own.
         """
-        client, folder = self.session.client, self._settings_folder.name
-        return {
-            name: client.secret(f"file://{folder}/{name}", cache_key=name)
-            for name in self.settings.mounts()
-        }
-
-    @cached_property
-    def _settings_folder(self) -> "tempfile.TemporaryDirectory[str]":
-        folder = tempfile.TemporaryDirectory(prefix="kiln-", dir=self.temporary)
-        for name, content in self.settings.mounts().items():
-            write_private(Path(folder.name, name), content.encode())
-        return folder
+        client, mounts = self.session.client, self.settings.mounts()
+        if folder is None:
+            return {name: client.set_secret(name, content) for name, content in mounts.items()}
+        for name, content in mounts.items():
+            write_private(folder / name, content.encode())
+        return {name: client.secret(f"file://{folder / name}", cache_key=name) for name in mounts}
 
 
 async def run_in(container: dagger.Container, command: Sequence[str]) -> tuple[int, str]:

@@ -28,7 +28,8 @@ from kiln.stack.load import DEFAULT_STACK, load
 from kiln.stack.loaded import LoadedStack
 from kiln.store.images import ImageStore
 
-_MEMORY = Path("/dev/shm")
+# In memory, as the engine keeps what a function writes elsewhere.
+_SETTINGS = Path("/dev/shm/kiln-settings")
 
 
 async def open_stack(
@@ -65,7 +66,7 @@ async def context(inputs: ModuleInputs, extra: Mapping[str, Login] | None = None
     registries = Registries(settings.tls, login, session.tunnel)
     return Context(
         builder=DaggerBuilder(
-            session, settings, login, renew=_aws(inputs).renew, temporary=_MEMORY
+            session, settings, login, renew=_aws(inputs).renew, settings_folder=_SETTINGS
         ),
         stores=stores,
         images=ImageStore.open(registries, caches.image_store, caches.read_image_stores),

@@ -47,6 +47,7 @@ class LazyBuilder:
     where: str = ""
     layer_cache: Mapping[str, str] = field(default_factory=dict)
     pulls: Sequence[str] = ()
+    work: Path | None = None
 
     @cached_property
     def real(self) -> Builder:
@@ -62,7 +63,8 @@ class LazyBuilder:
         if self.where:
             use_dagger_at(self.where)
         session = HostSession(self.logs / SESSION_LOG, env=builder_env(self.pulls))
-        return DaggerBuilder(session, self.settings)
+        folder = self.work and self.work / ".settings"
+        return DaggerBuilder(session, self.settings, settings_folder=folder)
 
     def connect(self) -> AbstractAsyncContextManager[None]:
         return self.real.connect()
@@ -83,8 +85,9 @@ def choose_builder(
     logs: Path,
     layer_cache: Mapping[str, str] | None = None,
     pulls: Sequence[str] = (),
+    work: Path | None = None,
 ) -> tuple[Builder, str]:
-    """The builder, and a few words on why it was taken."""
+    """The builder, and a few words on why it was taken. `work` is the build's work folder."""
     kind, where = parse_builder(name) if name else ("", "")
     reason = f"{kind.capitalize()} on {hide_login(where)}" if where else kind.capitalize()
     if not name:
@@ -95,7 +98,7 @@ def choose_builder(
             kind, reason = "dagger", f"Dagger, as its engine {version} answers"
     if layer_cache and kind == "dagger":
         reason += ", which has no use for --layer-cache"
-    return LazyBuilder(kind, settings, logs, where, layer_cache or {}, pulls), reason
+    return LazyBuilder(kind, settings, logs, where, layer_cache or {}, pulls, work), reason
 
 
 def parse_builder(text: str) -> tuple[str, str]:

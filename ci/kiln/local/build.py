@@ -110,12 +110,14 @@ async def _run_one(job: Job) -> Receipt:
     plan = await locked_plan(job.stack, job.request, fetcher, progress.say, frozen=job.locked)
     plan = force(plan, job.force)
     logs = new_log_folder(f"{plan.stack}-{plan.variant}")
-    builder, choice = choose_builder(job.builder, settings, logs, layer_cache, plan.base_images)
     local = job.load and bool(job.tag or not (push or job.stage))
     outputs = Outputs(job.out, Destination(tag, push, local, job.check, job.extras), job.stage)
     outputs = replace(outputs, wheels=job.wheels)
     reporter = LocalReporter(plan, progress, logs, job.report, job.annotate)
     with work_folder() as work:
+        builder, choice = choose_builder(
+            job.builder, settings, logs, layer_cache, plan.base_images, work
+        )
         context = Context(builder, stores, images, fetcher, progress, work, logs)
         context = replace(context, parallel=job.parallel, memory=job.memory, builder_choice=choice)
         refused = refused_folder(f"{plan.stack}-{plan.variant}")

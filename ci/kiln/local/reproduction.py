@@ -62,7 +62,7 @@ async def reproduce(job: Reproduction) -> Comparison:
             logs = new_log_folder("reproduce")
             lent = settings if job.trust else settings.without_logins()
             pulls = [original.name, *(job.read_image_stores or ()), original.receipt.text()]
-            builder, reason = choose_builder(job.builder, lent, logs, pulls=pulls)
+            builder, reason = choose_builder(job.builder, lent, logs, pulls=pulls, work=work)
             progress.say(f"Reproducing {original.address or original.name} with {reason}")
             context = Context(builder, open_stores(None), images, fetcher, progress, work, logs)
             results = await rebuild(original, loaded, context)
