@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import uuid
@@ -47,9 +48,8 @@ def test_a_bare_call_names_its_steps_and_ends_with_what_to_do_next(tmp_path):
     assert "solo: first build DONE" in first
     assert "withExec" not in first
     assert len(first.splitlines()) < 150
-    assert (
-        "Export the wheels: dagger call build-cpu wheels export --path dist/wheels --wipe" in first
-    )
+    export = "build-cpu --source . wheels export --path dist/wheels --wipe"
+    assert f"Export the wheels: dagger -m KILN call {export}" in first
 
     receipt = tmp_path / "receipt.json"
     second = traced("build-cpu", "--source", project, "receipt", "export", "--path", receipt)
@@ -65,7 +65,8 @@ def test_pins_last_until_they_are_updated(registry, docker_client, tmp_path):
     variants = {"cpu": {"toolchain": toolchain}}
     project = with_keys(one_step_project(tmp_path), name=f"a{uuid.uuid4().hex}", variants=variants)
     build = ["build-cpu", "--source", project, "target", "--step=solo"]
-    assert "dagger call lock export --path kiln.lock" in traced(*build)
+    lock = "dagger -m KILN call lock --source . export --path kiln.lock"
+    assert lock in traced(*build)
 
     image = small_image(tmp_path, "linux/amd64", "moved")
     run(lambda client: client.push(Reference.parse(moving), image, tmp_path))
@@ -79,7 +80,7 @@ def test_pins_last_until_they_are_updated(registry, docker_client, tmp_path):
     )
     # A release takes no pin from the engine.
     message = call(*build, "release", "--version=1.0", ok=False)
-    assert "Run `dagger call lock export --path kiln.lock`" in message
+    assert f"Run `{lock}`" in message
 
 
 def test_a_login_for_the_base_image_keeps_the_engines_cache(docker_client, tmp_path):
@@ -157,6 +158,13 @@ def test_as_a_toolchain_it_checks_the_lock_the_gates_and_the_tests(installed):
     write(project, {"tests/check.py": "import absent\n"})
     said = dagger("check", "kiln:check-tests", cwd=project, ok=False).stderr
     assert "No module named 'absent'" in said
+
+
+def test_as_a_toolchain_it_suggests_a_command_that_works(installed):
+    project = installed[0]
+    said = dagger("call", "kiln", "build-cpu", "summary", cwd=project).stdout
+    dagger(*shlex.split(re.search("Export the wheels: dagger (.*)", said)[1]), cwd=project)
+    assert list(project.glob("dist/wheels/solo-*.whl"))
 
 
 def test_as_a_toolchain_it_serves_the_image_on_its_port(installed):

@@ -17,6 +17,7 @@ from kiln.builders.dagger import LATEST_LOG
 from kiln.builders.protocol import Task
 from kiln.dagger_module import attesting, outputs, pins
 from kiln.dagger_module.build import Build
+from kiln.dagger_module.commands import COMMANDS
 from kiln.dagger_module.inputs import SOURCE, ModuleInputs
 from kiln.dagger_module.opening import builder_of
 from kiln.dagger_module.spans import quietly, say_always
@@ -29,7 +30,6 @@ from kiln.plan.steps import AssemblyStep, BuildStep, Plan
 from kiln.receipt import RECEIPT, Receipt
 from kiln.release.channel import is_among, whole_commit_id
 from kiln.release.images.layout import layouts
-from kiln.stack.load import DEFAULT_STACK
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.soundness import TEST
 
@@ -160,16 +160,11 @@ class Building:
         with quietly("hand the image to the engine"):
             return await on_dagger.container_of(results, context, builder_of(context))
 
-    def _command(self, plan: Plan) -> list[str]:
-        """This call's words, as far as the module knows them."""
+    def _command(self, plan: Plan) -> str:
+        """This call, as far as the module knows it."""
         is_usual = plan.variant in ("rocm", "cuda", "cpu")
         words = [f"build-{plan.variant}"] if is_usual else ["build", "--variant", plan.variant]
-        stack = self.build.inputs.stack if self.build.inputs.stack != DEFAULT_STACK else None
-        given = {
-            "--stack": stack,
-            "--gpu-archs": self.build.gpu_archs,
-            "--platform": self.build.platform,
-        }
+        given = {"--gpu-archs": self.build.gpu_archs, "--platform": self.build.platform}
         words += [word for option in given.items() if option[1] for word in map(str, option)]
         words += [word for use in self.build.inputs.uses for word in ("--use", use)]
         if self.build.described:
@@ -179,7 +174,8 @@ class Building:
                 self.build.described,
             ]
         words += ["with-python", "--version", self.build.python] if self.build.python else []
-        return words + (["target", "--step", self.build.stop] if self.build.stop else [])
+        words += ["target", "--step", self.build.stop] if self.build.stop else []
+        return COMMANDS.call(*words)
 
     async def _plan(
         self, *, images: bool = True, logins: Mapping[str, Login] | None = None
@@ -222,7 +218,7 @@ class Building:
         if loaded.stack.notice:
             say_always(loaded.stack.notice.strip())
         frozen = self.build.is_locked or self.build.is_release
-        return await pins.planned(loaded, request, context, self.build.inputs.stack, frozen=frozen)
+        return await pins.planned(loaded, request, context, frozen=frozen)
 
 
 def _require_image(plan: Plan) -> None:

@@ -7,11 +7,11 @@ from pathlib import Path
 from dagger import dag
 from pathspec import GitIgnoreSpec
 
+from kiln.dagger_module.commands import OWN_FILE
 from kiln.dagger_module.uploads import LARGE
 from kiln.errors import InputError
 from kiln.sources import gaps, without_git
 
-_OWN_FILE = "ci/kiln/dagger_module/main.py"
 _GIT_DIR_ADVICE = 'Put --git-dir "$(git rev-parse --git-common-dir)" before the function\'s name.'
 
 
@@ -69,9 +69,9 @@ def _not_uploaded(source: Path, top: Path) -> list[str]:
 
 async def refuse_kiln_itself(source: Path) -> None:
     """Without --source, `dagger -m KILN call` hands a function the module's own folder."""
-    if (source / _OWN_FILE).is_file():
-        caller = dag.current_workspace().directory("/", include=[_OWN_FILE])
-        if not await caller.exists(_OWN_FILE):
+    if (source / OWN_FILE).is_file():
+        caller = dag.current_workspace().directory("/", include=[OWN_FILE])
+        if not await caller.exists(OWN_FILE):
             raise InputError(
                 "the source is kiln's own folder, which takes six hours, and not your project",
                 "Add --source . after the function's name, or run `dagger toolchain install` on "

@@ -12,6 +12,7 @@ import dagger
 from dagger import dag, function, object_type
 
 from kiln.dagger_module.caches import Caches
+from kiln.dagger_module.commands import COMMANDS
 from kiln.errors import KilnError, first_leaf
 
 if TYPE_CHECKING:
@@ -25,9 +26,8 @@ SCRATCH = Path.cwd()
 LOGS = SCRATCH / "logs"
 SOURCE = SCRATCH / "source"
 # What an error advises for the kiln command, and the same for a call.
+_LOCK = r"(`?kiln lock --update`?)|`kiln lock`|(?<=run: )kiln lock"
 _ADVICE = {
-    r"`?kiln lock --update`?": "`dagger call lock --update STEP export --path kiln.lock`",
-    r"`kiln lock`|(?<=run: )kiln lock": "`dagger call lock export --path kiln.lock`",
     r" ?Where no image can be pulled, `kiln host up` bootstraps Debian's\.": "",
     r"Pass --secret \S+ to kiln build, or --secrets to dagger call": "Pass it in --secrets",
     r"\n *An earlier build made it\. --force \S+ compiles it again\.": "",
@@ -110,11 +110,16 @@ def reporting() -> Iterator[None]:
         )
         text = re.sub(rf"{WHERE} \S+", "To look at it, end the same call with: refused", text)
         text = re.sub(rf"({re.escape(str(SCRATCH))}/|(?<![\w/]))source/", "", text)
+        text = re.sub(_LOCK, _how_to_lock, text)
         for advice, instead in _ADVICE.items():
             text = re.sub(advice, instead, text)
         # The SDK would log a traceback, which says nothing to the user.
         logging.getLogger("dagger.mod").disabled = True
         raise dagger.DaggerError(text) from None
+
+
+def _how_to_lock(match: re.Match[str]) -> str:
+    return f"`{COMMANDS.lock('--update', 'STEP') if match[1] else COMMANDS.lock()}`"
 
 
 def _where_to_look(match: re.Match[str]) -> str:

@@ -1,5 +1,6 @@
 """Gives the core what it needs inside a module, where there is no host: only arguments."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ from kiln.build.context import Context
 from kiln.builders.dagger import DaggerBuilder
 from kiln.dagger_module.aws import AwsLogin
 from kiln.dagger_module.checkouts import link_up, refuse_kiln_itself
+from kiln.dagger_module.commands import COMMANDS
 from kiln.dagger_module.git import EngineGit
 from kiln.dagger_module.inputs import LOGS, SCRATCH, SOURCE, ModuleInputs
 from kiln.dagger_module.session import ModuleSession, open_session
@@ -44,6 +46,7 @@ async def open_stack(
         if inputs.stack == DEFAULT_STACK:
             await refuse_kiln_itself(source)
         loaded = load(inputs.stack, source, inputs.uses, variant, platform)
+        COMMANDS.lock_file = os.path.relpath(loaded.lock_file, source)
         opened = await context(inputs, extra)
     # What it says belongs outside that span.
     return loaded, replace(opened, progress=SpanProgress())
@@ -80,6 +83,7 @@ async def context(inputs: ModuleInputs, extra: Mapping[str, Login] | None = None
 
 async def export(inputs: ModuleInputs) -> Path:
     await inputs.source.export(str(SOURCE))
+    await COMMANDS.learn(SOURCE, inputs.stack)
     git_dir = Path(await inputs.git_dir.export(str(SCRATCH / "git"))) if inputs.git_dir else None
     for warning in link_up(SOURCE, git_dir):
         say_always(f"warning: {warning}")

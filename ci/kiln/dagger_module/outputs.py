@@ -1,7 +1,5 @@
 """Hands a build's outputs to the caller. No stored wheel passes through the function."""
 
-import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
 import dagger
@@ -44,8 +42,8 @@ async def with_wheels(out: Path, results: Results, context: Context) -> dagger.D
         return await directory.with_directory("/", ModuleInputs.directory(out)).sync()
 
 
-def summary(receipt: Receipt, plan: Plan, call: Sequence[str]) -> str:
-    """`call` is the words after `dagger call` that gave this build."""
+def summary(receipt: Receipt, plan: Plan, call: str) -> str:
+    """`call` is the command that gave this build."""
     made = {wheel.step: wheel.filename for wheel in receipt.wheels}
     made |= {name: image.digest[:19] for name, image in receipt.images.items()}
     width, lines = max(len(step.name) for step in receipt.steps), [f"Built {plan}"]
@@ -59,5 +57,4 @@ def summary(receipt: Receipt, plan: Plan, call: Sequence[str]) -> str:
         following["Export the wheels"] = "wheels export --path dist/wheels --wipe"
     if isinstance(image := plan.steps[plan.target], AssemblyStep):
         following["Run the image"] = "service up" if image.launch.ports else "image terminal"
-    start = shlex.join(["dagger", "call", *call])
-    return "\n".join([*lines, *(f"{what}: {start} {rest}" for what, rest in following.items())])
+    return "\n".join([*lines, *(f"{what}: {call} {rest}" for what, rest in following.items())])

@@ -1,12 +1,10 @@
 """Keeps the pins that a call had to resolve, as a module cannot write a lock to your folder."""
 
-import os
-import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from kiln.build.context import Context
-from kiln.dagger_module.inputs import SOURCE
+from kiln.dagger_module.commands import COMMANDS
 from kiln.dagger_module.opening import volume_of
 from kiln.dagger_module.spans import quietly, say_always
 from kiln.dagger_module.volume import Volume
@@ -14,7 +12,6 @@ from kiln.errors import KilnError, MissingRequirementsError
 from kiln.lock import drift, lock_stack, locked_plan, replanned
 from kiln.plan.planner import Request
 from kiln.plan.steps import Plan
-from kiln.stack.load import DEFAULT_STACK
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.lock import Lock, read_locks
 from kiln.tasks import in_thread
@@ -52,12 +49,9 @@ class KeptPins:
 
 
 async def planned(
-    loaded: LoadedStack, request: Request, context: Context, stack: str, *, frozen: bool
+    loaded: LoadedStack, request: Request, context: Context, *, frozen: bool
 ) -> tuple[Plan, Context]:
-    """Unless `frozen`, a pin that the lock lacks is that of the first call that needed it.
-
-    `stack` is the call's name for the stack.
-    """
+    """Unless `frozen`, a pin that the lock lacks is that of the first call that needed it."""
     fetcher, say = context.fetcher, say_always
     if frozen:
         return await locked_plan(loaded, request, fetcher, say, frozen=True), context
@@ -68,11 +62,9 @@ async def planned(
     finally:
         await in_thread(pins.save)
     if loose := pins.uncommitted(plan.lock).wants():
-        words = ["dagger", "call", "lock", *(["--stack", stack] if stack != DEFAULT_STACK else [])]
-        words += ["export", "--path", os.path.relpath(loaded.lock_file, SOURCE)]
         say(
             f"note: this engine keeps {len(loose)} pins that your lock lacks. To commit them: "
-            + shlex.join(words)
+            + COMMANDS.lock()
         )
 
     async def replan(asked: MissingRequirementsError) -> Plan | None:

@@ -1,0 +1,51 @@
+"""Words the commands that a call suggests, as its caller has to type them."""
+
+import json
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dagger import dag
+
+from kiln.resources import DEFAULT_STACK
+
+OWN_FILE = "ci/kiln/dagger_module/main.py"
+
+
+@dataclass
+class Commands:
+    # A module cannot learn the address under which it was called.
+    start: tuple[str, ...] = ("dagger", "-m", "KILN", "call")
+    source: tuple[str, ...] = ("--source", ".")
+    stack: str = DEFAULT_STACK
+    lock_file: str = "kiln.lock"
+
+    async def learn(self, source: Path, stack: str) -> None:
+        """A call from kiln's own checkout, or of a toolchain, needs neither -m nor --source."""
+        self.stack = stack
+        if (source / OWN_FILE).is_file():
+            self.start, self.source = ("dagger", "call"), ()
+        elif (names := _toolchains(source)) and (
+            name := await dag.current_module().name()
+        ) in names:
+            self.start, self.source = ("dagger", "call", name), ()
+
+    def call(self, function: str, *words: str) -> str:
+        stack = ("--stack", self.stack) if self.stack != DEFAULT_STACK else ()
+        return shlex.join([*self.start, function, *self.source, *stack, *words])
+
+    def lock(self, *options: str) -> str:
+        return self.call("lock", *options, "export", "--path", self.lock_file)
+
+
+def _toolchains(source: Path) -> list[str]:
+    """Under -m, Dagger has not read the project's dagger.json, which may then hold anything."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        config = json.loads((source / "dagger.json").read_bytes())
+        return [each["name"] for each in config["toolchains"]]
+    return []
+
+
+# A process of the module runs one function.
+COMMANDS = Commands()
