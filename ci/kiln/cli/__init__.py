@@ -32,6 +32,7 @@ from kiln.cli import (
 )
 from kiln.errors import KilnError, first_leaf
 from kiln.files import disk_full
+from kiln.host import dagger_sdk
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -95,6 +96,7 @@ def _leave_soon(code: int) -> None:
 def main() -> None:
     # Imports make many objects and no garbage, and collecting among them slows a short command.
     gc.set_threshold(50_000)
+    dagger_sdk.checks_types = False
     try:
         app(prog_name="kiln")
     except SystemExit as end:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from kiln.builders.protocol import SESSION_LOG, Builder, Capacity, Task
 from kiln.errors import InputError, ServiceError
+from kiln.host import dagger_sdk
 from kiln.host.builder_logins import builder_env
 from kiln.oci.image import Image
 from kiln.plan.steps import BuildStep, ImageRecipe
@@ -56,6 +57,7 @@ class LazyBuilder:
                 self.settings, self.where, [*self.pulls, *self.layer_cache.values()]
             )
             return replace(bake, layer_cache=self.layer_cache)
+        dagger_sdk.load()
         from kiln.builders.dagger import DaggerBuilder
         from kiln.host.dagger_session import HostSession
         from kiln.host.engines import use_dagger_at

@@ -3,8 +3,8 @@
 import os
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from http.server import ThreadingHTTPServer
 from pathlib import Path
@@ -14,23 +14,10 @@ import dagger
 
 from kiln.builders.protocol import Need, Task
 from kiln.errors import ServiceError
-from kiln.host import engines
+from kiln.host import dagger_sdk, engines
 from kiln.oci.image import Image
 from kiln.oci.registry import Registries
 from kiln.oci.serving import Pulls
-
-
-@contextmanager
-def _inherited(env: Mapping[str, str]) -> Iterator[None]:
-    """The SDK starts the session with this process's variables, and takes no others."""
-    before = {name: os.environ[name] for name in env if name in os.environ}
-    os.environ.update(env)
-    try:
-        yield
-    finally:
-        for name in env:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 @dataclass
@@ -61,7 +48,7 @@ class HostSession:
             try:
                 # With its retries, the SDK would wait for ever for a session that cannot start.
                 connection = dagger.Connection(dagger.Config(log_output=log, retry=None))
-                with _inherited(self.env):
+                with dagger_sdk.inherited(self.env):
                     self._client = await stack.enter_async_context(connection)
             except dagger.DaggerError as error:
                 raise ServiceError(
