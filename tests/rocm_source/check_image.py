@@ -1,6 +1,7 @@
 """Runs in the image: each component loads as far as it can without a GPU."""
 
 import importlib
+import io
 import os
 import subprocess
 import sys
@@ -47,6 +48,17 @@ def test_torchvision_has_its_hip_operators() -> None:
     boxes = torch.tensor([[0.0, 0, 10, 10], [1, 1, 10, 10], [20, 20, 30, 30]])
     assert ops.nms(boxes, torch.tensor([0.9, 0.8, 0.7]), 0.5).tolist() == [0, 2]
     assert all(map(has_gpu_kernel, ("torchvision::nms", "torchvision::roi_align")))
+
+
+def test_torchvision_reads_png_and_webp() -> None:
+    from PIL import Image
+    from torchvision.io import decode_image
+
+    for kind in ("png", "webp"):
+        saved = io.BytesIO()
+        Image.new("RGB", (2, 2), (10, 20, 30)).save(saved, kind, lossless=True)
+        pixels = decode_image(torch.tensor(list(saved.getvalue()), dtype=torch.uint8))
+        assert pixels[:, 0, 0].tolist() == [10, 20, 30]
 
 
 def test_torchaudio_runs_a_native_operator() -> None:

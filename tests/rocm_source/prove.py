@@ -10,16 +10,15 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 from typing import Any
 
 import debian_sources
-import priority
 import s3_server
 
 from kiln.host import engines, setup
-from kiln.host.state import HostState
 
 PROJECT = Path(__file__).resolve().parent
 STATE = PROJECT.parent
@@ -62,8 +61,6 @@ def write_stack() -> None:
 
 def build_with_dagger(server: s3_server.Server, baked: dict[str, Any]) -> None:
     """Its store has every wheel of Bake's but one, and it has no sccache of Bake's."""
-    if not engines.find_dagger():
-        sys.exit(f"error: all else passed, but no Dagger engine answers. {engines.NO_DAGGER}")
     prefix, out = f"dagger-{uuid.uuid4().hex}", STATE / "dagger"
     shutil.rmtree(out, ignore_errors=True)
     keys = {step["name"]: step["key"] for step in baked["steps"]}
@@ -101,7 +98,7 @@ def main(arguments: list[str]) -> None:
     # A process that was started in the background ignores SIGINT, and so would its children.
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, signal.default_int_handler)
-    priority.lower()
+    started = time.monotonic()
     os.environ.update(
         KILN_HOST_DIR=str(STATE / "host"),
         DOCKER_HOST=f"unix://{STATE / 'host' / 'docker.sock'}",
@@ -113,8 +110,6 @@ def main(arguments: list[str]) -> None:
     for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "KILN_IMAGE_STORE", "KILN_LAYER_CACHE"):
         os.environ.pop(name, None)
     run(*KILN, "host", "up")
-    if engine := HostState.load().engine:
-        priority.follow(engine.pid)
     debian_sources.fetch(PROJECT / "sources")
     write_stack()
     (STATE / "s3").mkdir(exist_ok=True)
@@ -128,8 +123,13 @@ def main(arguments: list[str]) -> None:
             return
         receipt = STATE / "out" / "receipt.json"
         run(*KILN, "test", "rocm", "--all", "--builder=bake", f"--out={STATE / 'tests'}")
-        build_with_dagger(server, json.loads(receipt.read_text()))
-    print(f"Every check passed. The receipt is {receipt}")
+        print(f"Bake's part passed in {(time.monotonic() - started) / 60:.0f} minutes.")
+        if engines.find_dagger():
+            build_with_dagger(server, json.loads(receipt.read_text()))
+            print("Dagger's part passed.")
+        else:
+            print(f"Dagger's part did not run, as no Dagger engine answers. {engines.NO_DAGGER}")
+    print(f"The receipt is {receipt}")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ backends: [cuda, rocm]
 needs: [torch]
 python_packages: [ninja, packaging, psutil]
 build: |
-  # It asks for C++17, which the headers of torch 2.14 refuse. Without that, torch picks the standard.
-  sed -i 's/"-std=c++17",\?//g' setup.py
+  # For CUDA it asks for C++17, which the headers of torch 2.14 refuse. Without that, torch picks
+  # the standard. Composable Kernel is built as C++17, as upstream does.
+  [ "$KILN_BACKEND" != cuda ] || sed -i 's/"-std=c++17",\?//g' setup.py
   # On CUDA it has a list of its own, spelled 80;90.
   export FLASH_ATTN_CUDA_ARCHS="$(echo "$KILN_GPU_ARCHS" | tr -d .)"
   BUILD_TARGET="$KILN_BACKEND" python setup.py bdist_wheel --dist-dir "$KILN_OUT"
