@@ -1,12 +1,11 @@
 """Builds and releases the software stack of a GPU inference engine.
 
-The names in `__all__` are the Python API: see docs/python.md. New names elsewhere are internal.
+The names in `__all__` are the Python API: see docs/python.md. All other names are internal.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kiln import compat
 from kiln.errors import InputError, KilnError, ServiceError
 
 if TYPE_CHECKING:
@@ -22,8 +21,6 @@ __all__ = [
     "read_receipt",
     "run_build",
 ]
-
-compat.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -52,11 +52,8 @@ def test_each_build_function_takes_the_same_arguments(objects):
 
 
 def test_every_released_function_and_argument_is_registered(objects):
-    snapshot = (ROOT / "tests/fixtures/released/api.txt").read_text()
-    section = snapshot[snapshot.index("kiln.functions.build") : snapshot.index("kiln.gates")]
-    released = re.findall(
-        r"(?m)^  (Kiln|Build)\.(\w+)\(self,? ?(.*)\)|^  (Kiln)\(\*, (.*)\)", section
-    )
+    text = (ROOT / "tests/fixtures/released/dagger-functions.txt").read_text()
+    released = re.findall(r"(?m)^(Kiln|Build)\.(\w+)\(self,? ?(.*)\)|^(Kiln)\(\*, (.*)\)", text)
     assert len(released) > 20
     for kind, name, listed, constructor, settings in released:
         arguments = objects[kind or constructor][name]["arguments"]
