@@ -8,7 +8,7 @@ variants:
       image: debian:13-slim
       python: 3.13
       packages: [ca-certificates, hipcc, libamdhip64-dev, make, python3-venv]
-      python_packages: [build, hatchling, sccache==0.10.0, setuptools, setuptools-scm, wheel]
+      python_packages: [build, hatchling, sccache==0.16.0, setuptools, setuptools-scm, wheel]
       external_libraries: [libamdhip64*]
 
 engine:

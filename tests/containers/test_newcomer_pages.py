@@ -55,7 +55,7 @@ def test_an_image_that_has_torch_is_toolchain_and_runtime(
     assert "error" not in docker_client.images.push(image)
     docker_client.images.remove(image)
     toolchain = {"image": image, "backend": "cpu", "python": "3.13", "provides": ["torch"]}
-    toolchain["python_packages"] = ["sccache==0.10.0"]
+    toolchain["python_packages"] = ["sccache==0.16.0"]
 
     def on_that_image(text):
         text = text.replace('"typer', '"safetensors[torch]", "typer')

@@ -4,7 +4,7 @@ image: debian:13-slim
 python: 3.13
 packages: [ca-certificates, cmake, g++, git, make, ninja-build, python3-dev, python3-venv]
 # Debian's sccache is built without S3.
-python_packages: [build, hatchling, sccache==0.10.0, setuptools, wheel]
+python_packages: [build, hatchling, sccache==0.16.0, setuptools, wheel]
 # The stack's torch is the only one that a process may load.
 external_libraries: [libtorch.so*, libtorch_*, libc10.so*, libc10_*]
 runtime:

@@ -4,7 +4,7 @@ python: 3.13
 pythons: [3.11, 3.12, 3.13, 3.14]
 conda_environments: &python
   python: ["python={python}"]
-python_packages: [build, cmake<4, hatchling, sccache==0.10.0, setuptools, wheel]
+python_packages: [build, cmake<4, hatchling, sccache==0.16.0, setuptools, wheel]
 setup:
   # conda's Python would hand its own folders to the compiler, and write one into every extension.
   # With the same flags, the Pythons also share what sccache holds.

@@ -14,7 +14,7 @@ before_packages: &python
     apt-get purge --yes --autoremove software-properties-common
     rm -rf /var/lib/apt/lists/*
 packages: [ca-certificates, g++, g++-12, git, make, pkg-config, python3.12-dev, python3.12-venv]
-python_packages: [build, cmake<4, hatchling, ninja, sccache==0.10.0, setuptools<80, wheel]
+python_packages: [build, cmake<4, hatchling, ninja, sccache==0.16.0, setuptools<80, wheel]
 setup:
   - update-alternatives --install /usr/bin/gcc gcc /usr/bin/gcc-12 12 --slave /usr/bin/g++ g++ /usr/bin/g++-12
 # torch's own libraries, but not libtorchaudio or libtorchcodec.
