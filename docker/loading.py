@@ -73,6 +73,19 @@ def apart(work: Way) -> tuple[Any, str]:
         return None, f"it ends the process with {ended}{last and ': '}{last[:300]}"
 
 
+def with_causes(error: BaseException) -> str:
+    """An exception, and those that led to it. pybind11's own says only "initialization failed"."""
+    chain = [error]
+    while len(chain) < 9:
+        last = chain[-1]
+        if not (cause := last.__cause__ if last.__suppress_context__ else last.__context__):
+            break
+        chain.append(cause)
+    texts = [" ".join(f"{type(each).__name__}: {each}".split()) for each in chain]
+    # The report is cut short, and the first cause matters most.
+    return ", caused by ".join([texts[0][:160], texts[-1]] if texts[1:] else texts)
+
+
 def mapped() -> list[str]:
     rows = (line.split(None, 5) for line in Path("/proc/self/maps").read_text().splitlines())
     return sorted({row[5] for row in rows if len(row) == 6 and row[5].startswith("/")})
@@ -177,8 +190,9 @@ class Package:
                     spec.loader.exec_module(importlib.util.module_from_spec(spec))
             except Exception as error:
                 # A library of operators may have a start function that does nothing.
-                if not (_WANTS_GPU.search(str(error)) or "without raising" in str(error)):
-                    raise ImportError(f"{type(error).__name__}: {error}") from None
+                said = f"{error} {error.__cause__}"
+                if not (_WANTS_GPU.search(said) or "without raising" in said):
+                    raise ImportError(with_causes(error)) from None
         return mapped()
 
     def import_all(self, packages: list["Package"]) -> None:
@@ -235,6 +249,10 @@ def key(name: str) -> str:
     return re.sub(r"[-_.]+", "_", name).lower()
 
 
+def _project(file: str) -> str:
+    return key(Path(file).name.partition("-")[0])
+
+
 def _flavours(name: str) -> list[str]:
     return [found[0] for found in _FLAVOUR.finditer(name)]
 
@@ -277,12 +295,22 @@ def problems(package: Package, backend: str) -> dict[str, str]:
     return found | failed
 
 
-def main(backend: str, *wheels: str) -> None:
-    """After --only come the wheels to try, as all else in the image has passed before."""
-    only = wheels[:1] == ("--only",)
-    ours = {key(Path(wheel).name.partition("-")[0]) for wheel in wheels}
-    site = sysconfig.get_path("platlib")
-    for each in sorted(metadata.distributions(path=[site]), key=lambda each: each.name or ""):
+def main(backend: str, *arguments: str) -> None:
+    """With --only, just the wheels are tried, as all else in the image has passed before.
+
+    With --without=WHEEL, no file of that wheel is opened.
+    """
+    only = "--only" in arguments
+    without = {
+        _project(each.partition("=")[2]) for each in arguments if each.startswith("--without=")
+    }
+    ours = {_project(each) for each in arguments if not each.startswith("--")}
+    site = Path(sysconfig.get_path("platlib"))
+    folders = [*site.glob("*.dist-info"), *site.glob("*.egg-info")]
+    found = (
+        metadata.Distribution.at(each) for each in folders if _project(each.stem) not in without
+    )
+    for each in sorted(found, key=lambda each: each.name or ""):
         name = key(each.name or "")
         if only and name not in ours:
             continue

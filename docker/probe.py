@@ -16,6 +16,10 @@ _OPTIONAL_LIMIT = 120
 _IMPORT = "import importlib, sys; importlib.import_module(sys.argv.pop())"
 # A container gets these libraries from the machine that has the GPU.
 _NO_DRIVER = re.compile(r"\blib(cuda|nvidia-ml)\.so\.1: cannot open shared object file")
+# In a traceback, this follows the exception that led to the next one.
+_CHAINED = re.compile(
+    r"\n\n(?:The above exception was the direct cause|During handling of the above)"
+)
 
 
 def packages(name: str) -> list[str]:
@@ -47,6 +51,10 @@ def failure_of(module: str, limit: int | None = None) -> str | None:
     output = (done.stdout + done.stderr).strip()
     if done.returncode < 0:
         return f"{output}\nit was ended by a signal: {signal.strsignal(-done.returncode)}".strip()
+    if chained := _CHAINED.search(output):
+        # The first exception's text follows the last line of its frames.
+        cause = re.split(r"(?m)^  File .*\n(?:    .*\n)*", output[: chained.start()])[-1]
+        return f"{output}, caused by {' '.join(cause.split())[:300]}"
     return output or f"it ended with exit code {done.returncode}"
 
 

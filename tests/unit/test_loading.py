@@ -1,7 +1,9 @@
 """Libraries that cannot load: found in the files, and by docker/loading.py in a real Python."""
 
 import json
+import re
 import subprocess
+import sys
 import sysconfig
 import venv
 import zipfile
@@ -14,6 +16,12 @@ from kiln.gates import shared_files
 
 SCHEMA = "#include <string>\nnamespace core { int parse(const std::string &)"
 CTYPES = "import ctypes, os\nctypes.CDLL(os.path.dirname(__file__) + '/libbase.so', os.RTLD_GLOBAL)"
+EACH = """
+import glob
+here = os.path.dirname(__file__) + '/lib'
+for path in {}: ctypes.CDLL(path)
+from . import _C
+"""
 
 
 @pytest.fixture
@@ -40,6 +48,14 @@ def unloadable(tmp_path):
 
 def in_files(wheel):
     return {each["path"]: each["cause"] for each in kiln_json("inspect", wheel)["unloadable"]}
+
+
+def imported(wheel):
+    """What importing the wheel's package prints."""
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site := wheel.with_suffix(""))
+    command = [sys.executable, "-c", "import eng"]
+    return subprocess.run(command, cwd=site, capture_output=True, text=True).stderr
 
 
 def test_a_sibling_that_only_the_build_folder_leads_to(cc, unloadable):
@@ -84,6 +100,117 @@ def test_an_undefined_function_but_not_one_that_python_brings(cc, unloadable):
     wheel = cc.wheel("eng", {"libops.so": cc("libops.so", OPS), "libsine.so": sine})
     assert in_files(wheel) == {"eng/libops.so": "undefined symbol base"}
     assert unloadable(wheel) == {"eng/libops.so": "undefined symbol: base"}
+
+
+def like_torch(cc, code, outer=(), inner=()):
+    """Its extension module needs libops, which needs libbase. Other code names both."""
+    files = {"lib/libbase.so": cc("libbase.so", BASE), "lib/libfirst.so": cc("libfirst.so", "")}
+    files["lib/libops.so"] = cc("libops.so", OPS, "-lbase", *inner)
+    files[f"_C{SUFFIX}"] = cc("_C.so", module("_C"), "-lops", f"{ORIGIN}/lib", *outer)
+    files["load.py"] = CTYPES.replace("/libbase", "/lib/libbase")
+    first = CTYPES.replace("/libbase", "/lib/libfirst") + "\nDRIVERS = ['libcuda.so.*[0-9]']"
+    return cc.wheel("eng", files | {"__init__.py": f"{first}\n{code}"})
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from eng._C import *\nimport eng.load",
+        "import typing\nif typing.TYPE_CHECKING: import eng.load\nfrom . import _C  # libbase.so",
+    ],
+)
+def test_no_rpath_where_the_package_loads_the_library_too_late(cc, unloadable, code):
+    wheel = like_torch(cc, code)
+    cause = "it needs libbase.so, which is eng/lib/libbase.so, but it has no RUNPATH"
+    assert in_files(wheel) == {"eng/lib/libops.so": cause}
+    assert "libbase.so: cannot open" in imported(wheel)
+
+
+@pytest.mark.parametrize(
+    ("code", "outer", "inner"),
+    [
+        ("from . import _C", [], [ORIGIN]),
+        ("from . import _C", ["-Wl,--disable-new-dtags"], []),
+        ("from . import load, _C", [], []),
+        ("def start(): import eng.load\nstart()\nimport eng._C", [], []),
+        ("try: from . import _C\nexcept ImportError: from . import load, _C", [], []),
+        (EACH.format("glob.glob(f'{here}/libb*.so')"), [], []),
+        (
+            EACH.format("sorted(e.path for e in os.scandir(here) if e.name.endswith('.so'))"),
+            [],
+            [],
+        ),
+    ],
+)
+def test_an_rpath_or_an_earlier_load_that_leads_to_the_library(cc, code, outer, inner):
+    wheel = like_torch(cc, code, outer, inner)
+    assert (in_files(wheel), imported(wheel)) == ({}, "")
+
+
+OWN = {
+    "case": "template <int> int run(); template <> int run<64>() { return 1; } int x = run<96>();",
+    "instance": "template <int N> int run() { return N; } extern template int run<96>();"
+    "template int run<64>(); int x = run<96>();",
+    "namespace": "namespace flash { int f() { return 1; } int backward(); int x = backward(); }",
+}
+
+
+@pytest.mark.parametrize("kind", OWN)
+def test_a_symbol_of_its_own_beside_libraries_that_are_not_at_hand(cc, kind):
+    cc("libamdhip64.so.7", "int hipInit(void) { return 0; }")
+    cc("libblas.so", BASE)
+    cc.wheel("core", {"libcore.so": cc("libcore.so", OPS, "-lblas")})
+    source = OWN[kind] + 'extern "C" int hipInit(), base(); int y = hipInit() + base();'
+    built = cc("libk.so", source, "-lcore", "-l:libamdhip64.so.7", language="c++")
+    wheel = cc.wheel("eng", {"libk.so": built}, ["core", "einops"])
+    said = kiln("inspect", wheel, "--strict", code=1).stderr
+    assert re.search(r"libk.so cannot load: undefined symbol _Z\w*(runILi96|backward)\w+\n", said)
+
+
+@pytest.mark.parametrize("is_theirs", [False, True])
+def test_a_missing_case_of_a_template_that_an_unknown_library_may_own(cc, is_theirs):
+    cc("libproto.so", BASE)
+    source = f"namespace proto {{ {OWN['case']} {'int parse(); int y = parse();' * is_theirs} }}"
+    wheel = cc.wheel("eng", {"libk.so": cc("libk.so", source, "-lproto", language="c++")})
+    assert list(in_files(wheel)) == ([] if is_theirs else ["eng/libk.so"])
+
+
+def test_an_undefined_function_beside_the_gpus_runtime(cc):
+    cc("libcudart.so.13", "int cudaFree(void) { return 0; }")
+    source = OPS + "int cudaFree(void); int release(void) { return cudaFree(); }"
+    wheel = cc.wheel("eng", {"libops.so": cc("libops.so", source, "-l:libcudart.so.13")})
+    assert in_files(wheel) == {"eng/libops.so": "undefined symbol base"}
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "int *x = new int;",
+        "void f() { throw 1; }",
+        "void g(); void f() { try { g(); } catch (...) {} } void g() {}",
+    ],
+)
+def test_cpp_that_is_linked_without_its_runtime(cc, unloadable, code):
+    bare = ("-nodefaultlibs", "-lc", "-lgcc_s")
+    built = cc("_C.so", module("_C") + code, *bare, language="c++")
+    wheel = cc.wheel("eng", {f"_C{SUFFIX}": built}, ["numpy"])
+    assert "it is not linked with libstdc++" in kiln("inspect", wheel, "--strict", code=1).stderr
+    assert "undefined symbol" in unloadable(wheel)[f"eng/_C{SUFFIX}"]
+    # It may come with a library that this one needs, or with one that needs this one.
+    files = {"libbase.so": cc("libbase.so", "int x;", language="c++")}
+    files["libbare.so"] = cc("libbare.so", code, *bare, language="c++")
+    files["libuser.so"] = cc("libuser.so", code, *bare, "-lbase", ORIGIN, language="c++")
+    files["libtop.so"] = cc("libtop.so", "int y;", "-lbare", ORIGIN, language="c++")
+    assert in_files(cc.wheel("eng", files)) == {}
+
+
+def test_the_exception_that_stopped_an_extension_modules_start(cc, unloadable):
+    code = "raise ImportError('initialization failed') from RuntimeError('needs Python 3.11')"
+    start = f'PyObject *g = PyDict_New(); return PyRun_String("{code}", Py_file_input, g, g);'
+    assert unloadable(cc.wheel("eng", {f"_C{SUFFIX}": cc("_C.so", module("_C", start))})) == {
+        f"eng/_C{SUFFIX}": "ImportError: initialization failed, "
+        "caused by RuntimeError: needs Python 3.11"
+    }
 
 
 def test_the_driver_may_be_absent_but_hides_nothing(cc, unloadable):
@@ -141,6 +268,14 @@ def test_a_package_that_the_stack_only_installs_counts_if_it_is_unusable(cc, unl
     assert unloadable(cc.wheel("cv", files), ours=False) == {}
     broken = cc.wheel("cv", files | {"__init__.py": "from . import b"})
     assert list(unloadable(broken, ours=False)) == [f"cv/b{SUFFIX}"]
+
+
+def test_a_wheel_that_is_left_out_is_not_even_opened(cc, unloadable, tmp_path):
+    wheel = cc.wheel("eng", {f"a{SUFFIX}": cc("m.so", module("a") + OPS)})
+    assert list(unloadable(wheel, ours=False)) == [f"eng/a{SUFFIX}"]
+    next(tmp_path.glob("venv/lib/*/*/eng-*/METADATA")).write_bytes(b"\xff is not text")
+    command = [tmp_path / "venv/bin/python", ROOT / "docker/loading.py", "cpu"]
+    assert subprocess.check_output([*command, f"--without={wheel.name}"]) == b""
 
 
 def test_of_alternatives_one_for_the_back_end_must_load(cc, unloadable):

@@ -13,6 +13,8 @@ PACKAGES = {
     "leaning": "loaded",
     "broken": "raise ImportError('libgone.so.1 is missing')",
     "driven": "raise OSError('libcuda.so.1: cannot open shared object file')",
+    "wrapped": "raise ImportError('initialization failed') from RuntimeError('too new\\na Python')",
+    "handling": "try: import gone\nexcept ImportError: raise OSError('install it again')",
     "crashing": "import os; os.kill(os.getpid(), 9)",
 }
 
@@ -56,4 +58,12 @@ def test_an_optional_wheel_that_fails_is_reported_with_its_cause(probe):
         "kiln-warning broken does not import: ImportError: libgone.so.1 is missing",
         "kiln-warning crashing does not import: it was ended by a signal: Killed",
         "imported good",
+    ]
+
+
+def test_the_exception_behind_a_failed_import_is_named(probe):
+    lines = probe("--optional=wrapped-1.whl", "--optional=handling-1.whl")[1]
+    assert [line.partition("import: ")[2] for line in lines if line.startswith("kiln-")] == [
+        "ImportError: initialization failed, caused by RuntimeError: too new a Python",
+        "OSError: install it again, caused by ModuleNotFoundError: No module named 'gone'",
     ]

@@ -15,7 +15,7 @@ _MACHINES = CPUS | {190: CUDA, 224: AMDGPU}
 _DYNAMIC, _NO_BITS, _DYNSYM = 6, 8, 11
 _VERDEF, _VERNEED, _VERSYM = 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
 _NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
-_INTERPRETER, _STACK, _WEAK = 3, 0x6474E551, 2
+_INTERPRETER, _STACK, _GLOBAL = 3, 0x6474E551, 1
 _LARGEST_TABLE, _LONGEST_SYMBOL = 256 << 20, 1 << 16
 _MOST_SECTIONS, _MOST_SYMBOLS, _MOST_NAMES = 200_000, 10_000_000, 1024
 
@@ -97,6 +97,10 @@ class Elf:
         paths = list(self._dynamic(_RUNPATH)) or list(self._dynamic(_RPATH))
         return [folder for path in paths for folder in path.split(":") if folder]
 
+    def passes_search_path_on(self) -> bool:
+        """An RPATH also serves the libraries that this one needs. A RUNPATH does not."""
+        return not any(self._dynamic(_RUNPATH))
+
     def is_program(self) -> bool:
         return self._unpack(self._file, "H", 16)[0] == 2 or _INTERPRETER in self._segments()
 
@@ -131,7 +135,7 @@ class Elf:
             if info >> 4 and end > start:
                 has_version = versions[2 * index : 2 * index + 2] not in unversioned
                 name = printable(text[start:end].decode(errors="replace"))
-                yield Symbol(name, section != 0, info >> 4 == _WEAK, has_version)
+                yield Symbol(name, section != 0, info >> 4 != _GLOBAL, has_version)
 
     def versions_needed(self) -> dict[str, dict[str, str]]:
         """Library -> a symbol version that is needed of it -> one symbol that has it, if any."""

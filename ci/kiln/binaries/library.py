@@ -25,7 +25,10 @@ class Linkage:
     """What the loader goes by. It is large, so it is read on request and never stored."""
 
     search_path: list[str]
+    passes_search_path_on: bool
     defined: frozenset[str]
+    # The defined symbols that other libraries may define too, such as inline functions.
+    weak: frozenset[str]
     # Those that must be found, and that name no library by a version.
     undefined: list[str]
     is_program: bool
@@ -105,7 +108,9 @@ def read(path: str, file: Region, *, gpu: bool = True, linkage: bool = False) ->
 def _linkage(header: elf.Elf, symbols: list[elf.Symbol], undefined: list[elf.Symbol]) -> Linkage:
     return Linkage(
         search_path=header.search_path(),
+        passes_search_path_on=header.passes_search_path_on(),
         defined=frozenset(each.name for each in symbols if each.is_defined),
+        weak=frozenset(each.name for each in symbols if each.is_defined and each.is_weak),
         undefined=[each.name for each in undefined if not each.has_version],
         is_program=header.is_program(),
         has_executable_stack=header.has_executable_stack(),

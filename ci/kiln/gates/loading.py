@@ -31,6 +31,8 @@ def refuse(step: str, problems: Sequence[Problem]) -> None:
 def _advice(problem: Problem) -> str:
     if "RUNPATH" in problem.cause or "path of the build" in problem.cause:
         return "Link it with a RUNPATH that starts at $ORIGIN."
+    if "not linked with libstdc++" in problem.cause:
+        return "Link it with the C++ compiler, or add -lstdc++."
     if "undefined symbol" in problem.cause:
         return "Link what defines the symbol, and compile both with the same headers and C++ ABI."
     if "executable stack" in problem.cause:

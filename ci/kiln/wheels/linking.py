@@ -3,11 +3,15 @@
 A package can help its libraries in ways that no file shows, so each rule leaves such cases out.
 """
 
+import ast
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -18,6 +22,10 @@ from kiln.wheels import metadata, pins
 
 # Every symbol of these has a version, so they never supply one that lacks it.
 _VERSIONED = re.compile(r"ld-linux.*|lib(c|m|dl|rt|util|pthread|gcc_s|stdc\+\+|gomp)\.so\.[0-9]+")
+# The GPUs' runtimes have a C interface. They and their own needs define only _OF_GPU_RUNTIME.
+_GPU_RUNTIME = re.compile(r"lib(amdhip64|hiprtc|hsa-runtime64|cuda|cudart|nvrtc)\.so[.0-9]*")
+_OF_GPU_RUNTIME = re.compile(r"(_Z[0-9]+)?(amd|cu|drm|elf|gelf|hip|hsa|numa|nv|roc)")
+_BRINGS_CPP_RUNTIME = re.compile(r"lib(stdc\+\+|c\+\+|amdhip64|hiprtc|hsa-runtime64)\.so[.0-9]*")
 # Python has loaded these already, so a library works even if it was not linked with them.
 _IN_EVERY_PROCESS = re.compile(
     r"_.*|(pthread|sem|shm|clock|timer|XML|omp|GOMP)_.*|dl(open|sym|close|error|addr|info|vsym)"
@@ -28,7 +36,14 @@ _IN_EVERY_PROCESS = re.compile(
     r"|(de|in)flate\w*|crc32|adler32|(un)?compress\w*|gz[a-z]+"
 )
 _STANDARD_CPP = re.compile(r"_Z(T[A-Z]|GV)?Z?N?[VKRO]*(S[tabsiod]|9__gnu_cxx|10__cxxabiv1)|_Z[nd]")
-_NAMESPACE = re.compile(r"_Z(?:T[VIS])?N[VKRO]*([0-9]{1,3})")
+_CPP_RUNTIME = re.compile(
+    r"__gxx_personality|__dynamic_cast$|__cxa_(?!atexit|at_quick_exit|finalize|thread_atexit_impl)"
+    r"|_ZT[IS](PK?)?(D?[a-z]|DF16_)$"
+)
+_MANGLED = re.compile(r"_Z(?:T[VIS])?(N[VKRO]*)?(?=[0-9])")
+_LENGTH = re.compile(r"[1-9][0-9]{0,3}")
+_LOADS_LIBRARIES = re.compile(r"CDLL|[Ll]oad_?[Ll]ibrary|dlopen|LD_LIBRARY_PATH")
+_TAKES_ANY_LIBRARY = re.compile(r"""(endswith\(\(?|suffix == )["']\.so["']|["']\.so["'] in """)
 _BUILD_FOLDERS = ("/build/", "/in/", "/tmp/")
 
 
@@ -50,7 +65,8 @@ def problems(
 ) -> list[Problem]:
     """`libraries` come with their linkage. `others` are the wheels that are installed with it."""
     linker = _Linker(wheel, [each for each in libraries if each.linkage], others)
-    return [problem for each in linker.own for problem in linker.problems(each)]
+    found = chain(*map(linker.problems, linker.own), linker.problems_on_import())
+    return list(dict.fromkeys(found))
 
 
 def required_by(wheel: Path) -> set[str]:
@@ -68,10 +84,57 @@ def _installed(path: str) -> str:
     return re.sub(r"^[^/]+\.data/(pure|plat)lib/", "", path)
 
 
+def _qualified_name(symbol: str) -> tuple[str, ...]:
+    """The parts of a C++ symbol's name. For an instance of a template, the last is "<"."""
+    if not (start := _MANGLED.match(symbol)):
+        return ()
+    parts, at = list[str](), start.end()
+    while (start[1] or not parts) and (length := _LENGTH.match(symbol, at)):
+        at = length.end() + int(length[0])
+        parts.append(symbol[length.end() : at])
+    return (*parts, "<") if symbol.startswith("I", at) else tuple(parts)
+
+
 def _namespace(symbol: str) -> str | None:
-    """The start of every mangled name in the C++ symbol's outermost namespace."""
-    found = _NAMESPACE.match(symbol)
-    return found and f"_ZN{symbol[found.start(1) : found.end() + int(found[1])]}"
+    """A C++ symbol's outermost name: a namespace, a class, or else the function's own."""
+    return next(iter(_qualified_name(symbol)), None)
+
+
+def _module_of(library: Library) -> str | None:
+    """The name that a library is imported by, if it is an extension module."""
+    folder, _, file = _installed(library.path).rpartition("/")
+    name = file.partition(".")[0]
+    is_module = f"PyInit_{name}" in _linkage(library).defined
+    return posixpath.join(folder, name).replace("/", ".") if is_module else None
+
+
+def _may_load(code: str, name: str) -> bool:
+    """Whether Python code that loads libraries names this one, or has a pattern for it."""
+    stem = re.escape(name.partition(".so")[0].removeprefix("lib"))
+    if re.search(rf"lib{stem}\b|[\"']{stem}[\"'.]", code) or _TAKES_ANY_LIBRARY.search(code):
+        return True
+    words = re.findall(r"[^\s\"'/]+", re.sub(r"\{[^{}\n]*\}", "*", code))
+    patterns = (word for word in words if "*" in word and ".so" in word and word.count("*") < 9)
+    return any(fnmatchcase(name, f"{pattern}*") for pattern in patterns)
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[tuple[str, bool]]:
+    """Each module that the code may import, in order, and whether its own import depends on it."""
+    pending = [(tree, True)]
+    while pending:
+        node, is_needed = pending.pop()
+        names, inner = [], list(ast.iter_child_nodes(node))
+        if isinstance(node, ast.Import):
+            names = [each.name for each in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            start = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            names = [f"{start}.{node.module or ''}".strip(".") + f".{e.name}" for e in node.names]
+        elif isinstance(node, ast.If) and "TYPE_CHECKING" in ast.dump(node.test):
+            inner = list(node.orelse)
+        for parts in (name.split(".") for name in names):
+            yield from ((".".join(parts[: n + 1]), is_needed) for n in range(len(parts)))
+        is_needed &= not isinstance(node, ast.Try | ast.FunctionDef | ast.AsyncFunctionDef)
+        pending += [(each, is_needed) for each in reversed(inner) if not isinstance(each, ast.expr)]
 
 
 class _Linker:
@@ -79,7 +142,7 @@ class _Linker:
         self, wheel: Path, own: list[Library], others: Mapping[Path, Sequence[Library]]
     ) -> None:
         self.own, self._wheel, self._others = own, wheel, others
-        self._paths = {_installed(each.path) for each in own}
+        self._paths = {_installed(each.path): each for each in own}
         self._named = {name: each for each in own for name in each.names}
         self._elsewhere = {
             name: (path, each.path)
@@ -96,94 +159,206 @@ class _Linker:
         for name in library.needed:
             if "/" in name and (name.startswith(_BUILD_FOLDERS) or name[0] not in "/$"):
                 yield Problem(library.path, f"it needs {name}, a path of the build", name)
-            elif cause := self._out_of_reach(library, name):
-                yield Problem(library.path, cause, name)
+            elif self._is_out_of_reach(name):
+                yield self._not_found(library, name)
         yield from self._undefined(library)
         if _linkage(library).has_executable_stack:
             cause = "it asks for an executable stack, which glibc 2.41 and later refuse"
             yield Problem(library.path, cause, is_certain=False)
 
-    def _reaches(self, library: Library, name: str) -> bool:
-        origin = posixpath.dirname(_installed(library.path)) or "."
-        for folder in _linkage(library).search_path:
-            folder = folder.replace("${ORIGIN}", origin).replace("$ORIGIN", origin)
-            if posixpath.normpath(f"{folder}/{name}") in self._paths:
-                return True
-        return False
+    def problems_on_import(self) -> Iterator[Problem]:
+        """What stops a package's own import. Only the code that has run by then can help."""
+        modules = {name: each for each in self.own if (name := _module_of(each))}
+        doubtful = {name for name, each in modules.items() if any(self._load(each, "", set()))}
+        for top in sorted({name.partition(".")[0] for name in doubtful}):
+            code, loaded = "", set[str]()
+            for name, is_needed, text in self._import_order(top):
+                code += text if _LOADS_LIBRARIES.search(text) else ""
+                if name in modules:
+                    found = list(self._load(modules[name], code, loaded))
+                    yield from found if is_needed else ()
+                    doubtful.discard(name)
+                if not doubtful:
+                    return
 
-    def _out_of_reach(self, library: Library, name: str) -> str | None:
-        """A sibling is found if any library finds it first, or if Python imports or loads it."""
+    def _import_order(self, top: str) -> Iterator[tuple[str, bool, str]]:
+        """The modules that importing a package may run: name, whether it must succeed, and code."""
+        pending, seen = [(top, True)], set[str]()
+        while pending:
+            name, is_needed = pending.pop()
+            if name in seen:
+                continue
+            seen.add(name)
+            stem = name.replace(".", "/")
+            is_package = f"{stem}/__init__.py" in self._python
+            try:
+                tree = ast.parse(self._python.get(f"{stem}{'/__init__' * is_package}.py", ""))
+                yield name, is_needed, ast.unparse(tree)
+            except (SyntaxError, ValueError, RecursionError, MemoryError):
+                # Code for a newer Python than kiln's could do anything.
+                return
+            found = _imports(tree, name if is_package else name.rpartition(".")[0])
+            pending += reversed([(each, is_needed and must) for each, must in found])
+
+    def _load(self, module: Library, code: str, loaded: set[str]) -> Iterator[Problem]:
+        """Follows the loader, after `code` has run. It adds to `loaded` each name that it finds."""
+        named = [e for e in self.own if code and any(_may_load(code, name) for name in e.names)]
+        # Libraries that are loaded by hand may bring others, but only the module must load.
+        for first in (*named, module):
+            pending, seen = deque([(first, list[str]())]), set[str]()
+            loaded |= first.names
+            while pending:
+                library, inherited = pending.popleft()
+                own, passes_on = self._folders(library), _linkage(library).passes_search_path_on
+                for name in (each for each in library.needed if each not in seen):
+                    seen.add(name)
+                    found = self._find(name, [*own, *inherited] if passes_on else own)
+                    if found := found or (self._named.get(name) if name in loaded else None):
+                        loaded.add(name)
+                        pending.append((found, [*own, *inherited] if passes_on else inherited))
+                    elif first is module and self._sibling(name):
+                        yield self._not_found(library, name)
+
+    def _folders(self, library: Library) -> list[str]:
+        origin = posixpath.dirname(_installed(library.path)) or "."
+        listed = _linkage(library).search_path
+        return [each.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for each in listed]
+
+    def _find(self, name: str, folders: Iterable[str]) -> Library | None:
+        paths = (posixpath.normpath(f"{folder}/{name}") for folder in folders)
+        return next(filter(None, map(self._paths.get, paths)), None)
+
+    def _sibling(self, name: str) -> Library | None:
+        """The wheel's own library of that name, unless it could also come from elsewhere."""
         sibling = self._named.get(name)
         if sibling is None or name in self._elsewhere or _VERSIONED.fullmatch(name):
             return None
         # A release job copied it in under another name, and this library takes the original.
         if re.search(r"[.-][0-9a-f]{8}\.so", sibling.path) and not sibling.path.endswith(name):
             return None
-        if any(self._reaches(each, name) for each in self.own):
-            return None
-        if f"PyInit_{name.partition('.')[0]}" in _linkage(sibling).defined:
-            return None
-        stem = re.escape(name.partition(".so")[0].removeprefix("lib"))
-        if re.search(rf"lib{stem}\b|[\"']{stem}[\"'.]|\.so[\w.]*\*|\*[\w.]*\.so", self._loaders):
-            return None
-        if not any(path.rpartition("/")[2] == name for path in self._paths):
-            return f"it needs {name}, but the wheel has that only as {sibling.path}"
-        search = ":".join(_linkage(library).search_path)
+        return sibling
+
+    def _is_out_of_reach(self, name: str) -> bool:
+        """A sibling is found if any library finds it first, or if Python imports or loads it."""
+        sibling = self._sibling(name)
+        if sibling is None or _module_of(sibling):
+            return False
+        is_found = any(self._find(name, self._folders(each)) for each in self.own)
+        return not (is_found or _may_load(self._loaders, name))
+
+    def _not_found(self, library: Library, name: str) -> Problem:
+        path, search = self._named[name].path, ":".join(_linkage(library).search_path)
+        if not any(each.rpartition("/")[2] == name for each in self._paths):
+            return Problem(
+                library.path, f"it needs {name}, but the wheel has that only as {path}", name
+            )
         leads = f"its RUNPATH is {search}" if search else "it has no RUNPATH"
-        return f"it needs {name}, which is {sibling.path}, but {leads}"
+        return Problem(library.path, f"it needs {name}, which is {path}, but {leads}", name)
+
+    @cached_property
+    def _python(self) -> dict[str, bytes]:
+        with contents.open_wheel(self._wheel) as archive:
+            return {_installed(n): archive.read(n) for n in archive.namelist() if n.endswith(".py")}
 
     @cached_property
     def _loaders(self) -> str:
         """The text of the wheel's modules that load a library themselves."""
-        with contents.open_wheel(self._wheel) as archive:
-            texts = (archive.read(name) for name in archive.namelist() if name.endswith(".py"))
-            loading = re.compile(rb"CDLL|[Ll]oad_?[Ll]ibrary|dlopen|LD_LIBRARY_PATH")
-            return b"\n".join(filter(loading.search, texts)).decode(errors="replace")
+        texts = (each.decode(errors="replace") for each in self._python.values())
+        return "\n".join(filter(_LOADS_LIBRARIES.search, texts))
 
     def _undefined(self, library: Library) -> Iterator[Problem]:
-        linkage = _linkage(library)
-        wanted = [
-            name
-            for name in linkage.undefined
-            if not (PYTHON_SYMBOL.match(name) or _STANDARD_CPP.match(name))
-            and (
-                name.startswith("_Z")
-                or (linkage.has_start_files and not _IN_EVERY_PROCESS.fullmatch(name))
-            )
-            and not any(name in _linkage(each).defined for each in self.own)
-        ]
+        linkage, standard, wanted = _linkage(library), list[str](), list[str]()
+        for name in linkage.undefined:
+            is_c = linkage.has_start_files and not _IN_EVERY_PROCESS.fullmatch(name)
+            if PYTHON_SYMBOL.match(name) or any(name in _linkage(e).defined for e in self.own):
+                continue
+            if _STANDARD_CPP.match(name) or _CPP_RUNTIME.match(name):
+                standard.append(name)
+            elif is_c or name.startswith("_Z"):
+                wanted.append(name)
+        if not (wanted or standard):
+            return
+        loaded, absent = self._loaded_with(library)
+        standard, wanted = (
+            [name for name in names if not any(name in _linkage(e).defined for e in loaded)]
+            for names in (standard, wanted)
+        )
+        if standard and not self._may_have_cpp_runtime(library):
+            cause = f"it is not linked with libstdc++, so it has the {_undefined_symbols(standard)}"
+            yield Problem(library.path, cause, is_certain="RTLD_GLOBAL" not in self._loaders)
+        if any(map(_GPU_RUNTIME.fullmatch, absent)):
+            wanted = [name for name in wanted if not _OF_GPU_RUNTIME.match(name)]
+        unknown = {n for n in absent if not (_VERSIONED.fullmatch(n) or _GPU_RUNTIME.fullmatch(n))}
         if not wanted:
             return
-        loaded, is_whole = self._loaded_with(library)
-        wanted = [n for n in wanted if not any(n in _linkage(each).defined for each in loaded)]
         # A library that is not at hand does not add to the namespace of one that is.
         owned = {namespace for each in loaded for namespace in self._namespaces_of(each)} - {None}
-        if certain := [name for name in wanted if _namespace(name) in owned]:
+        certain = [name for name in wanted if _namespace(name) in owned]
+        if certain := certain or self._own_symbols(library, wanted, loaded, unknown):
             yield Problem(library.path, _undefined_symbols(certain))
-        elif wanted and is_whole:
+        elif not unknown:
             at_hand = {metadata.read(each).name for each in self._others}
             is_certain = required_by(self._wheel) <= at_hand
             yield Problem(library.path, _undefined_symbols(wanted), is_certain=is_certain)
+
+    def _may_have_cpp_runtime(self, library: Library) -> bool:
+        """Whether libstdc++ may come with the library, one that needs it, or a program."""
+        for each in self.own:
+            loaded, absent = self._loaded_with(each)
+            is_host = _linkage(each).is_program and not _module_of(library)
+            if each is library or is_host or any(library is other for other in loaded):
+                names = [*absent, *(name for other in loaded for name in other.names)]
+                if any(map(_BRINGS_CPP_RUNTIME.fullmatch, names)) or not all(
+                    _VERSIONED.fullmatch(name) or _GPU_RUNTIME.fullmatch(name) for name in absent
+                ):
+                    return True
+        return False
+
+    def _own_symbols(
+        self, library: Library, wanted: list[str], loaded: list[Library], unknown: set[str]
+    ) -> list[str]:
+        """The C++ symbols among `wanted` that the library's own sources should have defined."""
+        linkage = _linkage(library)
+        strong = set(map(_qualified_name, linkage.defined - linkage.weak))
+        # What another wheel imports belongs to a library of the system.
+        others = [each for each in loaded if each.path in self._read]
+        foreign = {_namespace(name) for each in others for name in _linkage(each).undefined}
+        names = {name: _qualified_name(name) for name in wanted if _namespace(name) not in foreign}
+        names = {name: parts for name, parts in names.items() if parts}
+        if any(
+            unknown.intersection(each.needed) for each in (library, *loaded) if each not in others
+        ):
+            # An unknown library may define anything but a missing case of a template that this
+            # library specialises, in a namespace from which it takes nothing else.
+            cases = {parts for parts in strong if parts[-1:] == ("<",)}
+            foreign = {parts[0] for parts in names.values() if parts not in cases}
+            return [name for name, parts in names.items() if parts[0] not in foreign]
+        templates = {parts for parts in map(_qualified_name, linkage.weak) if parts[-1:] == ("<",)}
+        own = {parts[0] for parts in strong if parts}
+        return [name for name, parts in names.items() if parts[0] in own or parts in templates]
 
     def _namespaces_of(self, library: Library) -> set[str | None]:
         """Only another wheel's count, since a sibling may hold just inline copies."""
         if library.path not in self._namespaces:
             defined = _linkage(library).defined if library.path in self._read else ()
-            self._namespaces[library.path] = set(map(_namespace, defined))
+            nested = (name for name in defined if (start := _MANGLED.match(name)) and start[1])
+            self._namespaces[library.path] = set(map(_namespace, nested))
         return self._namespaces[library.path]
 
-    def _loaded_with(self, library: Library) -> tuple[list[Library], bool]:
-        """All that it needs, directly or not, and whether every one of those is known."""
-        found, pending, is_whole = dict[str, Library](), list(library.needed), True
+    def _loaded_with(self, library: Library) -> tuple[list[Library], set[str]]:
+        """All that it needs, directly or not: the libraries at hand, and the names of the rest."""
+        found, pending, absent = dict[str, Library](), list(library.needed), set[str]()
         while pending:
-            if (name := pending.pop()) in found or _VERSIONED.fullmatch(name):
+            if (name := pending.pop()) in found:
                 continue
-            if each := self._named.get(name) or self._from_elsewhere(name):
+            if not _VERSIONED.fullmatch(name) and (
+                each := self._named.get(name) or self._from_elsewhere(name)
+            ):
                 found[name] = each
                 pending += each.needed
             else:
-                is_whole = False
-        return list(found.values()), is_whole
+                absent.add(name)
+        return list(found.values()), absent
 
     def _from_elsewhere(self, name: str) -> Library | None:
         if name not in self._elsewhere:
