@@ -63,3 +63,13 @@ def test_a_wheel_cannot_write_outside_its_layer(tmp_path):
 )
 def test_image_names(text, full, on_loopback):
     assert (str(Reference.parse(text)), Reference.parse(text).on_loopback) == (full, on_loopback)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_wheels_own_bytecode_is_left_out_without_a_warning(tmp_path):
+    files = FILES | {"tool/__pycache__/__init__.cpython-313.pyc": ""}
+    wheel = make_wheel(tmp_path / "tool-1.0-py3-none-any.whl", files)
+    (installed,) = map(files_of, wheel_layers(wheel, "3.13", [], tmp_path))
+    assert [name for name in installed if name.endswith((".py", ".pyc"))] == [
+        f"{SITE}/tool/__init__.py"
+    ]

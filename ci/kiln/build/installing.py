@@ -4,7 +4,7 @@ import hashlib
 import io
 import posixpath
 from base64 import urlsafe_b64encode
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, BinaryIO, Literal
 from zipfile import ZipExtFile, ZipFile
@@ -13,7 +13,7 @@ import installer
 from installer.destinations import WheelDestination
 from installer.records import Hash, RecordEntry, parse_record_file
 from installer.scripts import Script
-from installer.sources import WheelFile
+from installer.sources import WheelContentElement, WheelFile
 from installer.utils import Scheme, construct_record_file, fix_shebang
 
 from kiln.plan.steps import VENV
@@ -48,13 +48,21 @@ def files_of(archive: ZipFile, project: str, python: str) -> dict[str, File]:
     for name in archive.namelist():
         if name.startswith("/") or ".." in name.split("/"):
             raise ValueError(f"{name} lies outside the wheel")
-    site, wheel = site_packages(python), WheelFile(archive)
+    site, wheel = site_packages(python), _WithoutBytecode(archive)
     folders = {"purelib": site, "platlib": site, "scripts": f"{VENV}/bin", "data": VENV}
     listed = parse_record_file(wheel.read_dist_info("RECORD").splitlines())
     hashes = {name: digest for name, digest, _ in listed if digest.startswith("sha256=")}
     listing = _Listing(archive, folders | {"headers": f"{VENV}/include/{project}"}, hashes)
     installer.install(wheel, listing, {"INSTALLER": b"kiln\n"})
     return listing.files
+
+
+class _WithoutBytecode(WheelFile):
+    """`installer` leaves out __pycache__ too, but with a raw warning for each file."""
+
+    def get_contents(self) -> Iterator[WheelContentElement]:
+        listed = super().get_contents()
+        return (each for each in listed if "__pycache__" not in each[0][0].split("/")[:-1])
 
 
 @dataclass
