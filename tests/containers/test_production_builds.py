@@ -7,7 +7,9 @@ import uuid
 import zipfile
 from pathlib import Path
 
+import production
 import pytest
+from demo import one_step_project
 from support import Built, kiln_json, write
 
 from kiln.host.mirrors import host_settings
@@ -67,6 +69,20 @@ engine:
   patches: vllm-without-onednn.patch
   kernels: {inputs: null}
 """
+# What vLLM's CMake does where torch brings no libgomp. 2 is OpenBLAS's number for OpenMP.
+WITH_OPENMP = {
+    "solo/CMakeLists.txt": """
+        cmake_minimum_required(VERSION 3.26)
+        project(kernels CXX)
+        find_library(OPEN_MP NAMES gomp REQUIRED)
+        """,
+    "solo/setup.py": """
+        import ctypes, os, subprocess
+        assert ctypes.CDLL("libopenblas.so.0").openblas_get_parallel() == 2
+        subprocess.run(["cmake", "-B", "/build/cmake"], check=True)
+        subprocess.run(["install", "-Dt", os.environ["KILN_OUT"] + "/opt/solo", "setup.py"])
+        """,
+}
 
 
 def project_with(folder, stack):
@@ -130,6 +146,13 @@ def test_a_just_in_time_library_is_packaged_offline(build, tmp_path, variant, na
     built = build(project, "bake", "--target", name, variant=variant)
     assert member in zipfile.ZipFile(built.wheel(name)).namelist()
     assert built.step(name)["network"] == "off"
+
+
+def test_vllms_cpu_kernels_find_the_openmp_that_torchs_blas_uses(build, tmp_path):
+    parts = {part.name: part.spec for part in production.loaded("vllm", "cpu").parts()}
+    packages = [*parts["torch"].packages, *parts["torch"].runtime.packages]
+    one_step_project(tmp_path, prefix="/opt/solo", packages=packages, build=parts["kernels"].build)
+    assert not build(write(tmp_path, WITH_OPENMP), "bake", "--target=solo").step("solo")["cached"]
 
 
 def test_vllms_source_release_becomes_an_image_that_starts(build, run_in, docker_client, tmp_path):

@@ -40,15 +40,15 @@ EVIDENCE = {
         f"{FLASHINFER}:flashinfer/jit/env.py",
     ],
     "gdrcopy": ["vllm==0.31.0:tools/install_gdrcopy.sh"],
-    "lmcache": [ROCM, CONNECTORS],
+    "lmcache": [CONNECTORS, "lmcache==0.5.4:setup*.py", "lmcache==0.5.4:*.egg-info/SOURCES.txt"],
     "mooncake": [CONNECTORS],
     "kernels": [f"vllm==0.31.0:{name}" for name in VLLM],
     "engine": [f"vllm==0.31.0:{name}" for name in VLLM],
 }
 # What that evidence does not show. docs/production.md lists the same.
 UNSEEN = {
-    "torch": "BLAS BUILD_TEST PYTORCH_BUILD_NUMBER PYTORCH_BUILD_VERSION USE_SYSTEM_NCCL "
-    "version.txt github.com/pytorch/pytorch",
+    "torch": "BLAS BUILD_TEST PYTORCH_BUILD_NUMBER PYTORCH_BUILD_VERSION USE_NNPACK "
+    "USE_SYSTEM_NCCL version.txt github.com/pytorch/pytorch",
     "torchvision": "BUILD_VERSION FORCE_CUDA version.txt",
     "torchaudio": "BUILD_VERSION version.txt",
     "triton": "3.7.1",
@@ -57,7 +57,7 @@ UNSEEN = {
 }
 # These belong to kiln, the shell, make and Python's build tools.
 COMMON = re.compile(
-    r"KILN_.*|CC|CXX|DESTDIR|LD_LIBRARY_PATH"
+    r"KILN_.*|CC|CXX|CMAKE_LIBRARY_PATH|DESTDIR|LD_LIBRARY_PATH"
     r"|--(wheel|no-isolation|skip-\S+|outdir|build-lib|dist-dir)"
 )
 _FACT = re.compile(

@@ -7,6 +7,11 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
+import zipfile
+from dataclasses import replace
+from fnmatch import fnmatch
 
 import production
 import pytest
@@ -14,10 +19,12 @@ from support import ROOT, kiln_json, write
 
 from kiln.binaries import contents
 from kiln.errors import KilnError
+from kiln.gates.loading import unexcused
 from kiln.gates.wheel import check_libraries, check_wheel
 from kiln.host.mirrors import host_settings
 from kiln.sources.index import Index, find_uv
 from kiln.stack.fields import PLATFORMS
+from kiln.wheels import linking
 from kiln.wheels.target import Target
 
 pytestmark = pytest.mark.proof
@@ -32,13 +39,14 @@ FROM_SOURCE = {
     "flashinfer": "flashinfer-python",
     "engine": "vllm",
 }
+NIXL = "nixl-cu13==1.4.1"
 BITSANDBYTES = "bitsandbytes==0.51.0"
 PREBUILT = [
     (name, variant, platform)
     for name in ("lmcache", "mooncake", "nixl")
     for variant in ("cuda", CUDA_12)
     for platform in (AMD64, ARM64)
-    if (name, platform) != ("lmcache", ARM64)
+    if name != "lmcache" or (variant, platform) == ("cuda", AMD64)
 ]
 
 
@@ -48,11 +56,11 @@ def vendor(tmp_path_factory):
     index, folder = Index(host_settings()), tmp_path_factory.mktemp("vendor")
 
     @functools.cache
-    def fetch(pin, platform):
-        files, target = index.files(pin, "wheel"), Target(12, PLATFORMS[platform])
+    def fetch(pin, platform, minor=12):
+        files, target = index.files(pin, "wheel"), Target(minor, PLATFORMS[platform])
         name = next(name for name in files if target.takes(name, None))
         index.download(pin, name, files[name], folder / name)
-        return folder / name, contents.of_wheel(folder / name)
+        return folder / name, contents.of_wheel(folder / name, linkage=True)
 
     yield fetch
     shutil.rmtree(folder)
@@ -107,6 +115,79 @@ def test_a_vendors_wheel_is_still_refused_for_a_gpu_that_it_cannot_serve(vendor)
         warned_of(plan, "torch", *vendor("torch==2.13.0", AMD64))
 
 
+@pytest.mark.parametrize(
+    ("name", "variant", "module"),
+    [("lmcache", "cuda", "cuda_ops"), ("mooncake", "cuda", "pg_"), ("mooncake", CUDA_12, "pg_")],
+)
+def test_a_connector_has_a_module_whose_symbols_the_stacks_torch_defines(
+    vendor, name, variant, module
+):
+    torch, of_torch = vendor(pin_of("torch"), AMD64)
+    wheel, libraries = vendor(source_of(name, variant).wheel, AMD64)
+    problems = linking.problems(wheel, libraries, {torch: of_torch})
+    step = production.plan("vllm", variant).steps[name]
+    assert unexcused(problems, step.optional_libraries) == []
+    modules = {each.path for each in libraries if each.path.startswith(f"{name}/{module}")}
+    assert len(modules - {each.path for each in problems}) == 1
+
+
+def test_mooncakes_libraries_load_in_an_image_with_the_recipes_packages(build, tmp_path):
+    folder = "/opt/venv/lib/python3.13/site-packages/nvidia/cu13/lib"
+    runtime = {
+        "python_packages": ["nvidia-cuda-runtime==13.0.*"],
+        "env": {"LD_LIBRARY_PATH": folder},
+    }
+    stack = {
+        "name": "mooncake",
+        "variants": {"cuda": {"toolchain": "debian-cuda", "gpu_archs": "9.0"}},
+        "components": {"mooncake": {"recipe": "mooncake", "optional": False}},
+        "runtime": runtime,
+    }
+    project = write(tmp_path, {"kiln.yaml": json.dumps(stack)})
+    assert "warning" not in build(project, "bake", "--target=base", variant="cuda").log
+
+
+def nixls_command():
+    return production.plan("release", "rocm").steps["nixl"].command
+
+
+def test_nixls_wheel_passes_the_link_gate_when_it_is_repaired_as_the_recipe_does(vendor):
+    wheel, libraries = vendor(NIXL, AMD64, sys.version_info.minor)
+
+    def refused_without(patterns):
+        """A library that the repair leaves out is needed by its first name again."""
+        ours = [each for each in libraries if each.path.startswith(".nixl_cu13.mesonpy.libs/")]
+        first = {each.soname.partition(".")[0]: each.soname for each in ours if each.soname}
+        left = {
+            each.soname: first.get(each.soname.rpartition("-")[0], each.soname)
+            for each in libraries
+            if each not in ours and any(fnmatch(each.soname or "", p) for p in patterns)
+        }
+        kept = [each for each in libraries if each.soname not in left]
+        kept = [replace(each, needed=[left.get(n, n) for n in each.needed]) for each in kept]
+        return {each.missing for each in linking.problems(wheel, kept, {}) if each.is_certain}
+
+    assert refused_without(re.findall(r"--exclude '(.*?)'", nixls_command())) == set()
+    assert refused_without(["libcore*", "libpull*"]) >= {"libcore.so.1.3", "libpull.so.1.3"}
+
+
+def test_nixls_plug_ins_load_but_for_those_that_the_recipe_leaves_out(vendor, tmp_path):
+    """The plug-ins that need a library of the system are for NVIDIA's GPUs and NICs."""
+    venv.create(tmp_path, symlinks=True)
+    with zipfile.ZipFile(vendor(NIXL, AMD64, sys.version_info.minor)[0]) as archive:
+        archive.extractall(sysconfig.get_path("platlib", vars={"platbase": tmp_path}))
+    command = [tmp_path / "bin/python", ROOT / "docker/loading.py", "cuda", "nixl_cu13"]
+    printed = subprocess.check_output(command, text=True)
+    shutil.rmtree(tmp_path)
+    found = [json.loads(line.partition(" ")[2]) for line in printed.splitlines()]
+    print(*found, sep="\n")
+    broken = [path.rpartition("/")[2] for _, path, _, missing in found if not missing]
+    (left_out,) = re.findall(r"rm -f /build/ucx/(\S+)", nixls_command())
+    assert broken
+    assert [name for name in broken if not fnmatch(name, left_out)] == []
+    assert not re.search("plugin_(UCX|POSIX)|prometheus|_bindings", printed)
+
+
 def test_the_docs_switch_to_a_prebuilt_torch_works(tmp_path):
     write(tmp_path, {"kiln.yaml": "extends: vllm"})
     options = ["--use", "torch=wheel:torch==2.13.0", "--target", "torch", "--builder", "bake"]
@@ -154,8 +235,23 @@ def test_no_library_of_the_real_wheels_is_falsely_accused(tmp_path):
 
 @pytest.mark.parametrize("name", [*FROM_SOURCE, "bitsandbytes"])
 def test_nor_is_one_accused_from_its_files(vendor, name):
-    wheel, _ = vendor(pin_of(name) if name in FROM_SOURCE else BITSANDBYTES, AMD64)
-    assert kiln_json("inspect", wheel)["unloadable"] == []
+    wheel, libraries = vendor(pin_of(name) if name in FROM_SOURCE else BITSANDBYTES, AMD64)
+    assert linking.problems(wheel, libraries, {}) == []
+    if name not in ("torch", "triton"):
+        torch, of_torch = vendor(pin_of("torch"), AMD64)
+        assert linking.problems(wheel, libraries, {torch: of_torch}) == []
+
+
+def test_torchs_own_wheel_is_refused_once_its_libraries_have_no_rpath(vendor):
+    wheel, libraries = vendor(pin_of("torch"), AMD64)
+    bare = [
+        replace(each, linkage=replace(each.linkage, search_path=[], passes_search_path_on=False))
+        if each.linkage and each.path.startswith("torch/lib/")
+        else each
+        for each in libraries
+    ]
+    found = {(each.path, each.missing) for each in linking.problems(wheel, bare, {})}
+    assert ("torch/lib/libtorch_python.so", "libtorch_cpu.so") in found
 
 
 def test_a_wheel_of_alternatives_runs_where_some_have_code(vendor):

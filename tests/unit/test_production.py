@@ -9,6 +9,7 @@ from pathlib import Path
 
 import production
 import pytest
+import yaml
 from support import ROOT, kiln, python_project, write
 
 from kiln import resources
@@ -115,6 +116,7 @@ def run_recipe(folder, variant, name, setup_py, jobs):
         write(folder, {"setup.py": setup_py})
     path = f"{Path(sys.executable).parent}:{os.defpath}"
     env = step.env | {"PATH": path, "KILN_JOBS": str(jobs), "KILN_OUT": "out"}
+    env["KILN_BACKEND"] = variant
     return json.loads(subprocess.check_output(["sh", "-ec", step.command], cwd=folder, env=env))
 
 
@@ -128,14 +130,41 @@ def test_mori_gets_the_list_of_gpus_and_the_budgets_jobs(tmp_path):
     assert run_recipe(tmp_path, "rocm", "mori", None, 499)[2] == "499"
 
 
-@pytest.mark.parametrize("variant", ["cuda", "rocm"])
-def test_flash_attn_leaves_the_cxx_standard_to_torch(tmp_path, variant):
+@pytest.mark.parametrize(("variant", "kept"), [("cuda", []), ("rocm", ["-std=c++17"])])
+def test_flash_attn_keeps_its_cxx_standard_only_for_rocm(tmp_path, variant, kept):
     setup_py = """
         import json
         print(json.dumps([["-O3", "-std=c++17"], ["-O3","-std=c++17",
             "-DX"]]))
         """
-    assert run_recipe(tmp_path, variant, "flash-attn", setup_py, 1) == [["-O3"], ["-O3", "-DX"]]
+    flags = run_recipe(tmp_path, variant, "flash-attn", setup_py, 1)
+    assert flags == [["-O3", *kept], ["-O3", *kept, "-DX"]]
+
+
+@pytest.mark.parametrize("variant", COMPONENTS)
+def test_torch_has_one_threading_model_and_offline_nothing_to_download(variant):
+    plan = production.plan("release", variant)
+    torch = plan.steps["torch"]
+    for image in (torch.image, plan.steps["system"].image):
+        blas = [name for layer in image.layers for name in layer.packages if "openblas" in name]
+        assert blas
+        assert all("openmp" in name for name in blas)
+    assert torch.network or torch.env["USE_NNPACK"] == "0"
+
+
+@pytest.mark.parametrize(("failures", "code"), [(3, 0), (4, 1)])
+@pytest.mark.parametrize("toolchain", ["amd-rocm"])
+def test_a_ppa_is_asked_for_four_times(tmp_path, toolchain, failures, code):
+    (script,) = yaml.safe_load((resources.TOOLCHAINS / f"{toolchain}.yaml").read_text())[
+        "before_packages"
+    ]
+    programs = dict.fromkeys(("apt-get", "grep", "rm", "sleep"), "true")
+    programs["add-apt-repository"] = f"echo >> tries; [ $(/usr/bin/wc -l < tries) -gt {failures} ]"
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    done = subprocess.run(["/bin/sh", "-ec", script], cwd=tmp_path, env={"PATH": str(tmp_path)})
+    assert (done.returncode, (tmp_path / "tries").read_text()) == (code, "\n" * 4)
 
 
 def test_a_fork_takes_ten_lines_and_its_python_edits_compile_nothing(tmp_path):

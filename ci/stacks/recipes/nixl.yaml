@@ -15,7 +15,8 @@ when:
     python_packages: [auditwheel, meson, meson-python, patchelf, pyyaml, tomlkit]
     # Meson downloads its subprojects.
     network: true
-    # The plug-ins are not in the wheel that Meson makes, so they come from an installed copy.
+    # The plug-ins come from an installed copy. So do Prometheus's libcore and libpull, which
+    # Meson's wheel has under other names than those that its plug-in asks for.
     build: |
       options="-Ducx_path=/usr/local/ucx -Dwheel_variant=rocm -Dbuild_tests=false -Dbuild_examples=false"
       libraries="/build/nixl/lib/$(uname -m)-linux-gnu"
@@ -26,8 +27,11 @@ when:
       python -m build --wheel --no-isolation --skip-dependency-check --outdir /build/plain \
         -Ccompile-args="-j$KILN_JOBS" $(printf -- '-Csetup-args=%s ' $options)
       auditwheel repair /build/plain/*.whl --wheel-dir "$KILN_OUT" --plat "manylinux_2_35_$(uname -m)" \
-        --exclude 'libamdhip64*' --exclude 'libcore*' --exclude 'libpull*' --exclude 'libhsa-runtime64*'
-      python contrib/wheel_add_ucx_plugins.py --ucx-plugins-dir /usr/local/ucx/lib/ucx \
+        --exclude 'libamdhip64*' --exclude 'libhsa-runtime64*'
+      # These plug-ins load only into the program ucx_perftest, which the wheel lacks.
+      cp -PRT /usr/local/ucx/lib/ucx /build/ucx
+      rm -f /build/ucx/libucx_perftest_*
+      python contrib/wheel_add_ucx_plugins.py --ucx-plugins-dir /build/ucx \
         --nixl-plugins-dir "$libraries/plugins" "$KILN_OUT"/*.whl
     memory_per_job: 2GiB
     runtime:

@@ -17,9 +17,12 @@ runtime:
   packages: [libnuma1, libopenblas0]
   python_packages: [filelock, fsspec, jinja2, networkx, numpy, setuptools, sympy, typing-extensions]
 when:
-  cpu:
-    # Otherwise it clones NCCL.
-    env: {USE_CUDA: "0", USE_ROCM: "0"}
+  # OpenBLAS on threads of its own would compete with torch's OpenMP threads for the cores.
+  cpu: &openmp
+    packages: [liblzma-dev, libnuma-dev, libopenblas-openmp-dev]
+    runtime: {packages: [libnuma1, libopenblas0-openmp]}
+    # This step and CUDA's are offline. NNPACK would download `six`, and CUDA's part would clone NCCL.
+    env: {USE_NNPACK: "0", USE_CUDA: "0", USE_ROCM: "0"}
   rocm:
     # The commit of release/2.13 that vLLM 0.31.0 was built on.
     source:
@@ -33,11 +36,12 @@ when:
     memory_per_job: 4GiB
     gpu_libraries: torch/lib/libtorch_hip.so
   cuda:
-    # Otherwise it clones NCCL.
-    env: {USE_SYSTEM_NCCL: "1"}
+    <<: *openmp
+    env: {USE_NNPACK: "0", USE_SYSTEM_NCCL: "1"}
     memory_per_job: 5GiB
     gpu_libraries: torch/lib/libtorch_cuda.so
-  # It calls __truncsfbf2, which only GCC 13 and later have.
   amd-rocm:
-    packages+: [g++-13]
+    <<: *openmp
+    # It calls __truncsfbf2, which only GCC 13 and later have.
+    packages: [liblzma-dev, libnuma-dev, libopenblas-openmp-dev, g++-13]
     env: {CC: gcc-13, CXX: g++-13}

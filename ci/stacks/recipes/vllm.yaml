@@ -128,6 +128,10 @@ when:
     kernels:
       env: *cpu
       packages: [libnuma-dev, libtcmalloc-minimal4]
+      build: |
+        # A torch from source brings no libgomp, and CMake does not look in GCC's own folder.
+        export CMAKE_LIBRARY_PATH="$(dirname "$(${CXX:-c++} -print-file-name=libgomp.so)")"
+        python setup.py build_ext --build-lib "$KILN_OUT"
       memory_per_job: 3GiB
     runtime:
       packages: [libnuma1, libtcmalloc-minimal4, numactl]
