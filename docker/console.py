@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from masking import spellings
+from masking import Mask
 
 # How compilers, sccache, make and the shell report the signal that the kernel's OOM killer sends.
 _KILLED = re.compile(
@@ -33,7 +33,7 @@ class Console:
         """With `clip`, commands print only their first and last lines. The log gets them all."""
         self.path = log
         self._log = log.open("wb", buffering=0)
-        self._secrets = spellings(secrets)
+        self._mask = Mask(secrets)
         self._room = _PRINTED_BYTES if clip else sys.maxsize
         self._held = deque[bytes](maxlen=_LAST_LINES)
         self.on_line: Callable[[bytes], None] = lambda line: None
@@ -42,7 +42,7 @@ class Console:
 
     def warn(self, text: str) -> None:
         """Say something that kiln repeats to the user."""
-        self.warnings.append(text)
+        self.warnings.append(self._mask(text.encode(errors="replace")).decode())
         self.say(f"warning: {text}")
 
     def say(self, text: str) -> None:
@@ -86,9 +86,7 @@ class Console:
         show(line if self._room >= 0 else b"[the rest of this output is in the step's log]\n")
 
     def _logged(self, line: bytes) -> bytes:
-        for secret in self._secrets:
-            line = line.replace(secret, b"***")
-        self._log.write(line)
+        self._log.write(line := self._mask(line))
         return line
 
 

@@ -5,6 +5,19 @@ set -eu
 job=/kiln
 work=$(mktemp -d)
 
+# If a mirror has a login, this script runs itself again, with its output masked. sed ends at a
+# last line, as a process that `setup` leaves behind may keep the pipe open.
+if [ -f /run/secrets/kiln-mask ] && [ "${1:-}" != masked ]; then
+    {
+        sh "$0" masked 2>&1 && code=0 || code=$?
+        echo "$code" >"$work/code"
+        printf '\nkiln-end\n'
+    } | LC_ALL=C sed -u -e '/^kiln-end$/Q' -f /run/secrets/kiln-mask
+    code=$(cat "$work/code")
+    rm -rf "$work"
+    exit "$code"
+fi
+
 use_mirrors() {
     . /etc/os-release
     [ "$ID" = debian ] && [ -n "${KILN_DEBIAN_MIRROR:-}" ] || return 0

@@ -4,4 +4,5 @@ USER root
 RUN --mount=target=/kiln \
     --mount=type=secret,id=kiln-settings \
     --mount=type=secret,id=kiln-ca \
+    --mount=type=secret,id=kiln-mask \
     ["sh", "/kiln/enter.sh", "sh", "/kiln/install.sh"]

@@ -1,7 +1,7 @@
 """Stands between sccache and S3, and has kiln sign each request.
 
-sccache reads its credentials once, and a step can outlast them. ci/kiln/builders/signer.py is the
-other end of the socket, and says why it speaks an SSH agent's protocol.
+So the project's build never sees the credentials, and a step can outlast them. The other end of the
+socket is ci/kiln/builders/signer.py, which says why it speaks an SSH agent's protocol.
 """
 
 import json
@@ -32,7 +32,7 @@ def relayed(remote: Mapping[str, str], failures: list[str]) -> Iterator[Mapping[
     if SIGNED not in remote:
         yield remote
         return
-    with _Relay(remote["SCCACHE_ENDPOINT"], failures) as relay:
+    with _Relay(remote, failures) as relay:
         threading.Thread(target=relay.serve_forever, args=(0.1,), daemon=True).start()
         try:
             yield {
@@ -50,13 +50,17 @@ def relayed(remote: Mapping[str, str], failures: list[str]) -> Iterator[Mapping[
 class _Relay(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, endpoint: str, failures: list[str]) -> None:
+    def __init__(self, remote: Mapping[str, str], failures: list[str]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.endpoint, self.failures = urlsplit(endpoint), failures
+        self.endpoint, self.failures = urlsplit(remote["SCCACHE_ENDPOINT"]), failures
         # On the host's network, other programs can reach this port.
         self.password = secrets.token_hex()
         tls = urllib.request.HTTPSHandler(context=ssl.create_default_context())
-        self.opener = urllib.request.build_opener(tls)
+        # An offline step has no proxy in its own variables.
+        name = f"{self.endpoint.scheme}_proxy"
+        proxy = remote.get(name) or remote.get(name.upper())
+        proxies = urllib.request.ProxyHandler({self.endpoint.scheme: proxy} if proxy else None)
+        self.opener = urllib.request.build_opener(tls, proxies)
 
     def handle_error(self, *_: object) -> None:
         """sccache drops its connections when it stops."""
@@ -77,7 +81,8 @@ class _Handler(BaseHTTPRequestHandler):
             # S3's own message can quote the credentials.
             content = f"<Error><Code>{reason}</Code></Error>".encode()
             if self.command == "PUT":
-                self.server.failures.append(reason)
+                hint = "its credentials may have expired: " if "Token" in reason else ""
+                self.server.failures.append(hint + reason)
         self.send_response_only(status)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()

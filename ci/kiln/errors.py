@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from kiln.masking import hide_login
+
 
 class KilnError(Exception):
     """A build or a check failed."""
@@ -12,12 +14,13 @@ class KilnError(Exception):
     step: str | None = None
 
     def __init__(self, cause: str, next_step: str) -> None:
-        super().__init__(cause, next_step)
-        self.cause = cause
+        # A cause often quotes an address or a program's output.
+        self.cause = hide_login(cause)
         self.next_step = next_step
+        super().__init__(self.cause, next_step)
 
     def __str__(self) -> str:
-        return f"{self.cause}\n  {self.next_step}"
+        return hide_login(f"{self.cause}\n  {self.next_step}")
 
 
 class NoGpuCodeError(KilnError):

@@ -13,6 +13,7 @@ from kiln.errors import (
     ServiceError,
     choices,
 )
+from kiln.masking import without_login
 from kiln.plan import source_checks, upstream
 from kiln.plan.pins import Pins, asked_by_back_end, required_by_wheel
 from kiln.plan.planner import Request, all_wants, make_plan
@@ -24,7 +25,7 @@ from kiln.sources.waiting import NoAnswerError
 from kiln.sources.wants import Want, describe
 from kiln.stack.document import shown
 from kiln.stack.loaded import LoadedStack
-from kiln.stack.lock import Lock, read_locks
+from kiln.stack.lock import Lock, git_key, read_locks
 
 Say = Callable[[str], None]
 # In `update`, it stands for every name.
@@ -120,6 +121,8 @@ async def locked_plan(
     """A plan with every pin in place. Those that are missing are resolved, unless `frozen`."""
     plan = await _pinned_plan(loaded, request, fetcher, say, frozen)
     source_checks.require_whole(plan)
+    for source in (each for step in plan.build_steps for each in step.sources.values()):
+        await fetcher.require_unchanged(source)
     if request.release:
         source_checks.require_committed(loaded.select(plan.variant, plan.platform), plan)
     for warning in source_checks.warnings(plan):
@@ -224,6 +227,6 @@ def _placed(error: KilnError, want: Want, loaded: LoadedStack) -> KilnError:
     if isinstance(error, InputError):
         for part in loaded.parts():
             for spec, node in part.sources():
-                if want.key == spec.source.release:
+                if want.key in (git_key(name := spec.source.release), without_login(name)):
                     return node.find("source").error(error.cause, error.next_step)
     return error

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from kiln.binaries.region import printable
 from kiln.errors import InputError
+from kiln.masking import without_logins
 from kiln.own_revision import KilnRevision
 from kiln.plan.resolved_stack import ResolvedStack
 from kiln.stack.lock import Lock, Sha256
@@ -42,6 +43,8 @@ class StepReceipt(BaseModel):
     sccache: dict[str, dict[str, int]] = {}
     # How many HIP files were "split" by GPU target, and how many were compiled "whole".
     hip: dict[str, int] = {}
+    # The compiles that ran without the compiler cache, counted by reason.
+    uncached: dict[str, int] | None = None
     python_packages: list[str] = []
     system_packages: list[str] = []
 
@@ -122,6 +125,10 @@ class Receipt(BaseModel):
     # All that its variant lists. This build is for the toolchain's.
     pythons: list[str] = []
 
+    def without_logins(self) -> "Receipt":
+        """A stack's sources, commands and variables can hold addresses with logins."""
+        return parse(self.text().encode(), RECEIPT)
+
     def text(self) -> str:
         return self.model_dump_json(indent=2) + "\n"
 
@@ -131,7 +138,7 @@ def parse(content: bytes, where: str) -> Receipt:
         document = json.loads(content)
         if isinstance(document, dict) and document.get("format", 1) != 1:
             raise InputError(f"{where} has a format that this kiln cannot read", "Upgrade kiln.")
-        return Receipt.model_validate(document)
+        return Receipt.model_validate(_without_logins(document))
     except ValidationError as error:
         problem = error.errors()[0]
         cause = ": ".join(filter(None, [" > ".join(map(str, problem["loc"])), problem["msg"]]))
@@ -140,6 +147,13 @@ def parse(content: bytes, where: str) -> Receipt:
     raise InputError(
         f"{where} is not a receipt: {printable(cause)}", f"Name a {RECEIPT} that kiln wrote."
     )
+
+
+def _without_logins(document: Any) -> Any:
+    """The lock cleans its own keys. An image's configuration must stay what its digest names."""
+    if not isinstance(document, dict):
+        return document
+    return {k: v if k in ("lock", "images") else without_logins(v) for k, v in document.items()}
 
 
 def read(path: Path) -> Receipt:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kiln.errors import InputError
+from kiln.masking import hide_login as hide_login
+from kiln.masking import secrets_of, spellings, with_scheme, without_login
 
 # BuildKit refuses a larger secret.
 _SECRET_LIMIT = 500 * 1024
@@ -17,19 +19,11 @@ INDEX_VARIABLE = "KILN_INDEX_"
 CONDA_CHANNEL, CARGO_REGISTRY = "KILN_CONDA_CHANNEL", "KILN_CARGO_REGISTRY"
 
 
-def hide_login(text: str, instead: str = "***@") -> str:
-    """Of every address in the text."""
-    return re.sub(r"://[^/\s]+@", f"://{instead}", text)
-
-
 class SccacheAccess(Protocol):
     """sccache's access to S3, as its credentials are renewed. See kiln.store.sccache."""
 
     # Every credential that was handed out, and the name of its variable.
     given: dict[str, str]
-
-    @property
-    def can_renew(self) -> bool: ...
 
     def env(self) -> dict[str, str]: ...
 
@@ -67,6 +61,7 @@ class Settings:
         files = {
             "kiln-settings": "".join(f"{name}={value}\n" for name, value in env.items() if value),
             "kiln-ca": self.ca_bundle,
+            "kiln-mask": _sed_script(secrets_of(env)),
         }
         return {name: content for name, content in files.items() if content}
 
@@ -75,7 +70,17 @@ class Settings:
 
     def without_logins(self) -> "Settings":
         """For containers that run someone else's commands."""
-        return replace(self, env={name: hide_login(url, "") for name, url in self.env.items()})
+        env = {name: with_scheme(name, url) for name, url in self.env.items()}
+        return replace(self, env={n: without_login(url, literal=True) for n, url in env.items()})
+
+    def for_commands(self, *, online: bool) -> "Settings":
+        """For a project's build or tests. Offline, they have no use for a mirror or a proxy.
+
+        Kiln's own variables are for installing an image's packages, so they lose their logins.
+        """
+        public = self.without_logins().env
+        env = {n: public[n] if n.startswith("KILN_") else url for n, url in self.env.items()}
+        return replace(self, env=env if online else {})
 
     def granted(self, names: Iterable[str]) -> str:
         """The content of /run/secrets/kiln-secrets, for a step that may see these secrets."""
@@ -86,3 +91,10 @@ class Settings:
         if self.ca_bundle:
             context.load_verify_locations(cadata=self.ca_bundle.encode("ascii", "ignore").decode())
         return context
+
+
+def _sed_script(secrets: Iterable[str]) -> str:
+    """Masks these secrets in the output of docker/install.sh, whose image may have no Python."""
+    forms = (form.decode() for form in spellings(secrets) if b"\n" not in form)
+    escaped = (re.sub(r"[][\\/.*^$]", r"\\\g<0>", form) for form in forms)
+    return "".join(f"s/{form}/***/g\n" for form in escaped)

@@ -190,7 +190,7 @@ def test_a_secret_reaches_its_step_and_nothing_else(build, builder, store, tmp_p
         'echo "got $TOKEN via $http_proxy"; printf %s "$TOKEN" | sha256sum > solo/proof.txt; '
         f"{BUILD_WHEEL} # {uuid.uuid4()}"
     )
-    one_step_project(tmp_path / "project", secrets=["TOKEN"], build=command)
+    one_step_project(tmp_path / "project", secrets=["TOKEN"], build=command, network="true")
     # A build of this project calls no HTTP server but those on the loopback.
     proxy = {"http_proxy": f"http://me:{password}@127.0.0.1:9", "no_proxy": "127.0.0.1,localhost"}
     env = {"TOKEN": token, "XDG_CACHE_HOME": str(tmp_path / "cache")}

@@ -117,7 +117,7 @@ def test_writes_that_expired_credentials_lose_are_reported(s3, issuer, project, 
     options = ["--builder=bake", "--target=wheels", "--store", tmp_path / "store"]
     env = {"KILN_NETWORK": "host"}
     arguments = ["build", "cpu", *options, "--sccache", issuer.sccache]
-    said = kiln(*arguments, cwd=stop_looking(project), env=env, code=75).stderr
+    said = kiln(*arguments, cwd=project, env=env, code=75).stderr
     assert "warning: first: sccache lost 1 of its 2 writes (its credentials may" in said
     assert "ExpiredToken" in said
     assert "canary" not in said

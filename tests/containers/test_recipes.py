@@ -155,8 +155,7 @@ def test_bake_gives_a_network_only_to_a_step_that_asks(build, builder, tmp_path,
     project = one_step_project(tmp_path, build=ROUTES, network=json.dumps(network))
     built = build(project, builder, "--target", "wheels")
     routes = zipfile.ZipFile(built.wheel("solo")).read("solo/routes.txt").splitlines()[1:]
-    unasked = "off" if builder == "bake" else "on, as the builder cannot turn it off"
-    assert built.step("solo")["network"] == ("on, as the stack asks" if network else unasked)
+    assert built.step("solo")["network"] == ("on, as the stack asks" if network else "off")
     assert bool(routes) == (network or builder == "dagger")
 
 

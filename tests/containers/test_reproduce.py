@@ -209,7 +209,7 @@ def test_attachments_leave_the_digest_alone_and_follow_a_promotion(build, regist
 
 def test_a_receipts_commands_get_no_login_and_no_secret_unasked(build, registry, tmp_path):
     command = f"echo \"SEEN = '${{no_proxy%%:sesame*}}'\" > solo/__init__.py; {BUILD_WHEEL}"
-    project = one_step_project(tmp_path / "project", build=command, secrets="TOKEN")
+    project = one_step_project(tmp_path / "project", build=command, secrets="TOKEN", network="true")
     env = {"TOKEN": "a-secret-of-mine", "no_proxy": "127.0.0.1,x://y"}
     options = ["--target=solo", "--secret=TOKEN", "--image-store", f"{registry}/{uuid.uuid4().hex}"]
     built = build(project, "bake", *options, "--store", tmp_path / "store", env=env)

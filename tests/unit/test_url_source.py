@@ -11,7 +11,7 @@ from support import write
 
 from kiln import InputError, KilnError, ServiceError, load_stack
 from kiln.host.clients import host_fetcher
-from kiln.lock import drift, lock_stack
+from kiln.lock import drift, lock_stack, locked_plan
 from kiln.plan.planner import Request, make_plan
 from kiln.settings import Settings
 from kiln.stack.lock import Lock, read_locks
@@ -94,3 +94,29 @@ def test_a_wrong_address_names_its_cause(tmp_path, site, url, kind, message):
     with pytest.raises(kind, match=message) as raised:
         lock(stack(tmp_path, url.format(site=site)))
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_token_in_the_query_is_sent_but_never_locked(tmp_path, site):
+    archive(tmp_path)
+    pins = lock(loaded := stack(tmp_path, f"{site}/tool?token=first0123&download=1"))
+    assert [*pins.archives] == [f"{site}/tool?download=1"]
+    assert "token=first0123" in step(loaded).source.url
+    assert "first0123" not in (tmp_path / "kiln.lock").read_text() + str(step(loaded).source)
+    renewed = stack(tmp_path, f"{site}/tool?token=second0123&download=1")
+    assert step(renewed).key == step(loaded).key
+
+
+@pytest.mark.parametrize("as_address", [False, True])
+def test_a_replaced_local_archive_is_refused_though_the_old_one_is_cached(tmp_path, as_address):
+    file = archive(tmp_path)
+    lock(loaded := stack(tmp_path, file.as_uri() if as_address else "tool"))
+    fetcher, request = host_fetcher(Settings()), Request("cpu", target="tool")
+    anyio.run(locked_plan, loaded, request, fetcher, print)
+    archive(tmp_path, files={"tool-1.0/more.py": ""})
+    with pytest.raises(KilnError, match="but the lock says"):
+        anyio.run(locked_plan, loaded, request, fetcher, print)
+    with pytest.raises(KilnError, match="but the lock says"):
+        anyio.run(fetcher.fetch, step(loaded).source, tmp_path / "fetched")
+    file.unlink()
+    with pytest.raises(InputError, match="there is no file"):
+        anyio.run(locked_plan, loaded, request, fetcher, print)

@@ -19,7 +19,8 @@ from kiln.receipt import (
 from kiln.stack.toolchains import ResolvedToolchain, definition
 from kiln.wheels import metadata as wheel_metadata
 
-_NOTED = {"jobs", "warnings", "sccache", "hip", "network", "python_packages", "system_packages"}
+_NOTED = {"jobs", "warnings", "sccache", "hip", "uncached", "network"}
+_NOTED |= {"python_packages", "system_packages"}
 
 
 def make_receipt(
@@ -90,7 +91,7 @@ def make_receipt(
         blueprint=plan.resolved_stack,
         toolchain=_toolchain(plan.toolchain) if plan.toolchain else None,
         kiln_revision=results.kiln_revision,
-    )
+    ).without_logins()
 
 
 def _toolchain(toolchain: ResolvedToolchain) -> ToolchainReceipt:

@@ -11,7 +11,9 @@ from anyio import to_thread
 
 from kiln.build import named_refs
 from kiln.build.context import Context
+from kiln.errors import KilnError
 from kiln.files import sha256_json
+from kiln.masking import without_logins
 from kiln.plan.steps import BuildStep, Plan, Step
 from kiln.store.protocol import Entry, Record
 from kiln.wheels import outline
@@ -36,17 +38,14 @@ def take_report(
         context.progress.warn(f"{step.name}: {warning}")
     if report.pop("cache_was_empty", False) and ran_before and report["sccache"]:
         context.progress.say(f"note: {step.name}: {_LOST_CACHE}")
-    report["network"] = _why_online(step, context) if report.pop("online") else "off"
+    if (online := report.pop("online")) and not step.network:
+        raise KilnError(
+            f'"{step.name}" had a network, so its output cannot be stored as offline',
+            "Use another builder, or set network: true.",
+        )
+    report["network"] = "on, as the stack asks" if online else "off"
     report[named_refs.PASSED] = named_refs.checks_of(step)
     return dict(report)
-
-
-def _why_online(step: BuildStep, context: Context) -> str:
-    if step.network:
-        return "on, as the stack asks"
-    if context.fetcher.settings.sccache:
-        return "on, as sccache is remote"
-    return "on, as the builder cannot turn it off"
 
 
 def packages_digest(report: Mapping[str, object]) -> str:
@@ -85,9 +84,8 @@ def store_output(
 def new_record(step: Step, context: Context, started: float, **facts: Any) -> Record:
     """`started` is on the monotonic clock."""
     seconds = round(time.monotonic() - started, 1)
-    return Record(
-        step=step.name, builder=context.builder.name, seconds=seconds, inputs=step.inputs, **facts
-    )
+    facts = without_logins(facts | {"inputs": step.inputs})
+    return Record(step=step.name, builder=context.builder.name, seconds=seconds, **facts)
 
 
 async def store_in_thread(

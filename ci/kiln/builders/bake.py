@@ -76,19 +76,20 @@ class BakeBuilder:
         return await in_thread(Image.read_layout, task.folder / "image")
 
     async def run(self, step: BuildStep, task: Task) -> None:
-        async with signer.step_access(self.settings, task.folder) as access:
-            await self._run(step, task, access)
+        run = partial(self._run, step, task)
+        await signer.run_with_access(self.settings, task.folder, task.log, run)
 
     async def _run(self, step: BuildStep, task: Task, access: signer.StepAccess) -> None:
         bake = self._bakefile(step.image, task)
-        bake.step(step, task.source, str(task.needs), task=task, output=["type=local,dest=out"])
+        output, remote = ["type=local,dest=out"], bool(access.env)
+        bake.step(step, task.source, str(task.needs), task=task, remote_cache=remote, output=output)
         grant = {"type": "env", "id": "kiln-grant", "env": GRANT_VARIABLE}
         bake.targets[bake.name(step.name)]["secret"].append(grant)
         if access.socket:
             bake.forward(step.name, signer.MOUNT, access.socket)
         secrets = {
             SECRETS_VARIABLE: self.settings.granted(step.secrets),
-            GRANT_VARIABLE: jobs.grant(task, access.env),
+            GRANT_VARIABLE: jobs.grant(task, access.env, warning=access.warning),
         }
         try:
             await self._bake(bake, step.name, task.log, secrets)
@@ -143,7 +144,9 @@ class BakeBuilder:
             bake.join(name)
         (bake.folder / "graph.json").write_text(bake.render())
         files = [resources.BAKE_FILE, *([resources.BAKE_CI_FILE] if self.layer_cache else [])]
-        command = [*self.buildx, "bake", *(f"--file={file}" for file in (*files, "graph.json"))]
+        # Buildx would pass this variable on, and BuildKit would date each output by it.
+        command = ["env", "-u", "SOURCE_DATE_EPOCH", *self.buildx, "bake"]
+        command += [f"--file={file}" for file in (*files, "graph.json")]
         command += ["--progress=plain", "--provenance=false"]
         env = {**self.env, **self.layer_cache, **env}
         if self.network == "host":
@@ -154,7 +157,7 @@ class BakeBuilder:
             code = await (daemon.while_answering(self.docker, run) if self.docker else run())
             if code != 1 or not logs.lost_session(log):
                 break
-        logs.strip_prefixes(log)
+        logs.clean(log, self.settings)
         # The docker command reports its plugin's signal as a shell does.
         if code < 0 or code > 128:
             raise ServiceError(f"Buildx was ended by signal {abs(code) % 128}", "Run this again.")

@@ -1,6 +1,7 @@
 """Bake targets for images and steps, in the JSON form that extends bake/docker-bake.hcl."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,11 +34,13 @@ class Bakefile:
     sockets: list[Path] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._secrets = []
-        for name, content in self.settings.mounts().items():
-            write_private(self.folder / "settings" / name, content.encode())
-            path = self.folder / "settings" / name
-            self._secrets.append({"type": "file", "id": name, "src": str(path)})
+        self._secrets = self._as_secrets(self.settings.mounts())
+
+    def _as_secrets(self, files: Mapping[str, str]) -> list[dict[str, str]]:
+        paths = {name: self.folder / "settings" / name for name in files}
+        for name, path in paths.items():
+            write_private(path, files[name].encode())
+        return [{"type": "file", "id": name, "src": str(path)} for name, path in paths.items()]
 
     def name(self, step: str) -> str:
         return (self.prefix + step).replace(".", "__")
@@ -78,10 +81,12 @@ class Bakefile:
         for need in task.installs if task else ():
             assert task is not None
             contexts = {"toolchain": self.image(step.toolchain), "parent": link}
-            # BuildKit sends only what has changed in a folder of the same name.
+            # BuildKit keeps a context under its name and its main context's, and takes a file of
+            # the same size and time for unchanged. So both names hold the wheel's hash.
+            name = f"need--{need.step}--{need.sha256[:16]}"
             contexts["need"] = str(task.large_needs / need.step)
-            context = str(jobs.write_need(self.folder / "need"))
-            link = self.add(f"need--{need.step}", "_need", context=context, contexts=contexts)
+            context = str(jobs.write_need(self.folder / name))
+            link = self.add(name, "_need", context=context, contexts=contexts)
         return link
 
     def step(
@@ -91,15 +96,24 @@ class Bakefile:
         needs: str,
         suffix: str = "",
         task: Task | None = None,
+        remote_cache: bool = False,
         **attributes: Any,
     ) -> str:
-        """A `task` names the large wheels to install beneath the step."""
+        """A `task` names the large wheels to install beneath the step.
+
+        A `remote_cache` needs a network. docker/offline.py then keeps the build off it.
+        """
         job = jobs.write_step(
             step, self.folder / "steps" / step.name, task.installs if task else ()
         )
         image = self._with_needs(step, task)
         secret = [{"type": "env", "id": "kiln-secrets", "env": SECRETS_VARIABLE}]
-        if not (step.network or self.settings.sccache):
+        # One id stands for one content in a whole graph, and the layers beneath have all settings.
+        own = "kiln-online" if step.network else "kiln-offline"
+        mounts = self.settings.for_commands(online=step.network).mounts()
+        ids = {"kiln-settings": own, "kiln-ca": "kiln-ca"}
+        settings = self._as_secrets({ids[name]: mounts[name] for name in ids if name in mounts})
+        if not (step.network or remote_cache):
             attributes["network"] = "none"
         return self.add(
             step.name + suffix,
@@ -107,8 +121,8 @@ class Bakefile:
             description=f"{step.source} at {step.source.pin}",
             context=str(job),
             contexts={"toolchain": image, "source": str(source), "needs": needs},
-            secret=self._secrets + (secret if step.secrets else []),
-            **{"args": {"CACHE": step.cache}, **attributes},
+            secret=settings + (secret if step.secrets else []),
+            **{"args": {"CACHE": step.cache, "SETTINGS": own}, **attributes},
         )
 
     def forward(self, name: str, mount: str, socket: Path) -> None:

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import urlsplit
@@ -70,14 +71,14 @@ class DaggerBuilder:
 
     async def prepare(self, image: ImageRecipe, task: Task) -> Capacity:
         probe = self.session.directory(jobs.write_probe(task.folder / "probe"))
-        with _logging_failure(task):
+        with self._logging_failure(task):
             await self._log_in(image)
             container = self._image(image, task).with_mounted_directory("/kiln", probe)
             return Capacity(**json.loads(await container.with_exec(jobs.PROBE_COMMAND).stdout()))
 
     async def export(self, image: ImageRecipe, task: Task) -> Image:
         archive = task.folder / "image.tar"
-        with _logging_failure(task):
+        with self._logging_failure(task):
             await self._log_in(image)
             compression = dagger.ImageLayerCompression.Zstd
             await (
@@ -90,8 +91,8 @@ class DaggerBuilder:
     async def run(self, step: BuildStep, task: Task) -> None:
         if self.renew:
             await self.renew()
-        async with signer.step_access(self.settings, None if self.renew else task.folder) as access:
-            await self._run(step, task, access)
+        folder, run = None if self.renew else task.folder, partial(self._run, step, task)
+        await signer.run_with_access(self.settings, folder, task.log, run)
         if self.renew:
             await self.renew()
 
@@ -101,8 +102,6 @@ class DaggerBuilder:
         jobs.write_job(job, resources.SHELL_FILES, {})
         async with signer.step_access(self.settings, None) as access:
             container, secrets = await self._laid_out(step, task, access)
-        # It runs after a module's function has ended, when the settings' folder is gone.
-        secrets |= self._settings(None)
         container = self._with_job(container, job, secrets).with_entrypoint(jobs.SHELL_COMMAND)
         return container.with_default_terminal_cmd(jobs.SHELL_COMMAND)
 
@@ -110,7 +109,7 @@ class DaggerBuilder:
         job = jobs.write_step(step, task.folder / "job", task.installs)
         container, secrets = await self._laid_out(step, task, access, step.key)
         try:
-            with _logging_failure(task):
+            with self._logging_failure(task):
                 done = await self._exec(container, job, jobs.STEP_COMMAND, secrets).sync()
                 await done.directory("/out").export(str(task.out))
         except ContainerError:
@@ -122,7 +121,7 @@ class DaggerBuilder:
         self, step: BuildStep, task: Task, access: signer.StepAccess, key: str = ""
     ) -> tuple[dagger.Container, dict[str, dagger.Secret]]:
         """The run's log is also kept under `key`."""
-        with _logging_failure(task):
+        with self._logging_failure(task):
             await self._log_in(step.image)
             container = self._with_cache(step, task)
             for need in task.installs:
@@ -139,19 +138,26 @@ class DaggerBuilder:
             port = endpoint.port or 80
             container = container.with_service_binding("sccache", self.session.loopback(host, port))
             sccache["SCCACHE_ENDPOINT"] = f"{endpoint.scheme}://sccache:{port}"
-        own = {
+        own = self.settings.for_commands(online=step.network).mounts() | {
             "kiln-secrets": self.settings.granted(step.secrets),
-            "kiln-grant": jobs.grant(task, sccache, whole_output=True, key=key),
+            "kiln-grant": jobs.grant(
+                task, sccache, whole_output=True, key=key, warning=access.warning
+            ),
         }
         # A name stands for one value in a session, and each step has values of its own.
-        client = self.session.client
-        return container, {n: client.set_secret(f"{n}-{step.name}", v) for n, v in own.items()}
+        client, owner = self.session.client, step.name + ("--again" if access.warning else "")
+        return container, {n: client.set_secret(f"{n}-{owner}", v) for n, v in own.items()}
 
     async def _installed(self, need: Need, step: BuildStep, task: Task) -> dagger.Directory:
         container = self._image(step.toolchain, task)
-        container = container.with_mounted_directory("/in", await self.session.needed(need, task))
+        given = container.with_mounted_directory("/in", await self.session.needed(need, task))
+        # At a path that it knows, Dagger takes a file of the same size and time for unchanged.
+        _, said = await run_in(given, ["sha256sum", f"/in/wheels/{need.filename}"])
+        if need.folder and not said.startswith(need.sha256):
+            fresh = self.session.directory(task.large_needs / need.step)
+            given = container.with_mounted_directory("/in", fresh)
         job = jobs.write_need(task.folder / "need")
-        return self._exec(container, job, jobs.NEED_COMMAND, {}).directory("/layer")
+        return self._exec(given, job, jobs.NEED_COMMAND, {}).directory("/layer")
 
     async def recover_log(self, step: BuildStep, task: Task, *names: str) -> None:
         """An error holds only the end of the output. The whole log is in the step's cache.
@@ -164,6 +170,18 @@ class DaggerBuilder:
             await self._log_in(step.image)
             copied = container.with_exec(["sh", "-c", copy, "sh", *(names or [LATEST_LOG])])
             await copied.file("/build.log").export(str(task.log))
+
+    @contextmanager
+    def _logging_failure(self, task: Task) -> Iterator[None]:
+        try:
+            yield
+        except dagger.DaggerError as error:
+            if isinstance(error, dagger.ExecError):
+                task.log.write_text(f"{error.stdout}\n{error.stderr}\n")
+            else:
+                task.log.write_text(f"ERROR: failed to run on Dagger: {error}\n")
+            logs.clean(task.log, self.settings)
+            raise ContainerError from error
 
     def _with_cache(self, step: BuildStep, task: Task) -> dagger.Container:
         volume = self.session.client.cache_volume(step.cache)
@@ -199,7 +217,7 @@ class DaggerBuilder:
         container = container.from_(image.base, registry_service=service).with_user("root")
         for index, layer in enumerate(image.layers):
             job = jobs.write_layer(layer, task.folder / f"layer-{index}")
-            container = self._exec(container, job, jobs.LAYER_COMMAND, {})
+            container = self._exec(container, job, jobs.LAYER_COMMAND, self._settings())
         return container
 
     def _exec(
@@ -210,7 +228,6 @@ class DaggerBuilder:
         secrets: dict[str, dagger.Secret],
     ) -> dagger.Container:
         """The equivalent of a RUN in docker/: these mounts last for one command."""
-        secrets = secrets | self._settings(self.settings_folder)
         container = (
             self._with_job(container, job, secrets).with_exec(command).without_mount("/kiln")
         )
@@ -226,14 +243,14 @@ class DaggerBuilder:
             container = container.with_mounted_secret(f"/run/secrets/{name}", secret)
         return container
 
-    def _settings(self, folder: Path | None) -> dict[str, dagger.Secret]:
+    def _settings(self) -> dict[str, dagger.Secret]:
         """The mirrors and the CA bundle. As files, they have cache keys that all callers share.
 
         The key of `set_secret` holds the module's hash. With it, the command line and each version
         of the module would install a toolchain of their own.
         """
         client, mounts = self.session.client, self.settings.mounts()
-        if folder is None:
+        if (folder := self.settings_folder) is None:
             return {name: client.set_secret(name, content) for name, content in mounts.items()}
         for name, content in mounts.items():
             write_private(folder / name, content.encode())
@@ -246,15 +263,3 @@ async def run_in(container: dagger.Container, command: Sequence[str]) -> tuple[i
         return 0, await container.with_exec(list(command)).stdout()
     except dagger.ExecError as error:
         return error.exit_code, f"{error.stdout}\n{error.stderr}"
-
-
-@contextmanager
-def _logging_failure(task: Task) -> Iterator[None]:
-    try:
-        yield
-    except dagger.ExecError as error:
-        task.log.write_text(f"{error.stdout}\n{error.stderr}\n")
-        raise ContainerError from error
-    except dagger.DaggerError as error:
-        task.log.write_text(f"ERROR: failed to run on Dagger: {error}\n")
-        raise ContainerError from error

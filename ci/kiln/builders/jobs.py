@@ -3,13 +3,14 @@
 Values from a stack travel in these files, so no shell, Dockerfile or template ever parses them.
 """
 
+import hashlib
 import json
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from kiln import resources
+from kiln import masking, resources
 from kiln.builders.protocol import Need, Task
 from kiln.files import EPOCH
 from kiln.plan import cache_versions
@@ -24,6 +25,7 @@ from kiln.plan.steps import (
     Layer,
 )
 from kiln.sources.kinds import Download
+from kiln.sources.tree import date_by_content
 from kiln.wheels import python_tags, tags
 from kiln.wheels.stamp import Stamp
 
@@ -95,8 +97,9 @@ def write_stamp(stamp: Stamp, key: str, folder: Path) -> Path:
     """For plain Bake, which has no kiln: the part of it that stamps a wheel."""
     package = resources.PACKAGE
     code = [*package.glob("binaries/*.py"), *package.glob("wheels/*.py")]
-    code += [package / name for name in ("errors.py", "files.py", "resources.py")]
+    code += [package / name for name in ("errors.py", "files.py", "masking.py", "resources.py")]
     files = {f"kiln/{path.relative_to(package)}": path.read_text("utf-8") for path in code}
+    files["kiln/data/docker/masking.py"] = masking.FILE.read_text("utf-8")
     files["kiln/__init__.py"] = files["auditwheel/__init__.py"] = ""
     files[f"auditwheel/policy/{tags.table().name}"] = tags.table().read_text("utf-8")
     for path in python_tags.table_files():
@@ -117,12 +120,17 @@ def write_probe(folder: Path) -> Path:
 
 
 def grant(
-    task: Task, sccache: Mapping[str, str], *, whole_output: bool = False, key: str = ""
+    task: Task,
+    sccache: Mapping[str, str],
+    *,
+    whole_output: bool = False,
+    key: str = "",
+    warning: str = "",
 ) -> str:
     """/run/secrets/kiln-grant: what a step is given that must stay out of every cache key."""
     jobs = None if task.measures else task.jobs
     granted = {"jobs": jobs, "sccache": sccache, "without_sccache": task.without_sccache}
-    return json.dumps(granted | {"whole_output": whole_output, "key": key})
+    return json.dumps(granted | {"whole_output": whole_output, "key": key, "warning": warning})
 
 
 def write_job(folder: Path, scripts: tuple[str, ...], files: Mapping[str, str | bytes]) -> Path:
@@ -131,7 +139,10 @@ def write_job(folder: Path, scripts: tuple[str, ...], files: Mapping[str, str | 
     contents = {name: (resources.DOCKER / name).read_bytes() for name in scripts}
     for name, content in {**contents, **files}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        (folder / name).write_bytes(
+            data := content.encode() if isinstance(content, str) else content
+        )
+        date_by_content(folder / name, hashlib.sha256(data).hexdigest())
         # Modes are in the builders' cache keys, and the umask is the user's.
         (folder / name).chmod(0o644)
     return folder

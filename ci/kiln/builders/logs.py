@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 from kiln.files import replacing
+from kiln.masking import Mask, secrets_of
+from kiln.settings import Settings
 
 # BuildKit's prefix on each line that a container prints: its number, and the seconds so far.
 _PREFIX = re.compile(rb"^#\d+ \d+\.\d+ ")
@@ -14,9 +16,11 @@ _LOST_SESSION = re.compile(
 )
 
 
-def strip_prefixes(log: Path) -> None:
-    with replacing(log) as clean, clean.open("wb") as target, log.open("rb") as source:
-        target.writelines(_PREFIX.sub(b"", line) for line in source)
+def clean(log: Path, settings: Settings) -> None:
+    """Remove BuildKit's prefixes, and mask the logins in what the builder printed."""
+    mask = Mask(secrets_of(settings.env))
+    with replacing(log) as cleaned, cleaned.open("wb") as target, log.open("rb") as source:
+        target.writelines(mask(_PREFIX.sub(b"", line)) for line in source)
 
 
 def own_log(printed: Path) -> str | None:
@@ -28,6 +32,15 @@ def own_log(printed: Path) -> str | None:
 
 def lost_session(printed: Path) -> bool:
     """Whether BuildKit failed for want of a client's files or secrets. A container did not fail."""
-    with printed.open("rb") as stream:
-        stream.seek(max(0, printed.stat().st_size - 4096))
-        return bool(_LOST_SESSION.search(stream.read()))
+    return bool(_LOST_SESSION.search(_end(printed)))
+
+
+def cannot_filter_network(log: Path) -> bool:
+    """Whether a step ended with this refusal of docker/offline.py."""
+    return b"kiln: this builder cannot give the network to sccache alone" in _end(log)
+
+
+def _end(log: Path) -> bytes:
+    with log.open("rb") as stream:
+        stream.seek(max(0, log.stat().st_size - 4096))
+        return stream.read()

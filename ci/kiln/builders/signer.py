@@ -1,21 +1,27 @@
 """Signs a running step's requests to sccache's bucket, with the credentials of that moment.
 
-A build secret is read once, when its container starts. The only way into a running BuildKit
-container is an SSH agent's socket, so this is an agent: it is asked to sign a method and a key, and
-its signature is a presigned address. docker/relay.py is the other end.
+A build secret is read once, and the project's build could read it too. The only way into a running
+BuildKit container is an SSH agent's socket, so this is an agent: it is asked to sign a method and a
+key, and its signature is a presigned address. docker/relay.py is the other end.
 """
 
 import json
 import struct
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from socketserver import StreamRequestHandler, ThreadingUnixStreamServer
+from urllib.parse import urlsplit
 
+from requests.utils import should_bypass_proxies
+
+from kiln.builders import logs
+from kiln.builders.protocol import ContainerError
 from kiln.errors import KilnError
+from kiln.oci.reference import is_loopback
 from kiln.settings import SccacheAccess, Settings
 from kiln.tasks import in_thread
 
@@ -23,6 +29,10 @@ MOUNT = "kiln-signer"
 _FAILURE, _SIGN_REQUEST, _SIGN_RESPONSE = b"\x05", b"\x0d", b"\x0e"
 _LONGEST_MESSAGE = 1 << 16
 _LONGEST_SOCKET_PATH = 100
+_NO_FILTER = (
+    "it used the builder's own sccache and not --sccache. Under emulation, or before Linux 5.5, "
+    "an offline step cannot give the network to sccache alone"
+)
 
 
 @dataclass(frozen=True)
@@ -31,21 +41,45 @@ class StepAccess:
 
     env: dict[str, str]
     socket: Path | None = None
+    # For the step to repeat.
+    warning: str = ""
 
 
 @asynccontextmanager
 async def step_access(settings: Settings, folder: Path | None) -> AsyncIterator[StepAccess]:
     """`folder` is for the socket. Without one, the step gets the credentials as they are now."""
-    if (access := settings.sccache_access) is None:
-        yield StepAccess(dict(settings.sccache))
-        return
-    env = await in_thread(access.env)
-    if not (folder and access.can_renew):
+    access = settings.sccache_access
+    env = await in_thread(access.env) if access else dict(settings.sccache)
+    env |= _proxy_for(settings, env.get("SCCACHE_ENDPOINT", ""))
+    if not (folder and access and access.given):
         yield StepAccess(env)
         return
     with serving(access, folder) as socket:
-        without_login = {k: v for k, v in env.items() if k not in access.given.values()}
-        yield StepAccess(without_login | {"KILN_SIGNED": "true"}, socket)
+        public = {name: value for name, value in env.items() if name not in access.given.values()}
+        yield StepAccess(public | {"KILN_SIGNED": "true"}, socket)
+
+
+def _proxy_for(settings: Settings, url: str) -> dict[str, str]:
+    """The variable of the proxy that leads to this address, as an offline step has none."""
+    address = urlsplit(url)
+    if (name := f"{address.scheme}_proxy") not in settings.env:
+        return {}
+    is_direct = is_loopback(address.hostname or "")
+    is_direct |= should_bypass_proxies(url, settings.env.get("no_proxy", ""))
+    return {} if is_direct else {name: settings.env[name]}
+
+
+async def run_with_access(
+    settings: Settings, folder: Path | None, log: Path, run: Callable[[StepAccess], Awaitable[None]]
+) -> None:
+    """Run a step. If it cannot stay offline beside a remote sccache, run it again without that."""
+    try:
+        async with step_access(settings, folder) as access:
+            await run(access)
+    except ContainerError:
+        if not logs.cannot_filter_network(log):
+            raise
+        await run(StepAccess({}, warning=_NO_FILTER))
 
 
 @contextmanager

@@ -1,12 +1,11 @@
 """The secrets and settings of a build, which nothing that it makes may hold."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO
-from urllib.parse import unquote
 
 from kiln.errors import KilnError
+from kiln.masking import Mask, secrets_of
 from kiln.settings import Settings
 
 # A shorter value turns up in any large file by chance.
@@ -24,6 +23,9 @@ class Secrets:
     def of(cls, settings: Settings) -> "Secrets":
         found = {value.strip(): what for value, what in _known(settings)}
         return cls({v.encode(): what for v, what in found.items() if len(v) >= _SHORTEST})
+
+    def mask(self) -> Mask:
+        return Mask((value.decode() for value in self.values), _SHORTEST)
 
     def also(self, value: bytes, what: str) -> "Secrets":
         return Secrets(self.values | {value: what})
@@ -60,6 +62,5 @@ def _known(settings: Settings) -> Iterator[tuple[str, str]]:
             yield f"{name}={value}", f"the setting {name}"
     for value, name in settings.sccache_access.given.items() if settings.sccache_access else ():
         yield value, f"sccache's {name}"
-    for name, value in settings.env.items():
-        for password in re.findall(r"://[^/:@\s]*:([^/@\s]+)@", value):
-            yield from ((form, f"the password in {name}") for form in (password, unquote(password)))
+    for value, name in secrets_of(settings.env).items():
+        yield value, f"the password in {name}"

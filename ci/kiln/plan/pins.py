@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 
+from kiln.masking import without_login
 from kiln.plan.steps import Layer
 from kiln.sources import crates, declared, tree
 from kiln.sources.kinds import (
@@ -26,7 +27,7 @@ from kiln.sources.wants import Want
 from kiln.stack.document import Node
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack
-from kiln.stack.lock import Lock
+from kiln.stack.lock import Lock, git_key
 from kiln.stack.model import Additions, Checkout, Compiled, Sourced
 
 _NEWEST_GLIBC = 45
@@ -140,22 +141,22 @@ class Pins:
     ) -> PinnedSource:
         source, node = spec.source, node.find("source")
         if source.git:
-            url, name = source.git, source.release
+            url, name = source.git, git_key(source.release)
             if not re.match(r"[^/]*:", url):
                 url = str(self.loaded.path_of(node.find("git")))
-            former = f"{source.git}@{source.former_ref}"
+            former = git_key(f"{source.git}@{source.former_ref}")
             if source.former_ref and name not in self.lock.git and former in self.lock.git:
                 name = former
             commit = self._ask(step, Want("git", name, (url, source.ref or "HEAD")))
             return GitSource(name, url, commit or "", spec.submodules, spec.unchecked)
         if source.url:
-            url = source.url
+            url, name = source.url, without_login(source.release)
             if url.startswith("file:"):
                 url = unquote(url.removeprefix("file://"))
             elif not url.startswith(("http:", "https:")):
                 url = str(self.loaded.path_of(node.find("url")))
-            sha256 = self._ask(step, Want("archives", source.release, (url,)))
-            return ArchiveSource(source.release, url, sha256 or "")
+            sha256 = self._ask(step, Want("archives", name, (url,)))
+            return ArchiveSource(name, url, sha256 or "")
         if source.path:
             more = spec.checkout if isinstance(spec, Compiled) else Checkout()
             folder = self.loaded.path_of(node.find("path"))

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from kiln.masking import without_login
 from kiln.plan import patches
 from kiln.plan.revision import Clone, Revision
 from kiln.stack.fields import GitUrl, Name
@@ -74,13 +75,9 @@ def resolve(
 
 def public_url(remote: str) -> str | None:
     """A remote's address without its login. A folder has none."""
-    if re.match(r"[\w.-]+@[\w.-]+:\S+$", remote):
-        return remote
-    found = re.fullmatch(r"(https?|git|ssh)://(?:([^/]*)@)?([^\s/@]+/[^\s?#]*)\S*", remote)
-    if found is None:
-        return None
-    user = f"{found[2].partition(':')[0]}@" if found[1] == "ssh" and found[2] else ""
-    return f"{found[1]}://{user}{found[3]}"
+    address = re.sub("[?#].*", "", without_login(remote, literal=True))
+    is_remote = re.fullmatch(r"[\w.-]+@[\w.-]+:\S+|(?i:https?|git|ssh)://[^\s/]+/\S*", address)
+    return address if is_remote else None
 
 
 class _Resolver:

@@ -11,7 +11,7 @@ from kiln.sources import declared
 from kiln.stack import bases
 from kiln.stack.fields import GIT_REF
 from kiln.stack.loaded import LoadedStack, Part
-from kiln.stack.lock import Lock
+from kiln.stack.lock import Lock, git_key
 from kiln.stack.model import Input
 
 _NEXT_STEP = (
@@ -57,9 +57,9 @@ class NamedInput:
     def move(self, lock: Lock) -> str | None:
         """How the checkout has moved it, until the lock has the new ref."""
         source, written = self.followed.source, self.spec.source
-        if source.release in lock.git or not self.named_ref or self.problem:
+        if git_key(source.release) in lock.git or not self.named_ref or self.problem:
             return None
-        start = f"{source.git}@"
+        start = git_key(f"{source.git}@")
         locked = [key.removeprefix(start) for key in lock.git if key.startswith(start)]
         old = locked[0] if len(locked) == 1 and source.ref != written.ref else written.ref
         if old in (None, source.ref):

@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from kiln.masking import hide_login
 from kiln.report.units import duration
 
 State = Literal[
@@ -89,7 +90,7 @@ class Progress:
         ]
 
     def say(self, text: str) -> None:
-        self._console.print(Text(text), soft_wrap=True)
+        self._console.print(Text(hide_login(text)), soft_wrap=True)
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")

@@ -1,11 +1,13 @@
 """Why a step would run: the inputs that differ from those of its latest build."""
 
+import json
 import posixpath
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 from typing import Any
 
 from kiln.binaries import archs
+from kiln.masking import find_logins, without_logins
 from kiln.plan.steps import BuildStep, Step
 from kiln.store.history import Past
 
@@ -25,8 +27,9 @@ def reasons(step: Step, past: Past | None) -> list[str]:
     if "docker" in past.inputs or any("docker" in each for each in past.inputs.get("layers", ())):
         return ["kiln was upgraded, and its keys have changed"]
     found: list[str] = []
-    for name in _differing(past.inputs, now.inputs):
-        old, new = past.inputs.get(name), now.inputs.get(name)
+    before, after = without_logins(past.inputs), without_logins(now.inputs)
+    for name in _differing(before, after):
+        old, new = before.get(name), after.get(name)
         if name == "source" and past.files and now.files:
             found += _files(now.folder, past.files, now.files)
         elif name in ("source", "image"):
@@ -52,6 +55,8 @@ def reasons(step: Step, past: Past | None) -> list[str]:
             found += _kiln(old or {}, new or {})
         elif name != "layer order" or set(old or ()) == set(new or ()):
             found.append(f"{name} changed")
+    if before == after and find_logins(json.dumps(step.inputs)):
+        return ["a login in the stack changed"]
     return list(dict.fromkeys(found))
 
 

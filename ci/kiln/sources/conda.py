@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kiln import process, resources
 from kiln.errors import InputError, ServiceError
-from kiln.settings import CONDA_CHANNEL, Settings, hide_login
+from kiln.settings import CONDA_CHANNEL, Settings
 from kiln.sources import waiting
 from kiln.sources.index import Index, find_uv
 
@@ -30,7 +30,7 @@ def resolve(settings: Settings, subdir: str, specs: Sequence[str]) -> dict[str, 
                     break
     if done.ok:
         return dict(json.loads(done.output))
-    cause = f"{', '.join(specs)} cannot be resolved: {hide_login(done.complaint)}"
+    cause = f"{', '.join(specs)} cannot be resolved: {done.complaint}"
     if done.code == _UNSOLVABLE and command is not install:
         raise InputError(cause, "Correct these packages in conda_environments.")
     raise ServiceError(cause, f"Check ${CONDA_CHANNEL}, your proxy and your CA bundle.")

@@ -11,7 +11,6 @@ from typing import Any
 from kiln import process
 from kiln.errors import InputError, ServiceError
 from kiln.files import sha256_json
-from kiln.settings import hide_login
 from kiln.sources import declared, waiting
 from kiln.sources.tree import Tree
 
@@ -88,7 +87,7 @@ def resolve(fetched: Path, manifest: str, subject: object, *, is_archive: bool) 
     if not done.ok:
         is_outage = done.code == 124 or re.search("network error|download of", done.errors)
         raise (ServiceError if is_outage else InputError)(
-            f"cargo cannot choose the crates of {subject}: {hide_login(done.complaint)}",
+            f"cargo cannot choose the crates of {subject}: {done.complaint}",
             "Check that `cargo generate-lockfile` works on this machine.",
         )
     return locked(declared.in_folder(folder), manifest, subject) or {}

@@ -19,7 +19,15 @@ from kiln.oci.registry import Registries, Tunnel
 from kiln.settings import Settings
 from kiln.sources import crates, declared, gaps
 from kiln.sources.git import Git
-from kiln.sources.kinds import ArchiveSource, Download, FolderSource, GitSource, PinnedSource
+from kiln.sources.kinds import (
+    ArchiveSource,
+    Download,
+    FolderSource,
+    GitSource,
+    PinnedSource,
+    ReleaseSource,
+)
+from kiln.sources.tree import date_by_content
 from kiln.sources.wants import Want
 
 if TYPE_CHECKING:
@@ -42,9 +50,16 @@ class Fetcher:
             await to_thread.run_sync(source.tree.copy_to, target)
         elif isinstance(source, GitSource):
             await self.git.checkout(source, target)
+            await to_thread.run_sync(_date_by_commit, target, source.pin)
         elif isinstance(source, Download):
+            # A reproduction may have the pinned archive in the cache alone.
+            if isinstance(source, ArchiveSource) and source.is_local and Path(source.url).exists():
+                await self.require_unchanged(source)
             cached = await to_thread.run_sync(self._download, source, abandon_on_cancel=True)
             link_or_copy(cached, target / source.filename)
+            # A prebuilt wheel goes to the store, and any other download to a builder.
+            if not (isinstance(source, ReleaseSource) and source.kind == "wheel"):
+                date_by_content(target / source.filename, source.pin)
         else:
             target.mkdir(parents=True)
 
@@ -58,6 +73,13 @@ class Fetcher:
                 kinds = gaps.unexpected(found, source.submodules, source.unchecked)
                 warnings += [gaps.describe(str(source), *each) for each in kinds.items()]
         return warnings
+
+    async def require_unchanged(self, source: PinnedSource) -> None:
+        """Hold an archive on this machine to its pin, though a cache may have the pinned one."""
+        if isinstance(source, ArchiveSource) and source.is_local:
+            from kiln.sources import archives
+
+            await to_thread.run_sync(archives.require_unchanged, source)
 
     async def resolve(self, want: Want) -> object:
         """Today's answer to one of the lock's questions."""
@@ -145,3 +167,8 @@ class Fetcher:
         from kiln.sources.index import Index
 
         return Index(self.settings, *named)
+
+
+def _date_by_commit(folder: Path, commit: str) -> None:
+    for path in folder.rglob("*"):
+        date_by_content(path, commit)

@@ -12,7 +12,6 @@ from typing import Protocol
 from anyio import to_thread
 
 from kiln.errors import InputError, ServiceError
-from kiln.settings import hide_login
 from kiln.sources import git_command
 from kiln.sources.kinds import GitSource
 
@@ -123,7 +122,7 @@ class HostGit:
         result = await git_command.run_remote(folder, url, *options, *arguments, env=env)
         if result.ok:
             return result.output
-        cause = hide_login(f"git {arguments[0]} failed for {url}: {result.complaint}")
+        cause = f"git {arguments[0]} failed for {url}: {result.complaint}"
         if UNREACHABLE.search(result.errors):
             raise ServiceError(cause, "Check your network and proxy settings, then try again.")
         raise InputError(
@@ -165,9 +164,7 @@ async def _local(url: str, folder: Path, *arguments: str) -> str:
         advice = (
             "Correct `submodules`." if arguments[0] == "submodule" else "Check the URL and the ref."
         )
-        raise InputError(
-            hide_login(f"git {arguments[0]} failed for {url}: {result.complaint}"), advice
-        )
+        raise InputError(f"git {arguments[0]} failed for {url}: {result.complaint}", advice)
     return result.output
 
 

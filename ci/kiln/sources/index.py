@@ -21,7 +21,7 @@ from pypi_simple import (
 from kiln import process
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.files import replacing
-from kiln.settings import INDEX_VARIABLE, Settings, hide_login
+from kiln.settings import INDEX_VARIABLE, Settings
 from kiln.sources import http, waiting
 
 _CHECK_MIRROR = "Check pip's index-url, your proxy and your CA bundle, then try again."
@@ -148,8 +148,7 @@ class Index:
             with http.session(self._settings) as session:
                 yield session
         except requests.RequestException as error:
-            cause = hide_login(str(error))
-            raise ServiceError(f"the package index failed: {cause}", _CHECK_MIRROR) from None
+            raise ServiceError(f"the package index failed: {error}", _CHECK_MIRROR) from None
 
     def _packages(self, release: str) -> list[DistributionPackage]:
         name, _, version = release.partition("==")

@@ -65,6 +65,10 @@ class ArchiveSource:
     # The address is in no key, so a build must not learn anything from the file's name.
     filename: str = "archive"
 
+    @property
+    def is_local(self) -> bool:
+        return self.url.startswith("/")
+
     def __str__(self) -> str:
         return f"url {self.name}"
 

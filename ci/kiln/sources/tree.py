@@ -1,6 +1,7 @@
 """Hashes and copies the files of a source folder."""
 
 import hashlib
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,12 +9,15 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from kiln.errors import InputError
-from kiln.files import sha256_file
+from kiln.files import EPOCH, sha256_file
 from kiln.sources.gaps import Gap, of_files
 from kiln.sources.ignoring import OUTPUT_MARKER as OUTPUT_MARKER
 from kiln.sources.ignoring import written_by_kiln as written_by_kiln
 from kiln.sources.listing import Listing
 from kiln.wheels.verbatim import placeholder
+
+# The span of the times that stand for a content: about 32 years from the epoch, so all are past.
+_DATED_NANOSECONDS = 10**18
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,17 @@ class Tree:
                     "Run the build again.",
                 )
             path.chmod(0o755 if kind == "program" else 0o644)
+            date_by_content(path, value or sha256_file(path))
+
+
+def date_by_content(path: Path, digest: str) -> None:
+    """Give a file that a builder will be sent a time that only this content has.
+
+    BuildKit and Dagger keep what they were sent, and take a file of the same size and time for
+    unchanged. With this time they are right, and an unchanged file is not sent again.
+    """
+    time = EPOCH * 10**9 + int(digest[:16], 16) % _DATED_NANOSECONDS
+    os.utime(path, ns=(time, time), follow_symlinks=False)
 
 
 def scan(folder: Path, project: Path, exclude: Sequence[str], skip: Collection[Path]) -> Tree:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import count
 
 from kiln.errors import ServiceError
-from kiln.settings import hide_login
+from kiln.masking import hide_login
 
 # How long a server may send nothing. A transfer that still moves has no limit.
 SILENCE_SECONDS: float = 120
@@ -18,7 +18,7 @@ TOTAL_SECONDS: float = 3600
 class NoAnswerError(ServiceError):
     def __init__(self, what: str, seconds: float) -> None:
         super().__init__(
-            f"{hide_login(what)} gave no answer in {seconds:g} s",
+            f"{what} gave no answer in {seconds:g} s",
             "Check that it is up, and your network and proxy settings, then try again.",
         )
 

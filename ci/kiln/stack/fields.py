@@ -12,6 +12,7 @@ from pathspec import GitIgnoreSpec
 from pydantic import AfterValidator, BeforeValidator, ByteSize
 
 from kiln.binaries import archs
+from kiln.masking import find_logins
 from kiln.oci.reference import Reference
 
 PLATFORMS = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
@@ -82,7 +83,7 @@ def _release(text: str) -> str:
 
 
 def _git_url(text: str) -> str:
-    if re.match(r"\w+://[^/@]*:[^/@]*@", text):
+    if any(":" in login.userinfo for login in find_logins(text, literal=True)):
         raise ValueError(
             "the git URL holds a password, which would be copied to the lock and the receipt\n"
             "Remove it, and give it to git through a credential helper."
@@ -92,7 +93,7 @@ def _git_url(text: str) -> str:
 
 def _archive_url(text: str) -> str:
     # The text is not quoted back, as it may hold a password.
-    if re.match(r"\w+://[^/]*@", text):
+    if any(login.userinfo for login in find_logins(text, literal=True)):
         raise ValueError(
             "the address holds a login, which would be copied to the lock and the receipt\n"
             "Remove it, and put it in ~/.netrc."

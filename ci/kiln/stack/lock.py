@@ -19,6 +19,7 @@ from pydantic import (
 from kiln import resources
 from kiln.errors import InputError
 from kiln.files import write_text
+from kiln.masking import without_login
 from kiln.sources.crates import CRATE
 from kiln.sources.wants import Section, Want
 from kiln.stack.document import shown
@@ -36,13 +37,19 @@ Crate = Annotated[str, Field(pattern=f"^{CRATE}$")]
 Declared = Annotated[str, AfterValidator(lambda text: str(Requirement(text)))]
 
 
+def git_key(release: str) -> str:
+    """What the lock knows URL@REF by. It holds no login, so a new token moves no pin."""
+    url, at, ref = release.rpartition("@")
+    return without_login(url) + at + ref
+
+
 class Lock(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     format: Literal[1] = 1
     images: dict[str, Digest] = {}
-    git: dict[str, Commit] = {}
-    archives: dict[str, Sha256] = {}
+    git: dict[Annotated[str, AfterValidator(git_key)], Commit] = {}
+    archives: dict[Annotated[str, AfterValidator(without_login)], Sha256] = {}
     sdists: dict[str, Annotated[dict[FileName, Sha256], Field(min_length=1)]] = {}
     wheels: dict[str, Annotated[dict[FileName, Sha256], Field(min_length=1)]] = {}
     # What a pinned source asks for, so that planning need not fetch it.

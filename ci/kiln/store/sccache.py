@@ -22,11 +22,6 @@ class SccacheBucket:
         self._lock = threading.Lock()
         self.given: dict[str, str] = {}
 
-    @property
-    def can_renew(self) -> bool:
-        """Nothing can change the variables of a running process."""
-        return self._credentials is not None and self._credentials.method != "env"
-
     def env(self) -> dict[str, str]:
         """sccache's variables. An empty one would make it exit, so none is."""
         meta = self._client.meta

@@ -1,7 +1,6 @@
 """Runs one command in an image on Docker. Files are copied, so the engine may be remote."""
 
 import io
-import runpy
 import sys
 import tarfile
 import tempfile
@@ -88,7 +87,7 @@ class Sandbox:
     ) -> AsyncIterator[str]:
         """Its files lie in volumes, which an image that is made from it does not get."""
         api = self.client.api
-        mounts = self.settings.mounts() if online else {}
+        mounts = self.settings.for_commands(online=True).mounts() if online else {}
         files = {**files, **{f"run/secrets/{k}": text.encode() for k, text in mounts.items()}}
         volumes = ["/kiln", "/run/secrets", OUT, *([WORKSPACE] if self.workspace else [])]
         config: dict[str, Any] = {
@@ -152,11 +151,11 @@ class Sandbox:
 
     def _copy(self, output: Any, log: Path, echo: bool) -> bytes:
         """Whole lines only, so that no secret is cut in two."""
-        stdout, unfinished, hidden = bytearray(), [b"", b""], self._hidden()
+        stdout, unfinished, mask = bytearray(), [b"", b""], Secrets.of(self.settings).mask()
         with log.open("wb", buffering=0) as file:
 
             def show(text: bytes) -> None:
-                file.write(text := _masked(text, hidden))
+                file.write(text := mask(text))
                 if echo:
                     print(text.decode(errors="replace"), end="", file=sys.stderr, flush=True)
 
@@ -169,11 +168,11 @@ class Sandbox:
                     show(lines + end)
             for rest in filter(None, unfinished):
                 show(rest + b"\n")
-        return _masked(bytes(stdout), hidden)
+        return mask.known(bytes(stdout))
 
     def _collect(self, container: str, folder: Path) -> None:
         """Plain files only: a link would point into this machine."""
-        hidden = self._hidden()
+        mask = Secrets.of(self.settings).mask()
         with tempfile.TemporaryFile() as buffer:
             buffer.writelines(self.client.api.get_archive(container, OUT)[0])
             buffer.seek(0)
@@ -186,12 +185,7 @@ class Sandbox:
                         parts = (f"{LOG}.own", *parts[1:])
                     if content := archive.extractfile(member):
                         (file := folder.joinpath(*parts)).parent.mkdir(parents=True, exist_ok=True)
-                        file.write_bytes(_masked(content.read(), hidden))
-
-    def _hidden(self) -> list[bytes]:
-        values = [value.decode() for value in Secrets.of(self.settings).values]
-        spellings = runpy.run_path(str(resources.DOCKER / "masking.py"))["spellings"]
-        return [form for form in spellings(values) if len(form) >= 8]
+                        file.write_bytes(mask.known(content.read()))
 
 
 @contextmanager
@@ -203,12 +197,6 @@ def docker_errors() -> Iterator[None]:
             f"Docker failed: {getattr(error, 'explanation', None) or error}",
             "Check it and its free space, and try again.",
         ) from error
-
-
-def _masked(content: bytes, hidden: Sequence[bytes]) -> bytes:
-    for value in hidden:
-        content = content.replace(value, b"***")
-    return content
 
 
 def _tar(files: Mapping[str, bytes]) -> bytes:
