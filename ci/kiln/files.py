@@ -110,7 +110,12 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copy2(source, target)
 
 
-def signature(path: Path) -> list[int]:
-    """What any write to a file changes, and a link or a faithful copy keeps."""
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
+def is_executable(path: Path) -> bool:
+    """This is all that kiln keeps of a file's mode, as it is for git and for wheels."""
+    return bool(path.stat().st_mode & 0o100)
+
+
+def set_executable(path: Path, executable: bool) -> None:
+    if is_executable(path) != executable:
+        mode = path.stat().st_mode
+        path.chmod(mode | (mode & 0o444) >> 2 if executable else mode & ~0o111)

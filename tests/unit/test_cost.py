@@ -112,16 +112,18 @@ def test_new_kernels_run_one_container_and_no_probe(project, tmp_path):
         assert b"new" in archive.read("kernels.txt")
 
 
-def test_a_write_through_the_output_is_found(project, tmp_path):
+def test_an_edit_in_the_output_is_undone_and_never_reaches_the_store(project, tmp_path):
     wheel = project.build().wheels[0]
-    linked = tmp_path / "out/wheels" / wheel.filename
-    assert not linked.stat().st_mode & 0o222
-    linked.chmod(0o644)
-    with linked.open("r+b") as stream:
+    copy = tmp_path / "out/wheels" / wheel.filename
+    then = copy.stat()
+    project.build()
+    assert copy.stat().st_ctime_ns == then.st_ctime_ns, "an unchanged wheel was copied again"
+    with copy.open("r+b") as stream:
         stream.write(b"oops")
+    os.utime(copy, ns=(then.st_atime_ns, then.st_mtime_ns))
     assert project.build(builder := FakeBuilder()).wheels[0] == wheel
-    assert builder.ran == ["a"]
-    assert files.sha256_file(linked) == wheel.sha256
+    assert builder.ran == []
+    assert files.sha256_file(copy) == wheel.sha256
 
 
 def test_verify_finds_damage_that_left_the_time_alone(tmp_path):
@@ -129,7 +131,6 @@ def test_verify_finds_damage_that_left_the_time_alone(tmp_path):
     store.put(KEY, large_entry(tmp_path))
     file = store.folder_of(KEY) / "large"
     then = file.stat()
-    file.chmod(0o644)
     file.write_bytes(bytes(MB))
     os.utime(file, ns=(then.st_atime_ns, then.st_mtime_ns))
     (item,) = maintenance.items(store, verify_in=tmp_path)

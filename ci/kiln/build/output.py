@@ -1,18 +1,20 @@
 """Writes a build's output folder, leaving alone whatever kiln did not put there."""
 
 import fcntl
+import json
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from kiln import process
 from kiln.build.results import Results
 from kiln.errors import InputError, ServiceError
-from kiln.files import LARGE, link_or_copy, signature, writing_to
+from kiln.files import LARGE, is_executable, link_or_copy, set_executable, writing_to
 from kiln.plan.steps import PREFIX_FILE
 from kiln.receipt import RECEIPT, Receipt
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
@@ -21,6 +23,15 @@ from kiln.wheels.folder import other_pythons
 _PARTIAL = ".partial-"
 # Another build holds the folder only while it copies its results.
 LOCK_SECONDS = 600.0
+# For each large file: its hash, and how it stood on the disk when kiln had written it.
+_SEAL = ".kiln-hashes"
+
+
+@dataclass(frozen=True)
+class _File:
+    source: Path
+    # Of a store's file. The user gets a copy of that, so no write can reach the store.
+    sha256: str | None = None
 
 
 def check_writable(out: Path) -> None:
@@ -51,15 +62,20 @@ def write_output(
 
     `only` names the steps whose wheels to write, if not all.
     """
-    wheels = [wheel for step, wheel in results.delivered.items() if only is None or step in only]
-    files = {f"wheels/{wheel.name}": wheel for wheel in wheels} | archives
-    if results.plan.target == "kernels":
-        entry = results.entries["kernels"]
-        made = [name for name in entry.record.files if name.startswith("files/")]
-        files |= {f"kernels/{name.removeprefix('files/')}": entry.folder / name for name in made}
-    for step in results.plan.build_steps:
-        if step.prefix and step.name == results.plan.target:
-            files[f"{step.name}.tar"] = results.entries[step.name].folder / PREFIX_FILE
+
+    def stored(step: str, name: str) -> _File:
+        entry = results.entries[step]
+        return _File(entry.folder / name, entry.record.files[name])
+
+    files = {name: _File(path) for name, path in archives.items()}
+    for step, wheel in results.delivered.items():
+        if only is None or step in only:
+            files[f"wheels/{wheel.name}"] = stored(step, f"wheels/{wheel.name}")
+    if (target := results.plan.target) == "kernels":
+        made = [name for name in results.records[target].files if name.startswith("files/")]
+        files |= {f"kernels/{name.removeprefix('files/')}": stored(target, name) for name in made}
+    if any(step.prefix and step.name == target for step in results.plan.build_steps):
+        files[f"{target}.tar"] = stored(target, PREFIX_FILE)
     with writing_to(out):
         (out / "wheels").mkdir(parents=True, exist_ok=True)
         with _locked(out, LOCK_SECONDS, say):
@@ -68,7 +84,7 @@ def write_output(
             # A file of the user's that has a report's name stays.
             for name, path in (reports or {}).items():
                 if name in earlier or not (out / name).exists():
-                    files[name] = path
+                    files[name] = _File(path)
             _replace(out, files, receipt, earlier, check_cancelled)
 
 
@@ -85,7 +101,7 @@ def remove_other_pythons(out: Path) -> None:
 
 def _replace(
     out: Path,
-    files: Mapping[str, Path],
+    files: Mapping[str, _File],
     receipt: Receipt,
     earlier: set[str],
     check_cancelled: Callable[[], None],
@@ -96,9 +112,13 @@ def _replace(
         process.if_killed(["rm", "-rf", "--", folder]),
     ):
         Path(folder, ".gitignore").write_text("*\n")
-        staged = {name: Path(folder, str(index)) for index, name in enumerate([*files, RECEIPT])}
-        for name, source in files.items():
-            _place(source, staged[name], out / name)
+        large = {n: f for n, f in files.items() if f.sha256 and f.source.stat().st_size >= LARGE}
+        seal = _read_seal(out)
+        kept = {name for name, file in large.items() if seal.get(name) == _state(out / name, file)}
+        names = [*files, *([_SEAL] if large else []), RECEIPT]
+        staged = {name: Path(folder, str(index)) for index, name in enumerate(names)}
+        for name in files.keys() - kept:
+            _place(files[name], staged[name])
             check_cancelled()
         staged[RECEIPT].write_text(receipt.text(), encoding="utf-8")
         marker = Path(folder, str(len(staged)))
@@ -109,18 +129,38 @@ def _replace(
             if (out / name).resolve().is_relative_to(out.resolve()) and not (out / name).is_dir():
                 (out / name).unlink(missing_ok=True)
         marker.replace(out / OUTPUT_MARKER)
-        for name, path in staged.items():
+        for name in (name for name in staged if name not in kept):
+            if name == _SEAL:
+                states = {each: _state(out / each, file) for each, file in large.items()}
+                staged[name].write_text(json.dumps(states), encoding="utf-8")
             (out / name).parent.mkdir(parents=True, exist_ok=True)
-            path.replace(out / name)
+            staged[name].replace(out / name)
 
 
-def _place(source: Path, target: Path, earlier: Path) -> None:
-    """A large file is linked. From another disk it is copied, unless the last build did that."""
-    if source.stat().st_size < LARGE:
-        shutil.copyfile(source, target)
+def _place(file: _File, target: Path) -> None:
+    if file.sha256 is None and file.source.stat().st_size >= LARGE:
+        link_or_copy(file.source, target)
     else:
-        is_same = earlier.is_file() and signature(earlier) == signature(source)
-        link_or_copy(earlier if is_same else source, target)
+        shutil.copyfile(file.source, target)
+        set_executable(target, is_executable(file.source))
+
+
+def _state(path: Path, file: _File) -> list[object]:
+    """A write or a change of mode sets a file's ctime, and no program can set that back."""
+    try:
+        status = path.lstat()
+    except OSError:
+        return []
+    return [file.sha256, is_executable(file.source), status.st_ino, status.st_ctime_ns]
+
+
+def _read_seal(out: Path) -> dict[str, object]:
+    try:
+        return {
+            name: state for name, state in json.loads((out / _SEAL).read_bytes()).items() if state
+        }
+    except (OSError, ValueError, AttributeError):
+        return {}
 
 
 @contextmanager

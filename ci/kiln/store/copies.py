@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kiln.files import sha256_json
 from kiln.store.directory import DirectoryStore
 from kiln.store.protocol import DamagedEntryError, Entry, Record
 
@@ -21,7 +20,7 @@ class FolderCopies:
     store: DirectoryStore
 
     def get(self, record: Record, scratch: Path) -> Entry | None:
-        key = sha256_json(record.files)
+        key = record.content
         with suppress(OSError):
             os.utime(self.store.folder_of(key))
             try:
@@ -31,7 +30,7 @@ class FolderCopies:
         return None
 
     def put(self, entry: Entry) -> Entry:
-        key = sha256_json(entry.record.files)
+        key = entry.record.content
         with suppress(OSError):
             self.store.put(key, entry)
             self._drop_old(entry.record.step)

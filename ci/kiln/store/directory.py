@@ -6,19 +6,20 @@ import os
 import shutil
 import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from kiln.errors import InputError
-from kiln.files import LARGE, link_or_copy, signature, write_text
+from kiln.files import LARGE, link_or_copy, write_text
 from kiln.store.protocol import LAYOUT, RECORD, DamagedEntryError, Entry, Record
 
 _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# A store of kiln's build outputs.\n"
 _PARTIAL = ".partial-"
-# The size, time and hash of each large file, as they were when it was last hashed.
+# The size, time and hash of each large file, as they were when it was last hashed. Only kiln has a
+# name for these files, and it never writes to one.
 _SEAL = "seal.json"
 
 
@@ -100,10 +101,6 @@ class DirectoryStore:
             write_text(staging / RECORD, entry.record.dump())
             if seal := _seal_of(entry.record, staging / "output"):
                 write_text(staging / _SEAL, json.dumps(seal))
-            for file in (staging / "output" / name for name in seal):
-                # An output folder gets a link to it, which invites a write.
-                with suppress(OSError):
-                    file.chmod(file.stat().st_mode & ~0o222)
             try:
                 staging.rename(self._top / key)
             except OSError:
@@ -112,8 +109,8 @@ class DirectoryStore:
                 return False
         return True
 
-    def discard(self, key: str) -> None:
-        self._discard(self._top / key)
+    def discard(self, key: str, unless: Callable[[], bool] = bool) -> bool:
+        return self._discard(self._top / key, unless)
 
     def keys(self) -> Iterator[str]:
         return (path.name for path in sorted(self._top.glob("[0-9a-f]" * 64)))
@@ -155,10 +152,16 @@ class DirectoryStore:
                 _remove(path)
             staging.replace(path)
 
-    def _discard(self, path: Path) -> None:
+    def _discard(self, path: Path, unless: Callable[[], bool] = bool) -> bool:
         if os.path.lexists(path):
             with self._staging() as staging, suppress(FileNotFoundError):
                 path.rename(staging)
+                if unless():
+                    # A build may have stored it again.
+                    with suppress(OSError):
+                        staging.rename(path)
+                    return False
+        return True
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:
@@ -178,8 +181,9 @@ class DirectoryStore:
 
 
 def _seal_of(record: Record, folder: Path) -> dict[str, object]:
-    found = {name: signature(folder / name) for name in record.files if (folder / name).is_file()}
-    return {name: [*each, record.files[name]] for name, each in found.items() if each[0] >= LARGE}
+    found = {name: (folder / name).stat() for name in record.files if (folder / name).is_file()}
+    large = {name: each for name, each in found.items() if each.st_size >= LARGE}
+    return {n: [each.st_size, each.st_mtime_ns, record.files[n]] for n, each in large.items()}
 
 
 def _lock_in(folder: Path) -> Path:

@@ -1,5 +1,6 @@
 """One store that takes new entries, over any number that only give theirs."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,7 @@ class Stores:
     # The keys of the running build, and the name of its note in the own store, once it has one.
     _held: set[str] = field(default_factory=set, init=False, compare=False)
     _notes: list[str] = field(default_factory=list, init=False, compare=False)
+    _noting: threading.Lock = field(default_factory=threading.Lock, init=False, compare=False)
 
     def __iter__(self) -> Iterator[Store]:
         return iter((self.own, *self.others))
@@ -69,7 +71,7 @@ class Stores:
     ) -> Entry:
         """The files of a record that `peek` gave."""
         entry = self.get(key, scratch, warn)
-        if entry is None or entry.record.files != record.files:
+        if entry is None or entry.record.content != record.content:
             raise ServiceError(
                 f'the stored output of "{record.step}" was damaged or removed during the build',
                 "Run this again, which makes it anew.",
@@ -86,9 +88,10 @@ class Stores:
         return frozenset(self._held)
 
     def _hold_too(self, key: str) -> None:
-        """A running build notes all that it has used at its end."""
-        if self._notes:
+        """A running build notes each further key before it uses that entry."""
+        if self._notes and key not in self._held:
             self._held.add(key)
+            self._note_hold()
 
     def release(self) -> None:
         """The age of the held entries counts from now."""
@@ -154,10 +157,11 @@ class Stores:
                 usage.write(self.own, [key])
 
     def _note_hold(self) -> None:
-        if not self._notes:
-            self._notes.append(usage.name_for(self._held))
-            with suppress(KilnError, OSError):
-                usage.write(self.own, self._held, self._notes[0], running=True)
+        # Each write replaces the note, so a later one must not come from an earlier set of keys.
+        with self._noting, suppress(KilnError, OSError):
+            if not self._notes:
+                self._notes.append(usage.name_for(self._held))
+            usage.write(self.own, set(self._held), self._notes[0], running=True)
 
     def put(
         self,
@@ -197,7 +201,7 @@ class Stores:
         stored = replace(self, others=()).record(key)
         if stored is None:
             return self.put(key, entry, scratch, warn)
-        if stored.files != entry.record.files:
+        if stored.content != entry.record.content:
             warn(
                 f"{entry.record.step} came out differently, and the store keeps what it had. To "
                 f"replace that, first run: kiln store rm {key[:12]}"

@@ -1,7 +1,7 @@
 """What a store keeps, and what is asked of one. Hit, miss and error are three outcomes."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Protocol
 from pydantic import AfterValidator, AwareDatetime, BaseModel, Field
 
 from kiln.errors import KilnError
-from kiln.files import sha256_file, sha256_json
+from kiln.files import is_executable, set_executable, sha256_file, sha256_json
 
 # Every path in a store starts with the version of its layout.
 LAYOUT = "v1"
@@ -48,6 +48,8 @@ class Record(BaseModel):
         Annotated[str, AfterValidator(_inside)], Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
     ] = {}
     size: int = 0
+    # The files that are programs. It is None in the records of 0.1.0, which have no modes.
+    executable: list[str] | None = None
 
     @classmethod
     def parse(cls, content: bytes, location: str, key: str) -> "Record":
@@ -68,20 +70,30 @@ class Record(BaseModel):
         """This record, for the files in a folder. Those in `known` are not hashed again."""
         files = hashes(folder, known)
         size = sum((folder / name).stat().st_size for name in files)
-        return self.model_copy(update={"files": files, "size": size})
+        executable = [name for name in files if is_executable(folder / name)]
+        return self.model_copy(update={"files": files, "size": size, "executable": executable})
+
+    @property
+    def content(self) -> str:
+        """A hash of its files' names, bytes and modes."""
+        return sha256_json([self.files, self.executable or []])
 
     def verify(
         self, folder: Path, location: str, key: str, known: Mapping[str, str] | None = None
     ) -> None:
+        """Check the files' bytes, and give them their modes, which a download does not keep."""
         found = hashes(folder, known)
         for name in sorted(self.files.keys() | found.keys()):
             if self.files.get(name) != found.get(name):
                 raise DamagedEntryError(location, key, f"{name} is not what was stored")
+            if self.executable is not None:
+                set_executable(folder / name, name in self.executable)
 
 
 def _checksum(fields: dict[str, Any]) -> str:
     """Of what a build takes from a record, and no file's hash vouches for."""
-    return sha256_json([sorted(fields["files"]), fields.get("toolchain"), fields.get("report")])
+    facts = [sorted(fields["files"]), fields.get("toolchain"), fields.get("report")]
+    return sha256_json([*facts, *(fields.get("executable") or [])])
 
 
 @dataclass(frozen=True)
@@ -110,7 +122,8 @@ class Store(Protocol):
     def put(self, key: str, entry: Entry) -> bool:
         """Add an entry, which appears whole or not at all. False if another was there first."""
 
-    def discard(self, key: str) -> None: ...
+    def discard(self, key: str, unless: Callable[[], bool] = bool) -> bool:
+        """Hide an entry, and then remove it, or put it back and return False if `unless()`."""
 
     def keys(self) -> Iterator[str]: ...
 

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
@@ -77,10 +77,18 @@ class S3Store:
             self._sweep(key, entry.record)
         return won
 
-    def discard(self, key: str) -> None:
+    def discard(self, key: str, unless: Callable[[], bool] = bool) -> bool:
+        name = f"{self._top}{key}/{RECORD}"
+        blobs = {each["Key"] for each in self._list(f"{key}/")} - {name}
+        content = self._read(f"{key}/{RECORD}")
         # The record goes first, so that a reader sees a miss and never half an entry.
-        self._delete([f"{self._top}{key}/{RECORD}"])
-        self._delete([each["Key"] for each in self._list(f"{key}/")])
+        self._delete([name])
+        if unless():
+            if content is not None:
+                self._writer.write(name, content, None, ContentType="application/json")
+            return False
+        self._delete(blobs)
+        return True
 
     def keys(self) -> Iterator[str]:
         for key, objects in self._by_key():
