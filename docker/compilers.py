@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,19 +18,8 @@ import launcher
 import relay
 import wrappers
 from console import Console, StepError
-from wrappers import WRAPPERS, script
 
-__all__ = [
-    "WRAPPERS",
-    "cached",
-    "counts",
-    "hip_compiles",
-    "native_compiles",
-    "script",
-    "warn_of_bypass",
-]
-
-# The section that holds a language's GPU code, and how sccache's names for it start.
+# The section that holds a language's GPU code, and the language's name.
 _GPU_SECTIONS = {b".hip_fatbin\0": "HIP", b".nv_fatbin\0": "CUDA"}
 # sccache's own limit of 10 GiB is less than one build of torch for several GPUs can take.
 _LEAST_BYTES, _MOST_BYTES = 10 << 30, 100 << 30
@@ -40,7 +30,6 @@ _WRITE_SECONDS = 30
 class _Server:
     # Set while it runs.
     program: Path | None = None
-    serves_nvcc: bool = True
 
 
 _server = _Server()
@@ -60,26 +49,24 @@ def cached(
         yield totals
         return
     sccache = Path(found).resolve()
-    os.environ["SCCACHE_SERVER_UDS"] = launcher.SOCKET
     if off:
-        with wrappers.installed(sccache, cache=False, cache_nvcc=False):
+        with wrappers.installed(sccache, cache=False):
             yield totals
         return
     reasons, started = list[str](), time.time()
     with relay.relayed(remote, reasons) as settings:
         _start(console, sccache, folder, settings)
         try:
-            _server.serves_nvcc = _serves_nvcc(console, sccache)
-            with wrappers.installed(sccache, cache=True, cache_nvcc=_server.serves_nvcc) as program:
+            with wrappers.installed(sccache, cache=True) as program:
                 _server.program = program
                 try:
                     yield totals
                     stats = _final_stats()
+                    totals.update(counts())
                 finally:
                     _server.program = None
         finally:
-            subprocess.run([sccache, "--stop-server"], capture_output=True)
-    totals.update(_by_language(stats))
+            _tell(sccache, "--stop-server")
     if not remote:
         _warn_of_eviction(console, stats, folder, started)
     if "SCCACHE_S3_NO_CREDENTIALS" not in remote:
@@ -88,28 +75,51 @@ def cached(
 
 
 def counts() -> dict[str, dict[str, int]]:
-    """The running server's hits and misses by language, if one runs. Any thread may ask."""
-    return _by_language(_stats())
+    """The hits and misses so far, by language. Any thread may ask."""
+    found: dict[str, dict[str, int]] = {}
+    stats = _stats()
+    for outcome in ("hits", "misses"):
+        by_language = _noted(outcome)
+        # Only Rust goes to sccache under its own name.
+        by_language["Rust"] = stats.get(f"cache_{outcome}", {}).get("counts", {}).get("Rust", 0)
+        for language, count in (+by_language).items():
+            found.setdefault(language, {"hits": 0, "misses": 0})[outcome] = count
+    return found
 
 
-def native_compiles() -> list[str]:
-    """The first few files that were compiled for the builder's own processor, with the flag."""
-    noted = launcher.NATIVE.read_text(errors="replace") if launcher.NATIVE.exists() else ""
-    return sorted(set(noted.splitlines()))[:5]
+def forget() -> None:
+    """Leave the compiles so far out of the step's counts."""
+    _final_stats()
+    launcher.LEDGER.unlink(missing_ok=True)
+    if _server.program:
+        _tell(_server.program, "--zero-stats")
 
 
-def hip_compiles() -> dict[str, int]:
-    """How many HIP files were compiled one GPU target at a time, and how many whole."""
-    noted = launcher.HIP.read_text().split() if launcher.HIP.exists() else []
-    return {way: noted.count(way) for way in ("split", "whole") if noted}
-
-
-def warn_of_bypass(console: Console, counts: Mapping[str, object], objects: Iterable[Path]) -> None:
-    """Warn where these object files hold GPU code of a language that sccache never saw."""
-    known = [*counts] if _server.serves_nvcc else [*counts, "CUDA"]
-    unseen = {
-        s: lang for s, lang in _GPU_SECTIONS.items() if not any(n.startswith(lang) for n in known)
+def facts() -> dict[str, object]:
+    """What the step's report says of its compiles, beside the hits and misses."""
+    ways = _noted("hip")
+    found = {
+        # The first few files that were compiled for the builder's own processor, with the flag.
+        "native": sorted(_noted("native"))[:5],
+        # How many HIP files were compiled one GPU target at a time, and how many whole.
+        "hip": {way: ways[way] for way in ("split", "whole") if ways},
+        "uncached": dict(_noted("uncached")),
     }
+    return {name: value for name, value in found.items() if value}
+
+
+def _noted(kind: str) -> Counter[str]:
+    try:
+        lines = launcher.LEDGER.read_text(errors="replace").splitlines()
+    except FileNotFoundError:
+        return Counter()
+    return Counter(line[len(kind) + 1 :] for line in lines if line.startswith(f"{kind} "))
+
+
+def warn_of_bypass(console: Console, objects: Iterable[Path]) -> None:
+    """Warn where these object files hold GPU code of a language that no wrapper saw."""
+    seen = _noted("gpu")
+    unseen = {section: name for section, name in _GPU_SECTIONS.items() if name not in seen}
     for path in objects if shutil.which("sccache") else ():
         if not unseen:
             return
@@ -126,7 +136,8 @@ def _start(console: Console, sccache: Path, folder: Path, remote: Mapping[str, s
     server = {
         # One GPU source file can outlast the idle timer.
         "SCCACHE_IDLE_TIMEOUT": "0",
-        # The direct mode skips the preprocessor, and so misses a new header that hides another.
+        "SCCACHE_SERVER_UDS": launcher.SOCKET,
+        # The direct mode would skip the preprocessor, which is what prints kiln's key.
         "SCCACHE_DIRECT": "false",
         **(remote or {"SCCACHE_DIR": str(folder), "SCCACHE_CACHE_SIZE": _size_for(folder)}),
     }
@@ -148,39 +159,16 @@ def _size_for(folder: Path) -> str:
     return f"{max(_LEAST_BYTES, min(_MOST_BYTES, room // 2)) >> 20}M"
 
 
-def _serves_nvcc(console: Console, sccache: Path) -> bool:
-    """sccache runs nvcc's stages itself, and gets them wrong for a release that it does not know.
-
-    A real file would show that only after minutes, so an empty kernel is tried first.
-    """
-    if not (nvcc := wrappers.find_nvcc()):
-        return True
-    with tempfile.TemporaryDirectory() as work:
-        Path(work, "probe.cu").write_text("__global__ void probe() {}\n")
-        command = [nvcc, "-c", "probe.cu", "-o", "probe.o"]
-        tried = subprocess.run([sccache, *command], cwd=work, capture_output=True, text=True)
-        subprocess.run([sccache, "--zero-stats"], capture_output=True)
-        # An nvcc that fails by itself, as for want of a host compiler, says nothing of sccache.
-        if (
-            not tried.returncode
-            or subprocess.run(command, cwd=work, capture_output=True).returncode
-        ):
-            return True
-    said = (tried.stderr + tried.stdout).strip().partition("\n")[0]
-    console.warn(
-        f"CUDA is not cached, as this sccache fails with this nvcc ({said}): "
-        "put a newer sccache in python_packages"
-    )
-    return False
+def _tell(sccache: Path, *arguments: str) -> bytes:
+    env = {"SCCACHE_SERVER_UDS": launcher.SOCKET}
+    return subprocess.run([sccache, *arguments], env=env, capture_output=True, timeout=60).stdout
 
 
 def _stats() -> dict[str, Any]:
     if not (program := _server.program):
         return {}
     try:
-        command = [str(program), "--show-stats", "--stats-format=json"]
-        shown = subprocess.run(command, capture_output=True, timeout=60).stdout
-        found = json.loads(shown)
+        found = json.loads(_tell(program, "--show-stats", "--stats-format=json"))
         return {**found["stats"], "size": found["cache_size"], "limit": found["max_cache_size"]}
     except (OSError, ValueError, subprocess.TimeoutExpired):
         # It was stopped meanwhile.
@@ -198,16 +186,8 @@ def _final_stats() -> dict[str, Any]:
 
 
 def _pending_writes(stats: Mapping[str, Any]) -> int:
-    misses = sum(each["misses"] for each in _by_language(stats).values())
+    misses = sum(stats["cache_misses"]["counts"].values()) if stats else 0
     return max(0, misses - int(stats.get("cache_writes", 0) + stats.get("cache_write_errors", 0)))
-
-
-def _by_language(stats: Mapping[str, Any]) -> dict[str, dict[str, int]]:
-    found: dict[str, dict[str, int]] = {}
-    for outcome in ("hits", "misses") if stats else ():
-        for language, count in stats[f"cache_{outcome}"]["counts"].items():
-            found.setdefault(language, {"hits": 0, "misses": 0})[outcome] = count
-    return found
 
 
 def _warn_of_losses(
@@ -237,9 +217,8 @@ def _warn_of_eviction(
 
 
 def _warn_of_failures(console: Console) -> None:
-    if launcher.FAILURES.exists():
-        first, *rest = launcher.FAILURES.read_text().splitlines()
+    if failures := _noted("failures"):
         console.warn(
-            f"sccache failed on {1 + len(rest)} of the compiles, which then ran without it. "
-            f"The first was of {first}"
+            f"sccache failed on {failures.total()} of the compiles, which then ran without it. "
+            f"It said: {next(iter(failures))}"
         )

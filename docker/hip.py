@@ -1,4 +1,4 @@
-"""Compiles a HIP file in parts that sccache keeps apart: one for each GPU target, and the host's.
+"""Compiles a HIP file in parts that are cached apart: one for each GPU target, and the host's.
 
 The parts are the jobs that clang itself would run, so the object has the same bytes.
 """
@@ -8,11 +8,16 @@ import os
 import re
 import shlex
 import subprocess
-import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import launcher
+
+if TYPE_CHECKING:
+    from objects import Compiler, Done
 
 _TARGETS = re.compile(r"--(?:offload-arch|cuda-gpu-arch)=(.*)")
 # With these, a part would write other bytes or other files than the same job of the whole.
@@ -23,6 +28,7 @@ _INSEPARABLE = re.compile(
     r"|-f(test-coverage|profile-arcs)|--?serialize-diagnostics|-Wp,.*"
 )
 _DEPENDENCIES = re.compile(r"-M(M?D|[PGV])|-M[FTQ].+|--write-(user-)?dependencies")
+_KILLED = re.compile(rb"Killed\b|signal 9\b")
 _QUIET = "-Wno-unused-command-line-argument"
 
 
@@ -35,6 +41,17 @@ def cuid(arguments: Sequence[str], sources: Sequence[str]) -> list[str]:
         return []
     words = [os.path.realpath(sources[0]), *(w for w in arguments if not _TARGETS.fullmatch(w))]
     return [f"-cuid={hashlib.sha256(os.fsencode(repr(words))).hexdigest()[:16]}"]
+
+
+def run(compiler: "Compiler", arguments: Sequence[str]) -> "Done":
+    split = Split.of(compiler.program, compiler.name, arguments)
+    done = split.run(compiler) if split else None
+    # A part may fail for a flag that only the whole takes. The step retries a kill itself.
+    if done is None or (done.returncode > 0 and not _KILLED.search(done.stderr)):
+        split, done = None, compiler.run(arguments)
+    if not done.returncode:
+        launcher.note("hip", "split" if split else "whole")
+    return done
 
 
 @dataclass(frozen=True)
@@ -70,26 +87,25 @@ class Split:
         common = [word for word in arguments if not _TARGETS.fullmatch(word)]
         return cls(common, targets, bundler, b"".join(n for n in lines if b": warning: " in n))
 
-    def run(self, compiler: Sequence[str]) -> "subprocess.CompletedProcess[bytes]":
+    def run(self, compiler: "Compiler") -> "Done":
         """The parts take turns, as clang's own jobs do, unless the project asks otherwise."""
         asked = re.search(r"-(?:parallel|offload)-jobs=(\d+)", " ".join(self.common))
-        with tempfile.TemporaryDirectory(prefix="kiln-hip-") as folder:
+        with launcher.scratch() as folder:
             codes = [f"{folder}/{index}.hsaco" for index in range(len(self.targets))]
-            bundle = Path(folder, "bundle")
+            bundle = folder / "bundle"
             said, pool = self.warnings, ThreadPoolExecutor(max(1, int(asked[1])) if asked else 1)
-            devices = (
-                [*compiler, *self._device(*each)] for each in zip(self.targets, codes, strict=True)
-            )
+            devices = ([*self._device(*each)] for each in zip(self.targets, codes, strict=True))
             try:
-                for done in pool.map(_run, devices):
+                for done in pool.map(compiler.run, devices):
                     if done.returncode:
                         return done
                     said += done.stderr
             finally:
                 pool.shutdown(cancel_futures=True)
-            if (done := _run(list(self._bundling(codes, bundle)))).returncode:
+            done = subprocess.run([*self._bundling(codes, bundle)], capture_output=True)
+            if done.returncode:
                 return done
-            done = self._host(compiler, bundle)
+            done = compiler.run([*self._host(bundle)])
         done.stderr = said + done.stderr
         return done
 
@@ -113,18 +129,7 @@ class Split:
             else:
                 yield f"-output={bundle}" if word.startswith("-output=") else word
 
-    def _host(self, compiler: Sequence[str], bundle: Path) -> "subprocess.CompletedProcess[bytes]":
-        """sccache does not read the bundle, so the name that it sees must be the bundle's hash."""
-        identity = hashlib.sha256(bundle.read_bytes() + os.fsencode(repr(self.common)))
-        named = bundle.replace(Path(tempfile.gettempdir(), f"kiln-{identity.hexdigest()}.hipfb"))
-        words = [*self.common, *(f"--offload-arch={target}" for target in self.targets)]
-        # sccache does not cache a call with an unknown word after a separate -Xclang.
-        words += ["--offload-host-only", _QUIET, "-Xclang=-fcuda-include-gpubinary"]
-        try:
-            return _run([*compiler, *words, f"-Xclang={named}"])
-        finally:
-            named.unlink(missing_ok=True)
-
-
-def _run(command: Sequence[str]) -> "subprocess.CompletedProcess[bytes]":
-    return subprocess.run(command, capture_output=True, close_fds=False)
+    def _host(self, bundle: Path) -> Iterator[str]:
+        yield from (*self.common, *(f"--offload-arch={target}" for target in self.targets))
+        yield from ("--offload-host-only", _QUIET, "-Xclang", "-fcuda-include-gpubinary")
+        yield from ("-Xclang", str(bundle))

@@ -1,4 +1,4 @@
-"""One call of a compiler. A compile goes through sccache, and all else straight to the compiler.
+"""One call of a compiler. A compile goes through the cache, and all else to the compiler itself.
 
 Run as: launcher.py SCCACHE NAME PROGRAM ARGUMENT...
 NAME is the compiler's argv[0]. With an empty SCCACHE, nothing is cached.
@@ -8,90 +8,141 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import NoReturn
 
+# What the wrappers of one step share.
+WORK = Path("/build/compilers")
 # Steps may share a network, so a port would not do.
 SOCKET = "/build/sccache.sock"
-# One line for each compile that failed through sccache and worked without it.
-FAILURES = Path("/build/sccache.failures")
-# One line for each file that was compiled for this machine's processor.
-NATIVE = Path("/build/native.compiles")
-# One line for each HIP compile: whether it was split by GPU target, or compiled whole.
-HIP = Path("/build/hip.compiles")
+# One line for each thing that happened to a compile: see `note`.
+LEDGER = WORK / "ledger"
+# How the path of each compile's temporary folder starts. No key holds such a path.
+SCRATCH = f"{WORK}/scratch-"
+# sccache takes $SOURCE_DATE_EPOCH from a compiler. This script gives it back to rustc.
+RUSTC = WORK / "rustc"
+RUSTC_SCRIPT = """#!/bin/sh
+[ -z "$KILN_EPOCH" ] || export SOURCE_DATE_EPOCH="$KILN_EPOCH"
+exec "$KILN_RUSTC" "$@"
+"""
 # Set for a compiler, so that those it calls are not cached again, as nvcc calls gcc.
 NESTED = "KILN_IN_SCCACHE"
 # How a script that leads here starts.
 HEADER = "#!/bin/sh\n# kiln's compiler wrapper\n"
+SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|f|f90|F90|rs|S)")
 
-_COMPILES = re.compile(r"-c|--compile|-dc|--device-c|--?(cubin|fatbin|ptx)|@.+")
-# With these, a call prints something, or reads or writes a file that sccache does not know.
-_UNCACHEABLE = re.compile(
-    r"-|/dev/.*|-[EHMSVv]|-MM|-MJ.*|-###|-aux-info|-Wa,-a.*|-fsyntax-only|-fstack-usage"
-    r"|--?(help|version|verbose|dryrun|dump|print-|keep|save-temps).*"
-    r"|-f(dump-|opt-info|time-|callgraph-info|save-optimization-record).*"
+COMPILES = re.compile(r"-c|--compile|-d[cw]|--device-[cw]|--?(cubin|fatbin|ptx)")
+# With these, a call is a question, or writes no object.
+_QUESTION = re.compile(
+    r"-[EMSV]|-MM|-###|-fsyntax-only|-o/dev/.*|/dev/.*|--?(help|version|dryrun|dump|print-).*"
 )
+# With these, a compile prints or writes what the cache would lose.
+_TALKS = re.compile(r"-|-[Hv]|-MJ.*|--?(verbose|keep|save-temps|time|fdevice-time-trace).*")
 _NATIVE = re.compile(r"(?:-march|-mcpu|-?-[\w-]*arch(?:itecture)?|target-cpu)=native\b|-xHost\b")
-_SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|f|f90|F90|rs|S)")
 # Where build systems try a flag before they decide on it.
 _PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|conftest|meson-private|flag_?check|^/tmp/")
+# A word of a response file, and a quote or an escape in it, as GCC and clang read them.
+_WORD = re.compile(r"""(?s)(?:\\.|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\s'"\\])+""")
+_QUOTED = re.compile(r"""(?s)\\.|'((?:\\.|[^'\\])*)'|"((?:\\.|[^"\\])*)\"""")
+_NVCC_OPTIONS_FILE = re.compile(r"(?:--options-file|-optf)(?:=(.*))?")
+# Flags also reach a compiler through these variables, and through the files that these words name.
+_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CCC_OVERRIDE_OPTIONS")
+_FLAG_FILE = re.compile(r"(?:@|--config[= ]|--?specs[= ])([^\s,]+)")
+_DEEPEST_RESPONSE_FILE = 20
 # For `force_gpu_archs`: the variant's flags, and those of each compiler that they replace.
 _FORCED = "KILN_GPU_FLAGS"
 _NVCC_ARCH = re.compile(
     r"(-gencode|--generate-code|-arch|--gpu-architecture|-code|--gpu-code)(=.*)?"
 )
 _HIP_ARCH = re.compile(r"(--offload-arch|--cuda-gpu-arch)(=.*)")
-_KILLED = re.compile(rb"Killed\b|signal 9\b")
 
 
 def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
     if not (found := shutil.which(program)):
         print(f"{program}: not found", file=sys.stderr)
         sys.exit(127)
-    if _leads_here(found):
+    # What a project's script runs is cached if it calls a wrapper. What else it does is unknown.
+    if is_wrapper(found) or Path(found).name == "hipcc" or is_own_script(found):
         _become(found, name, arguments)
-    # A project may have an sccache of its own, and put that in front of a wrapper.
-    cache = sccache and NESTED not in os.environ and _parent() != "sccache"
-    os.environ.update({NESTED: "1", "SCCACHE_SERVER_UDS": SOCKET})
-    arguments = with_forced_archs(Path(found).name, arguments, os.environ.get(_FORCED, "").split())
-    # What the flag means depends on the machine, which is in no key of sccache.
-    cache = not _note_native(arguments) and cache
-    if cache and Path(found).name == "rustc":
-        # sccache hashes cargo's variables, and these two depend on the machine.
-        for variable in ("CARGO_BUILD_JOBS", "CARGO_HTTP_CAINFO"):
-            os.environ.pop(variable, None)
-        _become(sccache, sccache, (found, *arguments))
-    is_compile, is_hip = _is_compile(arguments), "clang" in Path(found).name and _is_hip(arguments)
-    if is_hip and "-c" in arguments:
-        # With or without sccache, so that the object is the same.
-        arguments += tuple(_hip().cuid(arguments, [*filter(_SOURCE.fullmatch, arguments)]))
-    if not (cache and is_compile):
+    cache = "" if NESTED in os.environ else sccache
+    os.environ[NESTED] = "1"
+    # Every call waits for this script to start, so only a compile imports the others.
+    sys.path.append(str(Path(__file__).parent))
+    given = expanded(arguments)
+    words = with_forced_archs(Path(found).name, given, os.environ.get(_FORCED, "").split())
+    is_native = _note_native(words)
+    if Path(found).name == "rustc":
+        _rustc("" if is_native else cache, found, name, arguments, words)
+    is_hip = "clang" in Path(found).name and is_hip_compile(words)
+    if is_hip:
+        import hip
+
+        # With or without the cache, so that the object is the same.
+        words += tuple(hip.cuid(words, [*filter(SOURCE.fullmatch, words)]))
+    arguments = arguments if words == given else words
+    if not (cache and any(map(COMPILES.fullmatch, words))) or any(map(_QUESTION.fullmatch, words)):
+        _become(found, name, arguments)
+    if is_hip or found.endswith("nvcc") or "cuda" in words:
+        note("gpu", "HIP" if is_hip else "CUDA")
+    if is_native or any(map(_TALKS.fullmatch, words)):
+        if not _is_probe(words):
+            note("uncached", "the builder's own processor" if is_native else "other outputs")
         _become(found, name, arguments)
 
-    split = _hip().Split.of(found, name, arguments) if is_hip else None
-    done = split.run([sccache, found]) if split else None
-    # A part may fail for a flag that only the whole takes.
-    if done is None or (done.returncode and not _KILLED.search(done.stderr)):
-        split = None
-        done = subprocess.run([sccache, found, *arguments], capture_output=True, close_fds=False)
-    if is_hip and not done.returncode:
-        with HIP.open("a") as noted:
-            noted.write("split\n" if split else "whole\n")
-    # The step retries a kill itself, with fewer jobs.
-    if done.returncode == 0 or _KILLED.search(done.stderr):
-        sys.stdout.buffer.write(done.stdout)
-        sys.stderr.buffer.write(done.stderr)
-        sys.exit(done.returncode)
-    # Whether the source or sccache is at fault, the compiler's own answer counts.
-    code = subprocess.run([name, *arguments], executable=found, close_fds=False).returncode
-    if code == 0:
-        said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-        with FAILURES.open("a") as failures:
-            failures.write(f"{Path(name).name}: {said[:200]}\n")
-    sys.exit(code if code >= 0 else 128 - code)
+    import objects
+
+    compiler = objects.Compiler(cache, name, found)
+    done = hip.run(compiler, words) if is_hip else compiler.run(arguments)
+    sys.exit(objects.finish(done))
+
+
+def note(kind: str, text: str) -> None:
+    """Add a line to the ledger. Its kinds: hits, misses, uncached, failures, gpu, hip, native."""
+    with LEDGER.open("a", errors="replace") as ledger:
+        ledger.write(f"{kind} {text}\n")
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    (folder := Path(f"{SCRATCH}{os.urandom(8).hex()}")).mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def expanded(arguments: Iterable[str], depth: int = 0) -> tuple[str, ...]:
+    """The arguments with the words of each response file in its place."""
+    found, words = list[str](), iter(arguments)
+    for word in words:
+        if option := _NVCC_OPTIONS_FILE.fullmatch(word):
+            files = (option[1] or next(words, "")).split(",")
+            found += expanded((f"@{file}" for file in files), depth)
+        elif word.startswith("@") and depth < _DEEPEST_RESPONSE_FILE and os.path.isfile(word[1:]):
+            text = os.fsdecode(Path(word[1:]).read_bytes())
+            found += expanded((_QUOTED.sub(_unquoted, w) for w in _WORD.findall(text)), depth + 1)
+        else:
+            found.append(word)
+    return tuple(found)
+
+
+def _unquoted(found: re.Match[str]) -> str:
+    return re.sub(r"(?s)\\(.)", r"\1", found[found.lastindex or 0])
+
+
+def without(
+    arguments: Iterable[str], with_values: Collection[str], pattern: str | re.Pattern[str]
+) -> Iterator[str]:
+    """Leaves out these options with their values, and the words that match."""
+    words = iter(arguments)
+    for word in words:
+        if word in with_values:
+            next(words, None)
+        elif not re.fullmatch(pattern, word):
+            yield word
 
 
 def with_forced_archs(name: str, arguments: tuple[str, ...], forced: list[str]) -> tuple[str, ...]:
@@ -112,54 +163,61 @@ def with_forced_archs(name: str, arguments: tuple[str, ...], forced: list[str]) 
     return tuple(kept)
 
 
-def _note_native(arguments: tuple[str, ...]) -> bool:
-    if not (flag := _NATIVE.search(" ".join(arguments))):
+def _note_native(words: Sequence[str]) -> bool:
+    flags = " ".join([*words, *(os.environ.get(name, "") for name in _FLAG_VARIABLES)])
+    files = filter(os.path.isfile, _FLAG_FILE.findall(flags))
+    if not (flag := _NATIVE.search(" ".join([flags, *expanded(f"@{file}" for file in files)]))):
         return False
-    if {"-E", "-M", "-MM", "-###", "-fsyntax-only"}.isdisjoint(arguments):
-        for source in map(Path, filter(_SOURCE.fullmatch, arguments)):
-            if not _PROBE.search(str(source.absolute())):
-                with NATIVE.open("a", errors="replace") as noted:
-                    noted.write(f"{source.name} with {flag[0]}\n")
+    if {"-E", "-M", "-MM", "-###", "-fsyntax-only"}.isdisjoint(words) and not _is_probe(words):
+        for source in filter(SOURCE.fullmatch, words):
+            note("native", f"{Path(source).name} with {flag[0]}")
     return True
 
 
-def _leads_here(program: str) -> bool:
-    """Whether it is a wrapper, or hipcc, whose clang is one."""
-    if Path(program).name == "hipcc":
-        return True
+def _is_probe(words: Sequence[str]) -> bool:
+    return all(_PROBE.search(str(Path(w).absolute())) for w in filter(SOURCE.fullmatch, words))
+
+
+def _rustc(
+    sccache: str, program: str, name: str, arguments: Sequence[str], words: Sequence[str]
+) -> NoReturn:
+    """sccache keys Rust itself, by what rustc says it read. A procedural macro reads unseen."""
+    crate = Path(os.environ.get("CARGO_MANIFEST_DIR", "."))
+    is_published = (crate / ".cargo-checksum.json").exists() or (crate / ".cargo-ok").exists()
+    folders = (Path(w.removeprefix("dependency=")) for w in words if w.startswith("dependency="))
+    has_macros = "--extern" in words and any(any(each.glob("*.so")) for each in folders)
+    if sccache and has_macros and not is_published:
+        note("uncached", "a procedural macro")
+    elif sccache:
+        # sccache hashes cargo's variables, and the first two depend on the machine.
+        for variable in ("CARGO_BUILD_JOBS", "CARGO_HTTP_CAINFO", "SCCACHE_RECACHE"):
+            os.environ.pop(variable, None)
+        epoch = os.environ.get("SOURCE_DATE_EPOCH", "")
+        os.environ.update(SCCACHE_SERVER_UDS=SOCKET, KILN_RUSTC=program, KILN_EPOCH=epoch)
+        _become(sccache, sccache, (str(RUSTC), *arguments))
+    _become(program, name, arguments)
+
+
+def is_wrapper(program: str) -> bool:
     with Path(program).open("rb") as stream:
         return stream.read(len(HEADER)) == HEADER.encode()
 
 
-def _parent() -> str:
-    try:
-        return Path(f"/proc/{os.getppid()}/comm").read_text(errors="replace").strip()
-    except OSError:
-        return ""
+def is_own_script(program: str) -> bool:
+    """Whether it is a script that came with the project's source, or that its build wrote."""
+    with Path(program).open("rb") as stream:
+        is_script = stream.read(4) != b"\x7fELF"
+    return is_script and Path(program).resolve().parts[1] in ("build", "tmp")
 
 
-def _is_compile(arguments: tuple[str, ...]) -> bool:
-    return any(map(_COMPILES.fullmatch, arguments)) and not any(
-        map(_UNCACHEABLE.fullmatch, arguments)
-    )
-
-
-def _is_hip(arguments: tuple[str, ...]) -> bool:
-    return any(
+def is_hip_compile(words: Sequence[str]) -> bool:
+    return "-c" in words and any(
         word in ("hip", "-xhip") or word.endswith(".hip") or word.startswith("--offload-arch=gfx")
-        for word in arguments
+        for word in words
     )
 
 
-def _hip() -> ModuleType:
-    """Only for HIP, as every compile waits for this script to start."""
-    sys.path.append(str(Path(__file__).parent))
-    import hip
-
-    return hip
-
-
-def _become(program: str, name: str, arguments: tuple[str, ...]) -> NoReturn:
+def _become(program: str, name: str, arguments: Sequence[str]) -> NoReturn:
     # Python ignores these, and the compiler would inherit that.
     for each in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(each, signal.SIG_DFL)
@@ -171,4 +229,6 @@ def _become(program: str, name: str, arguments: tuple[str, ...]) -> NoReturn:
 
 
 if __name__ == "__main__":
+    # The scripts that it imports then do not compile it again.
+    sys.modules["launcher"] = sys.modules[__name__]
     main(*sys.argv[1:])

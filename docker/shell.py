@@ -16,6 +16,7 @@ import project
 import sources
 import step
 import syncing
+import wrappers
 from console import Console, StepError
 
 _HELP = "The sources are in {}. `kiln-build` runs the step's build, which writes to $KILN_OUT."
@@ -65,8 +66,8 @@ def main(command: list[str]) -> int:
         source = source if source.is_dir() else Path("/")
         os.environ["KILN_SOURCE"] = str(source)
         jobs.announce(jobs.first_count(grant, spec["memory_per_job"]))
-        compilers.script("kiln-build", f"#!/bin/sh\nexec python -B {__file__} --build\n")
-        os.environ["PATH"] += f":{compilers.WRAPPERS}"
+        wrappers.script("kiln-build", f"#!/bin/sh\nexec python -B {__file__} --build\n")
+        os.environ["PATH"] += f":{wrappers.WRAPPERS}"
         if not command:
             console.say(_HELP.format(source))
         with compilers.cached(console, sccache, grant.get("sccache", {})):

@@ -15,10 +15,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import launcher
+import objects
 
 WRAPPERS = Path("/build/bin")
 # Python's own builds call it by its target, as in x86_64-linux-gnu-gcc.
 _GCC = re.compile(r"(\w+-linux-\w+-)?(cc|c\+\+|gcc|g\+\+)(-\d+)?")
+# Beside it lie its configuration files, such as clang++.cfg. AMD's amdclang++ calls it.
+_CLANG = re.compile(r"clang\+\+(-\d+(\.\d+)?)?")
 # These call a compiler that has a wrapper.
 _FRONT_ENDS = ("ccache", "sccache", "hipcc", "env")
 
@@ -33,23 +36,26 @@ def find_nvcc() -> str | None:
 
 
 @contextmanager
-def installed(sccache: Path, *, cache: bool, cache_nvcc: bool) -> Iterator[Path]:
+def installed(sccache: Path, *, cache: bool) -> Iterator[Path]:
     """Wrap the compilers for the block. The value is where the real sccache then lies."""
     env, real = os.environ, _aside(sccache)
     through = str(real) if cache else ""
+    # A shell that keeps its build folder finds the last one's.
+    shutil.rmtree(launcher.WORK, ignore_errors=True)
+    _write(objects.STAND_IN, objects.STAND_IN_SCRIPT)
+    _write(launcher.RUSTC, launcher.RUSTC_SCRIPT)
+    # A project's own copy of sccache gets a server of its own, and passes each compile on to here.
+    env.update(SCCACHE_SERVER_UDS=str(launcher.WORK / "project.sock"), SCCACHE_RECACHE="1")
     with ExitStack() as stack:
         stack.enter_context(_replaced(sccache, _sccache_wrapper(real, through)))
         for clang in _hip_clangs():
             stack.enter_context(_replaced(clang, _wrapper(through, '"$0"', _aside(clang))))
         if nvcc := find_nvcc():
             path = Path(nvcc).resolve()
-            text = _wrapper(through if cache_nvcc else "", '"$0"', _aside(path))
-            stack.enter_context(_replaced(path, text))
+            stack.enter_context(_replaced(path, _wrapper(through, '"$0"', _aside(path))))
             if not shutil.which("nvcc"):
                 env["PATH"] += f"{os.pathsep}{Path(nvcc).parent}"
             env.setdefault("CUDACXX", nvcc)
-            # Some releases of torch would ask for dependencies in a way that sccache cannot cache.
-            env.setdefault("TORCH_EXTENSION_SKIP_NVCC_GEN_DEPENDENCIES", "1")
         _wrap_host_compilers(through)
         # For a compiler that a CMake project names by its path.
         for language in ("C", "CXX", "CUDA", "HIP"):
@@ -79,20 +85,26 @@ def _wrap_host_compilers(sccache: str) -> None:
     env["PATH"] = os.pathsep.join([str(WRAPPERS), env["PATH"]])
 
 
+def find_hip_program(name: str) -> str | None:
+    rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
+    return shutil.which(name) or shutil.which(name, path=f"{rocm}/bin")
+
+
 def _hip_clangs() -> set[Path]:
     """The clang++ beneath hipcc, and the one that CMake's HIP language is given."""
-    rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
-    named = [Path(found)] if (found := shutil.which(os.environ.get("HIPCXX", ""))) else []
-    if hipconfig := shutil.which("hipconfig") or shutil.which("hipconfig", path=f"{rocm}/bin"):
+    named = list[Path]()
+    if found := shutil.which(os.environ.get("HIPCXX", "")):
+        named += [Path(found), Path(found).resolve().with_name("clang++")]
+    if hipconfig := find_hip_program("hipconfig"):
         asked = subprocess.run([hipconfig, "--hipclangpath"], capture_output=True, text=True)
         if folder := asked.stdout.strip():
             named += Path(folder).glob("clang++*")
-    return {_last_cxx_name(path) for path in named if "clang++" in path.name and path.is_file()}
+    return {_last_cxx_name(p) for p in named if _CLANG.fullmatch(p.name) and shutil.which(p)}
 
 
 def _last_cxx_name(path: Path) -> Path:
     """Where its other names lead. One link further, clang is no longer a C++ compiler."""
-    while path.is_symlink() and "clang++" in path.readlink().name:
+    while path.is_symlink() and _CLANG.fullmatch(path.readlink().name):
         path = path.parent / path.readlink()
     return path.parent.resolve() / path.name
 

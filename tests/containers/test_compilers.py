@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 from demo import BUILD_WHEEL, one_step_project
-from support import write
+from support import ROOT, write
 
 C_FILE = "int {name}(void) {{ return 0x{unique}; }}\n"
 HIP_FILE = "#include <hip/hip_runtime.h>\n__global__ void set(int *x) {{ *x = 0x{unique}; }}\n"
@@ -94,17 +94,13 @@ def test_a_project_that_uses_sccache_itself_is_cached_once(run):
 
 
 def test_cmake_may_find_sccache_and_launch_with_it(run):
-    ask = "PYTHONPATH=/kiln python -c 'import compilers; print(compilers.counts())'"
-    script = f"""
+    script = """
         cmake -B /build/own -G Ninja -DCMAKE_PREFIX_PATH=/opt/venv >&2
         cmake --build /build/own >&2
         cmake --build /build/own --clean-first >&2
-        {ask}
         """
     done = run(script, {"CMakeLists.txt": CMAKE_FILE, "launched.c": source(C_FILE, "launched")})
     assert done.counts == {"C/C++": {"hits": 1, "misses": 1}}
-    # Only the step's own process has a server.
-    assert done.output == "{}\n"
 
 
 def test_gcc_answers_as_it_does_without_kiln(run):
@@ -139,11 +135,82 @@ def test_gcc_answers_as_it_does_without_kiln(run):
     assert "warning: solo" not in done.built.log
 
 
-def test_a_compiler_that_sccache_refuses_still_compiles(run):
-    files = {"odd": '#!/bin/sh\n[ "$1" = -c ] && echo compiled "$2"\n', "a.c": "int a;"}
-    done = run("chmod +x odd; sccache ./odd -c a.c", files)
+def test_what_cannot_be_cached_still_compiles_and_is_counted(run):
+    files = {
+        "odd": '#!/bin/sh\n[ "$1" = -c ] && echo compiled "$2"\n',
+        "a.c": "int a;",
+        "embeds.c": '__asm__(".incbin \\"a.c\\"");',
+    }
+    script = "chmod +x odd; sccache ./odd -c a.c; gcc -c embeds.c; gcc -fstack-usage -c a.c"
+    done = run(script, files)
     assert done.output == "compiled a.c\n"
-    assert "sccache failed on 1 of the compiles" in done.built.log
+    assert done.built.step("solo")["uncached"] == {
+        "a file that the assembler includes": 1,
+        "other outputs": 1,
+    }
+    assert (done.counts, "warning" in done.built.log) == ({}, False)
+
+
+def test_a_failure_of_sccache_costs_no_compile_and_is_explained(run):
+    breaking = "printf '#!/bin/sh\\necho out of order >&2; exit 2' > /build/broken"
+    script = f"""
+        real=/opt/venv/bin/.kiln/sccache; mv $real /build/real
+        {breaking}; install /build/broken $real
+        gcc -c a.c; mv /build/real $real; ls a.o
+        """
+    done = run(script, {"a.c": source(C_FILE, "a")})
+    assert done.output == "a.o\n"
+    assert (
+        "on 1 of the compiles, which then ran without it. It said: out of order" in done.built.log
+    )
+
+
+def test_files_that_use_a_precompiled_header_are_cached(run):
+    script = """
+        for _ in 1 2; do gcc -x c-header -c all.h -o all.h.gch; gcc -include all.h -c a.c; done
+        """
+    done = run(script, {"all.h": "#include <stdio.h>\n", "a.c": source(C_FILE, "a")})
+    assert done.counts == {"C/C++": {"hits": 1, "misses": 1}}
+    assert done.built.step("solo")["uncached"] == {"a precompiled header": 2}
+
+
+def compare(run, seed, cases, languages, variant=None):
+    files = {"compile_cases.py": (ROOT / "tests/compile_cases.py").read_text()}
+    done = run(
+        f"python compile_cases.py {seed} {cases} {languages} # {uuid.uuid4()}", files, variant
+    )
+    found = json.loads(done.output)
+    assert found["differences"] == []
+    assert found["compared"] >= 3 * cases
+    assert sum(each["hits"] for each in done.counts.values()) >= cases // 2
+    assert "warning: solo" not in done.built.log
+
+
+@pytest.mark.parametrize(
+    ("languages", "cases", "variant"),
+    [("C C++", 34, None), ("clang", 8, ROCM), ("HIP", 2, ROCM), ("CUDA", 2, CUDA)],
+)
+def test_a_warm_cache_gives_the_bare_compilers_bytes(run, languages, cases, variant):
+    compare(run, 1, cases, languages, variant)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [2, 3])
+@pytest.mark.parametrize(
+    ("languages", "cases", "variant"),
+    [("C C++", 68, None), ("clang HIP", 28, ROCM), ("CUDA", 12, CUDA)],
+)
+def test_a_warm_cache_gives_the_bare_compilers_bytes_in_every_way(
+    run, seed, languages, cases, variant
+):
+    compare(run, seed, cases, languages, variant)
+
+
+def test_a_toolchain_that_cannot_compile_stops_the_step_before_its_build(refused, tmp_path):
+    one_step_project(tmp_path, build="sleep 600", env={"CXX": "g++ -nostdinc++"})
+    message = refused(write(tmp_path, {"solo/late.cpp": ""}), "bake", "--target=wheels")
+    assert "cannot compile and link a small C++ file" in message
+    assert "new" in message
 
 
 @pytest.mark.slow
@@ -191,7 +258,7 @@ def test_nvcc_answers_as_without_kiln_and_is_cached_by_its_path(run):
 
 
 @pytest.mark.proof
-def test_an_nvcc_that_sccache_cannot_serve_is_found_before_the_build(run):
+def test_an_nvcc_that_is_newer_than_sccache_is_cached(run):
     ways = ("nvcc", "sccache nvcc", "nvcc -rdc=true")
     script = "".join(f"{way} -c gpu.cu -o gpu.o; grep -c nv_fatbin gpu.o\n" for way in ways)
     done = run(
@@ -202,6 +269,5 @@ def test_an_nvcc_that_sccache_cannot_serve_is_found_before_the_build(run):
         + ["nvidia-cuda-runtime==13.3.*"],
     )
     assert "release 13.3" in done.output
-    assert done.counts == {"C/C++": {"hits": 0, "misses": 1}}
-    assert done.built.log.count("warning: solo") == 1
-    assert "warning: solo: CUDA is not cached, as this sccache fails" in done.built.log
+    assert done.counts == {"C/C++": {"hits": 0, "misses": 1}, "CUDA": {"hits": 1, "misses": 2}}
+    assert "warning: solo" not in done.built.log

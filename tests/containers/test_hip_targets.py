@@ -30,8 +30,8 @@ wrapper.write_text(f"{head}\\n{noting} >> /build/calls\\n{last}\\n")
 subprocess.run(sys.argv[1], shell=True, check=True, stdout=sys.stderr)
 same = {}
 for folder, *words in map(json.loads, open("/build/calls")):
-    sources = [*filter(launcher._SOURCE.fullmatch, words)]
-    if "-c" in words and launcher._is_hip(words) and "CMakeScratch" not in folder + sources[0]:
+    sources = [*filter(launcher.SOURCE.fullmatch, words)]
+    if launcher.is_hip_compile(words) and "CMakeScratch" not in folder + sources[0]:
         made = Path(folder, words[words.index("-o") + 1])
         made.rename(ours := made.with_suffix(".ours"))
         real = wrapper.with_name(f"kiln-{wrapper.name}")

@@ -2,7 +2,10 @@
 
 import os
 import signal
+import subprocess
 import time
+
+from support import wait_until
 
 from kiln.report.live import LiveStatus
 
@@ -16,6 +19,41 @@ def test_the_time_left_follows_the_recent_rate_and_not_the_first_hits(script):
     counts = {"C/C++": {"hits": 480, "misses": 50}, "HIP": {"hits": 20, "misses": 10}}
     described = tally.describe(counts, 1205)
     assert described.startswith("560/1000, sccache hits 500/560, about 2h 2")
+
+
+def test_gpu_files_and_others_have_a_rate_each(script):
+    tally, now = script("progress").Tally(lambda: 100), 0
+
+    def compile_files(first, last, name, seconds):
+        nonlocal now
+        for done in range(first, last + 1):
+            tally.note(b"[%d/1000] Building object %s.o\n" % (done, name), now := now + seconds)
+        return tally.describe({}, now)
+
+    assert compile_files(1, 300, b"a.cpp", 3) == "300/1000, over 35m left"
+    assert compile_files(301, 390, b"b.hip", 30) == "390/1000, about 35m left"
+    assert compile_files(391, 400, b"b.hip", 30) == "400/1000, about 30m left"
+
+
+def test_the_running_ninja_says_how_many_gpu_files_it_has(script, tmp_path):
+    rules = "rule wait\n  command = touch started; sleep 30 # $out\n"
+    targets = "".join(f"build {name}.o: wait\n" for name in ("a.hip", "b.cu", "c.cpp", "d.cu"))
+    (tmp_path / "build.ninja").write_text(rules + targets)
+    with subprocess.Popen(
+        ["ninja", "-j", "1", "-C", tmp_path, "a.hip.o", "b.cu.o", "c.cpp.o"]
+    ) as ninja:
+        wait_until((tmp_path / "started").exists)
+        found = script("progress").planned_gpu_files()
+        ninja.terminate()
+    assert found == 2
+
+
+def test_the_heartbeat_names_a_file_that_compiles_for_long(script):
+    progress = script("progress")
+    with subprocess.Popen(["sh", "-c", "read _", "csrc/endless.cu"], stdin=subprocess.PIPE):
+        ((folder, words, _),) = [p for p in progress._processes() if "csrc/endless.cu" in p[1]]
+    assert progress.slowest_file([(folder, words, 100.0)]) == ""
+    assert progress.slowest_file([(folder, words, 660.0)]) == "endless.cu has compiled for 11m"
 
 
 def test_one_slow_file_gives_no_time_left(script):

@@ -1,0 +1,332 @@
+"""The cache key of one compile: a hash of all that the compiler would read.
+
+sccache's own key leaves out line numbers, the programs behind a driver, and the files that only
+those read. This key starts from the jobs that the driver says it would run (`-###`, or nvcc's
+`--dryrun`), so configuration files, spec files and the environment have had their effect. It hashes
+each job's words, program and named files, the preprocessor's output, and every file in that.
+"""
+
+import codecs
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import launcher
+
+# Raise it whenever the same key could stand for other bytes.
+_VERSION = "1"
+# The hashes of large files, which the compiles of one step share.
+_DIGESTS = launcher.WORK / "digests"
+_LARGE = 256 << 10
+
+_UNCACHEABLE = {
+    "a plug-in": re.compile(r"-f(pass-)?plugin=.*|-load|--?load-pass-plugin.*"),
+    "a profile": re.compile(r"-f(profile-use|branch-probabilities|auto-profile).*"),
+    "C++ modules": re.compile(r"-fmodules(-ts)?|-f(module-(file|mapper|output)|prebuilt-).*"),
+    "a response file of a job": re.compile(r"@.+"),
+    "other outputs": re.compile(
+        r"-aux-info|-a[cdghlmns]*(=.*)?|--MD|-fstack-usage|-stack-usage-file|-ftest-coverage"
+        r"|-coverage-notes-file.*|-f(dump-|opt-info|time-|callgraph-info|save-optimization).*"
+        r"|-opt-record-file|-serialize-diagnostic-file|-index-store-path|-stats-file=.*"
+        r"|-gen-cdb-fragment-path|-fdiagnostics-(format=.*-file|(add|set)-output=.*)"
+    ),
+}
+# With these, an object holds the command line or its own name.
+_RECORDS_COMMAND = re.compile(
+    r"-f(lto.*|record-gcc-switches|profile-(arcs|generate).*)|-gsplit-dwarf|-split-dwarf-file"
+    r"|-dwarf-debug-flags|-record-command-line|-coverage-data-file.*"
+)
+_DEBUG_INFO = re.compile(
+    r"-g(?!0)(\d|gdb|dwarf|btf|ctf|$).*|-debug-info-kind=.*|-fcoverage-mapping"
+)
+# These take a value that only says where to look or to write. The preprocessor's output shows what
+# was found, so builds in other folders, or for another Python, can share an object.
+_PLACES = {"-I", "-isystem", "-iquote", "-idirafter", "-dumpdir", "-dumpbase", "-o"}
+_PLACES |= {"-MD", "-MMD", "-MF", "-MT", "-MQ", "-dependency-file"}
+_PLACE = re.compile(r"-I.+|-f(debug|coverage)-compilation-dir=.*")
+# What the jobs themselves read of the environment.
+_VARIABLE = re.compile(
+    r"SOURCE_DATE_EPOCH|SCCACHE_C_CUSTOM_CACHE_BUSTER|LANG.*"
+    r"|(LC|GCC|CLANG|LLVM|AMD|NVVM|NV_NVVM|LIBNVVM|PTXAS)_.*"
+)
+# A security update of these changes no object, and would empty the cache.
+_SYSTEM_LIBRARY = re.compile(
+    r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|tinfo|edit|xml2|icu\w+|ffi|bsd|md|lzma)\.so.*"
+)
+_LINE_MARKER = re.compile(rb'\n# \d+ "((?:[^"\\\n]|\\.)*)" 1')
+_GCC_PCH = re.compile(rb'#pragma GCC pch_preprocess "(.*)"')
+_STRING_BREAK = re.compile(rb'"\s*(?:# \d+ "[^\n]*\s*)*"')
+_ASSEMBLER_READS = re.compile(rb'\.(?i:incbin\b|include(?:\s|\\t)*[\\"])')
+
+Job = list[str]
+
+
+class UncacheableError(Exception):
+    """Its text is the reason, as the receipt gives it."""
+
+
+class Compile:
+    """Raises UncacheableError unless it knows every input and output of the compile."""
+
+    def __init__(self, name: str, program: str, arguments: Sequence[str], scratch: Path) -> None:
+        """`arguments` have no response files. `scratch` is an empty launcher.scratch()."""
+        self._hash, self._scratch = hashlib.sha256(), scratch
+        self._files: dict[str, str] = {}
+        self.language = "C/C++"
+        self.outputs: list[str] = []
+        self.is_header = False
+        if os.environ.get("LD_PRELOAD"):
+            raise UncacheableError("a plug-in")
+        variables = sorted(item for item in os.environ.items() if _VARIABLE.fullmatch(item[0]))
+        self._add(_VERSION, os.confstr("CS_GNU_LIBC_VERSION"), variables)
+        self._add_program(program)
+        if Path(program).name.endswith("nvcc"):
+            self._add_nvcc(name, program, arguments)
+        else:
+            self._add_driver(name, program, arguments)
+        self.key = self._hash.hexdigest()
+
+    def inputs_changed(self) -> bool:
+        """Whether a file was written to since it was hashed, as by a parallel job."""
+        return any(_state(path) != state for path, state in self._files.items())
+
+    def name_header(self) -> None:
+        """Let the key stand for the precompiled header, whose bytes hold times and addresses."""
+        _remember(self.outputs[0], [self.key])
+
+    def _add(self, *facts: object) -> None:
+        text = re.sub(rf"{launcher.SCRATCH}[^\s,'\"]*", "", repr(facts))
+        self._hash.update(text.encode(errors="backslashreplace"))
+
+    def _add_driver(self, name: str, program: str, arguments: Sequence[str]) -> None:
+        """For gcc and clang."""
+        jobs = self._jobs(name, program, arguments)
+        words = [word for job in jobs for word in job]
+        if not any(_is_front_end(job) or _is_assembler(job) for job in jobs[:1]):
+            raise UncacheableError("another language")
+        front_ends = " ".join(word for job in filter(_is_front_end, jobs) for word in job)
+        if found := re.search(r" -x (hip|cuda)\b", front_ends):
+            self.language = found[1].upper()
+        self.is_header = "-emit-pch" in words or "--output-pch" in front_ends
+        self.outputs = _outputs(jobs, self.is_header)
+        if not self.outputs or any(self._is_temporary(each) for each in self.outputs[1:]):
+            raise UncacheableError("other outputs")
+        if sum(map(self._writes_output, jobs)) > 1:
+            raise UncacheableError("several files")
+        if any(map(_RECORDS_COMMAND.fullmatch, words)):
+            self._add(name, program, arguments, _folder())
+        elif any(map(_DEBUG_INFO.fullmatch, words)):
+            self._add(_folder())
+        self._add_jobs(jobs)
+
+    def _add_nvcc(self, name: str, program: str, arguments: Sequence[str]) -> None:
+        self.language = "CUDA"
+        arguments = list(launcher.without(arguments, {"-t", "--threads"}, r"(-t|--threads=)=?\d+"))
+        self._add(arguments, _folder())
+        shown = self._ask(
+            name, program, [*arguments, "--dryrun", "--keep", f"--keep-dir={self._scratch}"]
+        )
+        env = dict(os.environ)
+        for line in re.findall(r"(?m)^#\$ (.*)", shown):
+            if setting := re.fullmatch(r"(\w+)=(.*)", line):
+                env[setting[1]] = setting[2].strip()
+            elif line.startswith("-- Filter Dependencies"):
+                self.outputs.append(line.partition("> ")[2].strip())
+            elif not line.startswith("rm "):
+                job = shlex.split(line.replace("$CICC_PATH", env.get("CICC_PATH", "")))
+                self._add_nvcc_job([shutil.which(job[0], path=env["PATH"]) or job[0], *job[1:]])
+        if not self.outputs or not all(self.outputs):
+            raise UncacheableError("other outputs")
+        # The generated host code includes these, and cicc links libdevice.
+        top = Path(env.get("TOP", "/usr"))
+        unnamed = [*top.glob("include/crt/*"), *top.glob("include/fatbinary_section.h")]
+        unnamed += Path(env.get("NVVMIR_LIBRARY_DIR", top / "nvvm/libdevice")).glob("*.bc")
+        self._add_files(map(str, sorted(unnamed)))
+
+    def _add_nvcc_job(self, job: Job) -> None:
+        written = [*_values(job, "-o"), *(w[9:] for w in job if w.startswith("--create="))]
+        self.outputs += [path for path in written if not self._is_temporary(path)]
+        self._add(job[1:])
+        if not any(word.startswith(("-D__CUDA_ARCH", "-D__CUDACC__")) for word in job):
+            self._add_jobs([job])
+            return
+        if not launcher.is_wrapper(job[0]):
+            self._add_program(job[0])
+        # The host's compiler. Its generated source does not exist yet.
+        words = [
+            os.devnull if self._is_temporary(word) and word not in written else word
+            for word in job[1:]
+        ]
+        jobs = self._jobs(job[0], job[0], launcher.expanded(words))
+        if any("dwo" in word for word in _outputs(jobs, False)[1:]):
+            raise UncacheableError("other outputs")
+        self._add_jobs(jobs)
+
+    def _ask(self, name: str, program: str, arguments: Sequence[str]) -> str:
+        env = {**os.environ, "TMPDIR": str(self._scratch)}
+        command = [name, *arguments]
+        shown = subprocess.run(command, executable=program, env=env, capture_output=True)
+        if shown.returncode:
+            raise UncacheableError("an unknown compiler")
+        return os.fsdecode(shown.stderr)
+
+    def _jobs(self, name: str, program: str, arguments: Sequence[str]) -> list[Job]:
+        lines = self._ask(name, program, ["-###", *arguments]).splitlines()
+        # What the driver itself warns of is replayed with a hit.
+        self._add([line for line in lines if ": warning: " in line])
+        jobs = (line.removesuffix("|") for line in lines if re.match(r" [^\s(]", line))
+        # Before GCC 13, that option ends in = and still takes the next word.
+        jobs = (job.replace("\\$", "$").replace('"--output-pch="', "--output-pch") for job in jobs)
+        return list(map(shlex.split, jobs))
+
+    def _add_jobs(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            for reason, pattern in _UNCACHEABLE.items():
+                if any(map(pattern.fullmatch, job[1:])):
+                    raise UncacheableError(reason)
+            self._add_program(shutil.which(job[0]) or job[0])
+            words = list(launcher.without(job[1:], _PLACES, _PLACE))
+            self._add(words)
+            parts = {part for word in words for part in (word, *re.split("[=,]", word))}
+            named = sorted(filter(os.path.isfile, parts.difference(self.outputs)))
+            self._add_files(named)
+            if _is_front_end(job):
+                if not any(map(self._is_temporary, words[-1:] if "-cc1" in job else words)):
+                    self._add_preprocessed(job)
+            elif _is_assembler(job):
+                for path in named:
+                    _refuse_includes(Path(path).read_bytes())
+            elif "elf64_amdgpu" in job and (
+                not all(map(self._is_temporary, named)) or any(w[:2] == "-l" for w in words)
+            ):
+                raise UncacheableError("a file for the device linker")
+
+    def _add_preprocessed(self, job: Job) -> None:
+        """This also writes the dependency file that the compile would, so a hit has one too."""
+        words = list(launcher.without(job, {"-o", "--output-pch"}, "--output-pch=.*"))
+        words += ["-E", "-w", *(["-o", "-"] if "-cc1" in job else ["-fpch-preprocess"])]
+        done = subprocess.run(words, capture_output=True)
+        if done.returncode:
+            raise UncacheableError("a failed preprocessor")
+        _refuse_includes(text := done.stdout)
+        self._hash.update(text)
+        # Comments, columns and macros reach debug information, source locations and warnings.
+        names = dict.fromkeys([*_LINE_MARKER.findall(text), *_GCC_PCH.findall(text)])
+        paths = (os.fsdecode(codecs.escape_decode(name)[0]) for name in names)
+        self._add_files(filter(os.path.isfile, paths))
+
+    def _add_program(self, path: str) -> None:
+        if not os.path.isfile(path):
+            raise UncacheableError("an unknown compiler")
+        if launcher.is_own_script(path):
+            raise UncacheableError("a script of the project's")
+        if path not in self._files:
+            self._add_files([path])
+            self._add_files(_libraries(path))
+
+    def _add_files(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            if path not in self._files:
+                self._files[path] = _state(path)
+                self._hash.update(_digest(path).encode())
+
+    def _is_temporary(self, word: str) -> bool:
+        return word.startswith(str(self._scratch))
+
+    def _writes_output(self, job: Job) -> bool:
+        return any(not (path == "-" or self._is_temporary(path)) for path in _values(job, "-o"))
+
+
+def _is_front_end(job: Job) -> bool:
+    return Path(job[0]).name in ("cc1", "cc1plus") or job[1:2] == ["-cc1"]
+
+
+def _is_assembler(job: Job) -> bool:
+    return Path(job[0]).name.rpartition("-")[2] == "as" or job[1:2] == ["-cc1as"]
+
+
+def _values(job: Job, option: str) -> Iterator[str]:
+    for word, following in zip(job, [*job[1:], ""], strict=True):
+        if word == option:
+            yield following
+        elif word.startswith(f"{option}="):
+            yield word.removeprefix(f"{option}=")
+
+
+def _outputs(jobs: Sequence[Job], is_header: bool) -> list[str]:
+    """The object or precompiled header first, and then any split debug information."""
+    options = ["--output-pch"] * is_header + ["-o", "-output"]
+    found = (path for name in options for job in reversed(jobs) for path in _values(job, name))
+    split = [path for job in jobs for path in _values(job, "-split-dwarf-output")]
+    split += [job[-1] for job in jobs if "--extract-dwo" in job]
+    return [first, *dict.fromkeys(split)] if (first := next(found, None)) else []
+
+
+def _refuse_includes(text: bytes) -> None:
+    """Which files `.incbin` and `.include` name, only the assembler knows."""
+    if _ASSEMBLER_READS.search(text) or _ASSEMBLER_READS.search(_STRING_BREAK.sub(b"", text)):
+        raise UncacheableError("a file that the assembler includes")
+
+
+def _folder() -> tuple[str, str | None]:
+    """A compiler records $PWD if that leads to the working directory."""
+    with suppress(KeyError, OSError):
+        if os.path.samefile(os.environ["PWD"], "."):
+            return os.getcwd(), os.environ["PWD"]
+    return os.getcwd(), os.getcwd()
+
+
+def _state(path: str) -> str:
+    """No program can set a file's ctime, so any write changes this."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
+
+
+def _recall(path: str, kind: str = "") -> list[str] | None:
+    try:
+        return (_DIGESTS / f"{_state(path)}{kind}").read_text().splitlines()
+    except OSError:
+        return None
+
+
+def _remember(path: str, lines: list[str], kind: str = "") -> list[str]:
+    _DIGESTS.mkdir(exist_ok=True)
+    (partial := _DIGESTS / os.urandom(8).hex()).write_text("\n".join(lines))
+    partial.replace(_DIGESTS / f"{_state(path)}{kind}")
+    return lines
+
+
+def _digest(path: str) -> str:
+    status = os.stat(path)
+    is_large = status.st_size >= _LARGE
+    if is_large and (known := _recall(path)):
+        return known[0]
+    digest, started = hashlib.sha256(), time.time()
+    with open(path, "rb", buffering=0) as stream:
+        while chunk := stream.read(min(status.st_size + 1, 1 << 20)):
+            digest.update(chunk)
+    # A second write within one tick of the clock would keep the ctime.
+    if is_large and os.stat(path).st_ctime < started - 1:
+        _remember(path, [digest.hexdigest()])
+    return digest.hexdigest()
+
+
+def _libraries(program: str) -> list[str]:
+    """Most of clang is in libLLVM, and most of the assembler in libbfd."""
+    kind = "-" + hashlib.sha256(os.environb.get(b"LD_LIBRARY_PATH", b"")).hexdigest()[:16]
+    if (known := _recall(program, kind)) is not None:
+        return known
+    listed = subprocess.run(["ldd", os.path.realpath(program)], capture_output=True).stdout
+    found = re.findall(r"(\S+) => (/\S+)", os.fsdecode(listed))
+    paths = [path for name, path in found if not _SYSTEM_LIBRARY.fullmatch(name)]
+    return _remember(program, paths, kind)
