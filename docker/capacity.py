@@ -1,9 +1,10 @@
-"""The CPUs and the memory that a container on this builder may use. Run, it prints them."""
+"""The CPUs, memory and disk that a container on this builder may use. Run, it prints them."""
 
 import json
 import math
 import os
 import re
+import shutil
 from pathlib import Path
 
 
@@ -29,7 +30,7 @@ def measure(cgroups: Path = Path("/sys/fs/cgroup")) -> dict[str, int]:
     ]
     if len(quota) == 2:
         cpus = min(cpus, math.ceil(quota[0] / quota[1]))
-    return {"cpus": cpus, "memory": min(memory)}
+    return {"cpus": cpus, "memory": min(memory), "disk": shutil.disk_usage("/").free}
 
 
 if __name__ == "__main__":

@@ -2,9 +2,9 @@
 
 import shutil
 import subprocess
-from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
+
+import offline
 
 
 def describe() -> dict[str, object]:
@@ -15,15 +15,5 @@ def describe() -> dict[str, object]:
     return {
         "python_packages": sorted(python),
         "system_packages": sorted(system),
-        "online": is_online(),
+        "online": offline.is_online(),
     }
-
-
-def is_online() -> bool:
-    """Whether any route leads elsewhere than to the loopback."""
-    devices = set()
-    for table, header, column in (("route", 1, 0), ("ipv6_route", 0, -1)):
-        with suppress(OSError):
-            rows = Path("/proc/net", table).read_text().splitlines()[header:]
-            devices |= {row.split()[column] for row in rows}
-    return bool(devices - {"lo"})

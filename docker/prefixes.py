@@ -18,7 +18,9 @@ _FILE = "prefix/files.tar"
 
 def install(needs: Path, prefixes: Mapping[str, str]) -> None:
     for step, prefix in prefixes.items():
-        subprocess.run(["tar", "-xf", needs / step / _FILE, "-C", "/"], check=True)
+        # /opt/rocm and /usr/local/cuda are links, which tar would replace with folders.
+        unpack = ["tar", "--keep-directory-symlink", "--no-overwrite-dir", "-C", "/", "-xf"]
+        subprocess.run([*unpack, needs / step / _FILE], check=True)
         os.environ["PATH"] += f":{prefix}/bin"
         for name, folder in _SEARCH_PATHS.items():
             os.environ[name] = f"{prefix}{folder}:{os.environ.get(name, '')}".rstrip(":")

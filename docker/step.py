@@ -1,7 +1,7 @@
 """One build step, inside its container.
 
 It reads step.json beside it, /in/source and /in/needs/STEP. It leaves /out, holding report.json and
-one of wheels/, prefix/ and files/.
+one of wheels/, prefix/ and files/. A build that has read a verbatim file leaves only the report.
 """
 
 import json
@@ -9,11 +9,13 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import cache
 import compilers
@@ -21,11 +23,15 @@ import determinism
 import environment
 import jobs
 import links
+import masking
 import needs
+import offline
 import packing
 import prefixes
+import preflight
 import progress
 import project
+import reads
 import relay
 import sources
 import tracked_files
@@ -57,7 +63,7 @@ def begin() -> tuple[dict[str, Any], dict[str, Any], Console]:
     given, grant = read_secret("kiln-secrets"), read_secret("kiln-grant")
     secrets = {name: given[name] for name in spec["secrets"] if name in given}
     keys = [value for name, value in grant.get("sccache", {}).items() if name in AWS_KEYS]
-    passwords = re.findall(r"://[^/:@\s]*:([^/@\s]+)@", " ".join(os.environ.values()))
+    passwords = masking.secrets_of(os.environ | grant.get("sccache", {}))
     # BuildKit sets this for its ssh mount, which holds no key for a build to use.
     if os.environ.get("SSH_AUTH_SOCK") == relay.SIGNER:
         del os.environ["SSH_AUTH_SOCK"]
@@ -106,6 +112,7 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
     count = jobs.first_count(grant, spec["memory_per_job"])
     source = set_up(spec, console)
     before = set(BUILD.rglob("*.o"))
+    placeholders = reads.watch(str(BUILD / "src")) if spec["has_verbatim"] else {}
     off = grant.get("without_sccache", False)
     was_empty = not (off or grant.get("sccache") or (CACHE / "sccache").exists())
     with (
@@ -113,15 +120,22 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
         compilers.cached(console, CACHE / "sccache", grant.get("sccache", {}), off=off) as counts,
         progress.reported(console, spec["name"], compilers.counts),
     ):
-        count = jobs.run_with_retries(console, count, lambda: attempt(spec, console, source))
+        if preflight.run(console, source, spec):
+            compilers.forget()
+        try:
+            count = jobs.run_with_retries(console, count, lambda: attempt(spec, console, source))
+        except StepError:
+            if not reads.found(placeholders):
+                raise
+    if read := reads.found(placeholders):
+        return {"verbatim_read": read}
     # CMake compiles its probes, in folders of these names, without a launcher.
     objects = [p for p in sorted(set(BUILD.rglob("*.o")) - before) if "CompilerId" not in str(p)]
     if not off:
-        compilers.warn_of_bypass(console, counts, filter(Path.is_file, objects))
+        compilers.warn_of_bypass(console, filter(Path.is_file, objects))
     report = {"jobs": count, "sccache": counts, "warnings": console.warnings}
     report |= environment.describe() | {"cache_was_empty": was_empty}
-    report |= {"native": native} if (native := compilers.native_compiles()) else {}
-    report |= {"hip": hip} if (hip := compilers.hip_compiles()) else {}
+    report |= compilers.facts()
 
     if spec["prefix"]:
         prefixes.pack(MADE, spec["prefix"], spec["epoch"], OUT)
@@ -136,7 +150,26 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
         raise StepError(f"the build must leave one wheel in $KILN_OUT, but it left {len(wheels)}")
     packed = packing.repack(wheels[0], OUT / "wheels", recompress=spec["has_verbatim"])
     console.say(f"packed {packed.name}")
+    # The image's check loads the engine, which is built last. A placeholder cannot be imported.
+    if spec["name"] != "engine" and not placeholders:
+        report |= {"load_failures": found} if (found := try_loading(spec, console, packed)) else {}
     return report
+
+
+def try_loading(spec: dict[str, Any], console: Console, wheel: Path) -> list[list[str]]:
+    with ZipFile(wheel) as archive:
+        if not any(re.search(r"\.so(\.|$)", name) for name in archive.namelist()):
+            return []
+    console.say("importing it")
+    # A RUNPATH into the build's folder must lead nowhere, as on a user's machine.
+    shutil.rmtree(BUILD)
+    BUILD.mkdir()
+    command = [sys.executable, "-B", Path(__file__).with_name("trial.py")]
+    command += [os.environ["KILN_BACKEND"], wheel, *wheels_needed(), *spec["installed"]]
+    said = subprocess.run(command, cwd=BUILD, capture_output=True, text=True, errors="replace")
+    if said.returncode:
+        console.warn(f"its wheel could not be tried: {said.stderr.strip()[-300:]}")
+    return list(map(json.loads, re.findall(r"(?m)^kiln-unloadable (.*)", said.stdout)))
 
 
 def _overtime(*_: object) -> None:
@@ -148,12 +181,13 @@ def main() -> int:
     signal.signal(signal.SIGALRM, _overtime)
     try:
         signal.alarm(spec["timeout"] or 0)
-        report = build(spec, grant, console)
+        with offline.enforced(spec, grant, console):
+            report = build(spec, grant, console)
         signal.alarm(0)
     except (Overtime, StepError, OSError) as error:
         late = isinstance(error, Overtime)
         console.say(f"kiln: timed out after {spec['timeout']} s" if late else f"kiln: {error}")
-        if not (late or environment.is_online()):
+        if not (late or offline.is_online()):
             console.say("note: this step has no network")
         # A step that fails yields no files, so kiln fetches its log by this name.
         show(f"kiln-log {console.path.name}\n".encode())

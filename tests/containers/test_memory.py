@@ -119,4 +119,6 @@ def test_capacity_is_the_cgroups(docker_client, toolchain, tmp_path):
         volumes=[f"{jobs.write_probe(tmp_path)}:/kiln:ro"],
         remove=True,
     )
-    assert json.loads(output) == {"cpus": 1, "memory": 300 << 20}
+    measured = json.loads(output)
+    assert measured.pop("disk") > 0
+    assert measured == {"cpus": 1, "memory": 300 << 20}

@@ -4,10 +4,11 @@ import tarfile
 
 import pytest
 import zstandard
-from support import make_wheel
+from support import make_wheel, write
 
-from kiln.build.layers import wheel_layers
+from kiln.build.layers import around, prefix_layers, wheel_layers
 from kiln.errors import KilnError
+from kiln.oci.folders import Folders
 from kiln.oci.reference import Reference
 
 SITE = "opt/venv/lib/python3.13/site-packages"
@@ -16,6 +17,44 @@ FILES = {
     "tool/libk.so": "native",
     "tool-1.0.dist-info/entry_points.txt": "[console_scripts]\ntool = tool:main\n",
 }
+VENDOR = Folders(
+    links={
+        "/opt/rocm": "/etc/alternatives/rocm",
+        "/etc/alternatives/rocm": "/opt/rocm-7.2.3",
+        "/opt/rocm-7.2.3/llvm": "lib/llvm",
+        "/opt/venv/lib64": "lib",
+        "/bin": "usr/bin",
+    },
+    owners={"/opt/rocm-7.2.3/lib": (0o775, 0, 44), "/tmp": (0o1777, 0, 0)},
+)
+
+
+def members_of(layer):
+    content = zstandard.ZstdDecompressor().stream_reader(layer.layer.file.read_bytes()).read()
+    with tarfile.open(fileobj=io.BytesIO(content)) as tar:
+        return {member.name: member for member in tar}
+
+
+def test_a_prefix_below_a_link_leaves_the_link_and_the_folders_owners(tmp_path):
+    write(tmp_path, {"made/opt/rocm/llvm/bin/tool": "tool", "made/opt/rocm/lib/libx.so": ""})
+    with tarfile.open(tmp_path / "files.tar", "w") as tar:
+        tar.add(tmp_path / "made/opt", "opt")
+    beneath = around("/opt/rocm", VENDOR)
+    assert {"/bin", "/opt/venv/lib64", "/tmp"}.isdisjoint([*beneath.links, *beneath.owners])
+    members = members_of(*prefix_layers(tmp_path / "files.tar", "/opt/rocm", tmp_path, beneath))
+    files = [name for name, member in members.items() if member.isfile()]
+    assert files == ["opt/rocm-7.2.3/lib/libx.so", "opt/rocm-7.2.3/lib/llvm/bin/tool"]
+    assert {f"/{name}" for name in members}.isdisjoint(VENDOR.links)
+    assert (members["opt/rocm-7.2.3/lib"].mode, members["opt/rocm-7.2.3/lib"].gid) == (0o775, 44)
+
+
+def test_a_wheels_data_below_a_link_leaves_the_link(tmp_path):
+    wheel = make_wheel(tmp_path / "tool-1.0-py3-none-any.whl", {"tool-1.0.data/data/lib64/x": ""})
+    members = members_of(
+        *wheel_layers(wheel, "3.13", [], tmp_path, beneath=around("/opt/venv", VENDOR))
+    )
+    assert "opt/venv/lib/x" in members
+    assert "opt/venv/lib64" not in members
 
 
 def files_of(layer):

@@ -8,14 +8,9 @@ from kiln.build.packing import Packer
 from kiln.build.results import Results
 from kiln.gates import image as gates
 from kiln.gates.leaks import Secrets
-from kiln.oci.folders import Folders
-from kiln.oci.labels import FOLDERS
 from kiln.plan.steps import AssemblyStep
 from kiln.stack.fields import PLATFORMS
 from kiln.tasks import each, in_thread
-
-# In the image store, the kind of tag which says that an image has passed a check.
-CHECKED = "checked"
 
 
 class Assembler:
@@ -41,33 +36,11 @@ class Assembler:
         if step.files is None:
             with refused.setting_image_aside(step.name, image, context):
                 await gates.check_size(plan, step.name, image, context.registries, context.work)
-        # Only an image that has passed its check is kept.
-        passed = await context.images.find(CHECKED, step.check_key, image)
-        if passed and (place := await context.images.find(step.name, step.key, image)):
-            image = image.held_by(place)
-            results.checked.add(step.name)
-        elif not context.images.own and await in_thread(
-            passes.has, passes.key_of(step, image), context
-        ):
-            results.checked.add(step.name)
-        results.images[step.name] = image
+        results.images[step.name] = await passes.recall(step, image, results, context)
 
     def _copy_files(self, step: AssemblyStep) -> WheelLayer:
         results, context = self._results, self._context
-        folders = Folders.model_validate(results.images["system"].config.get(FOLDERS, {}))
-        layer = copies.layer(step.copies, folders, context.work)
+        layer = copies.layer(step.copies, self._packer.folders, context.work)
         alone = layers.as_image([layer], results.plan.platform)
         gates.check_toolchain(alone, Secrets.of(context.fetcher.settings), step.name)
         return layer
-
-
-async def store_checked(results: Results, context: Context) -> None:
-    """Note that the images have passed, and keep them so that no build checks them again."""
-    for name, image in results.deliverable.items():
-        step = results.plan.steps[name]
-        if isinstance(step, AssemblyStep) and name not in results.checked:
-            results.images[name] = await context.images.put(name, step.key, image, context.work)
-            await context.images.put(CHECKED, step.check_key, results.images[name], context.work)
-            if not context.images.own:
-                await in_thread(passes.note, passes.key_of(step, image), name, context)
-            results.checked.add(name)

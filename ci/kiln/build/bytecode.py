@@ -54,7 +54,7 @@ class Bytecode:
         if not files:
             return None
         inputs = self.inputs(image) | {"files": sha256_json(files)}
-        key, stores, warn = sha256_json(inputs), context.stores, context.progress.warn
+        key, stores, warn = sha256_json(["bytecode", inputs]), context.stores, context.progress.warn
         if (entry := await in_thread(stores.get, key, folder, warn)) is None:
             seconds = await self._compile(name, task)
             record = Record(

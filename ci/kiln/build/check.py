@@ -22,6 +22,8 @@ from kiln.wheels.linking import Problem
 
 # Runs a command in the image, and returns its exit code and output.
 RunInImage = Callable[[Sequence[str]], Awaitable[tuple[int, str]]]
+# A command, and the seconds that it may take.
+_Command = tuple[list[str], int]
 
 _TIME_LIMIT = 600
 # A wheel may hold a thousand libraries.
@@ -50,12 +52,17 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
     python, wheels = [f"{VENV}/bin/python", "-c"], results.outlines
     beneath = None
     if "engine" in step.wheels:
-        beneath = passes.key_beneath(step, results.images[step.name], wheels["engine"].name)
-    # What lies beneath the engine is checked once, and again for each release.
-    only_engine = bool(
+        engine = results.records["engine"].report["wheel"]
+        tops = [top for top in engine["tops"] if not top.endswith(".dist-info")]
+        outside = [engine["name"], tops, engine.get("entry_points")]
+        beneath = passes.key_beneath(
+            step, results.images[step.name], wheels["engine"].name, outside
+        )
+    # What lies beneath the engine is not checked again, if its check never opened a file of the
+    # engine's. A release is always checked whole.
+    results.checked_engine_only = only_engine = bool(
         beneath and not results.plan.release and await in_thread(passes.has, beneath, context)
     )
-    tried = ["engine"] if only_engine else list(step.wheels)
     log = context.logs / "check.log"
 
     async def attempt(command: Sequence[str], limit: int = _TIME_LIMIT) -> tuple[int, str]:
@@ -82,24 +89,34 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
         canonicalize_name(wheels[n].name.partition("-")[0]): n for n in step.wheels if n in wheels
     }
     backend = results.plan.toolchain.backend if results.plan.toolchain else "cpu"
-    names = ["--only"] if only_engine else []
-    names += [wheels[name].name for name in ours.values() if name in tried]
-    # Apart, because what an import prints could land in the middle of a listing.
-    commands = [
-        ([*python, _script("installed.py")], _TIME_LIMIT),
-        ([*python, _script("loading.py"), backend, *names], _LOADING_LIMIT),
-    ]
-    if arguments := _probe_arguments(step, wheels, tried):
-        commands.append(([*python, _script("probe.py"), *arguments], _TIME_LIMIT))
+
+    def trials(names: Sequence[str], *options: str, start: Sequence[str] = ()) -> list[_Command]:
+        """Apart, because what an import prints could land in the middle of a listing."""
+        files = [wheels[name].name for name in names if name in wheels]
+        found = [
+            ([*start, *python, _script("loading.py"), backend, *options, *files], _LOADING_LIMIT)
+        ]
+        if arguments := _probe_arguments(step, wheels, names):
+            found.append(([*start, *python, _script("probe.py"), *arguments], _TIME_LIMIT))
+        return found
+
+    others, on_top = [name for name in step.wheels if name != "engine"], list[_Command]()
+    if beneath:
+        watching = [*python, _script("watch.py"), engine_file := wheels["engine"].name]
+        below = [] if only_engine else trials(others, f"--without={engine_file}", start=watching)
+        on_top = trials(["engine"], "--only")
+    else:
+        below = trials(others)
+    commands = [([*python, _script("installed.py")], _TIME_LIMIT), *below, *on_top]
     try:
-        listed, loaded, *imported = await each(lambda both: attempt(*both), commands)
+        listed, *ended = await each(lambda both: attempt(*both), commands)
     except ExceptionGroup as group:
         raise first_leaf(group) from None
-    for ended in imported:
-        for warning in re.findall("(?m)^kiln-warning (.*)", passed(*ended)):
-            context.progress.warn(
-                f"{step.name}: {warning}. If that is expected, give its component `imports: []`"
-            )
+    outputs = [passed(*one) for one in ended]
+    for warning in re.findall("(?m)^kiln-warning (.*)", "\n".join(outputs)):
+        context.progress.warn(
+            f"{step.name}: {warning}. If that is expected, give its component `imports: []`"
+        )
     output = passed(*listed)
     installed = Installed.model_validate_json(re.findall("(?m)^kiln-installed (.*)", output)[0])
     # An image that provides packages has its owner's conflicts, which no stack can mend.
@@ -114,10 +131,10 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
     }
     for warning in shared_files.warnings(shared, step.shared_files):
         context.progress.warn(warning)
-    _judge_loading(passed(*loaded), step, ours, context.progress.warn)
+    _judge_loading("\n".join(outputs), step, ours, context.progress.warn)
     if step.check:
         passed(*await attempt(step.check))
-    if beneath and not only_engine:
+    if beneath and below and all("\nkiln-unopened\n" in text for text in outputs[: len(below)]):
         await in_thread(passes.note, beneath, "base", context)
 
 

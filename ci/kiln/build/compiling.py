@@ -1,8 +1,10 @@
 """Takes one build step from its sources to the store: container, gates and stamp."""
 
+import json
 import shutil
 import time
 from collections.abc import Awaitable, Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import anyio
 
 from kiln.build import named_refs, needs, refused
 from kiln.build.context import Context
+from kiln.build.lookup import reads_key
 from kiln.build.postprocess import PostProcessor, Report
 from kiln.build.results import Results
 from kiln.build.storing import new_record, packages_digest, store_in_thread, take_report
@@ -25,7 +28,14 @@ from kiln.wheels import kernels
 
 # A container ends itself at its timeout, with a whole log. This much later, kiln stops waiting.
 _GRACE_SECONDS = 60
-_OF_COMPILERS = ("sccache", "jobs", "hip")
+_OF_COMPILERS = ("sccache", "jobs", "hip", "uncached")
+
+
+class _VerbatimReadError(Exception):
+    """The container's build read these placeholders, so it made nothing."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
 
 
 class Compiler:
@@ -69,6 +79,31 @@ class Compiler:
         self, step: BuildStep, task: Task, await_pins: Callable[[], Awaitable[None]]
     ) -> Entry:
         """`await_pins` is called between the container and the stamp of an unstamped wheel."""
+        try:
+            return await self._build(step, task, await_pins)
+        except _VerbatimReadError as error:
+            names = error.names
+        context, report = self._context, {"verbatim_read": names}
+        record = Record(
+            step=f"{step.name}-reads", builder=context.builder.name, seconds=0, inputs={}
+        )
+        note = Entry(record.model_copy(update={"report": report}), context.work)
+        await in_thread(
+            context.stores.put, reads_key(step), note, context.work, context.progress.warn
+        )
+        more = f" and {len(names) - 1} more" if names[1:] else ""
+        context.progress.say(
+            f"note: {step.name}: its build reads {names[0]}{more}, so it runs again with the real "
+            "files. To save the first run, take them out of the source's `verbatim`."
+        )
+        step = self._plan.steps[step.name] = step.reading(names)
+        (task := replace(task, folder=task.folder / "again")).folder.mkdir()
+        await self.fetch(step, task)
+        return await self.build(step, task, await_pins)
+
+    async def _build(
+        self, step: BuildStep, task: Task, await_pins: Callable[[], Awaitable[None]]
+    ) -> Entry:
         started = time.monotonic()
         if step.prebuilt:
             return await self._finish(step, task, started, Report(), keep_refused=False)
@@ -140,6 +175,8 @@ class Compiler:
         if scope.cancelled_caught and step.timeout:
             raise failure.timed_out(f'step "{step.name}"', step.timeout, task.log)
         shutil.move(task.out / "build.log", task.log)
+        if read := json.loads((task.out / "report.json").read_bytes()).get("verbatim_read"):
+            raise _VerbatimReadError(read)
         ran_before = step.name in self.built_before
         report = take_report(step, task.out, self._context, ran_before=ran_before)
         await self.toolchain_stored.wait()

@@ -41,6 +41,8 @@ class Context:
     wanted: Collection[str] | None = None
     # Whether the builder can get the file with this hash by itself.
     builder_has: Callable[[str], bool] = lambda _: False
+    # The free bytes on the builder's disk, if they can be measured without a container.
+    builder_disk: Callable[[], int | None] = lambda: None
     # Locks what a build back end asks for and plans again, where the lock may change.
     replan: Callable[[MissingRequirementsError], Awaitable[Plan | None]] | None = None
 

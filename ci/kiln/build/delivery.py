@@ -4,8 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kiln.build import refused
-from kiln.build.assembly import store_checked
+from kiln.build import passes, refused
 from kiln.build.context import Context
 from kiln.build.push import NO_EXTRAS, Extras, push_built
 from kiln.build.results import Results
@@ -50,7 +49,7 @@ async def deliver(
         with refused.setting_image_aside(plan.target, results.images[plan.target], context):
             delivery = await load(results, context, destination)
     if destination.check:
-        await store_checked(results, context)
+        await passes.store_checked(results, context)
     if push := destination.push:
         tags = {step: plan.tag(step, push.tag) for step in results.deliverable}
         if destination.target_only:

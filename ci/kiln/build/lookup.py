@@ -7,6 +7,7 @@ import anyio
 from kiln.build import refused, stored_images
 from kiln.build.context import Context
 from kiln.build.results import Results
+from kiln.files import sha256_json
 from kiln.plan.pending import is_delivered
 from kiln.plan.steps import BuildStep, ImageStep, Step
 from kiln.store.history import Past
@@ -37,6 +38,11 @@ def take(name: str, found: Entry | Record, results: Results, context: Context) -
         results.outline(name, outline.write(record.report["wheel"], path))
     elif isinstance(found, Record) and "image" in record.report:
         results.images[name] = stored_images.image_of(results.plan.steps[name].key, found, context)
+
+
+def reads_key(step: BuildStep) -> str:
+    """Of the entry that lists the verbatim files which this step's container reads."""
+    return sha256_json(["verbatim files read", step.contained.key])
 
 
 async def look_up(
@@ -73,6 +79,10 @@ async def look_up(
         """Find an output that needs no container: unstamped, refused, or with another tag."""
         if step.unstamped and (entry := await download(step.unstamped.key)):
             results.unstamped[step.name] = entry
+            return
+        if step.verbatim and (entry := await download(reads_key(step))):
+            step = plan.steps[step.name] = step.reading(entry.record.report["verbatim_read"])
+            await get_compiled(step)
             return
         keys, last = [refused.key_of(step)], (past or {}).get(step.name)
         if last and not step.unstamped and last.content_key == step.content_key != step.key:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -13,7 +14,9 @@ from kiln.build.layers import WheelLayer
 from kiln.build.lookup import entry_of
 from kiln.build.results import Results
 from kiln.gates import image as gates
-from kiln.plan.steps import AssemblyStep
+from kiln.oci.folders import Folders
+from kiln.oci.labels import FOLDERS
+from kiln.plan.steps import VENV, AssemblyStep
 from kiln.tasks import in_thread
 
 Pack = Callable[[], Awaitable[list[WheelLayer]]]
@@ -34,12 +37,18 @@ class Packer:
                 self._layers[name] = await (self._prefix if is_prefix else self._wheel)(name, image)
         return self._layers[name]
 
+    @property
+    def folders(self) -> Folders:
+        return Folders.model_validate(self._results.images["system"].config.get(FOLDERS, {}))
+
     async def _prefix(self, name: str, image: AssemblyStep) -> list[WheelLayer]:
+        beneath = layers.around(image.prefixes[name], self.folders)
+
         async def pack() -> list[WheelLayer]:
             tar, work = await self._file(name), self._context.work
-            return await in_thread(layers.prefix_layers, tar, image.prefixes[name], work)
+            return await in_thread(layers.prefix_layers, tar, image.prefixes[name], work, beneath)
 
-        key = layers.key(self._results.records[name].files, image.python, ())
+        key = layers.key(self._results.records[name].files, image.python, (), None, beneath)
         return await self._kept(name, key, pack)
 
     async def _wheel(self, name: str, image: AssemblyStep) -> list[WheelLayer]:
@@ -47,26 +56,28 @@ class Packer:
         record, python, work = self._results.records[name], image.python, self._context.work
         kernels = record.report.get("kernel_files", [])
         plain = [] if image.verbatim_bytecode else record.report.get("verbatim_files", [])
+        beneath = layers.around(VENV, self.folders)
+        pack = partial(layers.wheel_layers, beneath=beneath)
 
         async def pack_kernels() -> list[WheelLayer]:
             wheel = await self._file(name)
-            return await in_thread(
-                layers.wheel_layers, wheel, python, kernels, work, None, "kernels"
-            )
+            return await in_thread(pack, wheel, python, kernels, work, None, "kernels")
 
         async def pack_rest() -> list[WheelLayer]:
             wheel = await self._file(name)
             made = await self._bytecode.of(name, image, plain)
-            return await in_thread(layers.wheel_layers, wheel, python, kernels, work, made, "rest")
+            return await in_thread(pack, wheel, python, kernels, work, made, "rest")
 
         found = []
         if kernels:
-            key = layers.key({"kernels": record.report["kernels_hash"]}, python, kernels)
+            hashes = {"kernels": record.report["kernels_hash"]}
+            key = layers.key(hashes, python, kernels, None, beneath)
             (layer,) = await self._kept(name, key, pack_kernels)
             # Its bytes are the same in every version of the wheel.
             filename = self._results.outlines[name].name
             found.append(replace(layer, description=f"kernels of {filename}"))
-        key = layers.key(record.files, python, kernels, [self._bytecode.inputs(image), plain])
+        bytecode = [self._bytecode.inputs(image), plain]
+        key = layers.key(record.files, python, kernels, bytecode, beneath)
         return found + await self._kept(name, key, pack_rest)
 
     async def _file(self, name: str) -> Path:

@@ -121,6 +121,8 @@ class PostProcessor:
         problems = loading.unexcused(found, step.optional_libraries)
         # Nobody here can mend a vendor's wheel. The image's check has the last word on it.
         loading.refuse(step.name, [e for e in problems if e.is_certain and not step.prebuilt])
+        tried = (linking.Problem(*each) for each in report.get("load_failures", []))
+        loading.refuse(step.name, loading.unexcused(tried, step.optional_libraries))
         warnings += [f"{each}. {loading.OVERRIDE}".removesuffix(".") for each in problems[:5]]
         warnings += unmatched.in_output(step, libraries)
         for warning in warnings if say else ():

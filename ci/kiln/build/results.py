@@ -36,6 +36,8 @@ class Results:
     images: dict[str, Image] = field(default_factory=dict)
     # The images that have passed their check, in this build or an earlier one.
     checked: set[str] = field(default_factory=set)
+    # Whether this build's check took what lies beneath the engine from an earlier check.
+    checked_engine_only: bool = False
     # The steps that this run did, as opposed to finding them in a store, and why.
     reasons: dict[str, list[str]] = field(default_factory=dict)
     # Of steps that must run, what an earlier container made and the gates must judge again.

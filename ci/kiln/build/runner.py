@@ -14,7 +14,7 @@ from dataclasses import replace
 import anyio
 from anyio import to_thread
 
-from kiln.build import advice
+from kiln.build import advice, disk
 from kiln.build.assembly import Assembler
 from kiln.build.budget import Budget, path_lengths
 from kiln.build.compiling import Compiler
@@ -24,7 +24,7 @@ from kiln.build.lookup import look_up, take
 from kiln.build.results import Results, outcome
 from kiln.builders.protocol import SESSION_LOG, Capacity, ContainerError, Task
 from kiln.errors import InputError, KilnError, first_leaf
-from kiln.plan.pending import is_stored, pending
+from kiln.plan.pending import is_stored, pending, scoped
 from kiln.plan.steps import AssemblyStep, BuildStep, ImageStep, Plan, Step
 from kiln.report import failure
 from kiln.report.live import LiveStatus
@@ -47,6 +47,8 @@ def require_secrets(plan: Plan, settings: Settings) -> None:
 
 async def run_plan(plan: Plan, context: Context) -> Results:
     stores = context.stores
+    # This copy is the run's own. A step in it is replaced once its build has read a verbatim file.
+    plan = scoped(plan, stores.own.location)
     await to_thread.run_sync(stores.own.check_writable, abandon_on_cancel=True)
     await context.images.check_writable()
     past = await to_thread.run_sync(history.read, stores, plan, abandon_on_cancel=True)
@@ -91,6 +93,8 @@ class _Run:
         self.blocked: set[str] = set()
         # Known once the toolchain is there, which every step that compiles waits for.
         self.budget: Budget | None = None
+        # The steps that are still to be counted against the builder's disk.
+        self.todo = set[str]()
 
     async def run(self) -> None:
         plan, results = self.plan, self.results
@@ -104,6 +108,9 @@ class _Run:
             results.reasons[name] = ["forced"] if name in plan.forced else reasons(step, past)
         self.progress.reasons = results.reasons
         containers = any(isinstance(plan.steps[name], ImageStep) for name in todo)
+        self.todo = todo
+        if containers and (free := await in_thread(self.context.builder_disk)) is not None:
+            self._check_disk(free)
         connection = self.context.builder.connect() if containers else nullcontext()
         async with connection, anyio.create_task_group() as self.tasks:
             for step in plan.steps.values():
@@ -133,7 +140,7 @@ class _Run:
                 await (self._make(step) if is_due else self._take_stored(step))
                 record = results.records.get(name)
                 seconds = record.seconds if record else self._took(name)
-                self.done.setdefault(name, Past.of(step, seconds))
+                self.done.setdefault(name, Past.of(self.plan.steps[name], seconds))
         self.finished[name].set()
 
     async def _take_stored(self, step: Step) -> None:
@@ -237,7 +244,7 @@ class _Run:
         steps = list(filter(self.compiler.needs_container, self.plan.build_steps))
         was_built = not context.images.own and past is not None and past.key == toolchain.key
         has_limits = context.memory or context.fetcher.settings.jobs
-        has_limits = has_limits or any(step.timeout or step.memory_per_job for step in steps)
+        has_limits = has_limits or any(s.timeout or s.memory_per_job or s.disk for s in steps)
         is_known = (is_stored or was_built) and toolchain.name not in self.plan.forced
         return len(steps) <= 1 and is_known and not has_limits
 
@@ -256,3 +263,12 @@ class _Run:
         self.budget = Budget(capacity, context.fetcher.settings.jobs, context.parallel, lengths)
         for step in filter(self.compiler.needs_container, self.plan.build_steps):
             self.budget.require_room(step)
+        if self.todo and capacity.disk is not None:
+            self.todo.discard("toolchain")
+            self._check_disk(capacity.disk)
+
+    def _check_disk(self, free: int) -> None:
+        """Before anything runs where the builder's disk is at hand, and else on the toolchain."""
+        steps = filter(self.compiler.needs_container, self.plan.build_steps)
+        needed, self.todo = disk.need(self.plan, self.todo, self.past), set()
+        disk.check(steps, needed, free, self.context)

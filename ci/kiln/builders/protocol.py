@@ -23,6 +23,8 @@ class Capacity:
 
     cpus: int
     memory: int
+    # The free bytes of its disk.
+    disk: int | None = None
 
 
 @dataclass(frozen=True)

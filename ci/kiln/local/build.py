@@ -1,6 +1,8 @@
 """`kiln build`: gathers what the build needs from this machine, and runs it."""
 
+import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -92,6 +94,16 @@ def _serves(receipt: Receipt, python: str) -> bool:
     return all(target.takes(wheel.filename, None) for wheel in receipt.wheels)
 
 
+def _free_in_docker() -> int | None:
+    """None unless the engine's folder is on this machine."""
+    from kiln.host import engines
+
+    with suppress(OSError):
+        if (client := engines.find_docker()) and client.api.base_url == "http+docker://localhost":
+            return shutil.disk_usage(client.info()["DockerRootDir"]).free
+    return None
+
+
 async def _run_one(job: Job) -> Receipt:
     progress = Progress()
     tag = Reference.to_write(job.tag, "--tag") if job.tag else None
@@ -122,6 +134,8 @@ async def _run_one(job: Job) -> Receipt:
         context = replace(context, parallel=job.parallel, memory=job.memory, builder_choice=choice)
         refused = refused_folder(f"{plan.stack}-{plan.variant}")
         context = replace(context, keep_going=job.keep_going, refused=refused)
+        if builder.name == "bake" and job.builder in (None, "bake"):
+            context = replace(context, builder_disk=_free_in_docker)
         if not (job.locked or plan.release):
             again = partial(replanned, job.stack, job.request, fetcher, progress.say)
             context = replace(context, replan=again)

@@ -84,6 +84,7 @@ def build_step(
         external_libraries=external,
         strip=spec.strip,
         timeout=spec.timeout,
+        disk=spec.disk,
         optional_libraries=spec.optional_libraries
         + (kernels.optional_libraries if kernels else ()),
         native_cpu=spec.native_cpu or bool(kernels and kernels.native_cpu),

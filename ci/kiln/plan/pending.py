@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from kiln.errors import InputError, choices
+from kiln.files import sha256_json
 from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Plan, Step
 
 
@@ -63,3 +64,14 @@ def force(plan: Plan, names: Collection[str]) -> Plan:
             image = uncached(step.image) if "toolchain" in names else step.image
             steps[name] = replace(step, image=image, nonce=nonce if name in names else "")
     return replace(plan, steps=steps, forced=frozenset(names))
+
+
+def scoped(plan: Plan, store: str) -> Plan:
+    """The same plan and keys, with caches in the builder that only builds for this store share.
+
+    A build's commands can write anything to its cache. So it must not reach a build for another
+    store, as a pull request's would a release.
+    """
+    scope = sha256_json(store)[:8]
+    steps = {step.name: replace(step, cache=f"{step.cache}-{scope}") for step in plan.build_steps}
+    return replace(plan, steps=plan.steps | steps)

@@ -259,7 +259,10 @@ class _Planner:
         # Even an image that adds nothing gets its virtual environment.
         layers = layers or (Layer(self.toolchain.python, (), "", ()),)
         base = self.pins.image(step, name)
-        return ImageStep(step, ImageRecipe(name, base, self.loaded.platform, layers))
+        # The toolchain's `disk` is for both images.
+        both = next((link.disk for link in self.toolchain.chain[::-1] if link.disk), None)
+        recipe = ImageRecipe(name, base, self.loaded.platform, layers)
+        return ImageStep(step, recipe, disk=both and both // 2)
 
     def _toolchain(self) -> ImageStep:
         chain: list[Additions] = list(self.toolchain.chain)

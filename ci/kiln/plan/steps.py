@@ -29,6 +29,7 @@ STEP_FILES = (
     "step.py",
     "cache.py",
     "capacity.py",
+    "compile_key.py",
     "compilers.py",
     "console.py",
     "determinism.py",
@@ -37,19 +38,25 @@ STEP_FILES = (
     "jobs.py",
     "launcher.py",
     "links.py",
+    "loading.py",
     "masking.py",
     "needs.py",
+    "objects.py",
+    "offline.py",
     "ordered.py",
     "packing.py",
     "prefixes.py",
+    "preflight.py",
     "progress.py",
     "project.py",
+    "reads.py",
     "relay.py",
     "sources.py",
     "tracked_files.py",
+    "trial.py",
     "wrappers.py",
 )
-CHECK_FILES = ("installed.py", "loading.py", "probe.py")
+CHECK_FILES = ("installed.py", "loading.py", "probe.py", "watch.py")
 
 # Both images keep their Python packages here.
 VENV = "/opt/venv"
@@ -121,6 +128,8 @@ class ImageStep:
     image: ImageRecipe
     # The step that makes all its layers but the last. Only that one is then its output.
     parent: str | None = None
+    # The bytes that its image fills on the builder's disk, if the stack says. It is in no key.
+    disk: int | None = None
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -203,6 +212,12 @@ class BuildStep:
     patterns: tuple[Pattern, ...] = field(default=(), compare=False)
     # A script of docker/ to run in place of step.py. No step of a plan has one.
     script: str | None = None
+    # The verbatim files that its build turned out to read. It gets those as they are.
+    read: frozenset[str] = frozenset()
+    # Whether it is the engine's wheel before its kernels are added, which no gate has judged.
+    lacks_kernels: bool = False
+    # The bytes that its container fills on the builder's disk, if the stack says. It is in no key.
+    disk: int | None = None
 
     @property
     def prebuilt(self) -> bool:
@@ -219,7 +234,19 @@ class BuildStep:
 
     @property
     def verbatim(self) -> Collection[str]:
+        """The files that kiln copies into its wheel, in place of their placeholders."""
+        return [name for name in self._listed_verbatim if name not in self.read]
+
+    @property
+    def _listed_verbatim(self) -> Collection[str]:
         return self.source.verbatim_files.files if isinstance(self.source, FolderSource) else ()
+
+    def reading(self, names: Collection[str]) -> "BuildStep":
+        """The same step and key, after its build has read these verbatim files.
+
+        A build that goes on to read more gets them all, so that no step runs more than three times.
+        """
+        return replace(self, read=frozenset(self._listed_verbatim if self.read else names))
 
     @property
     def placeholders(self) -> Collection[str]:
@@ -252,7 +279,8 @@ class BuildStep:
         if "kernels" not in step.sees or step.reads_needs:
             return step
         sees = {name: key for name, key in step.sees.items() if name != "kernels"}
-        return replace(step, sees=sees, wanted=tuple(n for n in step.wanted if n != "kernels"))
+        wanted = tuple(name for name in step.wanted if name != "kernels")
+        return replace(step, sees=sees, wanted=wanted, lacks_kernels=True)
 
     @property
     def toolchain(self) -> ImageRecipe:
@@ -278,7 +306,7 @@ class BuildStep:
         if self.stamp:
             inputs["stamp"] = asdict(self.stamp)
             inputs["kiln"]["manylinux"] = host_libraries.manylinux_policies(self.stamp.machine)
-        if (self.stamp and self.verbatim) or "kernels" in self.sees:
+        if (self.stamp and self._listed_verbatim) or "kernels" in self.sees:
             inputs["kiln"]["zlib"] = host_libraries.deflate()
         return inputs
 
@@ -298,6 +326,7 @@ class BuildStep:
         return source | {
             **({"verbatim": patterns} if patterns else {}),
             **stamping,
+            **({"lacks_kernels": True} if self.lacks_kernels else {}),
             **({} if self.strip else {"strip": False}),
             "output": self.output,
             "prefix": self.prefix,

@@ -139,6 +139,8 @@ class Compiled(Sourced, Additions):
     """**A shell command** that replaces the default build, and writes to `$KILN_OUT`."""
     memory_per_job: f.Memory | None = None
     """The memory of one compiler job, such as `2GiB`. For CUDA, multiplied by `NVCC_THREADS`."""
+    disk: f.Memory | None = None
+    """How much of the builder's disk the build fills, such as `10GB`. It must be free."""
     timeout: f.Seconds | None = None
     """How long the step's container may run, such as `8h`. By default there is no limit."""
     secrets: f.Variables = ()
@@ -296,6 +298,8 @@ class Toolchain(Additions):
     """Variables for every step that it builds."""
     provides: f.Distributions = ()
     """Python packages that both its images already have, such as torch. Kiln installs no other."""
+    disk: f.Memory | None = None
+    """The disk that its two images fill, such as `20GB`. Kiln warns if the builder has less."""
     local_version: f.LocalVersion | None = None
     """What follows `+` in its wheels' versions. The default is the variant's name."""
     external_libraries: f.Texts = ()

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from kiln import resources
-from kiln.build.assembly import CHECKED
+from kiln.build import passes
 from kiln.builders import jobs
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.host.clients import host_registries
@@ -49,7 +49,10 @@ async def built(
             store = ImageStore.open(registries, job.image_store, job.read_image_stores)
             step = plan.steps[TEST]
             assert isinstance(step, AssemblyStep)
-            if image := await store.get(CHECKED, step.check_key, say):
+            image = None
+            for mark in passes.marks(plan, step):
+                image = image or await store.get(passes.CHECKED, mark, say)
+            if image:
                 say(f"The test image exists: {image.address}")
                 system = await store.get("system", plan.steps["system"].key, say)
                 await daemon.load(client, registries, image, system, name, work)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -18,11 +19,14 @@ def of(wheel: Path) -> dict[str, Any]:
     about = metadata.read(wheel)
     with open_wheel(wheel) as archive:
         tops = {installed_path(name).partition("/")[0] for name in archive.namelist()}
+        listed = f"{about.folder}/entry_points.txt"
+        entry_points = archive.read(listed) if listed in archive.NameToInfo else b""
     return {
         "name": about.name,
         "version": str(about.version),
         "requires": [text.encode(errors="replace").decode() for text in about.requires],
         "tops": sorted(tops - {""}),
+        "entry_points": sha256(entry_points).hexdigest(),
     }
 
 

@@ -10,7 +10,12 @@ before_packages: &python
     export DEBIAN_FRONTEND=noninteractive
     apt-get update
     apt-get install --yes --no-install-recommends ca-certificates gnupg software-properties-common
-    add-apt-repository --yes ppa:deadsnakes/ppa
+    # Launchpad often fails to answer.
+    for pause in 5 15 45 none; do
+      add-apt-repository --yes ppa:deadsnakes/ppa && break
+      [ $pause != none ] || exit 1
+      sleep $pause
+    done
     apt-get purge --yes --autoremove software-properties-common
     rm -rf /var/lib/apt/lists/*
 packages: [ca-certificates, g++, g++-12, git, make, pkg-config, python3.12-dev, python3.12-venv]

@@ -15,7 +15,8 @@ from kiln.host.state import HostState
 from kiln.oci.reference import Reference
 from kiln.sources.index import Index
 
-_ENOUGH_DISK = 20 * 10**9
+# For the stack `debian`, and for torch from source with its dependents.
+_ENOUGH_DISK, _ENOUGH_FOR_TORCH = 20 * 10**9, 50 * 10**9
 
 
 @dataclass(frozen=True)
@@ -85,4 +86,7 @@ def _basics() -> Iterator[Finding]:
     cache_dir().mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(cache_dir()).free
     next_step = "" if free >= _ENOUGH_DISK else "Free 20 GB, or move XDG_CACHE_HOME."
-    yield Finding("disk", not next_step, f"{free / 1e9:.0f} GB free in {cache_dir()}", next_step)
+    detail = f"{free / 1e9:.0f} GB free in {cache_dir()}"
+    if _ENOUGH_DISK <= free < _ENOUGH_FOR_TORCH:
+        detail += ", enough for a small stack. Torch from source needs 50 GB or more"
+    yield Finding("disk", not next_step, detail, next_step)
