@@ -87,14 +87,6 @@ def counts() -> dict[str, dict[str, int]]:
     return found
 
 
-def forget() -> None:
-    """Leave the compiles so far out of the step's counts."""
-    _final_stats()
-    launcher.LEDGER.unlink(missing_ok=True)
-    if _server.program:
-        _tell(_server.program, "--zero-stats")
-
-
 def facts() -> dict[str, object]:
     """What the step's report says of its compiles, beside the hits and misses."""
     ways = _noted("hip")

@@ -30,6 +30,8 @@ exec "$KILN_RUSTC" "$@"
 """
 # Set for a compiler, so that those it calls are not cached again, as nvcc calls gcc.
 NESTED = "KILN_IN_SCCACHE"
+# Set for the compiles that only try the toolchain. They are neither stored nor counted.
+PREFLIGHT = "KILN_PREFLIGHT"
 # How a script that leads here starts.
 HEADER = "#!/bin/sh\n# kiln's compiler wrapper\n"
 SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|f|f90|F90|rs|S)")
@@ -101,8 +103,9 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
 
 def note(kind: str, text: str) -> None:
     """Add a line to the ledger. Its kinds: hits, misses, uncached, failures, gpu, hip, native."""
-    with LEDGER.open("a", errors="replace") as ledger:
-        ledger.write(f"{kind} {text}\n")
+    if PREFLIGHT not in os.environ:
+        with LEDGER.open("a", errors="replace") as ledger:
+            ledger.write(f"{kind} {text}\n")
 
 
 @contextmanager

@@ -6,6 +6,7 @@ own arguments, environment and limits, and sccache needs to know neither its fla
 """
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -47,7 +48,7 @@ class Compiler:
                 return _unpack(packed, found.outputs)
             if asked.returncode != _MISS:
                 return self._uncached(arguments, "a failure of sccache", asked)
-            if (done := self._compile(arguments)).returncode:
+            if (done := self._compile(arguments)).returncode or launcher.PREFLIGHT in os.environ:
                 return done
             if found.inputs_changed():
                 launcher.note("uncached", "an input that changed meanwhile")

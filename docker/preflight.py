@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import launcher
 import wrappers
 from console import Console, StepError
 
@@ -29,14 +30,13 @@ _FILES = {
 }
 
 
-def run(console: Console, source: Path, spec: Mapping[str, Any]) -> bool:
-    """Returns whether it compiled anything."""
+def run(console: Console, source: Path, spec: Mapping[str, Any]) -> None:
     gpu = {"rocm": "HIP", "cuda": "CUDA"}.get(os.environ.get("KILN_BACKEND", ""))
     languages = _LANGUAGES | ({".cu": gpu, ".hip": gpu} if gpu else {})
     names = (name for _, _, files in os.walk(source) for name in files)
     counts = Counter(filter(None, (languages.get(Path(name).suffix) for name in names)))
     if not spec["command"] and counts.total() < _FEWEST_FILES:
-        return False
+        return
     compilers = {name: list(_compiler(name)) for name in sorted(counts)}
     # A compiler of the project's own may not be made yet, or may work only on the project's files.
     for language, variable in (("C", "CC"), ("C++", "CXX")):
@@ -53,7 +53,6 @@ def run(console: Console, source: Path, spec: Mapping[str, Any]) -> bool:
                     f"the toolchain cannot compile and link a small {language} file, so the build "
                     f"was not started ({error}): mend the step's packages or env"
                 ) from error
-    return bool(compilers)
 
 
 def _compiler(language: str) -> Iterator[str]:
@@ -79,9 +78,10 @@ def _compiler(language: str) -> Iterator[str]:
 def _compile_and_link(console: Console, language: str, compiler: list[str], work: str) -> None:
     name, text = _FILES[language]
     Path(work, name).write_text(text)
+    env = {**os.environ, launcher.PREFLIGHT: "1"}
     if language == "Rust":
-        console.run([*compiler, "--crate-type=cdylib", name], work)
+        console.run([*compiler, "--crate-type=cdylib", name], work, env)
         return
     independent = "-Xcompiler=-fPIC" if language == "CUDA" else "-fPIC"
-    console.run([*compiler, independent, "-c", name, "-o", "preflight.o"], work)
-    console.run([*compiler, "-shared", "preflight.o", "-o", "preflight.so"], work)
+    console.run([*compiler, independent, "-c", name, "-o", "preflight.o"], work, env)
+    console.run([*compiler, "-shared", "preflight.o", "-o", "preflight.so"], work, env)

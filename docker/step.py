@@ -120,8 +120,7 @@ def build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dict
         compilers.cached(console, CACHE / "sccache", grant.get("sccache", {}), off=off) as counts,
         progress.reported(console, spec["name"], compilers.counts),
     ):
-        if preflight.run(console, source, spec):
-            compilers.forget()
+        preflight.run(console, source, spec)
         try:
             count = jobs.run_with_retries(console, count, lambda: attempt(spec, console, source))
         except StepError:

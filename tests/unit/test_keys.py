@@ -24,6 +24,7 @@ from kiln.build.image_config import assemble, normalised
 from kiln.builders import jobs
 from kiln.errors import KilnError
 from kiln.files import EPOCH, sha256_file
+from kiln.oci.folders import Folders
 from kiln.oci.image import Image, Layer
 from kiln.plan import cache_versions, host_libraries, steps
 from kiln.plan.planner import Request, make_plan
@@ -181,10 +182,10 @@ def test_golden_layers_and_image(planned, any_zlib, tmp_path):
     tests = write(tmp_path / "tests", {"a/test_b.py": PYTHON})
     packed = [
         *layers.wheel_layers(wheel, "3.12", ["tool/libk.so"], tmp_path),
-        *layers.prefix_layers(tmp_path / "files.tar", "/opt/library", tmp_path),
+        *layers.prefix_layers(tmp_path / "files.tar", "/opt/library", tmp_path, Folders()),
         workspace.layer(scan(tests, tests, (), ()), tmp_path),
     ]
-    key = layers.key({wheel.name: sha256_file(wheel)}, "3.12", ["tool/libk.so"])
+    key = layers.key({wheel.name: sha256_file(wheel)}, "3.12", ["tool/libk.so"], None, Folders())
     golden.check("layers", key, layers.as_image(packed, "linux/amd64").digest, "LAYER")
 
     digest, runtime = f"sha256:{'4' * 64}", planned()["runtime"]
@@ -265,11 +266,11 @@ def test_a_cache_version_reaches_its_outputs_and_no_others(planned, monkeypatch,
 
 
 def test_the_epoch_and_the_version_scheme_change_keys_by_themselves(planned, monkeypatch):
-    before, layer = planned(), layers.key({}, "3.12", [])
+    before, layer = planned(), layers.key({}, "3.12", [], None, Folders())
     with monkeypatch.context() as patch:
         patch.setattr(steps, "EPOCH", EPOCH + 1)
         assert changed(before, planned()) == COMPILED | IMAGES
-        assert layers.key({}, "3.12", []) != layer
+        assert layers.key({}, "3.12", [], None, Folders()) != layer
     monkeypatch.setattr(stamp, "_version", lambda own, spec, key: f"{own.public}+{key[:9]}")
     assert changed(before, planned()) == COMPILED - {"library", "kernels"} | IMAGES
 
@@ -301,10 +302,10 @@ def test_the_libraries_that_shape_bytes_are_pinned_and_in_the_keys(planned, monk
     pinned = (ROOT / "pyproject.toml").read_text()
     for name in ("auditwheel", *host_libraries.for_layers()):
         assert f'"{name}=={importlib.metadata.version(name)}"' in pinned
-    before, layer = planned(), layers.key({}, "3.12", [])
+    before, layer = planned(), layers.key({}, "3.12", [], None, Folders())
     monkeypatch.setattr(host_libraries, "for_layers", lambda: {"zstandard": "9"})
     assert changed(before, planned()) == IMAGES
-    assert layers.key({}, "3.12", []) != layer
+    assert layers.key({}, "3.12", [], None, Folders()) != layer
 
 
 def test_a_new_table_of_auditwheel_tags_a_wheel_again_without_a_compile(tmp_path, monkeypatch):
