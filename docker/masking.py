@@ -132,7 +132,7 @@ def secrets_of(variables: Mapping[str, str]) -> dict[str, str]:
 
     They are listed as written, decoded, and as an Authorization header holds them.
     """
-    found = {}
+    found: dict[str, str] = {}
     for name, value in variables.items():
         for login in find_logins(with_scheme(name, value), literal=True):
             forms = [*login.secrets, *map(unquote, login.secrets)]
@@ -147,7 +147,9 @@ class Mask:
     """Replaces these secrets, and the login of any address, in whole lines of output."""
 
     def __init__(self, secrets: Iterable[str], shortest: int = 1) -> None:
-        self._forms = [form for form in spellings(secrets) if len(form) >= shortest]
+        # A secret may itself be an address, of which a program shows only the password.
+        values = [each for value in secrets for each in (value, *secrets_of({"": value}))]
+        self._forms = [form for form in spellings(values) if len(form) >= shortest]
 
     def __call__(self, output: bytes) -> bytes:
         return hide_login(self.known(output).decode("latin-1")).encode("latin-1")

@@ -14,10 +14,10 @@ class KilnError(Exception):
     step: str | None = None
 
     def __init__(self, cause: str, next_step: str) -> None:
-        # A cause often quotes an address or a program's output.
+        # Both can quote an address, or what a program printed.
         self.cause = hide_login(cause)
-        self.next_step = next_step
-        super().__init__(self.cause, next_step)
+        self.next_step = hide_login(next_step)
+        super().__init__(self.cause, self.next_step)
 
     def __str__(self) -> str:
         return hide_login(f"{self.cause}\n  {self.next_step}")

@@ -146,3 +146,9 @@ def test_a_login_in_a_stack_reaches_no_receipt_and_no_record(tmp_path):
     kept = [*(tmp_path / "out").rglob("*.*"), *(tmp_path / "store").rglob("entry.json")]
     assert len(kept) > 2
     assert [path for path in kept if path.is_file() and TOKEN.encode() in path.read_bytes()] == []
+
+
+def test_a_secret_that_is_an_address_also_hides_its_password():
+    url = f"https://me:{TOKEN}@h.invalid/"
+    assert Mask([url])(f"bad password {TOKEN}".encode()) == b"bad password ***"
+    assert TOKEN.encode() in Secrets.of(Settings(secrets={"INDEX": url})).values

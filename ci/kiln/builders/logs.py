@@ -18,7 +18,8 @@ _LOST_SESSION = re.compile(
 
 def clean(log: Path, settings: Settings) -> None:
     """Remove BuildKit's prefixes, and mask the logins in what the builder printed."""
-    mask = Mask(secrets_of(settings.env))
+    # Containers mask a shorter value themselves. Here it could garble the lines that kiln reads.
+    mask = Mask(secrets_of(settings.env), shortest=8)
     with replacing(log) as cleaned, cleaned.open("wb") as target, log.open("rb") as source:
         target.writelines(mask(_PREFIX.sub(b"", line)) for line in source)
 

@@ -53,6 +53,8 @@ def leak(where: str, what: str) -> KilnError:
 
 
 def _known(settings: Settings) -> Iterator[tuple[str, str]]:
+    for value, name in secrets_of(settings.secrets).items():
+        yield value, f"the password in the secret {name}"
     for name, value in settings.secrets.items():
         yield value, f"the secret {name}"
     for name, value in settings.sccache.items():

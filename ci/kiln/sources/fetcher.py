@@ -25,7 +25,6 @@ from kiln.sources.kinds import (
     FolderSource,
     GitSource,
     PinnedSource,
-    ReleaseSource,
 )
 from kiln.sources.tree import date_by_content
 from kiln.sources.wants import Want
@@ -50,16 +49,12 @@ class Fetcher:
             await to_thread.run_sync(source.tree.copy_to, target)
         elif isinstance(source, GitSource):
             await self.git.checkout(source, target)
-            await to_thread.run_sync(_date_by_commit, target, source.pin)
         elif isinstance(source, Download):
             # A reproduction may have the pinned archive in the cache alone.
             if isinstance(source, ArchiveSource) and source.is_local and Path(source.url).exists():
                 await self.require_unchanged(source)
             cached = await to_thread.run_sync(self._download, source, abandon_on_cancel=True)
             link_or_copy(cached, target / source.filename)
-            # A prebuilt wheel goes to the store, and any other download to a builder.
-            if not (isinstance(source, ReleaseSource) and source.kind == "wheel"):
-                date_by_content(target / source.filename, source.pin)
         else:
             target.mkdir(parents=True)
 
@@ -68,6 +63,8 @@ class Fetcher:
         warnings = []
         for name, source in sources.items():
             await self.fetch(source, target / name)
+            if not isinstance(source, FolderSource):
+                await to_thread.run_sync(_date_by_pin, target / name, source.pin)
             if isinstance(source, GitSource):
                 found = await to_thread.run_sync(gaps.of_commit, target / name)
                 kinds = gaps.unexpected(found, source.submodules, source.unchecked)
@@ -169,6 +166,7 @@ class Fetcher:
         return Index(self.settings, *named)
 
 
-def _date_by_commit(folder: Path, commit: str) -> None:
+def _date_by_pin(folder: Path, pin: str) -> None:
+    """A commit or a download's hash stands for the content of all its files."""
     for path in folder.rglob("*"):
-        date_by_content(path, commit)
+        date_by_content(path, pin)

@@ -63,6 +63,8 @@ class Tree:
                 )
             path.chmod(0o755 if kind == "program" else 0o644)
             date_by_content(path, value or sha256_file(path))
+        for folder in {parent for name in self.files for parent in Path(name).parents}:
+            (target / folder).chmod(0o755)
 
 
 def date_by_content(path: Path, digest: str) -> None:

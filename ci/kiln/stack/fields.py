@@ -108,7 +108,7 @@ def _archive_url(text: str) -> str:
 
 def index_url(text: str) -> str:
     # The text is not quoted back, as it may hold a password.
-    if not re.fullmatch(r"https?://[^\s/@]+(?:/\S*)?", text):
+    if find_logins(text, literal=True) or not re.fullmatch(r"https?://[^\s/@]+(?:/\S*)?", text):
         raise ValueError(
             "this is not an http or https address without a login\n"
             "Write it as for pip's --index-url. One with a login belongs in $KILN_INDEX_NAME."
