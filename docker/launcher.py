@@ -67,9 +67,9 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
         print(f"{program}: not found", file=sys.stderr)
         sys.exit(127)
     # What a project's script runs is cached if it calls a wrapper. What else it does is unknown.
-    if is_wrapper(found) or Path(found).name == "hipcc" or is_own_script(found):
+    leads_on = is_wrapper(found) or Path(found).name == "hipcc" or is_own_script(found)
+    if leads_on or NESTED in os.environ:
         _become(found, name, arguments)
-    cache = "" if NESTED in os.environ else sccache
     os.environ[NESTED] = "1"
     # Every call waits for this script to start, so only a compile imports the others.
     sys.path.append(str(Path(__file__).parent))
@@ -77,7 +77,7 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
     words = with_forced_archs(Path(found).name, given, os.environ.get(_FORCED, "").split())
     is_native = _note_native(words)
     if Path(found).name == "rustc":
-        _rustc("" if is_native else cache, found, name, arguments, words)
+        _rustc("" if is_native else sccache, found, name, arguments, words)
     is_hip = "clang" in Path(found).name and is_hip_compile(words)
     if is_hip:
         import hip
@@ -85,7 +85,8 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
         # With or without the cache, so that the object is the same.
         words += tuple(hip.cuid(words, [*filter(SOURCE.fullmatch, words)]))
     arguments = arguments if words == given else words
-    if not (cache and any(map(COMPILES.fullmatch, words))) or any(map(_QUESTION.fullmatch, words)):
+    is_compile = any(map(COMPILES.fullmatch, words)) and not any(map(_QUESTION.fullmatch, words))
+    if not (sccache and is_compile):
         _become(found, name, arguments)
     if is_hip or found.endswith("nvcc") or "cuda" in words:
         note("gpu", "HIP" if is_hip else "CUDA")
@@ -96,7 +97,7 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
 
     import objects
 
-    compiler = objects.Compiler(cache, name, found)
+    compiler = objects.Compiler(sccache, name, found)
     done = hip.run(compiler, words) if is_hip else compiler.run(arguments)
     sys.exit(objects.finish(done))
 

@@ -115,10 +115,9 @@ def _launch(sccache: str) -> str:
 
 def _wrapper(sccache: str, name: str, program: Path) -> str:
     real = shlex.quote(str(program))
-    return (
-        f'{launcher.HEADER}[ -z "${launcher.NESTED}" ] || exec {real} "$@"\n'
-        f'exec {_launch(sccache)} {name} {real} "$@"\n'
-    )
+    # clang finds its headers from its argv[0], which sh cannot set.
+    nested = f'[ -z "${launcher.NESTED}" ] || exec {real} "$@"\n' if name == real else ""
+    return f'{launcher.HEADER}{nested}exec {_launch(sccache)} {name} {real} "$@"\n'
 
 
 def _sccache_wrapper(real: Path, sccache: str) -> str:

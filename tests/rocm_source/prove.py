@@ -27,7 +27,7 @@ COMPILED_TWICE = "torchvision"
 DAGGER_OPTIONS = {
     "KILN_CABUNDLE": "--ca-bundle",
     "KILN_MIRRORS": "--mirrors",
-    "KILN_STANDINS": "--image-overrides",
+    "KILN_IMAGEOVERRIDES": "--image-overrides",
     "KILN_REGISTRY": "--registry",
 }
 
