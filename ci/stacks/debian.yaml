@@ -12,19 +12,16 @@ components:
     source: {sdist: msgspec==0.23.0}
     provides: msgspec
   amdsmi:
-    source: {sdist: amdsmi==7.0.2}
+    # The bindings must be of the same release as Debian's library.
+    source: {sdist: amdsmi==6.1.2}
     variants: [rocm]
-  flash-attn:
-    source: {sdist: flash-attn==2.8.3}
-    variants: [rocm]
-    # Its setup.py imports torch, even for the Triton back end.
-    packages: [python3-torch]
-    python_packages: [ninja, psutil]
-    env:
-      BUILD_TARGET: rocm
-      FLASH_ATTENTION_TRITON_AMD_ENABLE: "TRUE"
-      # Otherwise it tries to download a prebuilt wheel.
-      FLASH_ATTENTION_FORCE_BUILD: "TRUE"
+    imports: amdsmi
+    runtime:
+      packages: [libamd-smi0]
+      python_packages: [clang, pyyaml]
+      # They load $ROCM_PATH/lib/libamd_smi.so.
+      setup: [ln -s /usr/lib/*/libamd_smi.so.0 /usr/lib/libamd_smi.so]
+      env: {ROCM_PATH: /usr}
 
 engine:
   recipe: ember
@@ -33,7 +30,6 @@ engine:
 runtime:
   # Without OpenBLAS, torch gets the reference BLAS, which is many times slower.
   packages: [libopenblas0-openmp, python3-torch]
-  python_packages: [einops]
   entrypoint: [ember, serve]
   ports: [8000]
   healthcheck: {command: [ember, health], start_period: 15m}

@@ -63,7 +63,7 @@ def test_build_rocm_runs_the_main_job_and_gives_bakes_wheels(build, tmp_path):
     assert receipt["gpu_code"] == baked.receipt["gpu_code"]
     in_image = ["image", "with-exec", "--args=sh,-c,ember info && pip list", "stdout"]
     said = call("build-rocm", "--stack", "debian", *in_image)
-    assert all(word in said for word in ("gfx942", "amdsmi", "flash"))
+    assert all(word in said for word in ("gfx942", "amdsmi", "msgspec"))
 
 
 def test_base_and_target_stop_early_and_export_bakes_wheels(demo, build, tmp_path):

@@ -14,6 +14,11 @@ from ember import kernels
 x, weight = (torch.tensor(values) for values in json.loads(sys.argv[1]))
 print(json.dumps([kernels.rms_norm(x, weight, 1e-5).tolist(), kernels.silu_and_mul(x).tolist()]))
 """
+CALL_AMDSMI = """
+import amdsmi, ctypes, importlib.metadata
+status = amdsmi.amdsmi_status_code_to_string(ctypes.c_uint32(0))
+print(importlib.metadata.version("amdsmi"), status)
+"""
 # `make test-dagger` builds this variant once, through the module, and compares it with Bake's.
 ON_EITHER = pytest.mark.parametrize(
     "builder", ["bake", pytest.param("dagger", marks=[pytest.mark.dagger, pytest.mark.proof])]
@@ -61,15 +66,15 @@ def test_every_hip_source_holds_every_requested_target(debian, builder):
 
 
 @ON_EITHER
-def test_the_rocm_images_hold_the_upstream_components(debian, builder, run_in):
+def test_the_rocm_build_has_no_warning_and_each_wheel_works_in_its_images(debian, builder, run_in):
     built = debian("rocm", builder)
-    code = "from importlib.metadata import version as v; print(v('amdsmi'), v('flash-attn'))"
-    for image in ("base", "runtime"):
-        loaded = built.receipt["images"][image]["loaded"]
-        found = run_in(loaded, "python", "-c", code)
-        assert re.fullmatch(r"7\.0\.2\+rocm57\.k\w{8} 2\.8\.3\+rocm57\.k\w{8}\n", found)
-    names = zipfile.ZipFile(built.wheel("flash-attn")).namelist()
-    assert any(name.startswith("flash_attn/flash_attn_triton_amd/") for name in names)
+    assert re.findall(r"(?im)^.*\bwarning\b.*", built.log) == []
+    wheels = {wheel["step"]: wheel["filename"].split("-")[0] for wheel in built.receipt["wheels"]}
+    assert wheels == {"amdsmi": "amdsmi", "msgspec": "msgspec", "engine": "ember"}
+    for module in wheels.values():
+        run_in(built.image, "python", "-Werror", "-c", f"import {module}")
+    found = run_in(built.receipt["images"]["base"]["loaded"], "python", "-c", CALL_AMDSMI)
+    assert re.fullmatch(r"6\.1\.2\+rocm57\.k\w{8} RSMI_STATUS_SUCCESS.*\n", found)
     assert "gfx942" in run_in(built.image, "ember", "info")
 
 

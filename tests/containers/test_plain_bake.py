@@ -49,8 +49,8 @@ def test_the_rocm_graph_is_valid_and_shows_its_pins(tmp_path):
         f"rocm-{name}" for name in ("wheels", "base", "runtime", "check")
     }
     lock = json.loads((ROOT / "ci/stacks/debian.lock").read_text())
-    (sha256,) = lock["sdists"]["amdsmi==7.0.2"].values()
-    assert resolved["target"]["rocm-amdsmi"]["description"] == f"sdist amdsmi==7.0.2 at {sha256}"
+    (sha256,) = lock["sdists"]["amdsmi==6.1.2"].values()
+    assert resolved["target"]["rocm-amdsmi"]["description"] == f"sdist amdsmi==6.1.2 at {sha256}"
     assert resolved["target"]["rocm-amdsmi--built"]["dockerfile"] == "step.Dockerfile"
 
 
