@@ -24,6 +24,7 @@ setup: &programs
   # AMD's images do not have /opt/rocm/bin on PATH, and link only some of its programs elsewhere.
   - |
     for program in /opt/rocm/bin/*; do
+      [ -x "$program" ] || continue
       command -v "${program##*/}" >/dev/null || ln -s "$program" /usr/local/bin
     done
 env:
