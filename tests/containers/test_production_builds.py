@@ -131,7 +131,7 @@ def test_flash_attn_compiles_for_hopper_and_again_from_sccache(spare, python_312
     assert warm.step("flash-attn")["sccache"]["CUDA"] == {"hits": 6, "misses": 0}
     assert warm.step("flash-attn")["sccache"]["C/C++"] == {"hits": 1, "misses": 0}
     assert warm.hashes == cold.hashes
-    assert warm.step("flash-attn")["network"] == "on, as sccache is remote"
+    assert warm.step("flash-attn")["network"] == "off"
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def test_torch_has_one_threading_model_and_offline_nothing_to_download(variant):
 
 
 @pytest.mark.parametrize(("failures", "code"), [(3, 0), (4, 1)])
-@pytest.mark.parametrize("toolchain", ["amd-rocm"])
+@pytest.mark.parametrize("toolchain", ["amd-rocm", "ubuntu-cpu"])
 def test_a_ppa_is_asked_for_four_times(tmp_path, toolchain, failures, code):
     (script,) = yaml.safe_load((resources.TOOLCHAINS / f"{toolchain}.yaml").read_text())[
         "before_packages"

@@ -13,6 +13,7 @@ env:
   PREBUILD_KERNELS: "1"
   AITER_USE_SYSTEM_TRITON: "1"
 memory_per_job: 4GiB
+disk: 10GB
 # Where it finds no torch, it compiles nothing and still makes a wheel.
 gpu_libraries: aiter/jit/*.so
 runtime:

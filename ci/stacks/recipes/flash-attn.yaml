@@ -14,6 +14,7 @@ build: |
 env:
   # Otherwise it tries to download a prebuilt wheel.
   FLASH_ATTENTION_FORCE_BUILD: "TRUE"
+disk: 5GB
 gpu_libraries: flash_attn_2_cuda*
 runtime:
   python_packages: [einops]

@@ -12,17 +12,19 @@ env:
   BLAS: OpenBLAS
   BUILD_TEST: "0"
 memory_per_job: 3GiB
+disk: 20GB
 external_libraries: ["!libtorch*", "!libc10*"]
 runtime:
   packages: [libnuma1, libopenblas0]
   python_packages: [filelock, fsspec, jinja2, networkx, numpy, setuptools, sympy, typing-extensions]
 when:
-  # OpenBLAS on threads of its own would compete with torch's OpenMP threads for the cores.
-  cpu: &openmp
-    packages: [liblzma-dev, libnuma-dev, libopenblas-openmp-dev]
-    runtime: {packages: [libnuma1, libopenblas0-openmp]}
+  cpu:
+    # OpenBLAS on threads of its own would compete with torch's OpenMP threads for the cores.
+    packages: &openmp_packages [liblzma-dev, libnuma-dev, libopenblas-openmp-dev]
+    runtime: &openmp_runtime {packages: [libnuma1, libopenblas0-openmp]}
     # This step and CUDA's are offline. NNPACK would download `six`, and CUDA's part would clone NCCL.
     env: {USE_NNPACK: "0", USE_CUDA: "0", USE_ROCM: "0"}
+    disk: 10GB
   rocm:
     # The commit of release/2.13 that vLLM 0.31.0 was built on.
     source:
@@ -36,12 +38,13 @@ when:
     memory_per_job: 4GiB
     gpu_libraries: torch/lib/libtorch_hip.so
   cuda:
-    <<: *openmp
+    packages: *openmp_packages
+    runtime: *openmp_runtime
     env: {USE_NNPACK: "0", USE_SYSTEM_NCCL: "1"}
     memory_per_job: 5GiB
     gpu_libraries: torch/lib/libtorch_cuda.so
   amd-rocm:
-    <<: *openmp
+    runtime: *openmp_runtime
     # It calls __truncsfbf2, which only GCC 13 and later have.
     packages: [liblzma-dev, libnuma-dev, libopenblas-openmp-dev, g++-13]
     env: {CC: gcc-13, CXX: g++-13}

@@ -7,6 +7,7 @@ packages: [zlib1g-dev]
 # It downloads a prebuilt LLVM, and NVIDIA's assembler.
 network: true
 memory_per_job: 4GiB
+disk: 20GB
 when:
   rocm:
     source: {git: "https://github.com/ROCm/triton.git", ref: 669b31acc1dd1b3fd93286afd5db67f65d9f7557}

@@ -29,6 +29,7 @@ kernels:
     # Kiln has already put sccache in front of every compiler.
     VLLM_DISABLE_SCCACHE: "1"
   memory_per_job: 4GiB
+  disk: 10GB
 
 when:
   rocm:

@@ -7,6 +7,7 @@ platforms: [linux/amd64]
 env:
   ROCM_PATH: /opt/rocm
   HIPCXX: /opt/rocm/llvm/bin/clang++
+disk: 15GB
 local_version: rocm72
 external_libraries: [libamdhip64*, libamd_comgr*, libhsa-runtime64*, libhiprtc*]
 runtime:

@@ -31,6 +31,7 @@ env:
   ROCM_PATH: /opt/rocm
   LD_LIBRARY_PATH: /opt/rocm/lib
   HIPCXX: /opt/rocm/llvm/bin/clang++
+disk: 80GB
 local_version: rocm72
 external_libraries:
   [libamdhip64*, libamd_comgr*, libamd_smi*, libhsa-runtime64*, libhipblas*, libhipfft*, libhiprand*,

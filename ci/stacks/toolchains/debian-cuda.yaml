@@ -22,6 +22,7 @@ setup:
       awk '{ for (n = split(",_ptds,_ptsz", ends, ","); n; n--) names[$1 ends[n]] }
         END { for (name in names) print "int " name "(void) { return 34; }" }' | sort |
       gcc -shared -fPIC -x c - -Wl,-soname,libcuda.so.1 -o lib/stubs/libcuda.so
+disk: 4GB
 local_version: cu130
 external_libraries:
   [libcuda.so*, libcudart.so*, libcublas*, libcudnn*, libcufft*, libcurand*, libcusolver*,

@@ -7,6 +7,7 @@ packages: [hipcc, libamdhip64-dev]
 env:
   # CMake's HIP language takes the compiler behind hipcc.
   HIPCXX: /usr/bin/clang++-17
+disk: 6GB
 local_version: rocm57
 external_libraries:
   [libamdhip64*, libamd_comgr*, libhsa-runtime64*, libhipblas*, libhipfft*, libhiprand*, libhiprtc*,

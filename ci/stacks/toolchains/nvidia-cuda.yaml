@@ -2,6 +2,7 @@
 extends: ubuntu-cpu
 description: CUDA
 backend: cuda
+disk: 30GB
 env:
   CUDA_HOME: /usr/local/cuda
 external_libraries:
