@@ -19,6 +19,8 @@ TIMEOUT_VARIABLE = "KILN_REGISTRY_TIMEOUT"
 FIRST_WAIT = 0.5
 _LONGEST_WAIT = 60
 _SILENT_TRIES = 2
+# A Python that was built against an old glibc, as conda's is, lacks this name. Linux has the option.
+_NOTSENT_LOWAT: int = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 
 _log = logging.getLogger(__name__)
 # These have had all their tries, so a transfer that they end does not try again.
@@ -65,7 +67,7 @@ async def limit_send_queue(request: httpx.Request) -> None:
         if event.endswith("connect_tcp.complete"):
             opened = details["return_value"].get_extra_info("socket")
             with suppress(OSError):
-                opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 18)
+                opened.setsockopt(socket.IPPROTO_TCP, _NOTSENT_LOWAT, 1 << 18)
 
     request.extensions["trace"] = trace
 
