@@ -12,7 +12,8 @@ from kiln.store.location import S3Location
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-_UNKNOWN = ("NotImplemented", "501", "InvalidArgument")
+UNKNOWN_CONDITION = ("NotImplemented", "501", "InvalidArgument")
+UNMET_CONDITION = (*aws.LOST_THE_RACE, *aws.MISSING, "412")
 # The ETag of no object.
 _NEVER = f'"{"0" * 32}"'
 
@@ -62,7 +63,7 @@ class ConditionalWriter:
             # The first may be the write that creates the object.
             return not all(self._put(self._probe_key, b"", **impossible) for _ in range(2))
         except ClientError as error:
-            if aws.code_of(error) not in _UNKNOWN:
+            if aws.code_of(error) not in UNKNOWN_CONDITION:
                 raise
             return False
 
@@ -70,7 +71,7 @@ class ConditionalWriter:
         try:
             self._s3.put_object(Bucket=self._place.bucket, Key=key, Body=content, **options)
         except ClientError as error:
-            if aws.code_of(error) not in (*aws.LOST_THE_RACE, *aws.MISSING, "412"):
+            if aws.code_of(error) not in UNMET_CONDITION:
                 raise
             return False
         return True

@@ -3,8 +3,11 @@
 import fcntl
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from kiln.errors import InputError
 from kiln.files import replacing
@@ -33,15 +36,10 @@ class DirectoryStorage:
         return self._root / name
 
     def swap(self, name: str, content: bytes, seen: StoredFile | None) -> bool:
-        self._root.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self._root, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with self._locked():
             if unchanged := self.read(name) == seen:
                 self._write(name, content)
             return unchanged
-        finally:
-            os.close(lock)
 
     def add(self, name: str, content: Path | bytes) -> None:
         if not (self._root / name).is_file():
@@ -49,21 +47,44 @@ class DirectoryStorage:
 
     def names(self) -> dict[str, float]:
         found = {}
-        for path in self._root.rglob("*"):
-            with suppress(FileNotFoundError):
-                if path.is_file():
+        # Unlike rglob, this skips a folder that is deleted meanwhile.
+        for folder, _, files in os.walk(self._root, onerror=_unless_missing):
+            for path in (Path(folder, file) for file in files):
+                with suppress(FileNotFoundError):
                     found[path.relative_to(self._root).as_posix()] = path.stat().st_mtime
         return found
 
-    def delete(self, name: str) -> None:
-        (self._root / name).unlink(missing_ok=True)
+    def delete(self, name: str, seen: StoredFile | None = None) -> None:
+        with self._locked() if seen else nullcontext():
+            if seen is None or self.read(name) == seen:
+                (self._root / name).unlink(missing_ok=True)
         with suppress(OSError):
             for folder in Path(name).parents[:-1]:
                 (self._root / folder).rmdir()
 
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._root.mkdir(parents=True, exist_ok=True)
+        lock = os.open(self._root, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(lock)
+
+    # A prune may remove the new folder while it is still empty.
+    @retry(
+        retry=retry_if_exception_type(FileNotFoundError), stop=stop_after_attempt(3), reraise=True
+    )
     def _write(self, name: str, content: Path | bytes) -> None:
         with replacing(self._root / name) as temporary:
             if isinstance(content, Path):
                 shutil.copyfile(content, temporary)
             else:
                 temporary.write_bytes(content)
+
+
+def _unless_missing(error: OSError) -> None:
+    """A view that cannot be listed must not count as absent."""
+    if not isinstance(error, FileNotFoundError):
+        raise error

@@ -25,12 +25,20 @@ def with_build(view: View | None, build: Build, *, nightly: bool) -> View:
             | {"pythons": build.pythons or known.pythons}
         )
     others = [each for each in view.builds if each != known]
-    return View(
-        serial=view.serial + (build != known),
-        builds=tuple(sorted([*others, build], key=lambda each: str(each.top_level))),
-        nightly=view.nightly or nightly,
-        shipped=view.shipped,
+    names = _hashes(build.files).items()
+    return view.model_copy(
+        update={
+            "serial": view.serial + (build != known),
+            "builds": tuple(sorted([*others, build], key=lambda each: str(each.top_level))),
+            "nightly": view.nightly or nightly,
+            "claims": tuple(file for file in view.claims if (file.name, file.sha256) not in names),
+        }
     )
+
+
+def with_claims(view: View, files: Iterable[File]) -> View:
+    claims = sorted({*view.claims, *files} - view.files, key=lambda file: file.path)
+    return view.model_copy(update={"claims": tuple(claims)})
 
 
 def build_in(view: View, build: Build) -> Build | None:

@@ -1,15 +1,17 @@
 """Publishes a build's wheels: the files, the commit's view, a rehearsal, and then the channel."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
 
 from packaging.version import Version
 
-from kiln.errors import InputError
+from kiln.errors import InputError, ServiceError
 from kiln.release import systems
 from kiln.release.channel import Channel, commit_id, require_tag
-from kiln.release.index import last_release, moves, rendering
+from kiln.release.index import last_release, moves, pruning, rendering
 from kiln.release.index.command import installs
 from kiln.release.index.rehearsal import Rehearsal
 from kiln.release.index.storage import IndexStorage
@@ -18,6 +20,13 @@ from kiln.release.index.wheel import Wheel
 from kiln.release.index.wheel_set import WheelSet
 from kiln.release.kernel_loss import Meant
 from kiln.stack.fields import NAME, PLATFORMS, index_url
+
+_TRIES = 10
+
+
+class _PrunedError(ServiceError):
+    def __init__(self) -> None:
+        super().__init__("a prune keeps deleting the wheels of this build", "Try again.")
 
 
 @dataclass(frozen=True)
@@ -66,11 +75,8 @@ def publish(
     except ValueError as error:
         raise InputError.of_value("--url", error) from None
     channel = _places(own, build, options)
-
-    def grown(view: View | None) -> View:
-        return moves.with_build(view, build, nightly=options.channel is Channel.nightly)
-
-    view = grown(own.read(storage))
+    known = own.read(storage)
+    view = moves.with_build(None if known and known.pruned else known, build, nightly=False)
     _check(storage, own, channel, _whole(view, build))
     if wheel_set.is_guess:
         _check_engine(storage, own, build)
@@ -80,30 +86,24 @@ def publish(
         )
     elif options.channel and not options.allow_older:
         last_release.require_newer(storage, own.variant, build)
-    if not options.dry_run:
-        _upload(storage, wheel_set.wheels, view)
-        view = own.change(storage, grown)
-        # Until the view named it, a prune could take a wheel that only old commits had.
-        _upload(storage, wheel_set.wheels, view)
-        rendering.render(storage, own, view)
-    build, flat = _whole(view, build), False
-    done = Published(options.dry_run, [url + own.folder])
+    for attempt in count(1):
+        try:
+            if not options.dry_run:
+                view = _add(storage, own, build, wheel_set.wheels, options.channel, channel)
+            whole = _whole(view, build)
+            done = _described(storage, own, whole, url, options, rehearsal)
+            if not options.dry_run:
+                ships = options.channel is Channel.nightly and not whole.missing
+                own.change(storage, partial(_confirmed, whole, ships=ships))
+            break
+        except _PrunedError:
+            if attempt == _TRIES:
+                raise
+    build = whole
     done.limits = systems.limits(wheel.path.name for wheel in wheel_set.wheels)
-    if rehearsal and not options.dry_run:
-        flat = rehearsal.needs_flat_page(own, min(build.files, key=lambda file: file.name))
-        for install in installs(build):
-            rehearsal.run(install, own, flat=flat)
-        done.rehearsed = True
-    elif url == storage.url and url.startswith("http") and not options.dry_run:
-        flat = not storage.needs_folder_pages
-    done.commands = {
-        str(each.target): each.command(url, own, flat=flat) for each in installs(build)
-    }
     if channel and build.missing:
         done.notes.append(f"{url}{channel[0].folder} waits for {', '.join(build.missing)}.")
         return done
-    if options.channel is Channel.nightly and not options.dry_run:
-        own.change(storage, lambda view: grown(view).model_copy(update={"shipped": True}))
     for place in channel:
         shown = _move(storage, place, build, dry_run=options.dry_run)
         if shown.top_level == build.top_level and (
@@ -115,6 +115,90 @@ def publish(
         else:
             versions = ", ".join(shown.top_level.values())
             done.notes.append(f"{url}{place.folder} stays at {versions}, which is newer.")
+    return done
+
+
+def _add(
+    storage: IndexStorage,
+    own: Place,
+    build: Build,
+    wheels: Sequence[Wheel],
+    channel: Channel | None,
+    targets: Sequence[Place],
+) -> View:
+    """Adds a build to its commit's view. `pruning` says why the steps come in this order."""
+    if (known := own.read(storage)) and known.pruned:
+        pruning.reopen(storage, own, known)
+        known = None
+    build = _placed(build, known, pruning.Retired(storage))
+    # Until the version's view shows the commit, only this keeps a prune away from it.
+    releasing = {"released": True} if channel is Channel.release else {}
+    releasing = {} if releasing and targets[0].read(storage) else releasing
+
+    def claimed(view: View | None) -> View:
+        if view and view.pruned:
+            raise _PrunedError
+        view = moves.with_claims(view or View(serial=0, builds=()), build.files)
+        return view.model_copy(update=releasing)
+
+    def grown(view: View | None) -> View:
+        view = _holding(view, build)
+        return moves.with_build(view, build, nightly=channel is Channel.nightly)
+
+    view, retired = own.change(storage, claimed), pruning.Retired(storage)
+    if any(file.path in retired for file in build.files - view.files):
+        raise _PrunedError
+    _upload(storage, wheels, build.files)
+    view = own.change(storage, grown)
+    rendering.render(storage, own, view)
+    return view
+
+
+def _placed(build: Build, view: View | None, retired: pruning.Retired) -> Build:
+    """The build with each wheel where the view has it already, or else at a path that is free."""
+    known = {(file.name, file.sha256): file for file in (view.files if view else ())}
+
+    def place(file: File) -> File:
+        copies = (file.model_copy(update={"generation": number}) for number in count())
+        free = next(each for each in copies if each.path not in retired)
+        return known.get((file.name, file.sha256), free)
+
+    platforms = {name: tuple(map(place, files)) for name, files in build.platforms.items()}
+    return build.model_copy(update={"platforms": platforms})
+
+
+def _holding(view: View | None, build: Build) -> View:
+    if view is None or view.pruned or not {file.path for file in build.files} <= view.paths:
+        raise _PrunedError
+    return view
+
+
+def _confirmed(build: Build, view: View | None, *, ships: bool) -> View:
+    """Once a nightly is `shipped`, no prune takes it while the channel can still move to it."""
+    view = _holding(view, build)
+    return view.model_copy(update={"shipped": view.shipped or ships})
+
+
+def _described(
+    storage: IndexStorage,
+    own: Place,
+    build: Build,
+    url: str,
+    options: PublishOptions,
+    rehearsal: Rehearsal | None,
+) -> Published:
+    """The commands that install the commit's view, after their rehearsal."""
+    done, flat = Published(options.dry_run, [url + own.folder]), False
+    if rehearsal and not options.dry_run:
+        flat = rehearsal.needs_flat_page(own, min(build.files, key=lambda file: file.name))
+        for install in installs(build):
+            rehearsal.run(install, own, flat=flat)
+        done.rehearsed = True
+    elif url == storage.url and url.startswith("http") and not options.dry_run:
+        flat = not storage.needs_folder_pages
+    done.commands = {
+        str(each.target): each.command(url, own, flat=flat) for each in installs(build)
+    }
     return done
 
 
@@ -131,8 +215,7 @@ def _identify(wheel_set: WheelSet, options: PublishOptions) -> tuple[Place, Buil
     if unknown := set(options.platforms) - PLATFORMS.keys():
         raise InputError(f"{min(unknown)} is no platform", f"Choose from: {', '.join(PLATFORMS)}.")
     wheel_set.check_is_of(variant, commit_id(commit))
-    if options.channel:
-        wheel_set.require_clean()
+    wheel_set.require_clean()
     build = Build(
         commit=commit,
         top_level=wheel_set.top_level,
@@ -197,10 +280,10 @@ def _check_engine(storage: IndexStorage, own: Place, build: Build) -> None:
             )
 
 
-def _upload(storage: IndexStorage, wheels: Sequence[Wheel], view: View) -> None:
+def _upload(storage: IndexStorage, wheels: Sequence[Wheel], files: Collection[File]) -> None:
     """One at a time, so that Ctrl-C reaches the upload. A large wheel's parts go side by side."""
     for wheel in wheels:
-        for file in view.files:
+        for file in files:
             if (file.name, file.sha256) == (wheel.path.name, wheel.sha256):
                 storage.add(file.path, wheel.path)
                 storage.add(f"{file.path}.metadata", wheel.metadata)

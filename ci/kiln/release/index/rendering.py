@@ -8,7 +8,7 @@ from kiln.errors import InputError
 from kiln.release.index import pages
 from kiln.release.index.pages import Pages, Stamp
 from kiln.release.index.storage import IndexStorage, update
-from kiln.release.index.view import File, Place, View
+from kiln.release.index.view import NIGHTLY, File, Place, View
 
 _AT_ONCE = 8
 
@@ -31,7 +31,9 @@ def render(storage: IndexStorage, place: Place, view: View) -> None:
         # Only a view that has not moved again is sure to be rid of these.
         if place.read(storage) == view:
             gone = {file.project for file in view.earlier} - projects
-            _remove(storage, place, _of(place, view, gone, [], settled))
+            _remove(storage, _of(place, view, gone, [], settled), settled)
+            if place.name == NIGHTLY and place.top not in _folders(place, view):
+                _remove(storage, _of_the_default(place, view, settled), settled)
         place.change(storage, partial(_settle, view))
 
 
@@ -48,9 +50,17 @@ def check_free(storage: IndexStorage, place: Place, view: View) -> None:
 def erase(storage: IndexStorage, place: Place, view: View) -> None:
     """The engine's pages go first, so that nobody finds it without its base wheels."""
     top_level = {name for build in view.builds for name in build.top_level}
-    stamp = Stamp(place.variant, 0)
-    _remove(storage, place, _of(place, view, top_level, [], stamp) | _listings(place, view, stamp))
-    _remove(storage, place, _all(place, view))
+    stamp = Stamp(place.variant, 2 * view.serial + 1)
+    _remove(storage, _of(place, view, top_level, [], stamp) | _listings(place, view, stamp), stamp)
+    _remove(storage, _all(place, view), stamp)
+
+
+def _of_the_default(place: Place, view: View, stamp: Stamp) -> Pages:
+    """The pages that a former default variant has left at the top, whose wheels will be pruned."""
+    made = pages.listing(place.top, [], stamp)
+    for name in {file.project for file in (*view.earlier, *view.files)} - {place.variant}:
+        made |= pages.project(place.top, name, [], stamp)
+    return made
 
 
 def _settle(rendered: View, view: View | None) -> View:
@@ -102,12 +112,14 @@ def _write(storage: IndexStorage, made: Pages) -> None:
     _each(lambda name: update(storage, name, partial(newer, name)), contents)
 
 
-def _remove(storage: IndexStorage, place: Place, made: Pages) -> None:
+def _remove(storage: IndexStorage, made: Pages, newest: Stamp) -> None:
+    """A page that was written after `newest` stays."""
+
     def remove(name: str) -> None:
         # At the top, another variant may have become the default since.
         stamp = Stamp.of(held.content) if (held := storage.read(name)) else None
-        if stamp and stamp.variant == place.variant:
-            storage.delete(name)
+        if stamp and stamp.variant == newest.variant and stamp.number <= newest.number:
+            storage.delete(name, held)
 
     _each(remove, dict(_with_folder_pages(storage, made)))
 

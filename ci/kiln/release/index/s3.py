@@ -11,7 +11,7 @@ from botocore.exceptions import ClientError
 from kiln.errors import ServiceError
 from kiln.release.index.storage import StoredFile, missing
 from kiln.store import aws, transfers
-from kiln.store.conditions import ConditionalWriter
+from kiln.store.conditions import UNKNOWN_CONDITION, UNMET_CONDITION, ConditionalWriter
 from kiln.store.location import S3Location
 
 _PROBE = "_probe/"
@@ -114,9 +114,16 @@ class S3Storage:
             for each in aws.objects(self._client, self._place, prefix)
         }
 
-    def delete(self, name: str) -> None:
+    def delete(self, name: str, seen: StoredFile | None = None) -> None:
+        condition = {"IfMatch": seen.mark} if seen else {}
         with aws.translating(self._place):
-            self._client.delete_object(**self._at(name))
+            try:
+                self._client.delete_object(**self._at(name) | condition)
+            except ClientError as error:
+                if seen and aws.code_of(error) in UNKNOWN_CONDITION:
+                    self._client.delete_object(**self._at(name))
+                elif aws.code_of(error) not in UNMET_CONDITION:
+                    raise
 
     def _at(self, name: str) -> dict[str, Any]:
         return {"Bucket": self._place.bucket, "Key": self._place.prefix + name}

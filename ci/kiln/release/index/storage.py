@@ -43,7 +43,8 @@ class IndexStorage(Protocol):
     def names(self) -> dict[str, float]:
         """Every file, and when it was written."""
 
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str, seen: StoredFile | None = None) -> None:
+        """With `seen`, a file that has changed since stays."""
 
 
 def open_storage(address: str) -> IndexStorage:

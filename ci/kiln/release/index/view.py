@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from platform import machine
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from packaging.version import Version
 from pydantic import (
@@ -31,6 +31,12 @@ _Hex = Annotated[str, Field(pattern="^[0-9a-f]+$")]
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, populate_by_name=True)
+    # Fields that are left out while empty, so that publishing a stored build again changes no byte.
+    _optional: ClassVar[tuple[str, ...]] = ("pythons", "generation", "claims", "released", "pruned")
+
+    @model_serializer(mode="wrap")
+    def _without_empty(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {k: value for k, value in dump(self).items() if value or k not in self._optional}
 
 
 class File(_Frozen):
@@ -44,11 +50,14 @@ class File(_Frozen):
     size: int
     metadata_sha256: _Hex
     requires_python: str | None
+    # How many earlier paths of this wheel a prune has retired.
+    generation: int = 0
 
     @property
     def path(self) -> str:
         # With the hash in it, racing publishers cannot overwrite each other's bytes.
-        return f"{self.commit}/_files/{self.sha256[:16]}/{self.name}"
+        folder = self.sha256[:16] + (f"-{self.generation}" if self.generation else "")
+        return f"{self.commit}/_files/{folder}/{self.name}"
 
 
 class Build(_Frozen):
@@ -65,11 +74,6 @@ class Build(_Frozen):
     platforms: dict[str, tuple[File, ...]]
     # The Pythons to wait for.
     pythons: tuple[str, ...] = ()
-
-    @model_serializer(mode="wrap")
-    def _without_unused_pythons(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that publishing a build of 0.1.0 again changes no byte."""
-        return {key: value for key, value in dump(self).items() if value or key != "pythons"}
 
     @property
     def files(self) -> set[File]:
@@ -105,7 +109,7 @@ class View(_Frozen):
     format: Literal[1] = 1
     # It grows with each change of the pages.
     serial: int
-    # One, but for a commit that was built again under a tag.
+    # One as a rule. A commit that was built again under a tag has two, and a new one none yet.
     builds: tuple[Build, ...]
     # What some page may still show, while the view moves.
     earlier: tuple[File, ...] = ()
@@ -114,10 +118,23 @@ class View(_Frozen):
     # For a commit's view: whether it was published as a nightly, and then got every platform.
     nightly: bool = False
     shipped: bool = False
+    # For a commit's view: the wheels that a publisher is uploading, which no prune may delete.
+    claims: tuple[File, ...] = ()
+    # For a commit's view: whether its release has begun, and whether a prune is deleting it.
+    released: bool = False
+    pruned: bool = False
 
     @property
     def files(self) -> set[File]:
         return {file for build in self.builds for file in build.files}
+
+    @property
+    def paths(self) -> set[str]:
+        """The wheels that its pages link to, or are about to."""
+        return {file.path for file in (*self.files, *self.earlier, *self.claims)}
+
+    def dump(self) -> bytes:
+        return self.model_dump_json(indent=1, by_alias=True).encode()
 
 
 @dataclass(frozen=True)
@@ -140,16 +157,28 @@ class Place:
 
     def change(self, storage: IndexStorage, change: Callable[[View | None], View]) -> View:
         def changed(content: bytes | None) -> bytes:
-            view = change(None if content is None else self._parse(storage, content))
-            return view.model_dump_json(indent=1, by_alias=True).encode()
+            return change(None if content is None else self._parse(storage, content)).dump()
 
         return self._parse(storage, update(storage, self.folder + RECORD, changed))
+
+    def replace(self, storage: IndexStorage, seen: View, new: View | None) -> None:
+        """Writes or deletes the record, unless it has changed since it was `seen`."""
+        name = self.folder + RECORD
+        if (held := storage.read(name)) and self._parse(storage, held.content) == seen:
+            if new:
+                storage.swap(name, new.dump(), held)
+            else:
+                storage.delete(name, held)
 
     def _parse(self, storage: IndexStorage, content: bytes) -> View:
         try:
             return View.model_validate_json(content)
         except ValidationError:
-            raise InputError(
-                f"{self.folder}{RECORD} in {storage.location} is damaged, or a newer kiln wrote it",
-                "Upgrade kiln, or restore that file.",
-            ) from None
+            raise damaged(storage, self.folder + RECORD) from None
+
+
+def damaged(storage: IndexStorage, name: str) -> InputError:
+    return InputError(
+        f"{name} in {storage.location} is damaged, or a newer kiln wrote it",
+        "Upgrade kiln, or restore that file.",
+    )
