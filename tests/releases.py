@@ -83,13 +83,13 @@ class Project:
     def kiln(self, *arguments, **options):
         return kiln(*arguments, cwd=self.folder, **options)
 
-    def stage(self, number, version=None, skip=(), note="", size=0, receipt=None):
-        """Every commit has the same base images, and runtime images of its own."""
+    def stage(self, number, version=None, skip=(), note="", size=0, receipt=None, like=None):
+        """Every commit has the same base images, and its own runtime images or those of `like`."""
 
         async def action(registries):
             for layout in self.layouts:
                 for platform in set(layout.platforms) - set(skip):
-                    for kind, text in {"base": "", "runtime": f"{number}{note}"}.items():
+                    for kind, text in {"base": "", "runtime": f"{like or number}{note}"}.items():
                         text = f"{layout.variant} {platform} {text}"
                         image = small_image(self.folder, platform, text, size)
                         pushed = await registries.push(layout.staging, image, self.folder)

@@ -7,19 +7,23 @@ from pathlib import Path
 from kiln.build.context import Context
 from kiln.build.receipt import make_receipt
 from kiln.build.results import Results
-from kiln.errors import InputError
+from kiln.errors import InputError, ServiceError
 from kiln.files import sha256_json
 from kiln.oci import attachments
 from kiln.oci.image import MANIFEST
 from kiln.oci.manifests import Manifest
 from kiln.oci.reference import Reference
+from kiln.oci.refusals import RefusedError
+from kiln.oci.registry import DamagedImageError
 from kiln.plan.steps import AssemblyStep, Plan
 from kiln.release.images import staging
 from kiln.release.images.layout import Layout
+from kiln.tasks import each
 from kiln.wheels import metadata
 
 # A hash of what a receipt says of the build's sources.
 _SOURCES = "kiln.sources"
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -99,11 +103,28 @@ async def stage_build(
     """Push by digest, and return where each image is staged. The runtime image comes last."""
     engine = results.outlines.get("engine")
     version = metadata.read(engine).version.public if engine else results.plan.revision.version
-    staged = {}
-    for kind in results.deliverable:
-        pushed = await push_built(results, context, kind, layout.staging, extras)
-        (place,) = await staging.stage(
-            context.registries, layout, pushed, kind, commit, version or "0"
-        )
-        staged[kind] = str(place)
+    registries, staged = context.registries, {}
+
+    async def is_whole(image: Reference) -> bool:
+        receipt = attachments.place_of(image, str(image.digest), "receipt")
+        return all(await each(registries.resolve, [image, receipt]))
+
+    for kind, built in results.deliverable.items():
+        image = layout.staging.at(built.digest)
+        # Until it is staged, a prune can take an image that an old nightly shares.
+        for attempt in range(1, _TRIES + 1):
+            try:
+                await push_built(results, context, kind, layout.staging, extras)
+                (place,) = await staging.stage(
+                    registries, layout, image, kind, commit, version or "0"
+                )
+            except (InputError, DamagedImageError, RefusedError):
+                if attempt == _TRIES or await is_whole(image):
+                    raise
+            else:
+                if await is_whole(image):
+                    staged[kind] = str(place)
+                    break
+        else:
+            raise ServiceError(f"{image} is deleted as soon as it is staged", "Try again.")
     return staged

@@ -1,19 +1,27 @@
 """Moves `nightly` and `latest`: forward by a promotion, and back when asked."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from packaging.version import Version
 
 from kiln.errors import InputError, KilnError
 from kiln.oci.catalogue import Catalogue
+from kiln.oci.copying import ImageCopy
 from kiln.oci.manifests import Manifest
+from kiln.oci.reference import Reference
+from kiln.oci.refusals import RefusedError
 from kiln.release.channel import Channel, is_among
 from kiln.release.images.history import Promoted, alias_of, history
 from kiln.release.images.layout import Layout
 from kiln.release.images.origin import Origin
 from kiln.release.images.report import Report
 from kiln.tasks import each
+
+_COMMIT = re.compile("[0-9a-f]{12}")
 
 
 @dataclass
@@ -59,8 +67,37 @@ class Aliases:
         else:
             moves = await self._one_back(layouts)
         ready = [(layout, await self._manifests(layout, entry)) for layout, entry in moves]
+        copies = defaultdict[Reference, ImageCopy](lambda: ImageCopy(self.catalogue.registries))
+        for layout, manifests in () if self.report.dry_run else ready:
+            for slot, manifest in zip(layout.slots, manifests, strict=True):
+                await copies[slot.repository].load(slot.repository, manifest.children)
+        # Until an alias shows it, a prune can take an old nightly. The copies put its images back.
+        with suppress(RefusedError):
+            for layout, manifests in ready:
+                await self._point(layout, manifests)
+        for repository, copying in copies.items():
+            await copying.unload(repository)
         for layout, manifests in ready:
             await self._point(layout, manifests)
+
+    async def name_leftovers(self, layout: Layout) -> None:
+        """Notes the aliases that the stack no longer gives, as after a change of its templates."""
+        alias = alias_of(layout, self.channel)
+        current = {slot.at(alias) for slot in layout.every_slot}
+        for repository in dict.fromkeys(slot.repository for slot in layout.slots):
+            tags = await self.catalogue.tags(repository)
+            for tag in (tag for tag in tags if alias in tag and not _COMMIT.search(tag)):
+                versions = (slot.find(layout.names.version, tag) for slot in layout.every_slot)
+                is_release = any(text and text[0].isdigit() for text in versions)
+                if (place := repository.tagged(tag)) in current or is_release:
+                    continue
+                origin = Origin.of(await self.catalogue.registries.fetch(place))
+                if origin and origin.commit not in tag:
+                    note = (
+                        f"{place} stays at {origin.version}, as the stack no longer gives that "
+                        "name. Delete it, or add it to release.tags."
+                    )
+                    self.report.notes += [] if note in self.report.notes else [note]
 
     async def _named(self, layout: Layout, commit: str | None, version: str | None) -> Promoted:
         if version:
@@ -112,7 +149,12 @@ class Aliases:
         return list(filter(None, found))
 
     async def _point(self, layout: Layout, manifests: Sequence[Manifest]) -> None:
+        registries, alias = self.catalogue.registries, alias_of(layout, self.channel)
         for slot, manifest in reversed(list(zip(layout.slots, manifests, strict=True))):
-            target = slot.at(alias_of(layout, self.channel))
-            if await self.catalogue.registries.resolve(target) != manifest.digest:
-                await self.report.write(self.catalogue.registries, target, manifest)
+            targets = [slot.at(alias)]
+            if (former := slot.former) and former not in layout.slots:
+                origin = Origin.of(await registries.fetch(former.at(alias)))
+                targets += [former.at(alias)] if origin and origin.variant == layout.variant else []
+            for target in reversed(targets):
+                if await registries.resolve(target) != manifest.digest:
+                    await self.report.write(registries, target, manifest)

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 from kiln.errors import InputError
 from kiln.oci.reference import Reference
@@ -24,6 +25,8 @@ class Slot:
     kind: str
     # None for all of them together.
     platform: str | None
+    # Of the default variant: this slot as it was named before the variant became the default.
+    former: "Slot | None" = field(default=None, compare=False)
 
     def at(self, name: str) -> Reference:
         return self.repository.tagged(self.template.replace("{name}", name))
@@ -49,6 +52,8 @@ class Layout:
     slots: tuple[Slot, ...]
     names: Names
     dropped_kernels: Meant = field(default_factory=Meant, compare=False)
+    # Those of every variant of the stack, with their former names.
+    every_slot: tuple[Slot, ...] = field(default=(), compare=False)
 
     @property
     def staging(self) -> Reference:
@@ -88,7 +93,9 @@ def layouts(
                     "Tell them apart in release.tags or release.base_tags, as with {-variant}.",
                 )
             owners[shown] = name
-    return [every[name] for name in dict.fromkeys(variants or every)]
+    slots = [slot for layout in every.values() for slot in layout.slots]
+    slots += [slot.former for slot in slots if slot.former]
+    return [replace(every[n], every_slot=tuple(slots)) for n in dict.fromkeys(variants or every)]
 
 
 def _layout(loaded: LoadedStack, staging: str | None, to: Sequence[str]) -> Layout:
@@ -114,14 +121,17 @@ def _slots(
     loaded: LoadedStack, repositories: Sequence[Reference], templates: Sequence[str], kind: str
 ) -> Iterator[Slot]:
     variant = loaded.variant
-    is_default = variant == loaded.stack.default_variant
-    for repository in repositories:
-        for template in templates:
-            text = template.replace("{variant}", variant)
-            text = text.replace("{-variant}", "" if is_default else f"-{variant}")
-            text = text.replace("{variant-}", "" if is_default else f"{variant}-")
-            if "{arch}" not in text:
-                yield Slot(repository, text, kind, None)
-                continue
-            for platform in loaded.stack.variants[variant].platforms:
-                yield Slot(repository, text.replace("{arch}", PLATFORMS[platform]), kind, platform)
+
+    def slot(repository: Reference, template: str, platform: str | None, is_default: bool) -> Slot:
+        text = template.replace("{variant}", variant)
+        text = text.replace("{-variant}", "" if is_default else f"-{variant}")
+        text = text.replace("{variant-}", "" if is_default else f"{variant}-")
+        text = text.replace("{arch}", PLATFORMS[platform]) if platform else text
+        former = slot(repository, template, platform, False) if is_default else None
+        return Slot(repository, text, kind, platform, former)
+
+    for repository, template in product(repositories, templates):
+        for platform in (
+            loaded.stack.variants[variant].platforms if "{arch}" in template else [None]
+        ):
+            yield slot(repository, template, platform, variant == loaded.stack.default_variant)

@@ -1,6 +1,7 @@
 """Gives a commit's staged images their public names: those that never move, and then aliases."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from kiln.errors import InputError, KilnError
@@ -9,6 +10,7 @@ from kiln.oci.catalogue import Catalogue
 from kiln.oci.copying import ImageCopy
 from kiln.oci.manifests import Manifest
 from kiln.oci.reference import Reference
+from kiln.oci.refusals import RefusedError
 from kiln.oci.registry import Registries
 from kiln.plan.revision import version_of_ref
 from kiln.release.channel import Channel, require_tag
@@ -19,6 +21,9 @@ from kiln.release.images.joining import joined
 from kiln.release.images.layout import Layout
 from kiln.release.images.origin import Origin
 from kiln.release.images.report import Report
+from kiln.release.images.staging import restore
+
+_CHANNEL = "kiln.channel"
 
 
 @dataclass
@@ -57,12 +62,27 @@ async def promote(
             await copying.unload(repository)
         for each in variants:
             await _attach(registries, each, sign)
+            # A prune deletes attachments first, so they were all there if the images still are.
+            await joined(registries, each.layout, commit, "runtime")
     firsts = {each.layout.slots[0].at(each.entry.name) for each in variants}
     due = [pair for each in variants for pair in each.due.items()]
-    for target, manifest in sorted(due, key=lambda pair: pair[0] in firsts):
-        await report.write(registries, target, manifest)
+    due.sort(key=lambda pair: pair[0] in firsts)
+
+    async def write_names() -> None:
+        for target, manifest in due:
+            if str(target) not in report.written:
+                await report.write(registries, target, manifest)
+
+    # Until it has a name, a prune can take an image that an old nightly shares.
+    with suppress(RefusedError):
+        await write_names()
+    for each in () if dry_run else variants:
+        for slot, manifest in zip(each.layout.slots, each.manifests, strict=True):
+            await restore(registries, each.layout.staging, slot.repository, manifest)
+    await write_names()
     for each in moving:
         await aliases.advance(each.layout, each.entry, each.manifests)
+        await aliases.name_leftovers(each.layout)
     return report
 
 
@@ -138,7 +158,12 @@ async def _read(
         children = whole.children_for(slot.platform) if slot.platform else whole.children
         manifest = await registries.fetch(target)
         if manifest is None:
-            manifest = variant.due[target] = Manifest.index(children, origin.annotations)
+            manifest = Manifest.index(children, origin.annotations)
+            nightly = slot.at(Promoted.of(origin, layout, Channel.nightly).name)
+            if channel is Channel.release and await registries.resolve(nightly) == manifest.digest:
+                # Deleting the nightly's index would delete every tag that has its digest.
+                manifest = Manifest.index(children, origin.annotations | {_CHANNEL: channel.value})
+            variant.due[target] = manifest
             copying = cargoes.setdefault(slot.repository, ImageCopy(registries))
             await copying.load(layout.staging, children)
         elif manifest.children != children:

@@ -12,6 +12,7 @@ from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries
 from kiln.release.images.layout import Layout
 from kiln.release.images.origin import Origin
+from kiln.tasks import each
 
 
 async def stage(
@@ -40,3 +41,16 @@ async def stage(
         await registries.put(target, index)
         staged.append(target.at(index.digest))
     return staged
+
+
+async def restore(
+    registries: Registries, staging: Reference, repository: Reference, index: Manifest
+) -> None:
+    """Copies again whichever of an index's images and attachments a prune has deleted."""
+    digests = [child.digest for child in index.children]
+    held = await each(registries.resolve, map(repository.at, digests))
+    if lost := [child for child in index.children if child.digest not in held]:
+        copying = ImageCopy(registries)
+        await copying.load(staging, lost)
+        await copying.unload(repository)
+    await attachments.copy_all(registries, staging, repository, digests)
