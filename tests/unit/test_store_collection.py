@@ -6,12 +6,18 @@ import shutil
 import subprocess
 import sys
 from datetime import timedelta
+from itertools import count
 
 import pytest
 from fake_builder import FakeBuilder, Project
 from s3_server import BUCKET, login
 from stores import KEY, OTHER, THIRD, WHEELS, contents, days_ago, make_entry
+from support import python_project, write
 
+from kiln.plan.planner import Request, make_plan
+from kiln.report.reasons import reasons
+from kiln.stack.load import load
+from kiln.stack.lock import Lock
 from kiln.store import history, usage
 from kiln.store.layered import Stores, open_store
 from kiln.store.maintenance import collect
@@ -96,6 +102,53 @@ def test_no_age_reaches_what_a_running_build_found_or_made(store, tmp_path):
     # Once the build has ended, only being the latest keeps an entry.
     store.discard_note("fake--cpu--amd64.json")
     assert collected(store, 0) >= {step.key for step in project.plan().build_steps}
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_what_a_build_found_stays_whenever_it_starts_during_a_collection(store, tmp_path, ends):
+    class Stalling:
+        """Starts a build before call `number` to the store."""
+
+        def __getattr__(self, name):
+            if next(calls) == number:
+                build.hold([KEY])
+                found.append(build.record(KEY))
+                if ends:
+                    build.release()
+            return getattr(store, name)
+
+    for number in count():
+        store.put(KEY, make_entry(tmp_path, created=days_ago(90)))
+        for name in store.notes():
+            store.discard_note(name)
+        # The note of the same build on the same day, which this one replaces.
+        usage.write(store, [KEY])
+        calls, found, build = count(), [], Stores(store)
+        gone = collected(Stalling(), 0)
+        if not found:
+            break
+        assert not (found[0] and gone)
+        assert not found[0] or contents(build.get(KEY, tmp_path, pytest.fail)) == WHEELS
+    assert number > 5
+
+
+def test_each_python_has_a_latest_build_of_its_own(store, tmp_path):
+    stack = """
+name: many
+variants: {cpu: {toolchain: manylinux-cpu, pythons: 3.12 3.13}}
+engine: {source: {path: motor}}
+"""
+    first = load(None, write(tmp_path, python_project("motor") | {"kiln.yaml": stack}))
+    plans = [make_plan(s, Lock(), Request("cpu"), {}) for s in (first, *first.other_pythons())]
+    store.write_note("many--cpu--amd64.json", b'{"steps": {"engine": {"key": "a", "inputs": {}}}}')
+    for plan in plans:
+        store.put(plan.steps["engine"].key, make_entry(tmp_path, created=days_ago(90)))
+        history.write(store, plan, {"engine": history.Past.of(plan.steps["engine"])})
+    assert collected(store, 0) == set()
+    assert "a" not in history.current_keys(store)
+    for plan in plans:
+        past = history.read(Stores(store), plan)["engine"]
+        assert reasons(plan.steps["engine"], past) == ["not in the store"]
 
 
 def test_one_other_build_does_not_make_the_usual_entries_old(tmp_path):

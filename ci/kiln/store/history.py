@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from kiln.masking import without_logins
 from kiln.plan.steps import BuildStep, Plan, Step
 from kiln.sources.kinds import FolderSource
 from kiln.store import usage
@@ -39,7 +40,7 @@ class Past(BaseModel):
             files = {n: e[0] + e[-_FILE_HASH:] for n, e in step.source.tree.files.items()}
         if isinstance(step, BuildStep) and step.unstamped:
             unstamped = step.unstamped.key
-        inputs = json.loads(json.dumps(step.inputs))
+        inputs = without_logins(json.loads(json.dumps(step.inputs)))
         return cls(
             key=step.key,
             inputs=inputs,
@@ -71,6 +72,11 @@ def write(store: Store, plan: Plan, steps: Mapping[str, Past]) -> None:
         if replaced := _keys(before.values()) - _keys(after.values()):
             usage.write(store, replaced)
         store.write_note(_name(plan), History(steps=after).model_dump_json().encode())
+        # Once each Python has its note, one that names no Python is no longer of a latest build.
+        shared = _read(store, _name(plan, python="")) if plan.pythons else {}
+        if shared and {_name(plan, python) for python in plan.pythons} <= set(store.notes()):
+            usage.write(store, _keys(shared.values()))
+            store.discard_note(_name(plan, python=""))
 
 
 def current_keys(store: Store) -> set[str]:
@@ -94,8 +100,12 @@ def _keys(steps: Iterable[Past]) -> set[str]:
     }
 
 
-def _name(plan: Plan) -> str:
-    return f"{plan.stack}--{plan.variant}--{plan.platform.partition('/')[2]}.json"
+def _name(plan: Plan, python: str | None = None) -> str:
+    """Each Python that a variant lists has a latest build of its own."""
+    if python is None and plan.pythons and plan.toolchain:
+        python = plan.toolchain.python
+    words = [plan.stack, plan.variant, plan.platform.partition("/")[2]]
+    return "--".join([*words, f"python{python}"] if python else words) + ".json"
 
 
 def _read(store: Store, name: str) -> dict[str, Past]:

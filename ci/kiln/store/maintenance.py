@@ -1,20 +1,20 @@
 """Lists, verifies and empties a store."""
 
 import tempfile
-import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 from kiln.store import history
+from kiln.store.deltas import Delta
 from kiln.store.protocol import DamagedEntryError, Record, Store
 from kiln.store.usage import Uses
 
 # A write that began this long ago is taken to be dead.
 _GRACE = timedelta(days=1)
-# How often a long collection looks for builds that have begun meanwhile.
-_LOOK_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -60,19 +60,33 @@ def collect(store: Store, age: timedelta, *, delete: bool) -> tuple[list[Item], 
     """
     now, found = datetime.now(UTC), list(items(store))
     size = store.leftovers(now - _GRACE, delete=delete)
-    current, uses = history.current_keys(store), Uses(store, now)
-    old, looked = [], time.monotonic()
+    # A build notes its keys before it looks for them, so the notes of use tell of any later one.
+    uses, current = Uses(store, now), history.current_keys(store)
+    records = {item.key: item.record for item in found if item.record}
+    # An entry that is stored as a delta is nothing without its base.
+    deltas: dict[str, list[str]] = defaultdict(list)
+    for key, record in records.items():
+        if delta := Delta.of(record):
+            deltas[delta.base].append(key)
+
+    def is_kept(key: str) -> bool:
+        return any(
+            each in current or uses.last(each, records[each].created) > now - age
+            for each in (key, *deltas[key])
+        )
+
+    def is_kept_by_now(key: str) -> bool:
+        uses.read_new([key, *deltas[key]])
+        return is_kept(key)
+
+    old = []
     for item in found:
-        if time.monotonic() - looked > _LOOK_SECONDS:
-            uses.read_new()
-            looked = time.monotonic()
-        if item.record is None or item.key in current:
+        if item.record is None or is_kept(item.key) or (delete and is_kept_by_now(item.key)):
             continue
-        if uses.last(item.key, item.record.created) <= now - age:
+        # A build may start in this very moment, so the store asks again once the entry is hidden.
+        if not delete or store.discard(item.key, partial(is_kept_by_now, item.key)):
             old.append(item)
             size += item.record.size
-            if delete:
-                store.discard(item.key)
     if delete:
         kept = {item.key for item in found} - {item.key for item in old}
         for name in uses.outdated(kept, now - _GRACE):

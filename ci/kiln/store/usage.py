@@ -1,7 +1,7 @@
 """When each entry was last used. Entries never change, so a build says it in a note."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from typing import Literal
@@ -53,8 +53,17 @@ class Uses:
         self._latest: dict[str, tuple[datetime, str]] = {}
         self.read_new()
 
-    def read_new(self) -> None:
-        names = [name for name in self._store.notes() if is_use(name) and name not in self._notes]
+    def read_new(self, keys: Collection[str] = ()) -> None:
+        """Also reads again the notes that a build which uses one of `keys` may have replaced."""
+
+        def may_have_changed(name: str) -> bool:
+            use = self._notes[name]
+            if use is None or use.at < self._now - _LONGEST_BUILD:
+                return False
+            return use.running or any(key in use.keys for key in keys)
+
+        names = [name for name in self._store.notes() if is_use(name)]
+        names = [name for name in names if name not in self._notes or may_have_changed(name)]
         with ThreadPoolExecutor(8) as pool:
             found = dict(zip(names, pool.map(self._read, names), strict=True))
         self._notes |= found
