@@ -15,6 +15,7 @@ from kiln.errors import (
 )
 from kiln.masking import without_login
 from kiln.plan import source_checks, upstream
+from kiln.plan.changes import with_changes
 from kiln.plan.pins import Pins, asked_by_back_end, required_by_wheel
 from kiln.plan.planner import Request, all_wants, make_plan
 from kiln.plan.steps import Plan
@@ -123,8 +124,7 @@ async def locked_plan(
     source_checks.require_whole(plan)
     for source in (each for step in plan.build_steps for each in step.sources.values()):
         await fetcher.require_unchanged(source)
-    if request.release:
-        source_checks.require_committed(loaded.select(plan.variant, plan.platform), plan)
+    plan = with_changes(loaded, plan)
     for warning in source_checks.warnings(plan):
         say(f"warning: {warning}")
     return plan
@@ -148,7 +148,7 @@ async def replanned(
     say(f'The {"wheel" if is_to_run else "build back end"} of "{asked.step}" asks for {listed}')
     lock.set(want, sorted(answer))
     lock.write(loaded.lock_file)
-    return await _pinned_plan(loaded, request, fetcher, say, frozen=False)
+    return with_changes(loaded, await _pinned_plan(loaded, request, fetcher, say, frozen=False))
 
 
 def _unlisted(loaded: LoadedStack, requirements: Iterable[str]) -> set[str]:

@@ -246,6 +246,16 @@ def test_a_pull_request_moves_no_channel(tmp_path, index, env):
     assert sha(1) in kiln(*command, env=env).stdout
 
 
+@pytest.mark.parametrize(
+    "options", [[], ["--channel=nightly"], [f"--commit={sha(1)}", "--dry-run"]]
+)
+def test_wheels_of_an_edited_tree_do_not_take_their_commits_place(tmp_path, index, options):
+    out = as_output(wheels(tmp_path, "1.0"), tmp_path / "out", dirty=True)
+    said = kiln("publish", "wheels", out, "--to", index, *options, code=2).stderr
+    assert "built from a tree with changes" in said
+    assert not index.exists()
+
+
 def test_a_page_of_someone_elses_is_left_alone(tmp_path, index):
     before = snapshot(write(index, {"nightly/rocm/motor/index.html": "by hand"}))
     with pytest.raises(KilnError, match="a page that kiln did not write"):

@@ -1,5 +1,6 @@
 """What the functions of a build do."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,9 +22,14 @@ from kiln.dagger_module.commands import COMMANDS
 from kiln.dagger_module.inputs import SOURCE, ModuleInputs
 from kiln.dagger_module.opening import builder_of
 from kiln.dagger_module.spans import quietly, say_always
+from kiln.dagger_module.uploads import LARGE
+from kiln.dagger_module.volume import VolumeStore
 from kiln.errors import InputError
+from kiln.masking import hide_login
 from kiln.oci.logins import Login
 from kiln.oci.reference import Reference
+from kiln.plan.changes import without_history
+from kiln.plan.pending import scoped
 from kiln.plan.planner import Request
 from kiln.plan.revision import NO_REVISION, Clone, Revision
 from kiln.plan.steps import AssemblyStep, BuildStep, Plan
@@ -120,7 +126,8 @@ class Building:
 
     async def log(self, step: str) -> str:
         plan, context = await self._with(stop=step)._plan()
-        found, task = plan.steps.get(step), Task(context.work, context.logs / "latest")
+        found = scoped(plan, context.stores.own.location).steps.get(step)
+        task = Task(context.work, context.logs / "latest")
         if isinstance(found, BuildStep):
             # Another checkout may have run the step since.
             await builder_of(context).recover_log(found, task, f"logs/{found.key}", LATEST_LOG)
@@ -166,7 +173,7 @@ class Building:
         words = [f"build-{plan.variant}"] if is_usual else ["build", "--variant", plan.variant]
         given = {"--gpu-archs": self.build.gpu_archs, "--platform": self.build.platform}
         words += [word for option in given.items() if option[1] for word in map(str, option)]
-        words += [word for use in self.build.inputs.uses for word in ("--use", use)]
+        words += [word for use in self.build.inputs.uses for word in ("--use", hide_login(use))]
         if self.build.described:
             words += [
                 "release" if self.build.is_release else "with-version",
@@ -194,6 +201,8 @@ class Building:
         )
         if self.build.python and loaded.with_python:
             loaded = loaded.with_python(self.build.python)
+        if self.build.is_release and isinstance(own := context.stores.own, VolumeStore):
+            context = replace(context, stores=replace(context.stores, own=own.of_releases()))
         return loaded, replace(context, keep_going=self.build.goes_on)
 
     async def _plan_of(
@@ -202,6 +211,10 @@ class Building:
         revision = (
             NO_REVISION if self.build.described is None else Revision.parse(self.build.described)
         )
+        if os.path.lexists(SOURCE / ".git"):
+            is_described = bool(revision.commit)
+            found = without_history(SOURCE, loaded.own_files, LARGE, is_described=is_described)
+            revision = replace(revision, changes=(*(revision.changes or ()), *found))
         if self.build.commit:
             dirty = None if revision.changes is None else bool(revision.changes)
             clone = Clone(SOURCE, self.build.repository, whole_commit_id(self.build.commit), dirty)

@@ -1,8 +1,9 @@
 """Fetches git sources through the Dagger engine."""
 
-import re
+import fnmatch
+import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,6 @@ from dagger import dag
 
 from kiln.errors import InputError, ServiceError
 from kiln.oci.reference import is_loopback
-from kiln.settings import hide_login
 from kiln.sources import waiting
 from kiln.sources.git import UNREACHABLE, over_https
 from kiln.sources.kinds import GitSource
@@ -40,14 +40,31 @@ class EngineGit:
             await _commit_of(commit)
         with _git_errors(url, waiting.TOTAL_SECONDS):
             await commit.tree(discard_git_dir=True).export(str(target))
-        # The engine fetches every submodule. git leaves an empty folder for one that it skips.
-        if source.submodules is not None and (listing := target / ".gitmodules").is_file():
-            for path in re.findall(r"(?m)^\s*path\s*=\s*(.*\S)", listing.read_text("utf-8")):
-                folder = (target / path).resolve()
-                kept = any(folder.is_relative_to(target / name) for name in source.submodules)
-                if not kept and folder.is_dir() and target in folder.parents:
-                    shutil.rmtree(folder)
-                    folder.mkdir()
+        as_git_writes_it(target, source.submodules)
+
+
+def as_git_writes_it(target: Path, submodules: Sequence[str] | None) -> None:
+    """Makes the engine's checkout of a commit equal to the one that `HostGit` writes."""
+    if submodules is not None:
+        _empty_others(target.resolve(), submodules)
+    # The engine drops only the .git at the top.
+    for path in sorted(target.rglob(".git"), reverse=True):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    for path in (target, *target.rglob("*")):
+        if not path.is_symlink():
+            path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
+
+
+def _empty_others(top: Path, wanted: Sequence[str]) -> None:
+    """The engine fetches every submodule. git leaves an empty folder for one that it skips."""
+    for folder in sorted(path.parent for path in top.glob("*/**/.git")):
+        # As for git, a name stands for all below it, and may be a pattern.
+        path = folder.relative_to(top)
+        names = [str(each) for each in (path, *path.parents)]
+        is_wanted = any(fnmatch.filter(names, os.path.normpath(name)) for name in wanted)
+        if not is_wanted and folder.is_dir():
+            shutil.rmtree(folder)
+            folder.mkdir()
 
 
 async def _commit_of(ref: dagger.GitRef) -> str:
@@ -59,7 +76,7 @@ async def _commit_of(ref: dagger.GitRef) -> str:
 def _git_errors(url: str, seconds: float) -> Iterator[None]:
     if "://" in url and is_loopback(urlsplit(url).hostname or ""):
         raise InputError(
-            f"{hide_login(url)} is on your loopback, which the Dagger engine cannot reach",
+            f"{url} is on your loopback, which the Dagger engine cannot reach",
             "Name an address that it can reach, or make the checkout a `path` source.",
         )
     what = f"the git server of {url}"

@@ -1,7 +1,7 @@
 """What a module keeps between calls: a store in a cache volume of the Dagger engine."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,8 +13,11 @@ import httpx
 
 from kiln.dagger_module import volume_service
 from kiln.errors import ServiceError
-from kiln.files import HashingWriter
+from kiln.files import HashingWriter, set_executable
 from kiln.store.protocol import DamagedEntryError, Entry, Record
+
+# No key and no stack's name starts with this.
+_RELEASES = "_release."
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,12 @@ class VolumeCopies:
 
     def get(self, record: Record, scratch: Path) -> Entry | None:
         folder, files = scratch / uuid.uuid4().hex, record.files.items()
-        is_whole = all(self.volume.download(sha256, folder / name) for name, sha256 in files)
-        return Entry(record, folder) if is_whole else None
+        if not all(self.volume.download(sha256, folder / name) for name, sha256 in files):
+            return None
+        # A blob has no mode, as files with the same bytes share it.
+        for name in record.executable or ():
+            set_executable(folder / name, True)
+        return Entry(record, folder)
 
     def put(self, entry: Entry) -> Entry:
         for name, sha256 in entry.record.files.items():
@@ -102,12 +109,18 @@ class VolumeCopies:
 class VolumeStore:
     volume: Volume
     location: str = "the Dagger engine's store"
+    # What the names of its entries and notes start with.
+    prefix: str = ""
+
+    def of_releases(self) -> "VolumeStore":
+        """A module cannot recognise a pull request, so releases share no entry with other calls."""
+        return VolumeStore(self.volume, "the Dagger engine's store for releases", _RELEASES)
 
     def check_writable(self) -> None:
         """It always is."""
 
     def record(self, key: str) -> Record | None:
-        if (content := self.volume.read(f"entries/{key}")) is None:
+        if (content := self.volume.read(f"entries/{self.prefix}{key}")) is None:
             return None
         record = Record.parse(content, self.location, key)
         # Asking for a blob also keeps it from being collected.
@@ -120,29 +133,39 @@ class VolumeStore:
 
     def put(self, key: str, entry: Entry) -> bool:
         VolumeCopies(self.volume).put(entry)
-        return self.volume.write(f"entries/{key}", entry.record.dump().encode())
+        return self.volume.write(f"entries/{self.prefix}{key}", entry.record.dump().encode())
 
-    def discard(self, key: str) -> None:
-        self.volume.delete(f"entries/{key}")
+    def discard(self, key: str, unless: Callable[[], bool] = bool) -> bool:
+        content = self.volume.read(name := f"entries/{self.prefix}{key}")
+        self.volume.delete(name)
+        if (stays := unless()) and content is not None:
+            self.volume.write(name, content)
+        return not stays
 
     def keys(self) -> Iterator[str]:
-        return iter(self.volume.names("entries"))
+        return iter(self._names("entries"))
 
     def leftovers(self, before: datetime, *, delete: bool) -> int:
         """The volume's server removes them itself."""
         return 0
 
     def notes(self) -> list[str]:
-        return self.volume.names("notes")
+        return self._names("notes")
+
+    def _names(self, folder: str) -> list[str]:
+        names = (
+            n for n in self.volume.names(folder) if n.startswith(_RELEASES) == bool(self.prefix)
+        )
+        return [name.removeprefix(self.prefix) for name in names]
 
     def read_note(self, name: str) -> bytes | None:
-        return self.volume.read(f"notes/{name}")
+        return self.volume.read(f"notes/{self.prefix}{name}")
 
     def write_note(self, name: str, content: bytes) -> None:
-        self.volume.write(f"notes/{name}", content)
+        self.volume.write(f"notes/{self.prefix}{name}", content)
 
     def discard_note(self, name: str) -> None:
-        self.volume.delete(f"notes/{name}")
+        self.volume.delete(f"notes/{self.prefix}{name}")
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Asks git which revision a project is at."""
 
+import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +10,14 @@ import anyio
 
 from kiln.errors import InputError
 from kiln.host import git_version
+from kiln.plan.changes import checkouts_in, differs, without_history
 from kiln.plan.revision import NO_REVISION, Clone, Revision
 from kiln.release.channel import commit_id
-from kiln.sources import git_command
+from kiln.sources import git_command, tracked
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
 from kiln.sources.waiting import NoAnswerError
 from kiln.stack.load import load
-from kiln.stack.loaded import LoadedStack
+from kiln.stack.loaded import LoadedStack, is_shipped
 
 
 def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = True) -> Revision:
@@ -29,16 +32,20 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
     told = Revision.parse(given) if given is not None else NO_REVISION
     # The second fails for a folder that merely lies inside another project's checkout.
     head = git_command.run(folder, "rev-parse", "HEAD", "HEAD:./")
-    if not head.ok:
-        return told
-    is_ours = bool(engine and engine.source.path)
-    version = told.version or (git_version.version_at_head(folder) if is_ours else None)
-    is_cut_off = is_ours and not version and git_version.is_shallow(folder)
-    revision = Revision(version, head.output.split()[0], tags_cut_off=is_cut_off)
+    revision = told
+    if head.ok:
+        is_ours = bool(engine and engine.source.path)
+        version = told.version or (git_version.version_at_head(folder) if is_ours else None)
+        is_cut_off = is_ours and not version and git_version.is_shallow(folder)
+        revision = Revision(version, head.output.split()[0], tags_cut_off=is_cut_off)
     if not with_changes:
         return revision
-    tops = {top for each in {loaded.project, *folders} if (top := top_of(each))}
-    changes = {top: _changes(top) for top in sorted(tops)}
+    if not head.ok:
+        return _without_head(loaded, {loaded.project, *folders}, told)
+    own = [file.resolve() for file in loaded.own_files if file.is_file() and not is_shipped(file)]
+    places = {loaded.project, *folders, *(file.parent for file in own)}
+    tops = {top for each in places if (top := top_of(each))}
+    changes = {top: _changes(top, own) for top in sorted(tops)}
     return replace(
         revision,
         changes=(*(name for names in changes.values() for name in names), *(told.changes or ())),
@@ -47,6 +54,16 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
             for top, names in changes.items()
         ),
     )
+
+
+def _without_head(loaded: LoadedStack, folders: Collection[Path], told: Revision) -> Revision:
+    """git refuses another user's checkout, but its index still shows an edit."""
+    tops = {top for each in folders if (top := tracked.top_of(each)) and tracked.read(top, each)}
+    for top in sorted(top for top in tops if os.path.lexists(top / ".git")):
+        told = told.with_changes(
+            without_history(top, loaded.own_files, (), is_described=bool(told.commit))
+        )
+    return told
 
 
 def _remote(top: Path) -> str:
@@ -133,7 +150,8 @@ def resolved(folder: Path, name: str) -> str:
     )
 
 
-def _changes(top: Path) -> list[str]:
+def _changes(top: Path, own_files: Collection[Path] = ()) -> list[str]:
+    """The content of the sources is compared later, once the plan has listed their files."""
     options = [
         "--porcelain",
         "-z",
@@ -141,7 +159,8 @@ def _changes(top: Path) -> list[str]:
         "--untracked-files=all",
         "--ignore-submodules=none",
     ]
-    status = git_command.run(top, "status", *options, settings=["--no-optional-locks"])
+    settings = ["--no-optional-locks", "-c", "core.fsmonitor=false"]
+    status = git_command.run(top, "status", *options, settings=settings)
     if not status.ok:
         return [f"a checkout that git cannot read ({status.complaint})"]
     names = [entry[3:] for entry in status.output.split("\0") if entry]
@@ -151,17 +170,11 @@ def _changes(top: Path) -> list[str]:
         if marker.name == OUTPUT_MARKER
         for name in (OUTPUT_MARKER, *written_by_kiln(top / marker.parent))
     }
-    return [name for name in names if name not in outputs] + _hidden_changes(top)
-
-
-def _hidden_changes(top: Path) -> list[str]:
-    """Edits to the files that git was told to assume unchanged, or to skip."""
-    found = []
-    for entry in git_command.answer(top, "ls-files", "-z", "-v", "--stage").split("\0"):
-        facts, _, name = entry.partition("\t")
-        is_watched = facts.startswith(("H", "M"))
-        if is_watched or (top / name).is_symlink() or not (top / name).is_file():
-            continue
-        if git_command.answer(top, "hash-object", "--", name) != facts.split()[2]:
-            found.append(name)
-    return found
+    hidden = (
+        os.path.relpath(inner / name, top)
+        for inner, entries in checkouts_in(top)
+        for name, entry in (entries or {}).items()
+        if (entry.assumed or entry.skipped or inner / name in own_files)
+        and differs(inner, name, entry)
+    )
+    return list(dict.fromkeys([*(name for name in names if name not in outputs), *hidden]))

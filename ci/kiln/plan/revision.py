@@ -2,7 +2,8 @@
 
 import re
 import tomllib
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
@@ -47,6 +48,9 @@ class Revision:
             )
         version = version_after(tag, int(found["distance"] or 0))
         return cls(version, found["commit"], ("the tree",) if found[4] else ())
+
+    def with_changes(self, names: Sequence[str]) -> "Revision":
+        return replace(self, changes=(*(self.changes or ()), *names)) if names else self
 
     def require_clean(self, what: str = "a release") -> None:
         if self.changes is None:

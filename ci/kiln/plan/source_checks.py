@@ -40,29 +40,44 @@ def require_whole(plan: Plan) -> None:
 
 def require_committed(loaded: LoadedStack, plan: Plan) -> None:
     """git calls a tree clean whatever it ignores, but a release must come from its commit alone."""
-    sources = list(_folders(plan))
-    folders = {loaded.project, *(source.tree.folder for _, source in sources)}
-    # A project that merely lies inside another's checkout has no commit there.
-    tops = {top for each in folders if (top := tracked.top_of(each)) and tracked.read(top, each)}
-    for file in sorted(_stack_files(loaded, plan)):
+    for file in uncommitted_stack_files(loaded, plan):
+        raise KilnError(
+            f"a release is built from its commit, which does not hold {shown(file)}",
+            f"Run `git add --force {shown(file)}`, and commit it.",
+        )
+    for step, _, names in uncommitted_sources(loaded, plan):
+        raise KilnError(
+            f"a release is built from its commit, which does not hold these files of {step}: "
+            f"{gaps.named(names)}",
+            "Commit them, or leave them out with `exclude`. To release them all the same, "
+            "list them in `unchecked` beside its `source`.",
+        )
+
+
+def uncommitted_stack_files(loaded: LoadedStack, plan: Plan) -> Iterator[Path]:
+    tops = _tops(loaded, plan)
+    for file in sorted(stack_files(loaded, plan)):
         if (top := tracked.top_of(file.parent)) in tops and top and not tracked.read(top, file):
-            raise KilnError(
-                f"a release is built from its commit, which does not hold {shown(file)}",
-                f"Run `git add --force {shown(file)}`, and commit it.",
-            )
-    for step, source in sources:
+            yield file
+
+
+def uncommitted_sources(
+    loaded: LoadedStack, plan: Plan
+) -> Iterator[tuple[str, FolderSource, list[str]]]:
+    """The files that a step sees and git does not track, also in a folder outside any checkout."""
+    for step, source in folders(plan) if _tops(loaded, plan) else ():
         tree, spec = source.tree, GitIgnoreSpec.from_lines(source.unchecked)
-        names = [name for name in tree.files.keys() - tree.tracked if not spec.match_file(name)]
-        if names and tracked.top_of(tree.folder) in tops:
-            raise KilnError(
-                f"a release is built from its commit, which does not hold these files of {step}: "
-                f"{gaps.named(names)}",
-                "Commit them, or leave them out with `exclude`. To release them all the same, "
-                "list them in `unchecked` beside its `source`.",
-            )
+        if names := sorted(n for n in tree.files.keys() - tree.tracked if not spec.match_file(n)):
+            yield step, source, names
 
 
-def _stack_files(loaded: LoadedStack, plan: Plan) -> set[Path]:
+def _tops(loaded: LoadedStack, plan: Plan) -> set[Path]:
+    """A project that merely lies inside another's checkout has no commit there."""
+    own = {loaded.project, *(source.tree.folder for _, source in folders(plan))}
+    return {top for each in own if (top := tracked.top_of(each)) and tracked.read(top, each)}
+
+
+def stack_files(loaded: LoadedStack, plan: Plan) -> set[Path]:
     """The stack's files, their locks, the patches and what `runtime.files` names."""
     patches = {
         part.node.find("patches", index).file.parent / name
@@ -76,7 +91,7 @@ def _stack_files(loaded: LoadedStack, plan: Plan) -> set[Path]:
     return {file for file in files if not is_shipped(file)}
 
 
-def _folders(plan: Plan) -> Iterator[tuple[str, FolderSource]]:
+def folders(plan: Plan) -> Iterator[tuple[str, FolderSource]]:
     """Each with what to call it."""
     for step in plan.build_steps:
         name = f'the source of "{step.name}"'
@@ -84,6 +99,6 @@ def _folders(plan: Plan) -> Iterator[tuple[str, FolderSource]]:
 
 
 def _gaps(plan: Plan) -> Iterator[tuple[str, FolderSource, Gap, list[str]]]:
-    for step, source in _folders(plan):
+    for step, source in folders(plan):
         found = gaps.unexpected(source.tree.gaps, source.submodules, source.unchecked)
         yield from ((step, source, gap, names) for gap, names in found.items())

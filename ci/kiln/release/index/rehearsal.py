@@ -13,10 +13,11 @@ from packaging.utils import canonicalize_name
 
 from kiln import process
 from kiln.errors import KilnError, ServiceError
+from kiln.masking import hide_login
 from kiln.release.index.command import Install
 from kiln.release.index.pages import FLAT
 from kiln.release.index.view import File, Place
-from kiln.settings import Settings, hide_login
+from kiln.settings import Settings
 from kiln.sources.index import Index, find_uv
 from kiln.wheels.target import NEWEST_GLIBC
 

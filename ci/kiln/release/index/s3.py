@@ -9,6 +9,7 @@ from urllib.parse import quote
 from botocore.exceptions import ClientError
 
 from kiln.errors import ServiceError
+from kiln.masking import without_login
 from kiln.release.index.storage import StoredFile, missing
 from kiln.store import aws, transfers
 from kiln.store.conditions import UNKNOWN_CONDITION, UNMET_CONDITION, ConditionalWriter
@@ -37,7 +38,8 @@ class S3Storage:
         """AWS serves a bucket only at its own region's address."""
         place = self._place
         s3 = self._client if place.endpoint else aws.client(aws.located(place))
-        return f"{s3.meta.endpoint_url.removesuffix('/')}/{place.bucket}/{quote(place.prefix)}"
+        server = without_login(s3.meta.endpoint_url).removesuffix("/")
+        return f"{server}/{place.bucket}/{quote(place.prefix)}"
 
     @cached_property
     def needs_folder_pages(self) -> bool:

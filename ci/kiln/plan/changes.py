@@ -1,0 +1,208 @@
+"""Finds what a build takes from outside its commit, by the content and mode of the files.
+
+`git status` goes by size and time, and by settings that hide a change. A Dagger module has no git.
+"""
+
+import hashlib
+import os
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from kiln.files import sha256_file
+from kiln.plan import source_checks
+from kiln.plan.steps import AssemblyStep, Plan
+from kiln.sources import git_command, tracked, without_git
+from kiln.stack.loaded import LoadedStack
+
+_SUBMODULE = 0o160000
+_CONVERTED = re.compile(
+    r"(?m)^([^#\s]\S*)\s.*\b(?:filter=(?!lfs\b)|ident\b|working-tree-encoding=)"
+)
+
+
+@dataclass(frozen=True)
+class IndexEntry:
+    mode: int
+    blob: str
+    # Whether git was told to assume that the file is unchanged, and whether to skip it.
+    assumed: bool
+    skipped: bool
+    # The size that the file had when git wrote it. It is read only where there is no git.
+    size: int | None = None
+
+
+def with_changes(loaded: LoadedStack, plan: Plan) -> Plan:
+    """The plan, with each file that it has hashed and its commit does not hold in its revision."""
+    revision, loaded = plan.revision, loaded.seen_by(plan.variant, plan.platform)
+    if plan.release:
+        source_checks.require_committed(loaded, plan)
+    if revision.changes:
+        return plan
+    trees = [source.tree for _, source in source_checks.folders(plan)]
+    trees += [c.tree for s in plan.steps.values() if isinstance(s, AssemblyStep) for c in s.copies]
+    # The build itself may have completed the lock.
+    own = source_checks.stack_files(loaded, plan) - {loaded.lock_file.resolve()}
+    found = [*edited([*own, *(tree.folder / name for tree in trees for name in tree.files)])]
+    if revision.changes is not None:
+        found += own.intersection(source_checks.uncommitted_stack_files(loaded, plan))
+        found += [
+            source.tree.folder / name
+            for _, source, names in source_checks.uncommitted_sources(loaded, plan)
+            for name in names
+        ]
+    if not found:
+        return plan
+    names = tuple(dict.fromkeys(os.path.relpath(path, loaded.project) for path in found))
+    plan = replace(plan, revision=revision.with_changes(names))
+    if plan.release:
+        plan.revision.require_clean()
+    if resolved := plan.resolved_stack:
+        commits = {c.commit for c in revision.clones if any(c.folder in p.parents for p in found)}
+        checkouts = {
+            name: origin.model_copy(update={"dirty": True}) if origin.commit in commits else origin
+            for name, origin in resolved.checkouts.items()
+        }
+        plan = replace(plan, resolved_stack=resolved.model_copy(update={"checkouts": checkouts}))
+    return plan
+
+
+def edited(paths: Iterable[Path]) -> Iterator[Path]:
+    """Those that git tracks, and whose content or mode is not what its index says."""
+    top_of, by_top = cache(tracked.top_of), defaultdict(list)
+    for path in paths:
+        by_top[top_of(path.parent)].append(path)
+    for top, own in by_top.items():
+        if top and (entries := index_of(top)):
+            for path in own:
+                name = path.relative_to(top).as_posix()
+                if name in entries and differs(top, name, entries[name]):
+                    yield path
+
+
+def index_of(top: Path) -> dict[str, IndexEntry] | None:
+    """None if there is no index that can be read."""
+    if not os.path.lexists(top / ".git"):
+        return None
+    only = {"GIT_CEILING_DIRECTORIES": str(top.parent)}
+    if (listed := git_command.run(top, "ls-files", "-z", "-v", "--stage", env=only)).ok:
+        rows = re.findall(r"(\w) (\d+) (\w+) \d\t([^\0]*)\0", listed.output)
+        return {
+            name: IndexEntry(int(mode, 8), blob, flag.islower(), flag in "Ss")
+            for flag, mode, blob, name in rows
+        }
+    if not (readable := without_git.index(top)):
+        return None if readable is None else {}
+    from dulwich.index import read_index
+
+    with (without_git.git_dir(top) / "index").open("rb") as stream:
+        pairs = zip(readable, read_index(stream), strict=True)
+        return {
+            name: IndexEntry(mode, entry.sha.decode(), False, skipped, entry.size)
+            for (name, mode, skipped), entry in pairs
+        }
+
+
+def checkouts_in(top: Path) -> Iterator[tuple[Path, dict[str, IndexEntry] | None]]:
+    """A checkout and its submodules at any depth, each with its index."""
+    yield top, (entries := index_of(top))
+    for name, entry in (entries or {}).items():
+        is_inside = (top / name).resolve() == top.resolve() / name
+        if entry.mode == _SUBMODULE and is_inside and os.path.lexists(top / name / ".git"):
+            yield from checkouts_in(top / name)
+
+
+def differs(top: Path, name: str, entry: IndexEntry) -> bool:
+    """A file that a sparse checkout leaves out does not. Nor does a submodule."""
+    path = top / name
+    if stat.S_ISDIR(entry.mode) or entry.mode == _SUBMODULE:
+        return False
+    if path.is_symlink():
+        target = os.fsencode(path.readlink())
+        return not (stat.S_ISLNK(entry.mode) and _is_blob(target, entry))
+    if not path.is_file():
+        return not entry.skipped
+    found = path.stat()
+    if not stat.S_ISREG(entry.mode) or (found.st_mode ^ entry.mode) & stat.S_IXUSR:
+        return True
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, lambda: _blob_hash(found.st_size, entry))
+    if digest.hexdigest() == entry.blob:
+        return False
+    pointer = "version https://git-lfs.github.com/spec/v1\n"
+    if _is_blob(f"{pointer}oid sha256:{sha256_file(path)}\nsize {found.st_size}\n".encode(), entry):
+        return False
+    # git may have converted the file as it wrote it.
+    if entry.size is None:
+        return git_command.answer(top, "hash-object", "--", name) != entry.blob
+    return entry.size != found.st_size % 2**32 or not (
+        _is_converted(top, name) or _is_blob(path.read_bytes().replace(b"\r\n", b"\n"), entry)
+    )
+
+
+def _blob_hash(size: int, entry: IndexEntry) -> "hashlib._Hash":
+    return hashlib.new("sha1" if len(entry.blob) == 40 else "sha256", b"blob %d\0" % size)
+
+
+def _is_blob(content: bytes, entry: IndexEntry) -> bool:
+    (digest := _blob_hash(len(content), entry)).update(content)
+    return digest.hexdigest() == entry.blob
+
+
+def _is_converted(top: Path, name: str) -> bool:
+    """Whether an attribute names a conversion that only git can undo."""
+    for folder in Path(name).parents:
+        if (file := top / folder / ".gitattributes").is_file():
+            patterns = _CONVERTED.findall(file.read_text("utf-8", "replace"))
+            if GitIgnoreSpec.from_lines(patterns).match_file(Path(name).relative_to(folder)):
+                return True
+    return False
+
+
+def without_history(
+    top: Path, own_files: Collection[Path], absent: Sequence[str], *, is_described: bool
+) -> list[str]:
+    """What a checkout's files and indexes show of its changes, where git cannot be asked.
+
+    `absent` matches the files that were not copied. With `is_described`, `git describe --dirty`
+    has already spoken for what the indexes leave open.
+    """
+    found, left_out = [], GitIgnoreSpec.from_lines(absent)
+    for inner, entries in checkouts_in(top):
+        where = os.path.relpath(inner / ".git", top)
+        if entries is None:
+            found += [] if is_described else [f"a checkout without a readable index ({where})"]
+            continue
+        for name, entry in entries.items():
+            shown = os.path.relpath(inner / name, top)
+            is_left_out = not os.path.lexists(inner / name) and left_out.match_file(shown)
+            found += [shown] if not is_left_out and differs(inner, name, entry) else []
+        is_tree = _is_a_tree(inner) if entries else True
+        if is_tree is False or (is_tree is None and not is_described):
+            found.append(f"the index in {where} (`git reset` renews it)")
+    for file in sorted(file for file in own_files if file.is_file() and top in file.parents):
+        known = tracked.read(tracked.top_of(file.parent) or top, file)
+        found += [os.path.relpath(file, top)] if known is not None and not known else []
+    return found
+
+
+def _is_a_tree(top: Path) -> bool | None:
+    """Whether nothing was staged since the last commit or checkout. None if the index does not say.
+
+    Those two note the id of the index's tree in it, and `git add` voids that note.
+    """
+    from dulwich.index import read_index
+
+    with (without_git.git_dir(top) / "index").open("rb") as stream:
+        list(read_index(stream))
+        while len(header := stream.read(8)) == 8:
+            if header[:4] == b"TREE":
+                return stream.read(2) != b"\0-"
+            stream.seek(int.from_bytes(header[4:]), os.SEEK_CUR)
+    return None
