@@ -13,6 +13,8 @@ import anyio
 Command = Sequence[str | Path]
 
 _GRACE_SECONDS = 10
+# A Popen that is dropped while its program runs gives a warning.
+_daemons: list[subprocess.Popen[bytes]] = []
 
 
 @dataclass(frozen=True)
@@ -136,14 +138,14 @@ def _signal_group(leader: int, number: signal.Signals) -> None:
 def start_daemon(command: Command, *, env: Mapping[str, str], log: Path) -> int:
     """Start a program that outlives kiln, and return its process id."""
     with log.open("ab") as stream:
-        return os.posix_spawn(
-            command[0],
-            [str(word) for word in command],
-            {**os.environ, **env},
-            file_actions=[
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                (os.POSIX_SPAWN_DUP2, stream.fileno(), 1),
-                (os.POSIX_SPAWN_DUP2, stream.fileno(), 2),
-            ],
-            setsid=True,
+        # conda's Python cannot start a session through os.posix_spawn.
+        daemon = subprocess.Popen(
+            command,
+            env={**os.environ, **env},
+            stdin=subprocess.DEVNULL,
+            stdout=stream,
+            stderr=stream,
+            start_new_session=True,
         )
+    _daemons.append(daemon)
+    return daemon.pid

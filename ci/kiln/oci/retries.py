@@ -19,7 +19,7 @@ TIMEOUT_VARIABLE = "KILN_REGISTRY_TIMEOUT"
 FIRST_WAIT = 0.5
 _LONGEST_WAIT = 60
 _SILENT_TRIES = 2
-# A Python that was built against an old glibc, as conda's is, lacks this name. Linux has the option.
+# A Python that was built against an old glibc, as conda's is, lacks the name. Linux has the option.
 _NOTSENT_LOWAT: int = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 
 _log = logging.getLogger(__name__)
