@@ -10,7 +10,7 @@ from kiln.host import engines, setup
 FLAGS = {
     "KILN_CABUNDLE": "--ca-bundle",
     "KILN_MIRRORS": "--mirrors",
-    "KILN_STANDINS": "--stand-ins",
+    "KILN_IMAGEOVERRIDES": "--image-overrides",
     "KILN_REGISTRY": "--registry",
 }
 

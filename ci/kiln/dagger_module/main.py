@@ -67,7 +67,6 @@ class Kiln:
     image_overrides: Annotated[
         str, Doc("Images to use instead of others, as space-separated IMAGE=REFERENCE pairs")
     ] = ""
-    stand_ins: Annotated[str, Doc("The earlier name of --image-overrides")] = ""
     registry: Annotated[
         dagger.Service | None,
         Doc("A registry on your machine, such as tcp://localhost:5000"),
@@ -402,7 +401,7 @@ class Kiln:
             uses=use or [],
             ca_bundle=self.ca_bundle,
             mirrors=self.mirrors,
-            image_overrides=f"{self.stand_ins} {self.image_overrides}",
+            image_overrides=self.image_overrides,
             registry=self.registry,
             logins=self.logins,
             caches=Caches(

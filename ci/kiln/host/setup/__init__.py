@@ -63,7 +63,8 @@ def dagger_defaults() -> dict[str, str]:
     if settings.env:
         defaults["KILN_MIRRORS"] = f"file://{host_dir() / 'kiln-settings'}"
     if settings.image_overrides:
-        defaults["KILN_STANDINS"] = " ".join(map("=".join, settings.image_overrides.items()))
+        pairs = map("=".join, settings.image_overrides.items())
+        defaults["KILN_IMAGEOVERRIDES"] = " ".join(pairs)
     if (state := HostState.load()).registry_port:
         defaults["KILN_REGISTRY"] = f"tcp://{state.registry_address}"
     return defaults
