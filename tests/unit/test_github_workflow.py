@@ -17,7 +17,6 @@ from wide_project import NIGHTLY, STACK, kiln, kiln_json, rehearse
 from kiln.pipelines import github, matrices
 from kiln.pipelines.stages import waves
 
-RELEASED = ROOT / "tests/fixtures/released/pipeline"
 PULL_REQUEST = {"GITHUB_EVENT_NAME": "pull_request", "GITHUB_REF": "refs/pull/7/merge"}
 VLLM = """
 extends: vllm
@@ -265,18 +264,50 @@ def test_a_hosted_runners_docker_gets_the_containerd_store_and_keeps_its_setting
     assert after == (before or {"features": {}})
 
 
-def test_a_workflow_that_the_first_release_wrote_still_runs(wide):
-    stack, workflow = ((RELEASED / name).read_text() for name in ("kiln.yaml", "workflow.yml"))
-    write(wide, {"kiln.yaml": stack})
-    nightly = rehearse(wide, NIGHTLY, workflow)
+def test_the_upload_token_and_the_signing_key_reach_only_the_jobs_that_use_them(wide):
+    names = "AWS_ACCESS_KEY_ID TWINE_PASSWORD PYPI_USER SIGNER COSIGN_PASSWORD"
+    change(
+        wide,
+        ("secrets: AWS_ACCESS_KEY_ID", f"secrets: {names}"),
+        ("setup: '", "setup: 'export TWINE_USERNAME=$PYPI_USER; "),
+        sign="env://SIGNER",
+        variants="cpu",
+    )
     git(wide, "tag", "v2.0")
-    release = rehearse(wide, {}, workflow, version="2.0")
-    assert nightly.results["passed"] == release.results["passed"] == "success"
-    assert (nightly.ran[0], nightly.ran[-1]) == ("step--cpu--amd64--system", "prune")
-    assert release.ran[-1] == "pypi"
-    for job, env in [(j, b.placed[j]["env"]) for b in (nightly, release) for j in b.ran]:
-        done = kiln("pipeline", "job", job, "--retries=2", "--dry-run", cwd=wide, env=env)
-        assert done.stdout.startswith("kiln ")
+    release = rehearse(wide, {"GITHUB_REF": "refs/tags/v2.0"}, version="2.0")
+    assert release.results["passed"] == "success"
+    del release.placed["passed"]
+    for name, job in release.placed.items():
+        expected = {"AWS_ACCESS_KEY_ID"}
+        expected |= {"TWINE_PASSWORD", "PYPI_USER"} if name == "pypi" else set()
+        expected |= (
+            {"SIGNER", "COSIGN_PASSWORD"} if name.startswith(("images", "promote")) else set()
+        )
+        assert job["env"].keys() & names.split() == expected, name
+    assert {"plan", "pypi", "images--cpu--amd64"} <= release.placed.keys()
 
-    write(wide, {"kiln.yaml": stack.replace('"true"', '"true", shards: 2')})
-    assert "Write it again" in rehearse(wide, {}, workflow).logs["plan"]
+
+def test_a_job_that_pulls_its_image_gets_no_secret_of_a_step_and_cannot_push(wide):
+    change(wide, image_store="localhost:1/cache", permissions="{packages: write}", variants="cpu")
+    jobs = kiln_json("pipeline", "github", cwd=wide)["jobs"]
+    for name, pushes in {"plan": False, "test--cpu": False, "package--cpu": True}.items():
+        assert ("secrets.TOKEN" in json.dumps(jobs[name])) == pushes
+        assert (jobs[name].get("permissions", {}).get("packages") != "read") == pushes
+    assert jobs["passed"]["permissions"] == {}
+    for step, needs in {"system": False, "alpha": True, "engine": True}.items():
+        said = kiln("pipeline", "job", f"step--cpu--amd64--{step}", "--dry-run", cwd=wide).stdout
+        assert ("--secret=TOKEN" in said) == needs
+
+
+@pytest.mark.parametrize("host", ["github", "buildkite"])
+def test_a_login_is_written_into_no_pipeline(wide, host):
+    change(wide, ("setup: '", "setup: 'echo https://me:hunter22@git.example/x; "))
+    said = kiln("pipeline", host, cwd=wide, code=2).stderr
+    assert "ci.setup holds a login" in said
+    assert "hunter22" not in said
+
+
+def test_pull_requests_may_not_be_given_the_store_of_releases(wide, tmp_path):
+    change(wide, pull_requests=f"{{store: '{tmp_path}/shared/'}}")
+    said = kiln("pipeline", "buildkite", f"--store={tmp_path}/shared", cwd=wide, code=2).stderr
+    assert "which releases read" in said

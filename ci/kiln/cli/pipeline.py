@@ -130,10 +130,6 @@ def github(
     retry: Annotated[
         bool, typer.Option("--retry", help="Print the second workflow, which retries lost runners.")
     ] = False,
-    due: Annotated[
-        str | None,
-        typer.Option(metavar="MARK", help="For a workflow that lists every job: print those due."),
-    ] = None,
     options: RunOptions = _DEFAULTS,
     as_json: common.Json = False,
     matrices: Annotated[
@@ -143,7 +139,6 @@ def github(
 ) -> None:
     """Print a GitHub workflow to commit. Each run skips the steps that are already stored."""
     from kiln.pipelines import github as host
-    from kiln.pipelines import jobs as graph
     from kiln.pipelines import planning, runners, stages
     from kiln.pipelines.document import as_yaml
     from kiln.pipelines.run import Inputs
@@ -151,20 +146,15 @@ def github(
     run = options.open()
     command = shlex.join(["kiln", "pipeline", "github", *run.arguments, *["--retry"] * retry])
     jobs = planning.jobs_of(replace(run, inputs=Inputs()))
-    outdated = InputError(
-        "the stack's jobs have changed since this workflow was written",
-        f"Write it again, and commit it: {command}",
-    )
-    for text in runners.warnings(jobs) if due is None and not retry else ():
+    for text in runners.warnings(jobs) if not retry else ():
         common.say(f"warning: {text}")
     if matrices is not None:
         if matrices != stages.fingerprint(listed := stages.stages_of(jobs)):
-            raise outdated
+            raise InputError(
+                "the stack's jobs have changed since this workflow was written",
+                f"Write it again, and commit it: {command}",
+            )
         print(host.stage_outputs(run, listed, _due_jobs(run)), end="")
-    elif due is not None:
-        if due != graph.fingerprint(jobs):
-            raise outdated
-        print(host.outputs(run, _due_jobs(run)), end="")
     else:
         if not (retry or run.loaded.stack.ci.setup):
             common.say("warning: each runner needs kiln on its PATH. ci.setup can install it")
@@ -194,14 +184,14 @@ def job(
     """Run one job of a generated pipeline, from the top of a checkout."""
     from kiln.host import checkout
     from kiln.pipelines import aws_role, ci_job, planning
-    from kiln.pipelines.commands import commands
+    from kiln.pipelines.commands import commands, shown
 
     if options.release and not dry_run:
         checkout.fetch_tags(options.source)
     run = options.open()
     found = planning.job_named(run, name)
     if dry_run:
-        print("\n".join(shlex.join(["kiln", *each]) for each in commands(run, found, Path("dist"))))
+        print("\n".join(map(shown, commands(run, found, Path("dist")))))
         return
     with aws_role.assumed(run, found.ci, common.say):
         code = common.run(lambda: ci_job.perform(run, found, retries, common.say), common.RESUME)

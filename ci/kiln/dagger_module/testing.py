@@ -76,7 +76,8 @@ class _Runner:
         for name in spec.secrets:
             secret = dag.set_secret(f"test-{name}", self.settings.secrets[name])
             container = container.with_secret_variable(name, secret)
-        for name, text in self.settings.mounts().items() if spec.network else ():
+        mounts = self.settings.for_commands(online=True).mounts() if spec.network else {}
+        for name, text in mounts.items():
             secret = dag.set_secret(name, text)
             container = container.with_mounted_secret(f"/run/secrets/{name}", secret, mode=0o444)
         command = ["sh", "/kiln/enter.sh", "sh", "-c", PRELUDE, "sh", spec.command]

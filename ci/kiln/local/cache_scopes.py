@@ -14,7 +14,8 @@ def layer_cache(repository: str, loaded: LoadedStack) -> dict[str, str]:
     return {
         "KILN_LAYER_CACHE": Reference.of_repository(repository, "--layer-cache").name,
         "KILN_PULL_REQUEST": event.pull_request,
-        "KILN_BRANCH": event.branch or here,
+        # Buildkite calls a tag a branch too, and anyone may push a branch of that name.
+        "KILN_BRANCH": "" if event.tag else event.branch or here,
         "KILN_COMMIT": checkout.resolved(home, "HEAD"),
         "KILN_PARENT_COMMIT": checkout.resolved(home, "HEAD^"),
         "KILN_MAIN_BRANCH": loaded.stack.ci.main_branch,

@@ -75,7 +75,7 @@ class Shell:
         link_files(self.task.large_needs, self.task.needs)
         for name in resources.SHELL_FILES:
             shutil.copyfile(resources.DOCKER / name, job / name)
-        secrets = settings.mounts() | {
+        secrets = settings.for_commands(online=network or self.step.network).mounts() | {
             "kiln-secrets": settings.granted(self.step.secrets),
             "kiln-grant": jobs.grant(self.task, settings.sccache, whole_output=True),
         }

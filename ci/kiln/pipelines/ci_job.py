@@ -1,7 +1,7 @@
 """Runs one job of a pipeline, and says on the build's page what came of it."""
 
 import json
-import shlex
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,8 +13,8 @@ from kiln.errors import ServiceError
 from kiln.host import annotations
 from kiln.host.folders import own_folder
 from kiln.host.work import work_folder
-from kiln.pipelines.commands import Command, artifacts, commands
-from kiln.pipelines.jobs import Job
+from kiln.pipelines.commands import Command, artifacts, commands, shown
+from kiln.pipelines.jobs import Job, is_for_pypi, is_for_signing
 from kiln.pipelines.planning import has_test_image
 from kiln.pipelines.run import Run
 from kiln.report import markdown, markup
@@ -36,7 +36,7 @@ async def perform(run: Run, job: Job, retries: int, say: Callable[[str], None]) 
     with work_folder() as work:
         todo, code, printed = commands(run, job, work / "out"), 0, ""
         for command in todo:
-            code, printed = await _attempts(command, retries, work / "printed", say)
+            code, printed = await _attempts(command, _unset(job, command), retries, work, say)
             print(printed, end="", flush=True)
             if code:
                 break
@@ -55,15 +55,28 @@ async def perform(run: Run, job: Job, retries: int, say: Callable[[str], None]) 
     return code
 
 
+def _unset(job: Job, command: Command) -> dict[str, str]:
+    """A Buildkite agent gives every job the same variables. Only one command may use these."""
+    uploads = command[:2] == ["publish", "pypi"]
+    signs = any(word.startswith("--sign=") for word in command)
+    names = [
+        name
+        for name in os.environ
+        if (is_for_pypi(name) and not uploads) or (is_for_signing(job.ci, name) and not signs)
+    ]
+    return _UNSET | {name: "" for name in names if f"--secret={name}" not in command}
+
+
 async def _attempts(
-    command: Command, retries: int, output: Path, say: Callable[[str], None]
+    command: Command, env: dict[str, str], retries: int, work: Path, say: Callable[[str], None]
 ) -> tuple[int, str]:
+    output = work / "printed"
     # -P, as the project may have a folder named like one of kiln's imports.
     program = [sys.executable, "-P", "-m", "kiln", *command]
     for attempt in range(retries + 1):
         await anyio.sleep(_PAUSE_SECONDS * attempt**3)
-        say(f"$ {shlex.join(['kiln', *command])}")
-        code = await process.run_logged(program, env=_UNSET, cwd=Path(), log=output, errors=False)
+        say(f"$ {shown(command)}")
+        code = await process.run_logged(program, env=env, cwd=Path(), log=output, errors=False)
         if code != ServiceError.exit_code:
             break
     # A process that a signal ended, as a shell reports it.
@@ -80,7 +93,7 @@ def _failure(job: Job, command: Command, code: int, summary: Path) -> str:
     return markup.document(
         f"### Failed: {markup.text(job.label)}",
         f"This ended with exit code {code}, and the job's log says why:",
-        markup.code(shlex.join(["kiln", *command]), "sh"),
+        markup.code(shown(command), "sh"),
     )
 
 

@@ -1,7 +1,10 @@
 """The kiln commands that a job comes to."""
 
+import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
+from kiln.masking import hide_login
 from kiln.pipelines.jobs import Job, Target
 from kiln.pipelines.places import Places
 from kiln.pipelines.run import Run
@@ -22,7 +25,8 @@ def commands(run: Run, job: Job, scratch: Path) -> list[Command]:
     sign = [f"--sign={ci.sign}"] if ci.sign else []
 
     def build(*options: str, of: Target = target, out: Path | str = scratch) -> Command:
-        words = ["build", *_building(run, of), *options, *(["--release"] * run.inputs.release)]
+        words = ["build", *_building(run, of, job.build_secrets(of)), *options]
+        words += ["--release"] * run.inputs.release
         # The other jobs leave their outputs in the store, or in a registry.
         words += [] if "--target=wheels" in options else ["--wheels=none"]
         return [*words, f"--out={out}", f"--report={kept}", "--no-load", "--no-annotate"]
@@ -45,10 +49,9 @@ def commands(run: Run, job: Job, scratch: Path) -> list[Command]:
         case "test-image":
             return [build("--target=test", *([f"--push={test_image}"] if test_image else []))]
         case "test":
-            tests = job.loaded.stack.tests
-            own = tests.areas[job.name].secrets if tests else ()
-            words = ["test", *_building(run, target), f"--area={job.name}", f"--shard={job.shard}"]
-            words += [f"--secret={name}" for name in own if name not in target.secrets]
+            secrets = dict.fromkeys([*(() if test_image else target.secrets), *job.area_secrets])
+            words = ["test", *_building(run, target, secrets)]
+            words += [f"--area={job.name}", f"--shard={job.shard}"]
             words += [f"--image={test_image}-test"] if test_image else []
             return [[*words, *(["--gpus=all"] * job.on_gpu), f"--out={kept}"]]
         case "images":
@@ -72,11 +75,16 @@ def commands(run: Run, job: Job, scratch: Path) -> list[Command]:
             return [["prune", *dict.fromkeys(t.plan.variant for t in job.targets), *run.where]]
 
 
+def shown(command: Command) -> str:
+    """For a log or a build's page. An address from a variable may hold a login."""
+    return shlex.join(["kiln", *map(hide_login, command)])
+
+
 def is_forced(run: Run, job: Job) -> bool:
     return run.inputs.force and any(s.name == job.name for s in job.targets[0].plan.build_steps)
 
 
-def _building(run: Run, target: Target) -> Command:
+def _building(run: Run, target: Target, secrets: Iterable[str]) -> Command:
     """What `kiln build` and `kiln test` are both told."""
     loaded, inputs = target.loaded, run.inputs
     given = {
@@ -90,7 +98,7 @@ def _building(run: Run, target: Target) -> Command:
         *run.where,
         *(f"--{name}={value}" for name, value in given.items() if value),
         *Places.of(run, loaded).arguments,
-        *(f"--secret={name}" for name in target.secrets),
+        *(f"--secret={name}" for name in secrets),
         "--locked",
     ]
 

@@ -8,7 +8,7 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.files import sha256_json
 from kiln.pipelines import matrices, runners
-from kiln.pipelines.jobs import Job
+from kiln.pipelines.jobs import Job, ci_secrets
 from kiln.pipelines.run import Run
 from kiln.pipelines.stages import Stage, fingerprint, stages_of
 
@@ -79,9 +79,15 @@ def workflow(run: Run, jobs: Sequence[Job]) -> dict[str, Any]:
             job[key] = first.setdefault(sha256_json(job[key]), job[key])
     has_role = any(job.ci.aws_role or job.ci.pull_requests.aws_role for job in jobs)
     identity = {"id-token": "write"} if has_role else {}
+    permissions = {"contents": "read", **identity, **ci.permissions}
+    if permissions.get("packages") == "write":
+        # These push no image.
+        for name in ("plan", *(stage.id for stage in stages if stage.jobs[0].pulls_image)):
+            listed[name]["permissions"] = permissions | {"packages": "read"}
     listed["passed"] = {
         "needs": list(listed),
         "if": _expression("always()"),
+        "permissions": {},
         "runs-on": _runs_on(jobs[0]),
         "steps": [
             {
@@ -99,7 +105,7 @@ def workflow(run: Run, jobs: Sequence[Job]) -> dict[str, Any]:
             "schedule": [{"cron": ci.schedule}],
             "workflow_dispatch": {"inputs": inputs},
         },
-        "permissions": {"contents": "read", **identity, **ci.permissions},
+        "permissions": permissions,
         "concurrency": {
             "group": f"{_name(run)} " + _expression("github.event.number || github.run_id"),
             "cancel-in-progress": True,
@@ -141,18 +147,9 @@ def require_size(text: str) -> None:
 
 def stage_outputs(run: Run, stages: Sequence[Stage], due: Sequence[Job]) -> str:
     """What the first job hands to the others, as lines for $GITHUB_OUTPUT."""
-    return _lines(run, matrices.as_json(stages, due))
-
-
-def outputs(run: Run, due: Sequence[Job]) -> str:
-    """The same, for a workflow of the first release. That lists every job, each with its token."""
-    return _lines(run, " ".join(map(_token, due)))
-
-
-def _lines(run: Run, due: str) -> str:
     inputs = run.inputs
     values = {
-        "due": due,
+        "due": matrices.as_json(stages, due),
         "version": inputs.version or "",
         "release": json.dumps(inputs.release),
         "gpu_archs": ";".join(inputs.gpu_archs),
@@ -164,7 +161,7 @@ def _lines(run: Run, due: str) -> str:
 def _planning(run: Run, job: Job, mark: str) -> dict[str, Any]:
     given = {name: f"inputs.{name}" for name in _INPUTS} | {"release": "inputs.version != ''"}
     command = shlex.join(["kiln", "pipeline", "github", *run.arguments, f"--matrices={mark}"])
-    step = _step(job, f'{command} >>"$GITHUB_OUTPUT"', given, job.ci.secrets)
+    step = _step(job, f'{command} >>"$GITHUB_OUTPUT"', given, ci_secrets(job.ci, "plan"))
     return {
         **_environment(job),
         "runs-on": _runs_on(job),
@@ -180,7 +177,7 @@ def _running(run: Run, stage: Stage, index: int) -> dict[str, Any]:
     options = shlex.join([*run.arguments, "--retries=2"])
     script = "IFS=' ' read -ra ids <<<\"$KILN_JOB_IDS\"\n"
     script += f'for id in "${{ids[@]}}"; do kiln pipeline job "$id" {options} || exit; done'
-    step = _step(job, script, given, sorted({*job.ci.secrets, *job.secrets}))
+    step = _step(job, script, given, job.secrets)
     step["env"]["KILN_JOB_IDS"] = _expression("join(matrix.row[0], ' ')")
     return {
         # A skipped job hides the failure of one that it needs, so each names them all.
@@ -219,11 +216,6 @@ def _step(
     env = {f"KILN_INPUT_{name.upper()}": value for name, value in inputs.items()}
     env |= {name: f"secrets.{name}" for name in secrets}
     return {"run": script, "env": {name: _expression(value) for name, value in env.items()}}
-
-
-def _token(job: Job) -> str:
-    """GitHub drops an output that holds a secret's value, and a user name may be a job's word."""
-    return sha256_json(job.id)[:12]
 
 
 def _name(run: Run) -> str:

@@ -1,7 +1,9 @@
 """Every job that a stack's pipeline can have, and what each waits for."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from kiln.files import sha256_json
@@ -94,14 +96,57 @@ class Job:
         """Kiln ends a step or a test before the host does, as only kiln keeps its log."""
         return max(self.ci.timeout, self.own_timeout + OVERHEAD_SECONDS if self.own_timeout else 0)
 
+    def build_secrets(self, target: Target) -> list[str]:
+        """Those of the steps that it may have to build for one of its targets."""
+        wanted = {self.name} if self.kind == "step" else set(target.plan.steps)
+        for name, step in reversed(target.plan.steps.items()):
+            wanted.update(step.needs if name in wanted else ())
+        steps = (step for step in target.plan.build_steps if step.name in wanted)
+        return sorted({name for step in steps for name in step.secrets})
+
+    @property
+    def pulls_image(self) -> bool:
+        """Whether it is a test that builds nothing, as an earlier job has pushed its image."""
+        return self.kind == "test" and bool(self.ci.image_store)
+
+    @property
+    def area_secrets(self) -> Sequence[str]:
+        tests = self.loaded.stack.tests
+        return tests.areas[self.name].secrets if tests and self.kind == "test" else ()
+
     @property
     def secrets(self) -> list[str]:
-        """Those that its kiln commands are handed."""
-        if self.kind in ("manifest", "promote", "prune"):
-            return []
-        tests = self.loaded.stack.tests
-        own = tests.areas[self.name].secrets if tests and self.kind == "test" else ()
-        return sorted({*own, *(name for target in self.targets for name in target.secrets)})
+        """Those that a workflow gives it. A variant's steps share their stages, and so theirs."""
+        builds = not (self.pulls_image or self.kind in ("manifest", "promote", "prune"))
+        steps = (name for target in self.targets if builds for name in target.secrets)
+        return sorted({*ci_secrets(self.ci, self.kind), *self.area_secrets, *steps})
+
+
+def is_for_pypi(name: str) -> bool:
+    return name.startswith("TWINE_")
+
+
+def is_for_signing(ci: Ci, name: str) -> bool:
+    return name.startswith("COSIGN_") or ci.sign == f"env://{name}"
+
+
+def ci_secrets(ci: Ci, kind: Kind | Literal["plan"]) -> list[str]:
+    """Those of `ci.secrets` that a kind of job needs. Any job may need one of no known purpose."""
+    lines = "\n".join(ci.setup).splitlines()
+
+    def serves(name: str, is_for: Callable[[str], bool]) -> bool:
+        """Also if ci.setup only hands it on, as in `export TWINE_PASSWORD=$PYPI_TOKEN`."""
+        uses = [words for line in lines if name in (words := re.findall(r"\w+", line))]
+        return is_for(name) or (bool(uses) and all(any(map(is_for, words)) for words in uses))
+
+    def is_needed(name: str) -> bool:
+        if serves(name, is_for_pypi):
+            return kind == "pypi"
+        if serves(name, partial(is_for_signing, ci)):
+            return bool(ci.sign) and kind in ("images", "promote")
+        return True
+
+    return list(filter(is_needed, ci.secrets))
 
 
 def identifier(words: Sequence[str]) -> str:
@@ -197,8 +242,3 @@ def only(jobs: Sequence[Job], kept: Collection[str]) -> list[Job]:
         if job.id in kept:
             result.append(replace(job, needs=needs))
     return result
-
-
-def fingerprint(jobs: Sequence[Job]) -> str:
-    """Committed workflows of the first release hold this, so IDs and needs must not change."""
-    return sha256_json({job.id: sorted(job.needs) for job in jobs})[:16]

@@ -37,8 +37,15 @@ class Places:
                 f"the store {store} would lie in each job's own workspace",
                 "Name an S3 address, or the absolute path of a folder that all runners share.",
             )
+        own = ci.pull_requests
+        mains = {"store": store, "image_store": images, "sccache": sccache}
+        for key, main in mains.items():
+            if main and _plain(getattr(own, key) or "") == _plain(main):
+                raise loaded.root.find("ci", "pull_requests", key).error(
+                    f"pull requests would write to {main}, which releases read",
+                    "Name another place, or leave this key out.",
+                )
         if not run.is_trusted:
-            own = ci.pull_requests
             store = store or default_store()
             return cls(
                 own.store or _below(store, _UNTRUSTED),
@@ -68,6 +75,11 @@ class Places:
         content = sha256_json([target.plan.steps[TEST].key, run.inputs.force and run.mark])
         tag = "--".join([run.commit, *target.words, content[:12]])
         return Reference.of_repository(self.image_store, "--image-store").tagged(tag)
+
+
+def _plain(address: str) -> str:
+    place, _, options = address.partition("?")
+    return f"{os.path.normpath(place)}?{options}"
 
 
 def _below(address: str, folder: str) -> str:

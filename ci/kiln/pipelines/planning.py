@@ -13,6 +13,7 @@ from kiln.host.clients import host_registries
 from kiln.host.state import HostState
 from kiln.host.stores import open_stores
 from kiln.local.plan import stored_images
+from kiln.masking import find_logins
 from kiln.pipelines import jobs as graph
 from kiln.pipelines.commands import is_forced
 from kiln.pipelines.jobs import Job, Target
@@ -31,6 +32,8 @@ from kiln.testing.changes import changes_of
 
 Say = Callable[[str], None]
 
+_SHOWN = "which anyone could read in the pipeline"
+
 
 def open_run(
     stack: str | None, source: Path, store: str | None, image_store: str | None, inputs: Inputs
@@ -48,6 +51,9 @@ def open_run(
         inputs = replace(
             inputs, version=checkout.revision_of(loaded, None, with_changes=False).version
         )
+    for option, text in {"--stack": stack, "--store": store, "--image-store": image_store}.items():
+        if find_logins(text or ""):
+            raise InputError(f"{option} holds a login, {_SHOWN}", "Leave the login out.")
     commit = checkout.resolved(home, "HEAD") or "no-commit"
     run = Run(loaded, Event.of(os.environ), commit, inputs, where, store, image_store)
     if inputs.release:
@@ -63,6 +69,11 @@ def jobs_of(run: Run) -> list[Job]:
     for variant in loaded.stack.ci.variants or loaded.stack.variants:
         for platform in loaded.select(variant, None).stack.variants[variant].platforms:
             own = loaded.select(variant, platform)
+            if any(map(find_logins, own.stack.ci.setup)):
+                raise own.root.find("ci", "setup").error(
+                    f"ci.setup holds a login, {_SHOWN}",
+                    "Write $NAME in its place, and give the job that variable as a secret.",
+                )
             if builder := own.stack.ci.builder:
                 parse_builder(builder)
             gpu_archs = run.inputs.gpu_archs_of(own.toolchain.backend)

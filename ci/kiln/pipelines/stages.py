@@ -124,6 +124,5 @@ def _words(job: Job) -> tuple[str, ...]:
 def _context(job: Job) -> str:
     """What the workflow itself must hold for a job. A job gets no secret that is another's."""
     ci = job.ci
-    secrets = sorted({*ci.secrets, *job.secrets})
     has_role = bool(ci.aws_role or ci.pull_requests.aws_role)
-    return sha256_json([ci.setup, secrets, ci.environment, ci.main_branch, has_role])
+    return sha256_json([ci.setup, job.secrets, ci.environment, ci.main_branch, has_role])

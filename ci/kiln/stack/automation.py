@@ -127,7 +127,7 @@ class Ci(Model):
     schedule: f.Cron = "17 3 * * *"
     """On GitHub: when the nightly starts, in UTC. The default is `17 3 * * *`."""
     secrets: f.Variables = ()
-    """On GitHub: repository secrets that jobs get, on top of those that steps and tests name."""
+    """On GitHub: repository secrets, each for [the jobs that need it](ci.md#secrets)."""
     environment: f.Name | None = None
     """On GitHub: the environment whose secrets the main branch and tags get instead."""
     permissions: dict[f.Name, Literal["read", "write", "none"]] = Field(default_factory=dict)
