@@ -289,6 +289,7 @@ jobs:
   passed:
     needs: [plan, wave1--rocm, wave2--rocm, wave3--rocm, wave4--rocm, package--rocm, test--rocm, wave1--cuda, wave2--cuda, wave3--cuda, wave4--cuda, package--cuda, test--cuda, wave1--cpu, wave2--cpu, wave3--cpu, wave4--cpu, package--cpu, test--cpu]
     if: ${{ always() }}
+    permissions: {}
     runs-on: ubuntu-24.04
     steps:
     - run: test "$PASSED" = true

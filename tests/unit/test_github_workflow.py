@@ -271,7 +271,7 @@ def test_the_upload_token_and_the_signing_key_reach_only_the_jobs_that_use_them(
         ("secrets: AWS_ACCESS_KEY_ID", f"secrets: {names}"),
         ("setup: '", "setup: 'export TWINE_USERNAME=$PYPI_USER; "),
         sign="env://SIGNER",
-        variants="cpu",
+        variants="cuda13.0",
     )
     git(wide, "tag", "v2.0")
     release = rehearse(wide, {"GITHUB_REF": "refs/tags/v2.0"}, version="2.0")
@@ -284,7 +284,7 @@ def test_the_upload_token_and_the_signing_key_reach_only_the_jobs_that_use_them(
             {"SIGNER", "COSIGN_PASSWORD"} if name.startswith(("images", "promote")) else set()
         )
         assert job["env"].keys() & names.split() == expected, name
-    assert {"plan", "pypi", "images--cpu--amd64"} <= release.placed.keys()
+    assert {"plan", "pypi", "images--cuda13__0--amd64"} <= release.placed.keys()
 
 
 def test_a_job_that_pulls_its_image_gets_no_secret_of_a_step_and_cannot_push(wide):

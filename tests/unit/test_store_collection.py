@@ -117,7 +117,7 @@ def test_what_a_build_found_stays_whenever_it_starts_during_a_collection(store, 
                     build.release()
             return getattr(store, name)
 
-    for number in count():
+    for number in count():  # noqa: B007
         store.put(KEY, make_entry(tmp_path, created=days_ago(90)))
         for name in store.notes():
             store.discard_note(name)
