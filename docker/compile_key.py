@@ -12,6 +12,7 @@ import os
 import re
 import shlex
 import shutil
+import stat
 import subprocess
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,6 +39,7 @@ _UNCACHEABLE = {
         r"|-gen-cdb-fragment-path|-fdiagnostics-(format=.*-file|(add|set)-output=.*)"
     ),
 }
+_CLASHING_MACROS = "macros that clash with its precompiled header"
 # With these, an object holds the command line or its own name.
 _RECORDS_COMMAND = re.compile(
     r"-f(lto.*|record-gcc-switches|profile-(arcs|generate).*)|-gsplit-dwarf|-split-dwarf-file"
@@ -60,6 +62,8 @@ _VARIABLE = re.compile(
 _SYSTEM_LIBRARY = re.compile(
     r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|tinfo|edit|xml2|icu\w+|ffi|bsd|md|lzma)\.so.*"
 )
+# What a front end is told to make. clang takes only one of these and -E.
+_ACTION = re.compile(r"-S|-emit-(obj|pch|llvm|llvm-bc)|--output-pch=.*")
 _LINE_MARKER = re.compile(rb'\n# \d+ "((?:[^"\\\n]|\\.)*)" 1')
 _GCC_PCH = re.compile(rb'#pragma GCC pch_preprocess "(.*)"')
 _STRING_BREAK = re.compile(rb'"\s*(?:# \d+ "[^\n]*\s*)*"')
@@ -95,11 +99,11 @@ class Compile:
 
     def inputs_changed(self) -> bool:
         """Whether a file was written to since it was hashed, as by a parallel job."""
-        return any(_state(path) != state for path, state in self._files.items())
+        return any(_state(_status(path)) != state for path, state in self._files.items())
 
     def name_header(self) -> None:
         """Let the key stand for the precompiled header, whose bytes hold times and addresses."""
-        _remember(self.outputs[0], [self.key])
+        _remember(_state(_status(self.outputs[0])), [self.key])
 
     def _add(self, *facts: object) -> None:
         text = re.sub(rf"{launcher.SCRATCH}[^\s,'\"]*", "", repr(facts))
@@ -210,17 +214,19 @@ class Compile:
 
     def _add_preprocessed(self, job: Job) -> None:
         """This also writes the dependency file that the compile would, so a hit has one too."""
-        words = list(launcher.without(job, {"-o", "--output-pch"}, "--output-pch=.*"))
+        words = list(launcher.without(job, {"-o", "--output-pch"}, _ACTION))
         words += ["-E", "-w", *(["-o", "-"] if "-cc1" in job else ["-fpch-preprocess"])]
         done = subprocess.run(words, capture_output=True)
         if done.returncode:
-            raise UncacheableError("a failed preprocessor")
+            # With -E, clang reads a precompiled header's text again, under this file's macros.
+            is_header = "-include-pch" in job
+            raise UncacheableError(_CLASHING_MACROS if is_header else "a failed preprocessor")
         _refuse_includes(text := done.stdout)
         self._hash.update(text)
         # Comments, columns and macros reach debug information, source locations and warnings.
         names = dict.fromkeys([*_LINE_MARKER.findall(text), *_GCC_PCH.findall(text)])
         paths = (os.fsdecode(codecs.escape_decode(name)[0]) for name in names)
-        self._add_files(filter(os.path.isfile, paths))
+        self._add_files(paths)
 
     def _add_program(self, path: str) -> None:
         if not os.path.isfile(path):
@@ -232,10 +238,11 @@ class Compile:
             self._add_files(_libraries(path))
 
     def _add_files(self, paths: Iterable[str]) -> None:
+        """What is no file, such as the preprocessor's <built-in>, is left out."""
         for path in paths:
-            if path not in self._files:
-                self._files[path] = _state(path)
-                self._hash.update(_digest(path).encode())
+            if path not in self._files and (status := _status(path)):
+                self._files[path] = _state(status)
+                self._hash.update(_digest(path, status).encode())
 
     def _is_temporary(self, word: str) -> bool:
         return word.startswith(str(self._scratch))
@@ -271,7 +278,7 @@ def _outputs(jobs: Sequence[Job], is_header: bool) -> list[str]:
 
 def _refuse_includes(text: bytes) -> None:
     """Which files `.incbin` and `.include` name, only the assembler knows."""
-    if _ASSEMBLER_READS.search(text) or _ASSEMBLER_READS.search(_STRING_BREAK.sub(b"", text)):
+    if _ASSEMBLER_READS.search(_STRING_BREAK.sub(b"", text)):
         raise UncacheableError("a file that the assembler includes")
 
 
@@ -283,50 +290,59 @@ def _folder() -> tuple[str, str | None]:
     return os.getcwd(), os.getcwd()
 
 
-def _state(path: str) -> str:
+def _status(path: str) -> os.stat_result | None:
+    """None unless it is a plain file."""
+    with suppress(OSError):
+        if stat.S_ISREG((status := os.stat(path)).st_mode):
+            return status
+    return None
+
+
+def _state(status: os.stat_result | None) -> str:
     """No program can set a file's ctime, so any write changes this."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ""
+    if status is None:
+        return "none"
     return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
 
 
-def _recall(path: str, kind: str = "") -> list[str] | None:
+def _recall(name: str) -> list[str] | None:
     try:
-        return (_DIGESTS / f"{_state(path)}{kind}").read_text().splitlines()
+        return (_DIGESTS / name).read_text().splitlines()
     except OSError:
         return None
 
 
-def _remember(path: str, lines: list[str], kind: str = "") -> list[str]:
+def _remember(name: str, lines: list[str]) -> list[str]:
     _DIGESTS.mkdir(exist_ok=True)
     (partial := _DIGESTS / os.urandom(8).hex()).write_text("\n".join(lines))
-    partial.replace(_DIGESTS / f"{_state(path)}{kind}")
+    partial.replace(_DIGESTS / name)
     return lines
 
 
-def _digest(path: str) -> str:
-    status = os.stat(path)
+def _digest(path: str, status: os.stat_result) -> str:
     is_large = status.st_size >= _LARGE
-    if is_large and (known := _recall(path)):
+    if is_large and (known := _recall(_state(status))):
         return known[0]
-    digest, started = hashlib.sha256(), time.time()
-    with open(path, "rb", buffering=0) as stream:
-        while chunk := stream.read(min(status.st_size + 1, 1 << 20)):
-            digest.update(chunk)
     # A second write within one tick of the clock would keep the ctime.
-    if is_large and os.stat(path).st_ctime < started - 1:
-        _remember(path, [digest.hexdigest()])
+    is_settled = status.st_ctime < time.time() - 1
+    digest, descriptor = hashlib.sha256(), os.open(path, os.O_RDONLY)
+    try:
+        while chunk := os.read(descriptor, min(status.st_size + 1, 1 << 20)):
+            digest.update(chunk)
+    finally:
+        os.close(descriptor)
+    if is_large and is_settled:
+        _remember(_state(status), [digest.hexdigest()])
     return digest.hexdigest()
 
 
 def _libraries(program: str) -> list[str]:
     """Most of clang is in libLLVM, and most of the assembler in libbfd."""
-    kind = "-" + hashlib.sha256(os.environb.get(b"LD_LIBRARY_PATH", b"")).hexdigest()[:16]
-    if (known := _recall(program, kind)) is not None:
+    search = hashlib.sha256(os.environb.get(b"LD_LIBRARY_PATH", b"")).hexdigest()[:16]
+    if (known := _recall(name := f"{_state(_status(program))}-{search}")) is not None:
         return known
     listed = subprocess.run(["ldd", os.path.realpath(program)], capture_output=True).stdout
     found = re.findall(r"(\S+) => (/\S+)", os.fsdecode(listed))
-    paths = [path for name, path in found if not _SYSTEM_LIBRARY.fullmatch(name)]
-    return _remember(program, paths, kind)
+    return _remember(
+        name, [path for soname, path in found if not _SYSTEM_LIBRARY.fullmatch(soname)]
+    )

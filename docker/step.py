@@ -191,6 +191,7 @@ def main() -> int:
         # A step that fails yields no files, so kiln fetches its log by this name.
         show(f"kiln-log {console.path.name}\n".encode())
         return 1
+    OUT.mkdir(exist_ok=True)
     (OUT / "report.json").write_text(json.dumps(report, sort_keys=True))
     shutil.move(console.path, OUT / "build.log")
     # The builder caches all that the container holds at its end.

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -32,8 +33,10 @@ def _distribution(wheel: str) -> metadata.Distribution:
     return metadata.distribution(Path(wheel).name.partition("-")[0])
 
 
-def _lacks_package(module: str) -> bool:
+def _lacks_package(package: _Built, module: str) -> bool:
     """Whether the import stops at a Python package, before it may load further libraries."""
+    # Users import torch before an extension of it.
+    package.import_all(package.needs)
     try:
         importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -43,7 +46,7 @@ def _lacks_package(module: str) -> bool:
 
 def failures(package: _Built, backend: str) -> Iterator[list[str]]:
     """For each, the library or module, the cause, and the library that is missing."""
-    imports = {top: loading.apart(lambda top=top: _lacks_package(top)) for top in package.tops()}  # type: ignore[misc]
+    imports = {top: loading.apart(partial(_lacks_package, package, top)) for top in package.tops()}
     if any(lacks for lacks, _ in imports.values()):
         return
     held = {Path(name).name for each in (package, *package.needs) for name in each.files}
@@ -58,14 +61,15 @@ def failures(package: _Built, backend: str) -> Iterator[list[str]]:
 
 
 def main(backend: str, wheel: str, *needs: str) -> None:
-    pip = [sys.executable, "-m", "pip", "--quiet", "install", "--root-user-action=ignore"]
-    subprocess.run([*pip, "--no-index", "--no-deps", "--force-reinstall", "--no-compile", wheel])
-    importlib.invalidate_caches()
-    try:
-        package = _Built(_distribution(wheel), is_ours=True)
-    except metadata.PackageNotFoundError:
-        # pip refuses it here. The gates and the image's check will say why.
+    # Kiln's scripts must not hide a module of the same name.
+    sys.path.remove(str(Path(__file__).parent))
+    del sys.modules["loading"]
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]
+    if subprocess.run([*pip, "--force-reinstall", wheel]).returncode:
+        # The gates or the image's check will say why.
         return
+    importlib.invalidate_caches()
+    package = _Built(_distribution(wheel), is_ours=True)
     package.needs = [loading.Package(_distribution(each)) for each in needs]
     for failure in failures(package, backend):
         print(f"kiln-unloadable {json.dumps(failure)}")
