@@ -132,11 +132,14 @@ class Compile:
 
     def _add_nvcc(self, name: str, program: str, arguments: Sequence[str]) -> None:
         self.language = "CUDA"
-        arguments = list(launcher.without(arguments, {"-t", "--threads"}, r"(-t|--threads=)=?\d+"))
+        before, after = (shlex.split(os.environ.get(each, "")) for each in launcher.NVCC_VARIABLES)
+        given = launcher.expanded([*before, *arguments, *after])
+        arguments = list(launcher.without(given, {"-t", "--threads"}, r"(-t|--threads=)=?\d+"))
         self._add(arguments, _folder())
-        shown = self._ask(
-            name, program, [*arguments, "--dryrun", "--keep", f"--keep-dir={self._scratch}"]
-        )
+        # Asked like this, nvcc puts each of its temporary files in the scratch folder.
+        asking = [word for word in arguments if word not in launcher.BESIDE_OBJECT]
+        asking += ["--dryrun", "--keep", f"--keep-dir={self._scratch}"]
+        shown = self._ask(name, program, asking)
         env = dict(os.environ)
         for line in re.findall(r"(?m)^#\$ (.*)", shown):
             if setting := re.fullmatch(r"(\w+)=(.*)", line):
@@ -174,7 +177,8 @@ class Compile:
         self._add_jobs(jobs)
 
     def _ask(self, name: str, program: str, arguments: Sequence[str]) -> str:
-        env = {**os.environ, "TMPDIR": str(self._scratch)}
+        env = {k: v for k, v in os.environ.items() if k not in launcher.NVCC_VARIABLES}
+        env["TMPDIR"] = str(self._scratch)
         command = [name, *arguments]
         shown = subprocess.run(command, executable=program, env=env, capture_output=True)
         if shown.returncode:

@@ -35,7 +35,9 @@ PREFLIGHT = "KILN_PREFLIGHT"
 # How a script that leads here starts.
 HEADER = "#!/bin/sh\n# kiln's compiler wrapper\n"
 SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|f|f90|F90|rs|S)")
-
+NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+# Without this option, nvcc puts its process id in an object, by way of a temporary file's name.
+BESIDE_OBJECT = ("--objdir-as-tempdir", "-objtemp")
 COMPILES = re.compile(r"-c|--compile|-d[cw]|--device-[cw]|--?(cubin|fatbin|ptx)")
 # With these, a call is a question, or writes no object.
 _QUESTION = re.compile(
@@ -51,7 +53,7 @@ _WORD = re.compile(r"""(?s)(?:\\.|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\s'"\\])
 _QUOTED = re.compile(r"""(?s)\\.|'((?:\\.|[^'\\])*)'|"((?:\\.|[^"\\])*)\"""")
 _NVCC_OPTIONS_FILE = re.compile(r"(?:--options-file|-optf)(?:=(.*))?")
 # Flags also reach a compiler through these variables, and through the files that these words name.
-_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CCC_OVERRIDE_OPTIONS")
+_FLAG_VARIABLES = (*NVCC_VARIABLES, "CCC_OVERRIDE_OPTIONS")
 _FLAG_FILE = re.compile(r"(?:@|--config[= ]|--?specs[= ])([^\s,]+)")
 _DEEPEST_RESPONSE_FILE = 20
 # For `force_gpu_archs`: the variant's flags, and those of each compiler that they replace.
@@ -78,19 +80,23 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
     is_native = _note_native(words)
     if Path(found).name == "rustc":
         _rustc("" if is_native else sccache, found, name, arguments, words)
-    is_hip = "clang" in Path(found).name and is_hip_compile(words)
+    is_hip, is_nvcc = "clang" in Path(found).name and is_hip_compile(words), found.endswith("nvcc")
+    is_compile = any(map(COMPILES.fullmatch, words)) and not any(map(_QUESTION.fullmatch, words))
+    by_variable = " ".join(os.environ.get(each, "") for each in NVCC_VARIABLES if is_nvcc).split()
+    talks = any(map(_TALKS.fullmatch, (*words, *by_variable)))
+    # With or without the cache, so that the object is the same.
     if is_hip:
         import hip
 
-        # With or without the cache, so that the object is the same.
         words += tuple(hip.cuid(words, [*filter(SOURCE.fullmatch, words)]))
+    elif is_nvcc and is_compile and not talks and {*words}.isdisjoint(BESIDE_OBJECT):
+        words += BESIDE_OBJECT[:1]
     arguments = arguments if words == given else words
-    is_compile = any(map(COMPILES.fullmatch, words)) and not any(map(_QUESTION.fullmatch, words))
     if not (sccache and is_compile):
         _become(found, name, arguments)
-    if is_hip or found.endswith("nvcc") or "cuda" in words:
+    if is_hip or is_nvcc or "cuda" in words:
         note("gpu", "HIP" if is_hip else "CUDA")
-    if is_native or any(map(_TALKS.fullmatch, words)):
+    if is_native or talks:
         if not _is_probe(words):
             note("uncached", "the builder's own processor" if is_native else "other outputs")
         _become(found, name, arguments)
