@@ -39,6 +39,12 @@ def site():
         server.shutdown()
 
 
+@pytest.fixture(scope="module")
+def installed(build, builder, tmp_path_factory):
+    """The builder has the toolchain, which could not be installed from a made-up mirror."""
+    build(one_step_project(tmp_path_factory.mktemp("plain")), builder, "--target=wheels")
+
+
 def read(built, name):
     return zipfile.ZipFile(built.wheel("solo")).read(f"solo/{name}").decode()
 
@@ -58,6 +64,7 @@ def test_only_sccache_has_the_network_that_it_needs(build, builder, s3, site, tm
     assert "canary" not in read(built, "seen.txt")
 
 
+@pytest.mark.usefixtures("installed")
 @pytest.mark.parametrize("network", [False, True])
 def test_a_mirrors_login_reaches_only_a_step_with_a_network(build, builder, tmp_path, network):
     token, mirror = f"canary{uuid.uuid4().hex}", "127.0.0.1:9/simple"
@@ -65,7 +72,6 @@ def test_a_mirrors_login_reaches_only_a_step_with_a_network(build, builder, tmp_
     look = "(env; cat /run/secrets/kiln-settings /proc/1/environ || true) | tr '\\0' ' ' | rev"
     command = f"{look} > solo/seen.txt; {BUILD_WHEEL} # {uuid.uuid4()}"
     project = one_step_project(tmp_path, build=command, network=json.dumps(network))
-    build(project, builder, "--target=toolchain")
     env = {"PIP_EXTRA_INDEX_URL": f"http://{token}@{mirror}"}
     env["KILN_CONDA_CHANNEL"] = f"http://me:other{token}@{mirror}"
     seen = read(build(project, builder, "--target=wheels", "--locked", env=env), "seen.txt")[::-1]
@@ -73,11 +79,11 @@ def test_a_mirrors_login_reaches_only_a_step_with_a_network(build, builder, tmp_
     assert f"other{token}" not in seen
 
 
-def test_a_token_that_a_setup_command_prints_is_masked(builder, build, store, tmp_path):
+@pytest.mark.usefixtures("installed")
+def test_a_token_that_a_setup_command_prints_is_masked(builder, store, tmp_path):
     token = f"canary{uuid.uuid4().hex}"
     setup = 'sleep 600 & t=${PIP_EXTRA_INDEX_URL#*//}; echo "error: bad token ${t%@*}"; exit 3'
     project = one_step_project(tmp_path / "project", setup=[setup])
-    build(project, builder, "--target=toolchain")
     env = {"PIP_EXTRA_INDEX_URL": f"http://{token}@127.0.0.1:9/"}
     env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
     options = ["--builder", builder, "--store", store(builder), "--report", tmp_path / "report"]

@@ -86,7 +86,10 @@ def _add_image(bake: Bakefile, plan: Plan, step: AssemblyStep) -> None:
     parent = system = bake.link("system")
     for name in step.wheels:
         contexts = {"system": system, "parent": parent, "step": bake.link(name)}
-        parent = bake.add(f"{name}--layer", "_wheel", context=str(context), contexts=contexts)
+        kind = "prefix" if name in step.prefixes else "wheel"
+        parent = bake.add(
+            f"{name}--layer", "_wheel", context=str(context), contexts=contexts, target=kind
+        )
     lines = ["FROM parent", f"ENV VIRTUAL_ENV={VENV} PATH={VENV}/bin:$PATH"]
     # Passed as arguments, the values are never read as Dockerfile syntax.
     for name in step.env:
