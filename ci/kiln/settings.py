@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kiln.errors import InputError
-from kiln.masking import hide_login as hide_login
 from kiln.masking import secrets_of, spellings, with_scheme, without_login
 
 # BuildKit refuses a larger secret.

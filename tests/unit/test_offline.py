@@ -3,6 +3,7 @@
 import errno
 import importlib
 import json
+import shutil
 import socket
 import struct
 import subprocess
@@ -112,3 +113,21 @@ def test_a_step_that_was_online_is_not_stored_under_its_offline_key(tmp_path):
         project.build(Online(), project.plan("wheels"))
     project.build(again := FakeBuilder(), project.plan("wheels"))
     assert again.ran == ["a"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="seccomp is Linux's")
+def test_only_the_sccache_that_was_given_the_bucket_passes_the_filter(tmp_path):
+    with socket.socket(type=socket.SOCK_DGRAM) as closed:
+        closed.bind(("127.0.0.1", 0))
+        send = f"echo >/dev/udp/127.0.0.1/{closed.getsockname()[1]}"
+    programs = [shutil.copy(shutil.which("bash"), tmp_path / name) for name in ("sccache", "cc")]
+    parent = """if True:
+        import offline, subprocess, sys
+        assert offline.start_filter("ours")
+        send, sccache, other = sys.argv[1:]
+        for program, bucket in ((sccache, "ours"), (sccache, "another"), (other, "ours")):
+            print(subprocess.call([program, "-c", send], env={"SCCACHE_BUCKET": bucket}))
+    """
+    command = [sys.executable, "-B", "-c", parent, send, *programs]
+    said = subprocess.check_output(command, cwd=resources.DOCKER, text=True, timeout=120)
+    assert said.split() == ["0", "1", "1"]

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from fake_builder import FakeBuilder, Project
 
 from kiln.builders import jobs
+from kiln.builders.bakefile import Bakefile
+from kiln.builders.protocol import Need, Task
+from kiln.settings import Settings
 
 
 @dataclass
@@ -40,3 +43,15 @@ def test_a_jobs_files_are_dated_by_their_content(tmp_path):
     folders = [jobs.write_job(tmp_path / str(i), (), {"f": text}) for i, text in enumerate("aab")]
     first, same, other = ((folder / "f").stat().st_mtime_ns for folder in folders)
     assert first == same != other
+
+
+def test_a_large_wheels_context_is_named_for_its_hash(tmp_path):
+    step, names = Project.of(tmp_path, {"a": []}).plan("wheels").steps["a"], []
+    for sha256 in ("1" * 64, "2" * 64):
+        task = Task(tmp_path, tmp_path / "log", installs=[Need("big", "big.whl", sha256, None)])
+        bake = Bakefile(tmp_path, "linux/amd64", Settings(), "default")
+        bake.step(step, task.source, str(task.needs), task=task)
+        bake.join("a")
+        contexts = bake.targets["a"]["contexts"]
+        names += [name for name, path in contexts.items() if path.endswith("large-needs/big")]
+    assert len(set(names)) == 2

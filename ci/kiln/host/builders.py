@@ -12,9 +12,10 @@ from kiln.builders.protocol import SESSION_LOG, Builder, Capacity, Task
 from kiln.errors import InputError, ServiceError
 from kiln.host import dagger_sdk
 from kiln.host.builder_logins import builder_env
+from kiln.masking import hide_login
 from kiln.oci.image import Image
 from kiln.plan.steps import BuildStep, ImageRecipe
-from kiln.settings import Settings, hide_login
+from kiln.settings import Settings
 
 if TYPE_CHECKING:
     from kiln.builders.bake import BakeBuilder

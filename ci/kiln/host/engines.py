@@ -13,7 +13,7 @@ from kiln import process
 from kiln.errors import InputError, ServiceError
 from kiln.host.programs import unpacked
 from kiln.host.state import HostState
-from kiln.settings import hide_login
+from kiln.masking import hide_login
 
 OLDEST_DOCKER = (25, 0)
 OLDEST_BUILDX = (0, 19)

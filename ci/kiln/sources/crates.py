@@ -97,7 +97,14 @@ def _unpacked(fetched: Path) -> Path:
     (archive,) = fetched.iterdir()
     folder = fetched / "unpacked"
     if tarfile.is_tarfile(archive):
-        shutil.unpack_archive(archive, folder, "tar", filter="data")
+        with tarfile.open(archive) as tar:
+            if hasattr(tarfile, "data_filter"):
+                tar.extractall(folder, filter="data")
+            else:
+                # Debian 12's Python has no filters. Without links, no file can land outside.
+                for member in filter(tarfile.TarInfo.isfile, tar):
+                    if not {"", ".."} & {*member.name.split("/")}:
+                        tar.extract(member, folder, set_attrs=False)
     else:
         shutil.unpack_archive(archive, folder, "zip")
     entries = list(folder.iterdir())
