@@ -4,14 +4,16 @@ import json
 import ssl
 import threading
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
+import fake_builder
 import pytest
 from indices import sha
 from relay import relaying
 from releases import Project, run
 
+from kiln.build.main import Outputs
 from kiln.errors import KilnError
 from kiln.oci import attachments
 from kiln.oci.catalogue import Catalogue
@@ -183,6 +185,32 @@ def test_a_prune_puts_back_the_image_that_a_promotion_named_as_it_was_deleted(tm
     assert project.shown("nightly") == {"1.0.dev3"}
     assert f"nightly-{sha(1)}" not in project.tags()
     assert_whole(project, "nightly")
+
+
+def test_a_build_stages_again_the_image_that_a_prune_took_before_it_had_a_name(
+    tmp_path, registry, monkeypatch
+):
+    source = fake_builder.Project.of(tmp_path / "source", {"a": []})
+    project = Project.create(tmp_path, registry, ["cu130"], tags=["{name}"], base_tags=[])
+
+    def stage(number, chosen):
+        outputs = partial(Outputs, stage=chosen[0], commit=sha(number))
+        monkeypatch.setattr(fake_builder, "Outputs", outputs)
+        source.build()
+
+    def prune_first(request):
+        if request.method == "PUT" and f"{sha(3)}--cu130--runtime" in request.path and not gone:
+            gone.extend(prune(project.layouts))
+
+    stage(1, project.layouts)
+    project.promote(1)
+    project.stage(2, "99").promote(2)
+    with relaying(registry) as relay:
+        gone, relay.answer = [], prune_first
+        stage(3, through(relay, project))
+    assert f"{project.public}:nightly-{sha(1)}" in gone
+    project.promote(3)
+    assert_whole(project, f"nightly-{sha(3)}")
 
 
 def test_an_alias_that_the_stack_no_longer_gives_moves_or_is_named(tmp_path, registry):

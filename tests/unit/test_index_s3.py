@@ -15,7 +15,10 @@ from support import KILN, kiln_json
 
 from kiln.errors import KilnError
 from kiln.release.channel import Channel
+from kiln.release.index.pruning import prune_wheels
 from kiln.release.index.storage import open_storage
+from kiln.release.index.view import Place
+from kiln.release.retention import Retention
 
 pytestmark = pytest.mark.usefixtures("public")
 
@@ -167,3 +170,13 @@ def test_pruning_pages_to_the_end_and_leaves_no_page(server, tmp_path):
         put(wheels(tmp_path, f"1.0.dev{number}"), url, number)
     assert len(kiln_json("prune", "--index", url, "--keep=1", cwd=tmp_path)["wheels"]) == 1
     assert not [key for key in server.objects(url) if sha(1) in key]
+
+
+def test_a_prune_deletes_an_old_nightly_whose_commit_can_then_be_published_again(server, tmp_path):
+    url, old = server.new_url(), wheels(tmp_path, "1.0.dev1")
+    put(old, url, 1)
+    put(wheels(tmp_path, "1.0.dev2"), url, 2)
+    assert len(prune_wheels(storage := open_storage(url), lambda _: Retention(1))) == 1
+    assert not [name for name in storage.names() if sha(1) in name and not name.endswith("/")]
+    put(old, url, 1)
+    assert all(storage.read(file.path) for file in Place(sha(1), "rocm").read(storage).files)
