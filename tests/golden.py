@@ -28,7 +28,7 @@ def check(name, key, sha256=None, version=None, detail="", file=FILE):
     if not os.environ.get("KILN_UPDATE_GOLDEN"):
         raise AssertionError(
             f'The key of "{name}" changed, so every user builds it again after upgrading. If its '
-            "bytes can change too, run `make golden`, and say so in docs/upgrading.md. If they "
+            "bytes can change too, run `make golden`, and say so in CHANGELOG.md. If they "
             "cannot, keep the change out of the key."
         )
     file.write_text(json.dumps(known | {name: now}, indent=1, sort_keys=True) + "\n")
