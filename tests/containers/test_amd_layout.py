@@ -35,7 +35,7 @@ hipcc $flags -c hipcc.hip
 hipcc $flags -shared hipcc.o -o "$KILN_OUT/motor/libhipcc.so"
 amdclang++ $flags -c amdclang.hip
 amdclang++ $flags --hip-link -shared amdclang.o -o "$KILN_OUT/motor/libamdclang.so"
-cmake -B /build/cmake -G Ninja -DCMAKE_INSTALL_PREFIX="$KILN_OUT" -DCMAKE_PREFIX_PATH="$ROCM_PATH" \\
+cmake -B /build/cmake -G Ninja --install-prefix "$KILN_OUT" -DCMAKE_PREFIX_PATH="$ROCM_PATH" \\
     -DCMAKE_CXX_COMPILER=amdclang++ -DCMAKE_CXX_FLAGS=-nogpuinc -DCMAKE_HIP_FLAGS=-nogpuinc \\
     -DCMAKE_HIP_ARCHITECTURES="$KILN_GPU_ARCHS" -DGPU_TARGETS="$KILN_GPU_ARCHS"
 cmake --build /build/cmake

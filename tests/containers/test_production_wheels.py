@@ -12,6 +12,7 @@ import venv
 import zipfile
 from dataclasses import replace
 from fnmatch import fnmatch
+from pathlib import Path
 
 import production
 import pytest
@@ -171,21 +172,37 @@ def test_nixls_wheel_passes_the_link_gate_when_it_is_repaired_as_the_recipe_does
     assert refused_without(["libcore*", "libpull*"]) >= {"libcore.so.1.3", "libpull.so.1.3"}
 
 
-def test_nixls_plug_ins_load_but_for_those_that_the_recipe_leaves_out(vendor, tmp_path):
-    """The plug-ins that need a library of the system are for NVIDIA's GPUs and NICs."""
+def test_nixls_recipe_leaves_out_the_plug_ins_that_need_a_programs_symbols(vendor):
+    _, libraries = vendor(NIXL, AMD64, sys.version_info.minor)
+    linked = {each.path.rpartition("/")[2]: each.linkage for each in libraries if each.linkage}
+    defined = {name for each in linked.values() for name in each.defined}
+    needy = {
+        file
+        for file, each in linked.items()
+        if any(name.startswith(("ucx_", "rte_")) and name not in defined for name in each.undefined)
+    }
+    (left_out,) = re.findall(r"rm -f /build/ucx/(\S+)", nixls_command())
+    assert needy
+    assert [name for name in needy if not fnmatch(name, left_out)] == []
+
+
+def test_nixls_other_plug_ins_load_unless_the_system_lacks_a_library(vendor, tmp_path):
+    wheel, libraries = vendor(NIXL, AMD64, sys.version_info.minor)
     venv.create(tmp_path, symlinks=True)
-    with zipfile.ZipFile(vendor(NIXL, AMD64, sys.version_info.minor)[0]) as archive:
-        archive.extractall(sysconfig.get_path("platlib", vars={"platbase": tmp_path}))
+    site = sysconfig.get_path("platlib", vars={"platbase": tmp_path})
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site)
+    # The package imports this module after torch, which is not installed here.
+    write(Path(site), {"nixl_cu13/__init__.py": "from . import _bindings"})
     command = [tmp_path / "bin/python", ROOT / "docker/loading.py", "cuda", "nixl_cu13"]
     printed = subprocess.check_output(command, text=True)
     shutil.rmtree(tmp_path)
-    found = [json.loads(line.partition(" ")[2]) for line in printed.splitlines()]
-    print(*found, sep="\n")
-    broken = [path.rpartition("/")[2] for _, path, _, missing in found if not missing]
-    (left_out,) = re.findall(r"rm -f /build/ucx/(\S+)", nixls_command())
-    assert broken
-    assert [name for name in broken if not fnmatch(name, left_out)] == []
-    assert not re.search("plugin_(UCX|POSIX)|prometheus|_bindings", printed)
+    found = [linking.Problem(*json.loads(n.partition(" ")[2])[1:]) for n in printed.splitlines()]
+    optional = production.plan("release", "rocm").steps["nixl"].optional_libraries
+    problems = unexcused(found, [*optional, "libucx_perftest_*"])
+    own = {name for each in libraries for name in each.names}
+    assert [each for each in problems if not each.missing or each.missing in own] == []
+    assert not re.search("plugin_(UCX|POSIX)|prometheus|_bindings", str(problems))
 
 
 def test_the_docs_switch_to_a_prebuilt_torch_works(tmp_path):

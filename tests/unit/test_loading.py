@@ -116,6 +116,7 @@ def like_torch(cc, code, outer=(), inner=()):
     "code",
     [
         "from eng._C import *\nimport eng.load",
+        "def later(): import eng._C\nimport eng._C",
         "import typing\nif typing.TYPE_CHECKING: import eng.load\nfrom . import _C  # libbase.so",
     ],
 )

@@ -9,6 +9,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import chain
@@ -118,11 +119,17 @@ def _may_load(code: str, name: str) -> bool:
     return any(fnmatchcase(name, f"{pattern}*") for pattern in patterns)
 
 
-def _imports(tree: ast.AST, package: str) -> Iterator[tuple[str, bool]]:
-    """Each module that the code may import, in order, and whether its own import depends on it."""
-    pending = [(tree, True)]
+class _Import(IntEnum):
+    """How surely importing a package runs an import statement, and fails with it."""
+
+    IN_FUNCTION, TRIED, NEEDED = range(3)
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[tuple[str, _Import]]:
+    """Each module that the code may import, in order."""
+    pending = [(tree, _Import.NEEDED)]
     while pending:
-        node, is_needed = pending.pop()
+        node, kind = pending.pop()
         names, inner = [], list(ast.iter_child_nodes(node))
         if isinstance(node, ast.Import):
             names = [each.name for each in node.names]
@@ -131,10 +138,13 @@ def _imports(tree: ast.AST, package: str) -> Iterator[tuple[str, bool]]:
             names = [f"{start}.{node.module or ''}".strip(".") + f".{e.name}" for e in node.names]
         elif isinstance(node, ast.If) and "TYPE_CHECKING" in ast.dump(node.test):
             inner = list(node.orelse)
+        elif isinstance(node, ast.Try):
+            kind = min(kind, _Import.TRIED)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            kind = _Import.IN_FUNCTION
         for parts in (name.split(".") for name in names):
-            yield from ((".".join(parts[: n + 1]), is_needed) for n in range(len(parts)))
-        is_needed &= not isinstance(node, ast.Try | ast.FunctionDef | ast.AsyncFunctionDef)
-        pending += [(each, is_needed) for each in reversed(inner) if not isinstance(each, ast.expr)]
+            yield from ((".".join(parts[: n + 1]), kind) for n in range(len(parts)))
+        pending += [(each, kind) for each in reversed(inner) if not isinstance(each, ast.expr)]
 
 
 class _Linker:
@@ -172,33 +182,38 @@ class _Linker:
         doubtful = {name for name, each in modules.items() if any(self._load(each, "", set()))}
         for top in sorted({name.partition(".")[0] for name in doubtful}):
             code, loaded = "", set[str]()
-            for name, is_needed, text in self._import_order(top):
+            for name, kind, text in self._import_order(top):
                 code += text if _LOADS_LIBRARIES.search(text) else ""
                 if name in modules:
                     found = list(self._load(modules[name], code, loaded))
-                    yield from found if is_needed else ()
-                    doubtful.discard(name)
+                    if kind is _Import.NEEDED:
+                        yield from found
+                        doubtful.discard(name)
                 if not doubtful:
                     return
 
-    def _import_order(self, top: str) -> Iterator[tuple[str, bool, str]]:
-        """The modules that importing a package may run: name, whether it must succeed, and code."""
-        pending, seen = [(top, True)], set[str]()
+    def _import_order(self, top: str) -> Iterator[tuple[str, _Import, str]]:
+        """The modules that importing a package may run, with their code.
+
+        A function's imports are not followed further, as they would lead through all the package.
+        """
+        pending, seen = [(top, _Import.NEEDED)], dict[str, _Import]()
         while pending:
-            name, is_needed = pending.pop()
-            if name in seen:
+            name, kind = pending.pop()
+            if name in seen and seen[name] >= kind:
                 continue
-            seen.add(name)
+            seen[name] = kind
             stem = name.replace(".", "/")
             is_package = f"{stem}/__init__.py" in self._python
             try:
                 tree = ast.parse(self._python.get(f"{stem}{'/__init__' * is_package}.py", ""))
-                yield name, is_needed, ast.unparse(tree)
+                yield name, kind, ast.unparse(tree)
             except (SyntaxError, ValueError, RecursionError, MemoryError):
                 # Code for a newer Python than kiln's could do anything.
                 return
-            found = _imports(tree, name if is_package else name.rpartition(".")[0])
-            pending += reversed([(each, is_needed and must) for each, must in found])
+            if kind is not _Import.IN_FUNCTION:
+                found = _imports(tree, name if is_package else name.rpartition(".")[0])
+                pending += reversed([(each, min(kind, inner)) for each, inner in found])
 
     def _load(self, module: Library, code: str, loaded: set[str]) -> Iterator[Problem]:
         """Follows the loader, after `code` has run. It adds to `loaded` each name that it finds."""

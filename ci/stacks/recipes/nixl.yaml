@@ -15,8 +15,8 @@ when:
     python_packages: [auditwheel, meson, meson-python, patchelf, pyyaml, tomlkit]
     # Meson downloads its subprojects.
     network: true
-    # The plug-ins come from an installed copy. So do Prometheus's libcore and libpull, which
-    # Meson's wheel has under other names than those that its plug-in asks for.
+    # UCX's plug-ins come from its prefix. The repair takes Prometheus's libcore and libpull from an
+    # installed copy, as Meson's wheel has them under other names than a plug-in asks for.
     build: |
       options="-Ducx_path=/usr/local/ucx -Dwheel_variant=rocm -Dbuild_tests=false -Dbuild_examples=false"
       libraries="/build/nixl/lib/$(uname -m)-linux-gnu"
@@ -33,6 +33,8 @@ when:
       rm -f /build/ucx/libucx_perftest_*
       python contrib/wheel_add_ucx_plugins.py --ucx-plugins-dir /build/ucx \
         --nixl-plugins-dir "$libraries/plugins" "$KILN_OUT"/*.whl
+    # Its script adds second copies of NIXL's own plug-ins, which NIXL does not load.
+    optional_libraries: nixl_*.libs/nixl/*
     memory_per_job: 2GiB
     runtime:
       python_packages: [numpy]
