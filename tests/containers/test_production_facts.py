@@ -48,7 +48,7 @@ EVIDENCE = {
 # What that evidence does not show. docs/production.md lists the same.
 UNSEEN = {
     "torch": "BLAS BUILD_TEST PYTORCH_BUILD_NUMBER PYTORCH_BUILD_VERSION USE_NNPACK "
-    "USE_SYSTEM_NCCL version.txt github.com/pytorch/pytorch",
+    "USE_CUDA USE_ROCM USE_SYSTEM_NCCL version.txt github.com/pytorch/pytorch",
     "torchvision": "BUILD_VERSION FORCE_CUDA version.txt",
     "torchaudio": "BUILD_VERSION version.txt",
     "triton": "3.7.1",
