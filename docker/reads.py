@@ -94,7 +94,8 @@ class _Open:
         call = id(sys._getframe(1))
         if "r" in mode:
             self._copying[call] = content = _content(file)
-            return _open(file, mode, *more, **options, **({"opener": _unseen} if content else {}))
+            options |= {"opener": _unseen} if content else {}
+            return _open(file, mode, *more, **options)
         stream = _open(file, mode, *more, **options)
         if content := self._copying.pop(call, b""):
             _link(file, content)
@@ -131,8 +132,9 @@ def watch(root: str) -> dict[str, str]:
 
 
 def install() -> None:
+    watching = _Open()
     for module in (builtins, io):
-        setattr(module, "open", _Open())  # noqa: B010
+        setattr(module, "open", watching)  # noqa: B010
     setattr(os.stat_result, "st_size", property(_size))  # noqa: B010
 
 

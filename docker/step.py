@@ -163,7 +163,7 @@ def try_loading(spec: dict[str, Any], console: Console, wheel: Path) -> list[lis
     # A RUNPATH into the build's folder must lead nowhere, as on a user's machine.
     shutil.rmtree(BUILD)
     BUILD.mkdir()
-    command = [sys.executable, "-B", Path(__file__).with_name("trial.py")]
+    command: list[str | Path] = [sys.executable, "-B", Path(__file__).with_name("trial.py")]
     command += [os.environ["KILN_BACKEND"], wheel, *wheels_needed(), *spec["installed"]]
     said = subprocess.run(command, cwd=BUILD, capture_output=True, text=True, errors="replace")
     if said.returncode:

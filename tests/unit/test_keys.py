@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 import zlib
 from dataclasses import replace
@@ -178,7 +179,8 @@ def test_golden_verbatim_files(planned, any_zlib, container, tmp_path):
 
 def test_golden_layers_and_image(planned, any_zlib, tmp_path):
     wheel = make_wheel(tmp_path / "tool-1.0-py3-none-any.whl", CONTENT)
-    (tmp_path / "files.tar").write_text(PYTHON)
+    with tarfile.open(tmp_path / "files.tar", "w") as prefix:
+        prefix.addfile(tarfile.TarInfo("opt/library/lib/empty"))
     tests = write(tmp_path / "tests", {"a/test_b.py": PYTHON})
     packed = [
         *layers.wheel_layers(wheel, "3.12", ["tool/libk.so"], tmp_path),

@@ -2,6 +2,7 @@ description: Debian 13, GCC 14
 backend: cpu
 image: debian:13-slim
 python: 3.13
+disk: 3GB
 packages: [ca-certificates, cmake, g++, git, make, ninja-build, python3-dev, python3-venv]
 # Debian's sccache is built without S3.
 python_packages: [build, hatchling, sccache==0.16.0, setuptools, wheel]

@@ -117,7 +117,7 @@ class S3Storage:
         }
 
     def delete(self, name: str, seen: StoredFile | None = None) -> None:
-        condition = {"IfMatch": seen.mark} if seen else {}
+        condition: dict[str, Any] = {"IfMatch": seen.mark} if seen else {}
         with aws.translating(self._place):
             try:
                 self._client.delete_object(**self._at(name) | condition)
