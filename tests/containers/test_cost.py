@@ -36,13 +36,14 @@ def test_dependents_share_one_installed_copy(large):
 
 def test_neither_no_change_nor_a_python_edit_reads_the_base(large, build, builder, run_in):
     project, cold = large
+    written = cold.wheel("heavy").stat().st_ctime_ns
     for number, check in enumerate(("stored", "done")):
         edit_python(project, number)
         before = traffic()
-        built = build(project, builder)
+        built = build(project, builder, "--out", cold.out)
         assert traffic() - before < BASE_SIZE
         assert f"[check] {check}" in built.log
-        assert built.wheel("heavy").samefile(cold.wheel("heavy"))
+        assert cold.wheel("heavy").stat().st_ctime_ns == written
         assert run_in(built.image, "python", "-m", "motor") == f"{number} 0\n"
 
 

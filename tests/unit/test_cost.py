@@ -80,7 +80,9 @@ def test_a_python_edit_stores_and_packs_no_kernels(project, tmp_path, monkeypatc
         return sum(item.record.size for item in maintenance.items(project.store))
 
     cold, before, packed, pack = build(), stored(), [], layers.wheel_layers
-    monkeypatch.setattr(layers, "wheel_layers", lambda *a: packed.append(a[-1]) or pack(*a))
+    monkeypatch.setattr(
+        layers, "wheel_layers", lambda *a, **k: packed.append(a[-1]) or pack(*a, **k)
+    )
     (tmp_path / "engine/main.py").write_text("edited")
     edited = build()
     assert stored() - before < MB // 10
