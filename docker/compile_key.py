@@ -31,6 +31,7 @@ _UNCACHEABLE = {
     "a plug-in": re.compile(r"-f(pass-)?plugin=.*|-load|--?load-pass-plugin.*"),
     "a profile": re.compile(r"-f(profile-use|branch-probabilities|auto-profile).*"),
     "C++ modules": re.compile(r"-fmodules(-ts)?|-f(module-(file|mapper|output)|prebuilt-).*"),
+    "a file for the device linker": re.compile(r"--device-linker=.*"),
     "a response file of a job": re.compile(r"@.+"),
     "other outputs": re.compile(
         r"-aux-info|-a[cdghlmns]*(=.*)?|--MD|-fstack-usage|-stack-usage-file|-ftest-coverage"
@@ -46,7 +47,7 @@ _RECORDS_COMMAND = re.compile(
     r"|-dwarf-debug-flags|-record-command-line|-coverage-data-file.*"
 )
 _DEBUG_INFO = re.compile(
-    r"-g(?!0)(\d|gdb|dwarf|btf|ctf|$).*|-debug-info-kind=.*|-fcoverage-mapping"
+    r"-g(?!0)(\d|gdb|dwarf|btf|ctf|$).*|--g(dwarf|stabs).*|-debug-info-kind=.*|-fcoverage-mapping"
 )
 # These take a value that only says where to look or to write. The preprocessor's output shows what
 # was found, so builds in other folders, or for another Python, can share an object.
@@ -119,11 +120,10 @@ class Compile:
         if found := re.search(r" -x (hip|cuda)\b", front_ends):
             self.language = found[1].upper()
         self.is_header = "-emit-pch" in words or "--output-pch" in front_ends
-        self.outputs = _outputs(jobs, self.is_header)
-        if not self.outputs or any(self._is_temporary(each) for each in self.outputs[1:]):
-            raise UncacheableError("other outputs")
-        if sum(map(self._writes_output, jobs)) > 1:
+        made = self._lasting(jobs, "--output-pch", "-o", "-output", "-outputs")
+        if len(made) != 1:
             raise UncacheableError("several files")
+        self.outputs = [*made, *_split_debug_files(jobs)]
         if any(map(_RECORDS_COMMAND.fullmatch, words)):
             self._add(name, program, arguments, _folder())
         elif any(map(_DEBUG_INFO.fullmatch, words)):
@@ -172,7 +172,7 @@ class Compile:
             for word in job[1:]
         ]
         jobs = self._jobs(job[0], job[0], launcher.expanded(words))
-        if any("dwo" in word for word in _outputs(jobs, False)[1:]):
+        if _split_debug_files(jobs):
             raise UncacheableError("other outputs")
         self._add_jobs(jobs)
 
@@ -251,8 +251,10 @@ class Compile:
     def _is_temporary(self, word: str) -> bool:
         return word.startswith(str(self._scratch))
 
-    def _writes_output(self, job: Job) -> bool:
-        return any(not (path == "-" or self._is_temporary(path)) for path in _values(job, "-o"))
+    def _lasting(self, jobs: Sequence[Job], *options: str) -> set[str]:
+        """The files that the jobs write with these options, but for their temporary ones."""
+        paths = {path for job in jobs for option in options for path in _values(job, option)}
+        return {path for path in paths if path != "-" and not self._is_temporary(path)}
 
 
 def _is_front_end(job: Job) -> bool:
@@ -271,13 +273,9 @@ def _values(job: Job, option: str) -> Iterator[str]:
             yield word.removeprefix(f"{option}=")
 
 
-def _outputs(jobs: Sequence[Job], is_header: bool) -> list[str]:
-    """The object or precompiled header first, and then any split debug information."""
-    options = ["--output-pch"] * is_header + ["-o", "-output"]
-    found = (path for name in options for job in reversed(jobs) for path in _values(job, name))
-    split = [path for job in jobs for path in _values(job, "-split-dwarf-output")]
-    split += [job[-1] for job in jobs if "--extract-dwo" in job]
-    return [first, *dict.fromkeys(split)] if (first := next(found, None)) else []
+def _split_debug_files(jobs: Sequence[Job]) -> list[str]:
+    by_clang = (path for job in jobs for path in _values(job, "-split-dwarf-output"))
+    return sorted({*by_clang, *(job[-1] for job in jobs if "--extract-dwo" in job)})
 
 
 def _refuse_includes(text: bytes) -> None:

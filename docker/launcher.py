@@ -22,12 +22,6 @@ SOCKET = "/build/sccache.sock"
 LEDGER = WORK / "ledger"
 # How the path of each compile's temporary folder starts. No key holds such a path.
 SCRATCH = f"{WORK}/scratch-"
-# sccache takes $SOURCE_DATE_EPOCH from a compiler. This script gives it back to rustc.
-RUSTC = WORK / "rustc"
-RUSTC_SCRIPT = """#!/bin/sh
-[ -z "$KILN_EPOCH" ] || export SOURCE_DATE_EPOCH="$KILN_EPOCH"
-exec "$KILN_RUSTC" "$@"
-"""
 # Set for a compiler, so that those it calls are not cached again, as nvcc calls gcc.
 NESTED = "KILN_IN_SCCACHE"
 # Set for the compiles that only try the toolchain. They are neither stored nor counted.
@@ -202,10 +196,25 @@ def _rustc(
         # sccache hashes cargo's variables, and the first two depend on the machine.
         for variable in ("CARGO_BUILD_JOBS", "CARGO_HTTP_CAINFO", "SCCACHE_RECACHE"):
             os.environ.pop(variable, None)
-        epoch = os.environ.get("SOURCE_DATE_EPOCH", "")
-        os.environ.update(SCCACHE_SERVER_UDS=SOCKET, KILN_RUSTC=program, KILN_EPOCH=epoch)
-        _become(sccache, sccache, (str(RUSTC), *arguments))
+        os.environ["SCCACHE_SERVER_UDS"] = SOCKET
+        os.environ["KILN_EPOCH"] = os.environ.get("SOURCE_DATE_EPOCH", "")
+        _become(sccache, sccache, (_with_epoch(program), *arguments))
     _become(program, name, arguments)
+
+
+def _with_epoch(rustc: str) -> str:
+    """A script that gives rustc back the $SOURCE_DATE_EPOCH which sccache takes away."""
+    import shlex
+
+    if not (script := WORK / f"rust{os.path.abspath(rustc)}").exists():
+        script.parent.mkdir(parents=True, exist_ok=True)
+        (partial := script.with_name(str(os.getpid()))).write_text(
+            '#!/bin/sh\n[ -z "$KILN_EPOCH" ] || export SOURCE_DATE_EPOCH="$KILN_EPOCH"\n'
+            f'exec {shlex.quote(os.path.abspath(rustc))} "$@"\n'
+        )
+        partial.chmod(0o755)
+        partial.replace(script)
+    return str(script)
 
 
 def is_wrapper(program: str) -> bool:

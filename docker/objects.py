@@ -53,6 +53,9 @@ class Compiler:
             if found.inputs_changed():
                 launcher.note("uncached", "an input that changed meanwhile")
                 return done
+            if not Path(found.outputs[0]).is_file():
+                launcher.note("uncached", "other outputs")
+                return done
             _pack(packed, found.outputs, done)
             launcher.note("misses", found.language)
             if (stored := self._sccache(found.key, packed, put=True)).returncode:

@@ -43,7 +43,6 @@ def installed(sccache: Path, *, cache: bool) -> Iterator[Path]:
     # A shell that keeps its build folder finds the last one's.
     shutil.rmtree(launcher.WORK, ignore_errors=True)
     _write(objects.STAND_IN, objects.STAND_IN_SCRIPT)
-    _write(launcher.RUSTC, launcher.RUSTC_SCRIPT)
     # A project's own copy of sccache gets a server of its own, and passes each compile on to here.
     env.update(SCCACHE_SERVER_UDS=str(launcher.WORK / "project.sock"), SCCACHE_RECACHE="1")
     with ExitStack() as stack:

@@ -44,6 +44,7 @@ WAYS = {
     "plain": ("-O2", "-O2", "-O2", ["header", "shadow", "optional", "lines", "epoch"]),
     "debug": ("-g", "-g", "-lineinfo -g", ["lines", "columns", "comment", "folder"]),
     "macros": ("-g3", "-g -fdebug-macro", "-Xcompiler=-g3", ["unused macro"]),
+    "relocatable": ("-fPIC -pipe", "-fgpu-rdc", "-rdc=true", ["header"]),
     "warnings": ("-Wall", "-Wall", "-Xcompiler=-Wall", ["lines", "comment"]),
     "errors": ("-Werror=unused-macros", "-Werror=unused-macros", None, ["unused macro"]),
     "dependencies": ("-MD -MF main.d",) * 3 + (["header", "shadow", "output"],),
@@ -147,6 +148,8 @@ class Case:
 
 def flags_of(language, way):
     if language == "HIP" and way in ("precompiled", "ignore list", "recorded", "split debug"):
+        return None
+    if language == "clang" and way == "relocatable":
         return None
     return WAYS[way][{"C": 0, "C++": 0, "clang": 1, "HIP": 1, "CUDA": 2}[language]]
 

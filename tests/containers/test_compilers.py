@@ -188,7 +188,7 @@ def compare(run, seed, cases, languages, variant=None):
 
 @pytest.mark.parametrize(
     ("languages", "cases", "variant"),
-    [("C C++", 34, None), ("clang", 8, ROCM), ("HIP", 2, ROCM), ("CUDA", 2, CUDA)],
+    [("C C++", 36, None), ("clang", 8, ROCM), ("HIP", 2, ROCM), ("CUDA", 2, CUDA)],
 )
 def test_a_warm_cache_gives_the_bare_compilers_bytes(run, languages, cases, variant):
     compare(run, 1, cases, languages, variant)
@@ -198,7 +198,7 @@ def test_a_warm_cache_gives_the_bare_compilers_bytes(run, languages, cases, vari
 @pytest.mark.parametrize("seed", [2, 3])
 @pytest.mark.parametrize(
     ("languages", "cases", "variant"),
-    [("C C++", 68, None), ("clang HIP", 28, ROCM), ("CUDA", 12, CUDA)],
+    [("C C++", 72, None), ("clang HIP", 29, ROCM), ("CUDA", 13, CUDA)],
 )
 def test_a_warm_cache_gives_the_bare_compilers_bytes_in_every_way(
     run, seed, languages, cases, variant
@@ -211,6 +211,13 @@ def test_a_toolchain_that_cannot_compile_stops_the_step_before_its_build(refused
     message = refused(write(tmp_path, {"solo/late.cpp": ""}), "bake", "--target=wheels")
     assert "cannot compile and link a small C++ file" in message
     assert "new" in message
+
+
+def test_a_hit_restores_an_object_that_the_bundler_wrote(run):
+    command = "$HIPCXX -nogpuinc --offload-arch=gfx942 -fgpu-rdc -c a.hip; sha256sum a.o; rm a.o\n"
+    done = run(command * 2, {"a.hip": source(C_FILE, "a")}, ROCM)
+    first, second = done.output.splitlines()
+    assert (second, done.counts) == (first, {"HIP": {"hits": 1, "misses": 1}})
 
 
 @pytest.mark.slow
