@@ -187,7 +187,9 @@ def _warn_of_losses(
 ) -> None:
     lost = stats.get("cache_write_errors", 0) + _pending_writes(stats)
     why = f" ({reasons[-1]})" if reasons else ""
-    if "AWS_ACCESS_KEY_ID" in remote and stats.get("cache_writes"):
+    if "Token" in why:
+        why = f" (its credentials may have expired: {reasons[-1]})"
+    elif "AWS_ACCESS_KEY_ID" in remote and stats.get("cache_writes"):
         why = " (its credentials may have expired, and cannot be renewed within this step)"
     if lost and not stats["cache_writes"]:
         console.warn(f"sccache's cache is unwritable: all {lost} writes failed{why}")

@@ -81,8 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
             # S3's own message can quote the credentials.
             content = f"<Error><Code>{reason}</Code></Error>".encode()
             if self.command == "PUT":
-                hint = "its credentials may have expired: " if "Token" in reason else ""
-                self.server.failures.append(hint + reason)
+                self.server.failures.append(reason)
         self.send_response_only(status)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
