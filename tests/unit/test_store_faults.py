@@ -74,7 +74,7 @@ def test_an_entry_that_vanishes_before_its_download_is_a_miss(s3, tmp_path):
     with relayed(s3) as (relay, url, direct):
         open_store(direct).put(KEY, make_entry(tmp_path))
         collector = open_store(direct)
-        relay.answer = lambda request: "json" not in request.path and collector.discard(KEY)
+        relay.answer = lambda request: "json" not in request.path and not collector.discard(KEY)
         assert Stores(open_store(url)).get(KEY, tmp_path, pytest.fail) is None
 
 
