@@ -74,7 +74,9 @@ def build_with_dagger(server: s3_server.Server, baked: dict[str, Any]) -> None:
         for name in server.objects(address(server, "store/")):
             if any(keys[step] in name for step in given):
                 origin = {"Bucket": s3_server.BUCKET, "Key": name}
-                server.client.copy(origin, s3_server.BUCKET, name.replace("store", prefix, 1))
+                # In one request: SeaweedFS fails the condition of a copy in parts.
+                copy = name.replace("store", prefix, 1)
+                server.client.copy_object(CopySource=origin, Bucket=s3_server.BUCKET, Key=copy)
         call = [str(engines.dagger_cli()), "--progress=plain", "-m", str(STATE / "module"), "call"]
         run(*call, *options, "build-rocm", "--source", PROJECT, "wheels", "export", "--path", out)
         stored = server.objects(address(server, prefix))

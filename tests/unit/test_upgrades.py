@@ -33,9 +33,12 @@ OVERRIDES = {"docker.io/library/debian:13-slim": f"localhost/debian@sha256:{'0' 
 def test_a_released_lock_pins_all_of_a_shipped_stack_but_what_the_changelog_names(stack):
     """The release asked these questions. For `release` and `vllm`, the answers are made up."""
     loaded = load(stack, RELEASED / "shipped")
-    lock = Lock.read(loaded.lock_file)
-    missing = [want.key for want in all_wants(loaded, lock, OVERRIDES) if lock.get(want) is None]
-    unnamed = [key for key in missing if "sccache==0.16.0" not in key and key != "amdsmi==6.1.2"]
+    # A user's lock leans on the one that ships with the stack `debian`.
+    locks = [Lock.read(loaded.lock_file)]
+    locks += [Lock.read(resources.STACKS / "debian.lock")] if stack == "debian" else []
+    wants = all_wants(loaded, locks[0], OVERRIDES)
+    missing = [want.key for want in wants if all(lock.get(want) is None for lock in locks)]
+    unnamed = [key for key in missing if "sccache==0.16.0" not in key]
     assert unnamed == [], "a change to a recipe or toolchain has broken --locked for its users"
 
 
