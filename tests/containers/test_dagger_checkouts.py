@@ -6,7 +6,8 @@ import subprocess
 import pytest
 from calls import call
 from checkouts import awkward_checkout, fill, stack
-from support import git, kiln, kiln_json
+from demo import one_step_project
+from support import commit, git, kiln, kiln_json, write
 
 from kiln.dagger_module.uploads import NOT_SOURCE
 from kiln.host import engines
@@ -61,3 +62,11 @@ def test_of_git_only_the_indexes_are_uploaded(checkout):
     files = {name for name in names if (checkout / name).is_file()}
     assert {".git/index", ".git/modules/vendor/lib/modules/index/index"} < files
     assert {name.rpartition("/")[2] for name in files} == {"index", "exclude"}
+
+
+def test_an_edited_tree_is_not_released_under_a_plain_version(tmp_path):
+    kiln("lock", cwd=(project := one_step_project(tmp_path)))
+    commit(project, {})
+    write(project, {"solo/solo/__init__.py": "edited = True"})
+    start = ["build-cpu", "--source", ".", "release", "--version", "1.2.3"]
+    assert "solo/solo/__init__.py" in call(*start, "wheels", "entries", ok=False, cwd=project)

@@ -18,6 +18,7 @@ variants:
       backend: rocm
       platforms: [linux/amd64]
       local_version: rocm64
+      disk: 25GB
       before_packages: &unstable
         - |
           keyring=/usr/share/keyrings/debian-archive-keyring.gpg
