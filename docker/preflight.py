@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -46,13 +47,20 @@ def run(console: Console, source: Path, spec: Mapping[str, Any]) -> None:
     compilers = {name: words for name, words in compilers.items() if shutil.which(words[0])}
     with tempfile.TemporaryDirectory(prefix="preflight") as work:
         for language, compiler in compilers.items():
-            try:
-                _compile_and_link(console, language, compiler, work)
-            except StepError as error:
-                raise StepError(
-                    f"the toolchain cannot compile and link a small {language} file, so the build "
-                    f"was not started ({error}): mend the step's packages or env"
-                ) from error
+            for command in _commands(language, compiler, work):
+                _try(console, language, command, work)
+
+
+def _try(console: Console, language: str, command: list[str], work: str) -> None:
+    env = {**os.environ, launcher.PREFLIGHT: "1"}
+    done = subprocess.run(command, cwd=work, env=env, capture_output=True)
+    if done.returncode:
+        # Kiln shows the lines around the compiler's first error, so the reason follows that one.
+        said = (done.stdout + done.stderr).decode(errors="replace").splitlines()
+        at = next((n for n, line in enumerate(said, 1) if "error" in line), len(said))
+        said.insert(at, f"error: the toolchain cannot compile and link a small {language} file")
+        console.say("\n".join([f"+ {shlex.join(command)}", *said]))
+        raise StepError("mend the step's packages or env")
 
 
 def _compiler(language: str) -> Iterator[str]:
@@ -75,13 +83,12 @@ def _compiler(language: str) -> Iterator[str]:
         yield from shlex.split(env.get(variable, "")) or [default]
 
 
-def _compile_and_link(console: Console, language: str, compiler: list[str], work: str) -> None:
+def _commands(language: str, compiler: list[str], work: str) -> Iterator[list[str]]:
     name, text = _FILES[language]
     Path(work, name).write_text(text)
-    env = {**os.environ, launcher.PREFLIGHT: "1"}
     if language == "Rust":
-        console.run([*compiler, "--crate-type=cdylib", name], work, env)
+        yield [*compiler, "--crate-type=cdylib", name]
         return
     independent = "-Xcompiler=-fPIC" if language == "CUDA" else "-fPIC"
-    console.run([*compiler, independent, "-c", name, "-o", "preflight.o"], work, env)
-    console.run([*compiler, "-shared", "preflight.o", "-o", "preflight.so"], work, env)
+    yield [*compiler, independent, "-c", name, "-o", "preflight.o"]
+    yield [*compiler, "-shared", "preflight.o", "-o", "preflight.so"]

@@ -210,7 +210,7 @@ def test_a_toolchain_that_cannot_compile_stops_the_step_before_its_build(refused
     one_step_project(tmp_path, build="sleep 600", env={"CXX": "g++ -nostdinc++"})
     message = refused(write(tmp_path, {"solo/late.cpp": ""}), "bake", "--target=wheels")
     assert "cannot compile and link a small C++ file" in message
-    assert "new" in message
+    assert "new: No such file" in message
 
 
 def test_a_hit_restores_an_object_that_the_bundler_wrote(run):
