@@ -23,7 +23,7 @@ from kiln.host import engines, setup
 PROJECT = Path(__file__).resolve().parent
 STATE = PROJECT.parent
 KILN = [sys.executable, "-m", "kiln"]
-COMPILED_TWICE = "torchvision"
+COMPILED_TWICE = "torchaudio"
 DAGGER_OPTIONS = {
     "KILN_CABUNDLE": "--ca-bundle",
     "KILN_MIRRORS": "--mirrors",
