@@ -92,7 +92,7 @@ golden: up
 	KILN_UPDATE_GOLDEN=1 $(BIN)/pytest -k "golden and not dagger" tests/unit/test_keys.py tests/containers/test_golden_build.py
 
 reference: .venv/installed
-	$(BIN)/python -m kiln.stack.reference > docs/stack-reference.md
+	$(BIN)/python -m kiln.stack.schema > docs/stack-reference.md
 	$(BIN)/python -m kiln.cli.reference > docs/commands.md
 	$(BIN)/kiln schema > kiln.schema.json
 	$(BIN)/kiln pipeline github --stack kiln.ci.yaml > .github/workflows/kiln.yml

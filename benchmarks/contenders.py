@@ -20,13 +20,13 @@ from benchmarks.workload import HERE, Workload
 from kiln import process
 from kiln.builders.jobs import write_layer
 from kiln.files import write_private
-from kiln.host.clients import host_fetcher
+from kiln.host.environment import host_fetcher
 from kiln.host.mirrors import host_settings
 from kiln.lock import locked_plan
 from kiln.plan.planner import Request
 from kiln.plan.steps import ImageStep
+from kiln.s3.location import S3Location
 from kiln.stack.load import load
-from kiln.store.location import S3Location
 from kiln.store.sccache import sccache_env
 
 

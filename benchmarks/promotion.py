@@ -13,8 +13,8 @@ import anyio
 from meter import Meter, metering
 
 from benchmarks.rig import KILN, Rig, run, say
-from kiln.build import layers
-from kiln.host.clients import host_registries
+from kiln.execute import layers
+from kiln.host.environment import host_registries
 from kiln.host.state import HostState
 from kiln.oci.reference import Reference
 

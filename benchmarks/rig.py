@@ -17,8 +17,7 @@ from meter import Link, Meter, metering
 from kiln import process, resources
 from kiln.errors import KilnError
 from kiln.host import setup
-from kiln.host.folders import host_dir
-from kiln.host.state import HostState
+from kiln.host.state import HostState, host_dir
 from kiln.oci.image import MANIFEST
 
 KILN = (sys.executable, "-m", "kiln")

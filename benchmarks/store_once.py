@@ -5,7 +5,7 @@ import sys
 import uuid
 from pathlib import Path
 
-from kiln.host.stores import open_stores
+from kiln.host.environment import open_stores
 from kiln.store.protocol import Entry, Record
 
 

@@ -3,7 +3,7 @@
 import subprocess
 import tarfile
 
-from kiln.host.setup import debian
+from kiln.host import bootstrap
 
 
 def unpack(package, folder, suite="trixie"):
@@ -18,7 +18,9 @@ def unpack(package, folder, suite="trixie"):
     ]
     if not work.exists():
         (work / "lists/partial").mkdir(parents=True)
-        entry = f"deb-src [signed-by={debian.KEYRING}] {debian.mirror()} {suite} main\n"
+        entry = (
+            f"deb-src [signed-by={bootstrap.KEYRING}] {bootstrap.debian_mirror()} {suite} main\n"
+        )
         (work / "sources.list").write_text(entry)
         subprocess.run([*apt, "update", "--error-on=any"], check=True)
     subprocess.run([*apt, "source", "--download-only", "--tar-only", package], cwd=work, check=True)

@@ -15,15 +15,15 @@ import anyio
 from rich.console import Console
 from support import make_wheel
 
-from kiln.build.context import Context
-from kiln.build.delivery import Delivery
-from kiln.build.main import Outputs, build
 from kiln.builders.protocol import Capacity, ContainerError
 from kiln.errors import first_leaf
+from kiln.execute.context import Context
+from kiln.execute.delivery import Delivery
+from kiln.execute.main import Outputs, build
 from kiln.files import sha256_file
 from kiln.oci.image import Image, Layer
 from kiln.oci.registry import Registries
-from kiln.plan.pending import force
+from kiln.plan.actions import force
 from kiln.plan.planner import Request, make_plan
 from kiln.report.progress import Progress
 from kiln.settings import Settings

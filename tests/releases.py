@@ -11,17 +11,15 @@ import anyio
 from indices import sha
 from support import kiln, make_wheel
 
-from kiln.build import layers
 from kiln.errors import first_leaf
+from kiln.execute import layers
 from kiln.oci import attachments
 from kiln.oci.catalogue import Catalogue
-from kiln.oci.logins import Logins
-from kiln.oci.reference import Reference
+from kiln.oci.reference import Logins, Reference
 from kiln.oci.registry import Registries
 from kiln.release.channel import Channel
 from kiln.release.images import promotion, staging
-from kiln.release.images.layout import layouts
-from kiln.release.images.origin import Origin
+from kiln.release.images.layout import Origin, layouts
 from kiln.stack.load import load
 
 BOTH = ["linux/amd64", "linux/arm64"]

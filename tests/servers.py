@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import s3_server
 
-from kiln.host.programs import unpacked
+from kiln.host.state import unpacked
 
 # The user "me", with the password "sesame".
 HTPASSWD = "me:$2b$04$f5nJPkf/j/7kyojT4Z.oauJAZVLvtPSG9SFRReVRLw8P42owdpK0K\n"

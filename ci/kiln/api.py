@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import anyio
 
+from kiln.commands.build import Job, run_job
+from kiln.commands.plan import Forecast, forecast
+from kiln.commands.request import request_for
 from kiln.errors import first_leaf
-from kiln.local.build import Job, run_job
-from kiln.local.plan import Forecast, forecast
-from kiln.local.request import request_for
 from kiln.receipt import Receipt, read
 from kiln.report.inspection import Inspection
 from kiln.stack.load import load

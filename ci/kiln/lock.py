@@ -14,16 +14,15 @@ from kiln.errors import (
     choices,
 )
 from kiln.masking import without_login
-from kiln.plan import source_checks, upstream
+from kiln.plan import changes, upstream
 from kiln.plan.changes import with_changes
 from kiln.plan.pins import Pins, asked_by_back_end, required_by_wheel
 from kiln.plan.planner import Request, all_wants, make_plan
 from kiln.plan.steps import Plan
 from kiln.sources import declared
 from kiln.sources.fetcher import Fetcher
-from kiln.sources.kinds import PinnedSource
-from kiln.sources.waiting import NoAnswerError
-from kiln.sources.wants import Want, describe
+from kiln.sources.kinds import LockQuery, PinnedSource, describe
+from kiln.sources.timeouts import NoAnswerError
 from kiln.stack.document import shown
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.lock import Lock, git_key, read_locks
@@ -121,11 +120,11 @@ async def locked_plan(
 ) -> Plan:
     """A plan with every pin in place. Those that are missing are resolved, unless `frozen`."""
     plan = await _pinned_plan(loaded, request, fetcher, say, frozen)
-    source_checks.require_whole(plan)
+    changes.require_whole(plan)
     for source in (each for step in plan.build_steps for each in step.sources.values()):
         await fetcher.require_unchanged(source)
     plan = with_changes(loaded, plan)
-    for warning in source_checks.warnings(plan):
+    for warning in changes.source_warnings(plan):
         say(f"warning: {warning}")
     return plan
 
@@ -174,7 +173,7 @@ async def _pinned_plan(
             "Run `kiln lock`, and commit the result.",
         )
 
-    def wants() -> list[Want]:
+    def wants() -> list[LockQuery]:
         nonlocal plan
         plan = make_plan(loaded, lock, request, image_overrides)
         return [*plan.lock.wants(), *plan.unlocked]
@@ -186,13 +185,13 @@ async def _pinned_plan(
 async def _fill(
     loaded: LoadedStack,
     lock: Lock,
-    wants: Callable[[], Iterable[Want]],
+    wants: Callable[[], Iterable[LockQuery]],
     fetcher: Fetcher,
     say: Say,
-    stale: set[Want],
+    stale: set[LockQuery],
 ) -> None:
     """An answer can raise more questions: a commit has requirements, and those have hashes."""
-    failures: dict[Want, KilnError] = {}
+    failures: dict[LockQuery, KilnError] = {}
     asked, is_silent = list(wants()), False
     while todo := [w for w in asked if w not in failures and (w in stale or lock.get(w) is None)]:
         for want in todo:
@@ -214,12 +213,12 @@ async def _fill(
         raise min(failures.values(), key=lambda error: error.exit_code)
 
 
-def _names(want: Want, owners: Mapping[Want, set[str]]) -> set[str]:
+def _names(want: LockQuery, owners: Mapping[LockQuery, set[str]]) -> set[str]:
     """What `--update` knows a pin by: the steps that use it, or an image's name."""
     return owners[want] | ({want.key} if want.section == "images" else set())
 
 
-def _placed(error: KilnError, want: Want, loaded: LoadedStack) -> KilnError:
+def _placed(error: KilnError, want: LockQuery, loaded: LoadedStack) -> KilnError:
     """Add the line of the wrong source, or a workaround for an image that cannot be pulled."""
     if isinstance(error, ServiceError) and want.section == "images":
         hint = "Where no image can be pulled, `kiln host up` bootstraps Debian's."

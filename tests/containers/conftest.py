@@ -12,8 +12,7 @@ import pytest
 from docker.errors import APIError
 from support import ROOT, Built, buildx_bake, kiln
 
-from kiln.host import engines
-from kiln.host.setup import services
+from kiln.host import engines, setup
 from kiln.host.state import HostState
 
 
@@ -25,7 +24,7 @@ def docker_client():
 @pytest.fixture(scope="session")
 def registry():
     state = HostState.load()
-    assert services.registry_answers(state), "the loopback registry is not running: make up"
+    assert setup.registry_answers(state), "the loopback registry is not running: make up"
     return state.registry_address
 
 

@@ -8,7 +8,7 @@ import uuid
 from demo import BUILD_WHEEL, one_step_project
 from support import KILN, processes_with, wait_until
 
-from kiln.oci import ownership
+from kiln.oci import daemon
 
 
 def start(project, builder, store, *options):
@@ -59,8 +59,8 @@ def test_a_build_that_is_killed_in_its_check_leaves_nothing_in_docker(
     (project / "kiln.yaml").write_text(json.dumps(stack))
 
     def leftovers():
-        images = docker_client.api.images(f"{ownership.REPOSITORY}:{run}-*")
-        wanted = {"label": f"{ownership.LABEL}={run}"}
+        images = docker_client.api.images(f"{daemon.TEMPORARY_REPOSITORY}:{run}-*")
+        wanted = {"label": f"{daemon.OWNER_LABEL}={run}"}
         return images, docker_client.api.containers(all=True, filters=wanted)
 
     with start(project, "bake", store) as build:

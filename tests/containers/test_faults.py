@@ -22,7 +22,7 @@ import s3_server
 from demo import FILES
 from support import KILN, commit, git, is_running, kiln, processes_with, wait_until
 
-from kiln.oci import ownership
+from kiln.oci import daemon
 
 pytestmark = [pytest.mark.slow, pytest.mark.s3]
 
@@ -115,7 +115,7 @@ class World:
             *map(command_of, processes_with(f"XDG_CACHE_HOME={self.cache}")),
             *self.cache.glob("kiln/work/*"),
             *engine.containers(all=True),
-            *engine.images(f"{ownership.REPOSITORY}:*"),
+            *engine.images(f"{daemon.TEMPORARY_REPOSITORY}:*"),
             *uploads.get("Uploads", []),
         ]
 

@@ -9,10 +9,10 @@ from calls import call
 from demo import one_step_project
 from support import kiln_json, write
 
-from kiln import own_revision, read_receipt
+from kiln import read_receipt
 from kiln.files import EPOCH
-from kiln.own_revision import KilnRevision
 from kiln.plan import cache_versions
+from kiln.receipt import KilnRevision, current_revision
 
 # A compiler's output is the mirror's of the day, so this notes what a compiler would be given.
 BUILD = """
@@ -69,6 +69,6 @@ def test_the_module_has_the_keys_and_the_revision_of_the_command_line(tmp_path):
     stop = ["target", "--step", "solo", "output", "export", "--path", tmp_path / "out"]
     call("build-cpu", "--source", project, *stop)
     receipt = read_receipt(tmp_path / "out")
-    assert receipt.kiln_revision == KilnRevision(files=own_revision.current().files)
+    assert receipt.kiln_revision == KilnRevision(files=current_revision().files)
     planned = kiln_json("plan", "cpu", "--target=solo", cwd=project)["steps"]
     assert [step.key for step in receipt.steps] == [step["key"] for step in planned]

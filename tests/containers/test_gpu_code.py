@@ -13,7 +13,7 @@ import zstandard
 from gpu_code import section
 from support import kiln, kiln_json, make_wheel, write
 
-from kiln.binaries import contents
+from kiln.binaries.library import of_path
 from kiln.errors import InputError
 
 KERNEL = "__global__ void double_it(float *x) { x[0] *= 2; }\n"
@@ -88,7 +88,7 @@ def cuda(samples):
 
 
 def code_in(path):
-    (library,) = contents.of_path(path)
+    (library,) = of_path(path)
     return library.gpu_code
 
 
@@ -106,7 +106,7 @@ def test_amd_code_is_what_llvm_lists(rocm):
 
 def test_symbol_versions_are_what_readelf_lists(rocm):
     listed = re.findall(r"Name: (\S+)  Flags", (rocm / "readelf.txt").read_text())
-    (library,) = contents.of_path(rocm / "libwhole.so")
+    (library,) = of_path(rocm / "libwhole.so")
     assert sorted(v for versions in library.versions.values() for v in versions) == sorted(listed)
     assert library.versions["libc.so.6"]["GLIBC_2.2.5"].startswith("__cxa_")
 
@@ -202,7 +202,7 @@ def test_a_damaged_file_is_read_or_refused_at_once(rocm, cuda, tmp_path):
         (tmp_path / "sample").write_bytes(damaged(seeds[index % len(seeds)], noise))
         started = time.process_time()
         try:
-            contents.of_path(tmp_path / "sample")
+            of_path(tmp_path / "sample")
             outcomes["read"] += 1
         except InputError:
             outcomes["refused"] += 1

@@ -16,10 +16,8 @@ from demo import demo_project
 from servers import HTPASSWD
 from support import kiln, kiln_json, write
 
-from kiln.host.folders import host_dir
-from kiln.host.programs import search_path
-from kiln.host.setup import debian
-from kiln.host.state import HostState
+from kiln.host import bootstrap
+from kiln.host.state import HostState, host_dir, search_path
 
 pytestmark = pytest.mark.proof
 
@@ -27,7 +25,7 @@ pytestmark = pytest.mark.proof
 @pytest.fixture
 def home(monkeypatch):
     """A second machine folder, given the first one's programs and base image to save time."""
-    debian.unpack(["dockerd", "containerd", "runc", "docker", "docker-registry"], print)
+    bootstrap.unpack_packages(["dockerd", "containerd", "runc", "docker", "docker-registry"], print)
     with tempfile.TemporaryDirectory(prefix="kiln") as folder:
         home, stand_ins = Path(folder), HostState.load().stand_ins
         (home / "programs").symlink_to(host_dir() / "programs")

@@ -12,8 +12,8 @@ from kiln.oci import attachments
 from kiln.oci.catalogue import Catalogue
 from kiln.oci.image import digest_of
 from kiln.oci.reference import Reference
-from kiln.release.images.pruning import prune_images
-from kiln.release.retention import Retention
+from kiln.release.channel import Retention
+from kiln.release.images.prune import prune_images
 
 AMD64 = "linux/amd64"
 

@@ -9,7 +9,7 @@ import pytest
 from demo import HOSTILE, demo_project
 from support import ROOT, buildx_bake, kiln
 
-from kiln.builders.bakegraph import render_graph
+from kiln.builders.bakefile import render_graph
 from kiln.settings import Settings
 
 

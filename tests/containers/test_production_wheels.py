@@ -18,15 +18,15 @@ import production
 import pytest
 from support import ROOT, kiln_json, write
 
-from kiln.binaries import contents
+from kiln.binaries import library
+from kiln.checks.installed import unexcused
+from kiln.checks.wheel import check_libraries, check_wheel
 from kiln.errors import KilnError
-from kiln.gates.loading import unexcused
-from kiln.gates.wheel import check_libraries, check_wheel
 from kiln.host.mirrors import host_settings
 from kiln.sources.index import Index, find_uv
 from kiln.stack.fields import PLATFORMS
 from kiln.wheels import linking
-from kiln.wheels.target import Target
+from kiln.wheels.tags import Target
 
 pytestmark = pytest.mark.proof
 
@@ -61,7 +61,7 @@ def vendor(tmp_path_factory):
         files, target = index.files(pin, "wheel"), Target(minor, PLATFORMS[platform])
         name = next(name for name in files if target.takes(name, None))
         index.download(pin, name, files[name], folder / name)
-        return folder / name, contents.of_wheel(folder / name, linkage=True)
+        return folder / name, library.of_wheel(folder / name, linkage=True)
 
     yield fetch
     shutil.rmtree(folder)

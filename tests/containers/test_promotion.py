@@ -19,8 +19,8 @@ from support import KILN, commit, git, write
 from kiln.errors import KilnError
 from kiln.host import engines
 from kiln.oci import attachments
-from kiln.oci.copying import ImageCopy
 from kiln.oci.reference import Reference
+from kiln.oci.registry import ImageCopy
 from kiln.receipt import Receipt
 from kiln.stack.lock import Lock
 

@@ -13,18 +13,17 @@ from indices import sha
 from relay import relaying
 from releases import Project, run
 
-from kiln.build.main import Outputs
 from kiln.errors import KilnError
+from kiln.execute.main import Outputs
 from kiln.oci import attachments
 from kiln.oci.catalogue import Catalogue
-from kiln.oci.copying import ImageCopy
 from kiln.oci.reference import Reference
+from kiln.oci.registry import ImageCopy
 from kiln.receipt import Receipt
-from kiln.release.channel import Channel
+from kiln.release.channel import Channel, Retention
 from kiln.release.images import promotion
 from kiln.release.images.layout import layouts
-from kiln.release.images.pruning import prune_images
-from kiln.release.retention import Retention
+from kiln.release.images.prune import prune_images
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 

@@ -10,8 +10,8 @@ from meter import metering
 from releases import run
 from support import make_wheel
 
-from kiln.build import layers
 from kiln.errors import InputError
+from kiln.execute import layers
 from kiln.oci.image import digest_of
 from kiln.oci.reference import Reference
 from kiln.oci.registry import DamagedImageError, Registries

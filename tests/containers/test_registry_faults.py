@@ -21,9 +21,9 @@ from support import KILN, write
 
 from kiln.errors import ServiceError
 from kiln.host.logins import host_login
-from kiln.oci import uploads
-from kiln.oci.copying import ImageCopy
+from kiln.oci import blobs
 from kiln.oci.reference import Reference
+from kiln.oci.registry import ImageCopy
 
 MIB = 1 << 20
 PROMOTE = ["promote", "--channel=nightly", "--commit", sha(1)]
@@ -95,8 +95,8 @@ def cut():
 
 @pytest.fixture
 def line(registry, monkeypatch):
-    monkeypatch.setattr(uploads, "CHUNK", MIB)
-    monkeypatch.setattr("kiln.oci.retries.FIRST_WAIT", 0.1)
+    monkeypatch.setattr(blobs, "CHUNK", MIB)
+    monkeypatch.setattr("kiln.oci.session.FIRST_WAIT", 0.1)
     with line_to(registry) as line:
         yield line
 
@@ -149,7 +149,7 @@ def test_a_copy_between_registries_outlasts_breaks(registry, line, image, tmp_pa
 
 def test_a_slow_transfer_outlasts_the_limit_on_silence(line, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("KILN_REGISTRY_TIMEOUT", "4")
-    monkeypatch.setattr(uploads, "CHUNK", 32 * MIB)
+    monkeypatch.setattr(blobs, "CHUNK", 32 * MIB)
     image = small_image(tmp_path, "linux/amd64", uuid.uuid4().hex, 3 * MIB)
     marks = range(MIB // 16, 3 * MIB, MIB // 16)
     line.at("up", marks, lambda: time.sleep(0.07))

@@ -10,9 +10,8 @@ import pytest
 from servers import git_server
 from support import ROOT, commit, git, kiln, python_project, write
 
-from kiln import own_revision
-from kiln.host import kiln_environment, kiln_source
-from kiln.own_revision import KilnRevision
+from kiln.host import kiln_source
+from kiln.receipt import UNNAMED_REVISION, KilnRevision
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +32,7 @@ engine:
 FILES = {"kiln.yaml": STACK, **python_project("part"), **python_project("motor", folder="engine")}
 
 
-@pytest.mark.parametrize("release", [own_revision.UNNAMED, RELEASED], ids=["ad4ea18", "337dd31"])
+@pytest.mark.parametrize("release", [UNNAMED_REVISION, RELEASED], ids=["ad4ea18", "337dd31"])
 def test_an_image_of_a_release_reproduces_and_its_lock_and_store_serve(
     build, registry, tmp_path, release
 ):
@@ -41,7 +40,7 @@ def test_an_image_of_a_release_reproduces_and_its_lock_and_store_serve(
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", env["XDG_CACHE_HOME"])
         checkout = anyio.run(kiln_source.check_out, str(ROOT), release, tmp_path, pytest.fail)
-        released = anyio.run(kiln_environment.install, checkout, tmp_path, print)
+        released = anyio.run(kiln_source.install, checkout, tmp_path, print)
     project, name = write(tmp_path / "served/tiny", FILES), f"{registry}/{uuid.uuid4().hex}"
 
     def run_released(*arguments):

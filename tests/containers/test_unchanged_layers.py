@@ -5,10 +5,9 @@ import uuid
 from releases import run
 from support import make_wheel
 
-from kiln.build import layers
+from kiln.execute import layers
 from kiln.oci import daemon
-from kiln.oci.image import Image
-from kiln.oci.labels import SYSTEM_LABEL
+from kiln.oci.image import SYSTEM_LABEL, Image
 
 
 def test_docker_takes_an_image_without_the_layers_that_it_holds(docker_client, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from gpu_code import section
 from support import KILN
 
-from kiln.binaries import contents
+from kiln.binaries.library import of_path
 
 pytestmark = pytest.mark.proof
 
@@ -58,7 +58,7 @@ def test_cuda_libraries_hold_what_cuobjdump_lists(vendor):
             r"Fatbin (elf|ptx) code:\n=+\narch = sm_(\w+)", output(cuobjdump, path)
         )
         listed = Counter(f"{'sm' if kind == 'elf' else 'compute'}_{arch}" for kind, arch in listing)
-        (library,) = contents.of_path(path)
+        (library,) = of_path(path)
         assert {target: code.count for target, code in library.gpu_code.items()} == listed, path
 
 
@@ -75,10 +75,10 @@ def test_compressed_rocm_libraries_hold_what_llvm_unpacks(vendor, bundler, tmp_p
                 wanted = [f"--targets={label}", f"--output={tmp_path}/code"]
                 output(bundler, "--unbundle", *options, *wanted)
                 target = label.partition("--")[2]
-                assert list(contents.of_path(tmp_path / "code")[0].gpu_code) == [target]
+                assert list(of_path(tmp_path / "code")[0].gpu_code) == [target]
                 counts[target] += 1
                 sizes[target] += (tmp_path / "code").stat().st_size
-        (library,) = contents.of_path(path)
+        (library,) = of_path(path)
         found = {target: (code.count, code.size) for target, code in library.gpu_code.items()}
         assert found == {target: (counts[target], sizes[target]) for target in counts}, path
     assert versions == {2, 3}

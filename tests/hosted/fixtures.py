@@ -41,7 +41,7 @@ def fake_registry(request, tmp_path, monkeypatch):
 
         fake.on_expiry = write_login
         write_login()
-    monkeypatch.setattr("kiln.oci.retries.FIRST_WAIT", 0)
+    monkeypatch.setattr("kiln.oci.session.FIRST_WAIT", 0)
     with serving(fake.services, tmp_path, monkeypatch) as fake.network:
         yield fake
 

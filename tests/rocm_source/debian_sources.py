@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from kiln.host.setup import debian
+from kiln.host import bootstrap
 
 # Whether each gets Debian's patches. torch needs them, as its tree has no submodules.
 PACKAGES = {"gloo": True, "pytorch": True, "pytorch-vision": False, "pytorch-audio": False}
@@ -25,7 +25,7 @@ def fetch(folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         work = Path(scratch)
         (work / "lists" / "partial").mkdir(parents=True)
-        entry = f"deb-src [signed-by={debian.KEYRING}] {debian.mirror()} trixie main\n"
+        entry = f"deb-src [signed-by={bootstrap.KEYRING}] {bootstrap.debian_mirror()} trixie main\n"
         (work / "sources.list").write_text(entry)
         apt = ["apt-get", "-qq", f"-oDir::Etc::SourceList={work / 'sources.list'}"]
         apt += ["-oDir::Etc::SourceParts=-", f"-oDir::State::Lists={work / 'lists'}"]

@@ -16,8 +16,8 @@ from wide_project import STACK, kiln, kiln_json
 
 from kiln.errors import InputError, ServiceError
 from kiln.pipelines import aws_role
-from kiln.pipelines.planning import open_run
-from kiln.pipelines.run import Inputs
+from kiln.pipelines.ci_job import open_run
+from kiln.pipelines.jobs import Inputs
 
 MAIN, OTHER = (f"arn:aws:iam::123456789012:role/{name}" for name in ("main", "other"))
 ASSUMED = """<AssumeRoleWithWebIdentityResponse><AssumeRoleWithWebIdentityResult><Credentials>

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import write
 
-from kiln.build.budget import RESERVE, Budget, path_lengths
 from kiln.builders.protocol import Capacity
 from kiln.errors import InputError
+from kiln.execute.budget import RESERVE, Budget, path_lengths
 from kiln.plan.planner import Request, make_plan
 from kiln.stack.load import load
 from kiln.stack.lock import Lock

@@ -12,11 +12,12 @@ from support import commit, git, python_project, write
 
 from kiln import InputError, KilnError
 from kiln.host.checkout import revision_of
-from kiln.host.clients import host_fetcher
+from kiln.host.environment import host_fetcher
 from kiln.lock import locked_plan
 from kiln.plan.planner import Request, make_plan
 from kiln.settings import Settings
-from kiln.sources import tracked, tree
+from kiln.sources import tree
+from kiln.sources.checkout import save_tracked
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 
@@ -142,7 +143,7 @@ def test_an_index_that_only_git_can_read_is_named_where_there_is_no_git(tmp_path
 
 def test_a_copy_of_a_commit_keeps_its_ignored_files(checkout, tmp_path):
     tree.scan(checkout, checkout, (), ()).copy_to(copy := tmp_path / "copy")
-    tracked.save(copy)
+    save_tracked(copy)
     write(copy, {"later.o": "", "later.c": ""})
     assert files(copy) == SOURCE_FILES | {"later.c"}
     write(tmp_path, {"outside": "", "copy/.kiln/tracked-files": "../outside"})

@@ -12,15 +12,14 @@ from stores import make_entry
 from support import make_wheel
 
 from kiln import files
-from kiln.build import layers
 from kiln.errors import InputError, ServiceError
-from kiln.store import maintenance, protocol
-from kiln.store.copies import KEPT_FOR_A_STEP, FolderCopies
-from kiln.store.directory import DirectoryStore
+from kiln.execute import layers
+from kiln.store import history, protocol
+from kiln.store.directory import KEPT_FOR_A_STEP, DirectoryStore, FolderCopies
 from kiln.store.layered import Stores, open_store
 from kiln.store.protocol import Entry
 from kiln.store.s3 import S3Store
-from kiln.wheels import kernels
+from kiln.wheels import rewrite
 
 KEY, MB = "a" * 64, 1 << 20
 
@@ -77,7 +76,7 @@ def test_a_python_edit_stores_and_packs_no_kernels(project, tmp_path, monkeypatc
         return project.build(stores=Stores(project.store, (), copies_in(tmp_path)))
 
     def stored():
-        return sum(item.record.size for item in maintenance.items(project.store))
+        return sum(item.record.size for item in history.items(project.store))
 
     cold, before, packed, pack = build(), stored(), [], layers.wheel_layers
     monkeypatch.setattr(
@@ -135,7 +134,7 @@ def test_verify_finds_damage_that_left_the_time_alone(tmp_path):
     then = file.stat()
     file.write_bytes(bytes(MB))
     os.utime(file, ns=(then.st_atime_ns, then.st_mtime_ns))
-    (item,) = maintenance.items(store, verify_in=tmp_path)
+    (item,) = history.items(store, verify_in=tmp_path)
     assert "large is not what was stored" in item.problem
 
 
@@ -183,7 +182,7 @@ def test_added_kernels_read_back_at_every_size(tmp_path_factory, size, pattern):
     (folder / "files/tool").mkdir(parents=True)
     (folder / "files/tool/k.so").write_bytes(content)
     plain = make_wheel(folder / "tool-1.0-py3-none-any.whl", {"tool/z.py": "z"})
-    wheel, names = kernels.add(plain, folder / "files", "x86_64", folder / "out")
+    wheel, names = rewrite.add_kernels(plain, folder / "files", "x86_64", folder / "out")
     assert (wheel.name, names) == ("tool-1.0-py3-none-linux_x86_64.whl", ["tool/k.so"])
     with zipfile.ZipFile(wheel) as archive:
         assert archive.read("tool/k.so") == content

@@ -5,10 +5,10 @@ import yaml
 from support import ROOT
 
 from kiln.stack import document
-from kiln.stack.automation import Ci
-from kiln.stack.automation import Tests as Section
+from kiln.stack.document import validate
 from kiln.stack.layering import chosen
-from kiln.stack.validate import validate
+from kiln.stack.model import Ci
+from kiln.stack.model import Tests as Section
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 

@@ -10,8 +10,7 @@ from stores import make_entry
 
 from kiln.builders.protocol import Capacity
 from kiln.errors import KilnError
-from kiln.store.copies import FolderCopies
-from kiln.store.directory import DirectoryStore
+from kiln.store.directory import DirectoryStore, FolderCopies
 from kiln.store.layered import Stores, open_store
 from kiln.store.protocol import DamagedEntryError, Entry, Record
 

@@ -14,7 +14,7 @@ import pytest
 from kiln import resources
 from kiln.errors import KilnError
 from kiln.files import writing_to
-from kiln.report import excerpt, failure
+from kiln.report import failure
 
 RETRY = (
     "WARNING: Retrying (Retry(total={}, connect=None)) after connection broken by "
@@ -103,4 +103,4 @@ def test_a_full_disk_is_named(tmp_path):
 
 def test_a_linkers_cause_comes_before_the_compilers_echo_of_it():
     log = ["ld: b.o: multiple definition of `x'\n", "clang++-21: error: linker command failed\n"]
-    assert "multiple definition" in excerpt.find(log).lines[0]
+    assert "multiple definition" in failure.find_excerpt(log).lines[0]

@@ -16,7 +16,7 @@ from releases import small_image
 
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.host.logins import host_login
-from kiln.oci import attachments, uploads
+from kiln.oci import attachments, blobs
 from kiln.oci.catalogue import Catalogue
 from kiln.oci.image import digest_of
 from kiln.oci.reference import Reference
@@ -48,9 +48,9 @@ def test_nothing_leaves_the_loopback(fake):
 @pytest.mark.parametrize("trouble", ["request lost", "answer lost", "login expired"])
 @on(DockerHub, Ecr, Ghcr, Quay, Harbor)
 def test_a_large_upload_goes_on_where_it_was(fake, trouble, monkeypatch):
-    monkeypatch.setattr(uploads, "CHUNK", 1 << 16)
+    monkeypatch.setattr(blobs, "CHUNK", 1 << 16)
     place = repository(fake)
-    chunk, count = uploads.chunk_size(place), iter(range(1, 99))
+    chunk, count = blobs.chunk_size(place), iter(range(1, 99))
     content = os.urandom(1024) * (chunk * 5 // 2048)
 
     def on_the_second_chunk(request):
@@ -70,7 +70,7 @@ def test_a_large_upload_goes_on_where_it_was(fake, trouble, monkeypatch):
 @pytest.mark.parametrize("hook", ["before", "after"])
 @on(ArtifactRegistry)
 def test_where_there_are_no_chunks_a_layer_is_sent_again_if_it_is_missing(fake, hook, monkeypatch):
-    monkeypatch.setattr(uploads, "CHUNK", 100)
+    monkeypatch.setattr(blobs, "CHUNK", 100)
     count = iter(range(99))
 
     def lose_the_first(request):
@@ -87,7 +87,7 @@ def test_where_there_are_no_chunks_a_layer_is_sent_again_if_it_is_missing(fake, 
 
 @on(DockerHub, Quay)
 def test_an_upload_goes_on_from_the_middle_of_a_chunk(fake, monkeypatch):
-    monkeypatch.setattr(uploads, "CHUNK", 100)
+    monkeypatch.setattr(blobs, "CHUNK", 100)
 
     def keep_half(request):
         if request.headers.get("Content-Range") == "100-199":
@@ -104,7 +104,7 @@ def test_an_upload_goes_on_from_the_middle_of_a_chunk(fake, monkeypatch):
 
 @on(Harbor)
 def test_an_upload_outlasts_many_breaks_and_a_registry_that_forgets_it(fake, monkeypatch):
-    monkeypatch.setattr(uploads, "CHUNK", 100)
+    monkeypatch.setattr(blobs, "CHUNK", 100)
     count = iter(range(1, 99))
 
     def lose_every_other(request):
@@ -120,7 +120,7 @@ def test_an_upload_outlasts_many_breaks_and_a_registry_that_forgets_it(fake, mon
 
 @on(Harbor)
 def test_a_registry_that_refuses_chunks_gets_the_layer_whole(fake, monkeypatch):
-    monkeypatch.setattr(uploads, "CHUNK", 100)
+    monkeypatch.setattr(blobs, "CHUNK", 100)
     fake.network.before = lambda request: (405, {}, b"") if request.method == "PATCH" else None
     add_blob(place := repository(fake), content := os.urandom(1000))
     assert fake.repositories[place.repository].blobs == {digest_of(content): content}

@@ -13,12 +13,11 @@ from checkouts import add_submodule, stack, track
 from support import commit, git, write
 
 from kiln import InputError, ServiceError, load_stack
-from kiln.host.clients import host_fetcher
+from kiln.host.environment import host_fetcher
 from kiln.lock import lock_stack
 from kiln.settings import Settings
-from kiln.sources import waiting
-from kiln.sources.kinds import GitSource
-from kiln.sources.wants import Want
+from kiln.sources import timeouts
+from kiln.sources.kinds import GitSource, LockQuery
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n"
 
@@ -141,11 +140,11 @@ def half_an_answer(connection):
     ],
 )
 def test_a_silent_server_is_named_and_given_up(section, url, handle, monkeypatch, capsys):
-    monkeypatch.setattr(waiting, "SILENCE_SECONDS", 0.4)
+    monkeypatch.setattr(timeouts, "SILENCE_SECONDS", 0.4)
     with serving(handle) as (address, _):
         url = url.format(address)
         arguments = {"git": (url, "main"), "archives": (url,), "python": ("3.12", "a")}
-        want = Want(section, "a==1", arguments.get(section, ()))
+        want = LockQuery(section, "a==1", arguments.get(section, ()))
         with pytest.raises(ServiceError, match=f"{address}.* gave no answer in 0.4 s") as raised:
             anyio.run(host_fetcher(Settings({"PIP_INDEX_URL": url})).resolve, want)
     said = capsys.readouterr().err
@@ -155,7 +154,7 @@ def test_a_silent_server_is_named_and_given_up(section, url, handle, monkeypatch
 
 
 def test_a_lock_waits_for_a_silent_server_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(waiting, "SILENCE_SECONDS", 0.4)
+    monkeypatch.setattr(timeouts, "SILENCE_SECONDS", 0.4)
     with serving(str) as (address, connections):
         write(tmp_path, stack("{sdist: a==1}", "inputs: {B: {source: {sdist: b==1}}}"))
         fetcher = host_fetcher(Settings({"PIP_INDEX_URL": f"http://{address}/"}))
@@ -166,7 +165,7 @@ def test_a_lock_waits_for_a_silent_server_once(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("stops", [False, True])
 def test_a_slow_fetch_goes_on_for_as_long_as_it_moves(tmp_path, monkeypatch, stops):
-    monkeypatch.setattr(waiting, "SILENCE_SECONDS", 1.5)
+    monkeypatch.setattr(timeouts, "SILENCE_SECONDS", 1.5)
     (write(tmp_path, {"big/data": ""}) / "big/data").write_bytes(data := os.urandom(1 << 20))
     pin = commit(tmp_path / "big", {})
 

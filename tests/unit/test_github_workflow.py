@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from support import ROOT, git, write
 from wide_project import NIGHTLY, STACK, kiln, kiln_json, rehearse
 
-from kiln.pipelines import github, matrices
-from kiln.pipelines.stages import waves
+from kiln.pipelines import github
+from kiln.pipelines.github import waves
 
 PULL_REQUEST = {"GITHUB_EVENT_NAME": "pull_request", "GITHUB_REF": "refs/pull/7/merge"}
 VLLM = """
@@ -237,7 +237,7 @@ def test_what_a_runner_cannot_finish_is_refused_when_written(wide, replacements,
 
 @pytest.mark.parametrize(
     ("module", "limit", "cause"),
-    [(github, "_MOST_BYTES", "over 500 KB"), (matrices, "_MOST_CHARACTERS", "over the 1 MB")],
+    [(github, "_MOST_BYTES", "over 500 KB"), (github, "_MOST_CHARACTERS", "over the 1 MB")],
 )
 def test_what_is_too_large_for_github_is_refused_when_written(
     wide, monkeypatch, module, limit, cause

@@ -11,8 +11,7 @@ from relay import relaying
 from kiln.errors import InputError, KilnError
 from kiln.host.logins import host_login
 from kiln.oci.catalogue import Catalogue
-from kiln.oci.logins import Login
-from kiln.oci.reference import Reference
+from kiln.oci.reference import Login, Reference
 from kiln.oci.registry import Registries
 
 PRIVATE = Reference("123456789012.dkr.ecr.eu-west-1.amazonaws.com", "team/engine")

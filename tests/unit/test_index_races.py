@@ -13,12 +13,11 @@ import pytest
 from indices import sha
 from support import make_wheel
 
-from kiln.release.channel import Channel
-from kiln.release.index.pruning import prune_wheels
-from kiln.release.index.publishing import PublishOptions, publish
+from kiln.release.channel import Channel, Retention
+from kiln.release.index.prune import prune_wheels
+from kiln.release.index.publish import PublishOptions, publish
 from kiln.release.index.storage import open_storage
 from kiln.release.index.wheel_set import WheelSet
-from kiln.release.retention import Retention
 
 
 class Killed(BaseException):

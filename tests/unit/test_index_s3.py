@@ -14,11 +14,10 @@ from relay import relaying
 from support import KILN, kiln_json
 
 from kiln.errors import KilnError
-from kiln.release.channel import Channel
-from kiln.release.index.pruning import prune_wheels
+from kiln.release.channel import Channel, Retention
+from kiln.release.index.prune import prune_wheels
 from kiln.release.index.storage import open_storage
 from kiln.release.index.view import Place
-from kiln.release.retention import Retention
 
 pytestmark = pytest.mark.usefixtures("public")
 

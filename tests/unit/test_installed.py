@@ -2,8 +2,8 @@
 
 import pytest
 
+from kiln.checks.installed import Installed, check_installed
 from kiln.errors import KilnError
-from kiln.gates.installed import Installed, check_installed
 
 OURS, THEIRS = "/opt/venv/lib/python3.13/site-packages", "/usr/lib/python3/dist-packages"
 

@@ -20,22 +20,22 @@ from support import ROOT, commit, make_wheel, write
 
 from kiln import resources
 from kiln.binaries.library import Library
-from kiln.build import layers, workspace
-from kiln.build.image_config import assemble, normalised
 from kiln.builders import jobs
 from kiln.errors import KilnError
+from kiln.execute import layers, workspace
+from kiln.execute.image_config import assemble, normalised
 from kiln.files import EPOCH, sha256_file
-from kiln.oci.folders import Folders
 from kiln.oci.image import Image, Layer
-from kiln.plan import cache_versions, host_libraries, steps
+from kiln.oci.layers import Folders
+from kiln.plan import cache_versions, steps
 from kiln.plan.planner import Request, make_plan
 from kiln.plan.revision import Revision
 from kiln.report.reasons import reasons
 from kiln.sources.tree import scan
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
-from kiln.store.history import Past
-from kiln.wheels import stamp, verbatim
+from kiln.store.history import LastBuild
+from kiln.wheels import rewrite, stamp
 
 STACK = {
     "name": "golden",
@@ -108,7 +108,7 @@ def planned(tmp_path):
 @pytest.fixture
 def any_zlib(monkeypatch):
     """For golden values, which must hold on every machine."""
-    monkeypatch.setattr(host_libraries, "deflate", lambda: "zlib")
+    monkeypatch.setattr(cache_versions, "deflate", lambda: "zlib")
 
 
 @pytest.fixture
@@ -118,10 +118,10 @@ def other_zlib(monkeypatch):
 
     def swap():
         monkeypatch.setattr(zlib, "compressobj", lambda _, *rest: real(1, *rest))
-        host_libraries.deflate.cache_clear()
+        cache_versions.deflate_identity.cache_clear()
 
     yield swap
-    host_libraries.deflate.cache_clear()
+    cache_versions.deflate_identity.cache_clear()
 
 
 @pytest.fixture
@@ -170,9 +170,9 @@ def test_golden_stamped_wheel(planned, any_zlib, tmp_path, name):
 
 
 def test_golden_verbatim_files(planned, any_zlib, container, tmp_path):
-    wheel = make_wheel(tmp_path / "tool-1.0-py3-none-any.whl", {"a.py": verbatim.placeholder("a")})
+    wheel = make_wheel(tmp_path / "tool-1.0-py3-none-any.whl", {"a.py": rewrite.placeholder("a")})
     packed = container("packing").repack(wheel, tmp_path / "packed", recompress=True)
-    verbatim.fill(packed, write(tmp_path, {"a": PYTHON}), ["a"], wheel)
+    rewrite.fill_verbatim(packed, write(tmp_path, {"a": PYTHON}), ["a"], wheel)
     found = golden.digest(golden.listing(wheel))
     golden.check("filled wheel", planned()["engine"].key, found, "STAMP")
 
@@ -259,7 +259,7 @@ def test_settings_that_only_judge_an_output_change_no_key(planned):
 )
 def test_a_cache_version_reaches_its_outputs_and_no_others(planned, monkeypatch, name, expected):
     before = planned()
-    pasts = {each: Past.of(step) for each, step in before.items()}
+    pasts = {each: LastBuild.of(step) for each, step in before.items()}
     monkeypatch.setattr(cache_versions, name, getattr(cache_versions, name) + 1)
     after = planned()
     assert changed(before, after) == expected
@@ -302,10 +302,10 @@ def test_another_zlib_changes_only_wheels_with_verbatim_files_and_compiles_nothi
 
 def test_the_libraries_that_shape_bytes_are_pinned_and_in_the_keys(planned, monkeypatch):
     pinned = (ROOT / "pyproject.toml").read_text()
-    for name in ("auditwheel", *host_libraries.for_layers()):
+    for name in ("auditwheel", *cache_versions.layer_libraries()):
         assert f'"{name}=={importlib.metadata.version(name)}"' in pinned
     before, layer = planned(), layers.key({}, "3.12", [], None, Folders())
-    monkeypatch.setattr(host_libraries, "for_layers", lambda: {"zstandard": "9"})
+    monkeypatch.setattr(cache_versions, "for_layers", lambda: {"zstandard": "9"})
     assert changed(before, planned()) == IMAGES
     assert layers.key({}, "3.12", [], None, Folders()) != layer
 
@@ -313,7 +313,7 @@ def test_the_libraries_that_shape_bytes_are_pinned_and_in_the_keys(planned, monk
 def test_a_new_table_of_auditwheel_tags_a_wheel_again_without_a_compile(tmp_path, monkeypatch):
     project = Project.of(tmp_path, {"a": [], "b": ["a"]})
     first = project.build()
-    monkeypatch.setattr(host_libraries, "manylinux_policies", lambda _: "newer")
+    monkeypatch.setattr(cache_versions, "manylinux_policies", lambda _: "newer")
     second = project.build(builder := FakeBuilder())
     assert builder.ran == []
     assert [step.cached for step in second.steps if step.name in "ab"] == [False, False]

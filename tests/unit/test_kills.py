@@ -14,7 +14,7 @@ import pytest
 from support import is_running, wait_until
 
 from kiln.errors import ServiceError
-from kiln.host.work import work_folder
+from kiln.host.engines import work_folder
 from kiln.oci import daemon
 
 

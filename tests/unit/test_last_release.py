@@ -7,7 +7,7 @@ from support import kiln, make_wheel, write
 from kiln.errors import InputError, KilnError
 from kiln.release import kernel_loss
 from kiln.release.channel import Channel
-from kiln.release.kernel_loss import Meant
+from kiln.release.kernel_loss import AllowedKernelLoss
 
 BEFORE = {
     "eng/_C.cpython-312-x86_64-linux-gnu.so": {"sm_80": 4, "sm_90": 4},
@@ -24,16 +24,16 @@ KEPT = {"eng/b.so": {"gfx942:xnack+": 2, "gfx942:xnack-": 2}}
     ],
 )
 def test_kernels_that_moved_are_not_lost(after):
-    kernel_loss.check(BEFORE, after | KEPT, "1.0", Meant())
+    kernel_loss.check(BEFORE, after | KEPT, "1.0", AllowedKernelLoss())
     with pytest.raises(KilnError, match=r"eng/b.so had 2 code objects for gfx942, and has 0"):
-        kernel_loss.check(BEFORE, after, "1.0", Meant())
+        kernel_loss.check(BEFORE, after, "1.0", AllowedKernelLoss())
 
 
 def test_another_librarys_gain_hides_no_loss():
     after = {"eng/_C.abi3.so": {"sm_80": 3, "sm_90": 4}, "eng/b.so": {"gfx942": 2, "sm_80": 9}}
     with pytest.raises(KilnError, match="had 4 code objects for sm_80, and has 3"):
-        kernel_loss.check(BEFORE, after, "1.0", Meant({"eng/_C*": ["9.0"]}))
-    kernel_loss.check(BEFORE, after, "1.0", Meant({"eng/_C*": ["8.0"]}))
+        kernel_loss.check(BEFORE, after, "1.0", AllowedKernelLoss({"eng/_C*": ["9.0"]}))
+    kernel_loss.check(BEFORE, after, "1.0", AllowedKernelLoss({"eng/_C*": ["8.0"]}))
 
 
 def with_kernels(folder, version, count):

@@ -6,9 +6,9 @@ import pytest
 import zstandard
 from support import make_wheel, write
 
-from kiln.build.layers import around, prefix_layers, wheel_layers
 from kiln.errors import KilnError
-from kiln.oci.folders import Folders
+from kiln.execute.layers import around, prefix_layers, wheel_layers
+from kiln.oci.layers import Folders
 from kiln.oci.reference import Reference
 
 SITE = "opt/venv/lib/python3.13/site-packages"

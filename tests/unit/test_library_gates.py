@@ -4,9 +4,8 @@ import production
 import pytest
 
 from kiln.binaries.library import Code, Library
+from kiln.checks.wheel import check_cpus, check_libraries
 from kiln.errors import KilnError
-from kiln.gates.foreign import check_cpus
-from kiln.gates.wheel import check_libraries
 
 SITE = "/opt/venv/lib/python3.12/site-packages"
 ALL = "sm_75 sm_80 sm_90 sm_100 sm_120"

@@ -12,7 +12,7 @@ import pytest
 from native import BASE, OPS, ORIGIN, SUFFIX, Compiler, module
 from support import ROOT, kiln, kiln_json, make_wheel
 
-from kiln.gates import shared_files
+from kiln.checks import installed
 
 SCHEMA = "#include <string>\nnamespace core { int parse(const std::string &)"
 CTYPES = "import ctypes, os\nctypes.CDLL(os.path.dirname(__file__) + '/libbase.so', os.RTLD_GLOBAL)"
@@ -304,7 +304,7 @@ def test_a_file_that_two_wheels_hold_with_other_contents(tmp_path):
     files = {"dsl/__init__.py": "", "dsl/a.py": "1"}
     one = make_wheel(tmp_path / "one-1-py3-none-any.whl", files)
     two = make_wheel(tmp_path / "two-1-py3-none-any.whl", files | {"dsl/a.py": "2"})
-    shared = shared_files.in_wheels([one, two])
-    (warning,) = shared_files.warnings(shared, ())
+    shared = installed.files_in_conflict([one, two])
+    (warning,) = installed.conflict_warnings(shared, ())
     assert warning.startswith("one and two each hold dsl/a.py, with other contents")
-    assert list(shared_files.warnings(shared, ["dsl/*"])) == []
+    assert list(installed.conflict_warnings(shared, ["dsl/*"])) == []

@@ -14,7 +14,7 @@ import pytest
 from support import ROOT, commit, git, kiln, make_wheel, python_project, write
 
 from kiln.errors import InputError, KilnError
-from kiln.host.clients import host_fetcher
+from kiln.host.environment import host_fetcher
 from kiln.host.mirrors import host_settings
 from kiln.plan.planner import Request, make_plan
 from kiln.stack.load import load

@@ -9,11 +9,11 @@ import pytest
 from fake_builder import Project
 
 from kiln import receipt
+from kiln.checks.leaks import Secrets
 from kiln.errors import KilnError
-from kiln.gates.leaks import Secrets
 from kiln.masking import Mask, find_logins, hide_login, secrets_of, without_login
 from kiln.settings import Settings
-from kiln.sources.wants import Want
+from kiln.sources.kinds import LockQuery
 from kiln.stack.lock import Lock
 
 TOKEN = "madeUp0123456789abcdef"
@@ -124,8 +124,8 @@ def test_a_lock_and_a_receipt_that_hold_a_token_open_without_it(tmp_path):
     pins = {"git": {f"{git}@v1": "1" * 40}, "archives": {archive: "2" * 64}}
     (tmp_path / "kiln.lock").write_text(json.dumps(pins))
     lock = Lock.read(tmp_path / "kiln.lock")
-    assert lock.get(Want("git", "https://h.invalid/a.git@v1")) == "1" * 40
-    assert lock.get(Want("archives", "https://h.invalid/a.tar")) == "2" * 64
+    assert lock.get(LockQuery("git", "https://h.invalid/a.git@v1")) == "1" * 40
+    assert lock.get(LockQuery("archives", "https://h.invalid/a.tar")) == "2" * 64
 
     step = {"name": "a", "key": "k", "needs": [], "cached": False, "source": f"git {git}@v1"}
     document = dict.fromkeys(("kiln", "stack", "variant", "platform", "target", "builder"), "a")

@@ -7,7 +7,7 @@ from support import write
 from kiln.errors import InputError
 from kiln.host.logins import docker_login
 from kiln.host.mirrors import host_settings
-from kiln.oci.logins import Login
+from kiln.oci.reference import Login
 
 
 def test_pips_own_settings_and_the_proxies_are_taken(tmp_path, monkeypatch):

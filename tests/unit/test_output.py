@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import make_wheel, write
 
-from kiln.build.output import check_writable, write_output
-from kiln.build.receipt import make_receipt
-from kiln.build.results import Results
 from kiln.errors import InputError
+from kiln.execute.output import check_writable, write_output
+from kiln.execute.receipt import make_receipt
+from kiln.execute.results import Results
 from kiln.plan.planner import Request, make_plan
 from kiln.receipt import Receipt
 from kiln.stack.load import load

@@ -6,8 +6,8 @@ from support import kiln, kiln_json, make_wheel, python_project, write
 
 from kiln.errors import InputError, KilnError
 from kiln.plan.planner import Request, all_wants, make_plan
-from kiln.release import systems
 from kiln.release.channel import Channel
+from kiln.release.index import wheel_set
 from kiln.release.index.wheel_set import WheelSet
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
@@ -127,7 +127,7 @@ def test_pypi_gets_every_python_or_none(tmp_path):
     ],
 )
 def test_the_systems_that_are_too_old_are_named(platform, said):
-    found = systems.limits(["a-1-py3-none-any.whl", f"b-1-py3-none-{platform}.whl"])
+    found = wheel_set.unsupported_systems(["a-1-py3-none-any.whl", f"b-1-py3-none-{platform}.whl"])
     assert [said in line for line in found] == ([True] if said else [])
 
 

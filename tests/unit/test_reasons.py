@@ -1,13 +1,13 @@
 import pytest
 from support import kiln, write
 
-from kiln.host.stores import open_stores
+from kiln.host.environment import open_stores
 from kiln.plan.planner import Request, make_plan
 from kiln.report.reasons import reasons
 from kiln.stack.load import load
 from kiln.stack.lock import Lock, read_locks
 from kiln.store import history
-from kiln.store.history import Past
+from kiln.store.history import LastBuild
 
 
 def plan(project, **request):
@@ -17,7 +17,7 @@ def plan(project, **request):
 
 def explain(before, after):
     return {
-        name: reasons(step, Past.of(before.steps[name]))
+        name: reasons(step, LastBuild.of(before.steps[name]))
         for name, step in after.steps.items()
         if step.key != before.steps[name].key
     }
@@ -74,7 +74,9 @@ def test_a_moved_pin_and_a_new_gpu_list_are_named(project):
 def test_plan_prints_the_reason_and_the_last_time(project):
     assert "kernels: first build\n" in kiln("plan", "cpu", cwd=project).stdout
     before = plan(project)
-    history.write(open_stores(None).own, before, {"kernels": Past.of(before.steps["kernels"], 125)})
+    history.write(
+        open_stores(None).own, before, {"kernels": LastBuild.of(before.steps["kernels"], 125)}
+    )
     write(project, {"csrc/half.c": "edited"})
     assert (
         "kernels: csrc/half.c changed (last took 2m 05s)\n"

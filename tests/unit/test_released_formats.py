@@ -9,8 +9,7 @@ import pytest
 from support import ROOT, kiln, kiln_json, make_wheel
 
 from kiln import read_receipt
-from kiln.host.folders import host_dir
-from kiln.host.state import HostState
+from kiln.host.state import HostState, host_dir
 from kiln.release.index.storage import open_storage
 from kiln.release.index.view import Place
 from kiln.stack.lock import Lock

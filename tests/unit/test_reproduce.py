@@ -6,12 +6,12 @@ import subprocess
 import pytest
 from support import ROOT, commit, kiln, kiln_json, python_project, write
 
-from kiln.build.receipt import make_receipt
-from kiln.build.results import Results
+from kiln.execute.receipt import make_receipt
+from kiln.execute.results import Results
 from kiln.host.checkout import revision_of
 from kiln.plan.planner import Request, make_plan
-from kiln.plan.resolved_stack import public_url
-from kiln.reproduce import causes
+from kiln.plan.revision import public_url
+from kiln.reproduce import comparison
 from kiln.stack.load import load
 from kiln.stack.lock import read_locks
 
@@ -160,7 +160,7 @@ def test_a_receipt_holds_a_remote_without_its_login(remote, public):
 def test_the_cause_of_a_difference(tmp_path, old, new, cause):
     (tmp_path / "old").write_bytes(old)
     (tmp_path / "new").write_bytes(new)
-    assert causes.explain(tmp_path / "old", tmp_path / "new").startswith(cause)
+    assert comparison.explain_difference(tmp_path / "old", tmp_path / "new").startswith(cause)
 
 
 def test_a_random_build_id_is_told_from_a_change_of_code(tmp_path):
@@ -168,4 +168,6 @@ def test_a_random_build_id_is_told_from_a_change_of_code(tmp_path):
     for name in ("old", "new"):
         command = ["cc", "-shared", "-Wl,--build-id=uuid", "a.c", "-o", name]
         subprocess.run(command, cwd=tmp_path, check=True)
-    assert causes.explain(tmp_path / "old", tmp_path / "new").startswith("only its build id")
+    assert comparison.explain_difference(tmp_path / "old", tmp_path / "new").startswith(
+        "only its build id"
+    )

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
-from kiln.build import budget, compiling
 from kiln.errors import KilnError, ServiceError
+from kiln.execute import budget, compiling
 from kiln.report import failure, progress
 
 DIAMOND = {"a": [], "b": ["a"], "c": ["a"], "d": ["b", "c"], "e": []}

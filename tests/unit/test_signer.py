@@ -11,10 +11,10 @@ from stores import refusal
 from support import ROOT
 
 from kiln.builders import signer
+from kiln.checks.leaks import Secrets
 from kiln.errors import KilnError
-from kiln.gates.leaks import Secrets
+from kiln.s3.location import S3Location
 from kiln.settings import Settings
-from kiln.store.location import S3Location
 from kiln.store.sccache import SccacheBucket
 
 

@@ -8,7 +8,7 @@ from support import ROOT, python_project, write
 
 from kiln.binaries import archs
 from kiln.errors import InputError
-from kiln.stack import document, reference
+from kiln.stack import document, schema
 from kiln.stack.load import load
 
 HEAD = "name: demo\nvariants:\n  cpu: {toolchain: debian-cpu}\n"
@@ -190,4 +190,6 @@ def test_build_systems_are_told_the_gpu_list():
 
 
 def test_the_reference_page_is_current():
-    assert (ROOT / "docs/stack-reference.md").read_text() == reference.render(), "make reference"
+    assert (ROOT / "docs/stack-reference.md").read_text() == schema.render_reference(), (
+        "make reference"
+    )

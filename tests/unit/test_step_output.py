@@ -7,7 +7,7 @@ import time
 
 from support import wait_until
 
-from kiln.report.live import LiveStatus
+from kiln.report.progress import LiveStatus
 
 
 def test_the_time_left_follows_the_recent_rate_and_not_the_first_hits(script):

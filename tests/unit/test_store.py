@@ -13,7 +13,7 @@ from s3_server import BUCKET, login
 from support import kiln, kiln_json, write
 
 from kiln.errors import InputError, KilnError, ServiceError
-from kiln.store.history import History, Past
+from kiln.store.history import History, LastBuild
 from kiln.store.layered import Stores, open_store
 from kiln.store.protocol import DamagedEntryError, Entry, Record
 
@@ -154,7 +154,7 @@ def test_gc_keeps_the_young_and_the_latest_build(location, store, entry):
     store.put(KEY, entry(created=long_ago))
     store.put(OTHER, entry(created=long_ago))
     store.put(THIRD, entry())
-    latest = History(steps={"alpha": Past(key=OTHER, inputs={})})
+    latest = History(steps={"alpha": LastBuild(key=OTHER, inputs={})})
     store.write_note("demo--cpu--amd64.json", latest.model_dump_json().encode())
     planned = kiln_json("store", "gc", "--dry-run", "--store", location)["entries"]
     assert ([each["key"] for each in planned], len(list(store.keys()))) == ([KEY], 3)

@@ -19,8 +19,8 @@ from kiln.report.reasons import reasons
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 from kiln.store import history, usage
+from kiln.store.history import collect
 from kiln.store.layered import Stores, open_store
-from kiln.store.maintenance import collect
 
 
 @pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.s3)])
@@ -143,7 +143,7 @@ engine: {source: {path: motor}}
     store.write_note("many--cpu--amd64.json", b'{"steps": {"engine": {"key": "a", "inputs": {}}}}')
     for plan in plans:
         store.put(plan.steps["engine"].key, make_entry(tmp_path, created=days_ago(90)))
-        history.write(store, plan, {"engine": history.Past.of(plan.steps["engine"])})
+        history.write(store, plan, {"engine": history.LastBuild.of(plan.steps["engine"])})
     assert collected(store, 0) == set()
     assert "a" not in history.current_keys(store)
     for plan in plans:

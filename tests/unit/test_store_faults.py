@@ -18,10 +18,11 @@ from support import KILN, kiln
 
 from kiln.errors import ServiceError
 from kiln.release.index.storage import open_storage
-from kiln.store import aws, silence
+from kiln.s3 import client as aws
+from kiln.s3 import client as silence
+from kiln.s3.location import S3Location
+from kiln.store.history import items
 from kiln.store.layered import Stores, open_store
-from kiln.store.location import S3Location
-from kiln.store.maintenance import items
 from kiln.store.protocol import DamagedEntryError, Record
 from kiln.store.sccache import sccache_env
 

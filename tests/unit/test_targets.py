@@ -2,7 +2,7 @@
 
 import pytest
 
-from kiln.binaries import coverage, targets
+from kiln.binaries import archs, coverage
 from kiln.binaries.library import Code, Library
 
 
@@ -34,12 +34,12 @@ from kiln.binaries.library import Code, Library
 )
 def test_the_vendors_rules(code, runs_on, not_on):
     gpus = [*runs_on.split(), *not_on.split()]
-    assert [gpu for gpu in gpus if targets.runs(code, targets.gpu_named(gpu))] == runs_on.split()
+    assert [gpu for gpu in gpus if archs.runs(code, archs.gpu_named(gpu))] == runs_on.split()
 
 
 def test_a_gpu_loads_its_own_machine_code_before_older_code_or_ptx():
     held = ["sm_80", "sm_86", "compute_89", "gfx11-generic", "gfx1100"]
-    loaded = [targets.best_for(gpu, held) for gpu in ("sm_89", "sm_90", "sm_75", "gfx1100")]
+    loaded = [archs.best_for(gpu, held) for gpu in ("sm_89", "sm_90", "sm_75", "gfx1100")]
     assert loaded == ["sm_86", "compute_89", None, "gfx1100"]
 
 
@@ -57,7 +57,7 @@ def test_a_gpu_loads_its_own_machine_code_before_older_code_or_ptx():
     ],
 )
 def test_a_request_is_met_only_by_code_for_that_gpu(asked, held, missing):
-    assert targets.lacking(asked.split(), held.split()) == missing.split()
+    assert archs.lacking(asked.split(), held.split()) == missing.split()
 
 
 def library(path, held, machine="x86_64"):

@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import commit, git, kiln, kiln_json, python_project, write
 
-from kiln.stack.automation import Benchmark
-from kiln.testing import figures, junit
+from kiln.stack.model import Benchmark
+from kiln.testing import against
 from kiln.testing.against import Change
-from kiln.testing.gpus import Gpus
+from kiln.testing.areas import Case, read_junit, render_junit
+from kiln.testing.sandbox import Gpus
 
 STACK = """
 name: chosen
@@ -111,7 +112,7 @@ def test_a_damaged_junit_file_is_a_failure_and_other_xml_is_nothing(tmp_path):
         tmp_path,
         {"1/good.xml": good, "2.xml": coloured, "3.xml": good[:-5], "4.xml": "<coverage/>"},
     )
-    found = [(case.name, case.result) for case in junit.read(tmp_path)]
+    found = [(case.name, case.result) for case in read_junit(tmp_path)]
     assert found == [("a::b", "skipped"), ("a::b", "failed"), ("command", "failed")]
 
 
@@ -134,21 +135,21 @@ def test_only_a_failure_that_upstream_shares_is_excused(here, there, is_broken):
 
 @given(st.binary())
 def test_any_output_fits_in_junit(tmp_path_factory, output):
-    case = junit.Case.of_command(1, "exit code 1", output.decode(errors="replace"))
-    folder = write(tmp_path_factory.mktemp("junit"), {"a.xml": junit.render({"area": ([case], 1)})})
-    assert [each.result for each in junit.read(folder)] == ["failed"]
+    case = Case.of_command(1, "exit code 1", output.decode(errors="replace"))
+    folder = write(tmp_path_factory.mktemp("junit"), {"a.xml": render_junit({"area": ([case], 1)})})
+    assert [each.result for each in read_junit(folder)] == ["failed"]
 
 
 def test_numbers_are_named_by_their_path_and_their_rows_texts():
     rows = [{"kernel": "norm", "shape": shape, "ms": 1, "bytes": 2} for shape in ("big", "small")]
     document = {"rows": rows, "all": [{"ms": 3}], "score": float("nan"), "ok_ms": True}
     printed = f"[1] log\n{json.dumps(document, indent=0)}\n[2] done\n".encode()
-    assert figures.numbers(printed, SPEC) == {
+    assert against.read_figures(printed, SPEC) == {
         "rows.norm big.ms": 1,
         "rows.norm small.ms": 1,
         "all.0.ms": 3,
     }
-    assert figures.numbers(b"nothing", SPEC) is None
+    assert against.read_figures(b"nothing", SPEC) is None
 
 
 def test_noise_is_rarely_a_change_and_a_change_is_found_despite_an_outlier():
@@ -159,7 +160,7 @@ def test_noise_is_rarely_a_change_and_a_change_is_found_despite_an_outlier():
             [{"ms": chance.gauss(mean, 1)} for _ in range(5)] for mean in (100 + shift, 100)
         )
         there[0]["ms"] += outlier
-        return figures.compare("b", SPEC, here, there)[0].verdict
+        return against.compare_figures("b", SPEC, here, there)[0].verdict
 
     assert sum(verdict(0) != "within noise" for _ in range(1000)) < 30
     assert sum(verdict(15, outlier=500) == "too much worse" for _ in range(1000)) > 990
@@ -167,5 +168,5 @@ def test_noise_is_rarely_a_change_and_a_change_is_found_despite_an_outlier():
 
 
 def test_a_number_that_is_gone_fails_and_a_new_one_does_not():
-    found = figures.compare("b", SPEC, [{"new_ms": 1}], [{"old_ms": 1}])
+    found = against.compare_figures("b", SPEC, [{"new_ms": 1}], [{"old_ms": 1}])
     assert [(each.verdict, each.fails) for each in found] == [("new", False), ("missing", True)]

@@ -14,14 +14,14 @@ from fake_builder import Project
 from servers import git_server
 from support import ROOT, commit, git, kiln, make_wheel, write
 
-from kiln import own_revision, resources
-from kiln.build.receipt import make_receipt
-from kiln.build.results import Results
+from kiln import resources
 from kiln.errors import InputError
+from kiln.execute.receipt import make_receipt
+from kiln.execute.results import Results
 from kiln.files import sha256_file
 from kiln.host import kiln_source
-from kiln.own_revision import KilnRevision
 from kiln.plan.planner import Request, all_wants, make_plan
+from kiln.receipt import KilnRevision, current_revision, hash_checkout
 from kiln.stack.load import load
 from kiln.stack.lock import Lock, read_locks
 
@@ -95,7 +95,7 @@ def test_reproduce_says_that_another_kiln_made_a_receipt(project, tmp_path_facto
 
 
 def test_a_build_names_this_kiln(tmp_path):
-    assert Project.of(tmp_path, {"a": []}).build().kiln_revision == own_revision.current()
+    assert Project.of(tmp_path, {"a": []}).build().kiln_revision == current_revision()
 
 
 @pytest.mark.slow
@@ -110,7 +110,7 @@ def test_a_checkout_a_wheel_and_a_copy_without_git_are_one_revision(tmp_path):
         shutil.copytree(ROOT / name, checkout / name)
     for name in ("pyproject.toml", ".gitignore"):
         shutil.copy(ROOT / name, checkout)
-    files = own_revision.current().files
+    files = current_revision().files
     assert revision_in(checkout / "ci") == {"files": files, "commit": None, "dirty": None}
     head = commit(checkout, {})
 
@@ -145,7 +145,7 @@ PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-p
 def revise(source, name, **files):
     main = f"import sys, pinned; print({name!r}, pinned.VERSION, *sys.argv[1:]); sys.exit(7)"
     head = commit(source, {"ci/kiln/__main__.py": main, **files})
-    return KilnRevision(files=own_revision.hash_checkout(source), commit=head, dirty=False)
+    return KilnRevision(files=hash_checkout(source), commit=head, dirty=False)
 
 
 def test_the_receipts_revision_runs_with_its_own_pins(project, public, tmp_path_factory):
@@ -198,7 +198,7 @@ def test_a_revision_is_found_by_its_files_alone(tmp_path, found):
 def test_uncommitted_changes_are_run_only_from_a_folder_that_has_them(tmp_path, found):
     base = revise(tmp_path, "first").commit
     write(tmp_path, {"ci/kiln/__main__.py": "'edited'"})
-    wanted = KilnRevision(files=own_revision.hash_checkout(tmp_path), commit=base, dirty=True)
+    wanted = KilnRevision(files=hash_checkout(tmp_path), commit=base, dirty=True)
     assert found(tmp_path, wanted) == ("edited", [])
     git(tmp_path, "stash", "--quiet")
     name, (warning,) = found(tmp_path, wanted)

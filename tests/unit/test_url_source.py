@@ -10,7 +10,7 @@ import pytest
 from support import write
 
 from kiln import InputError, KilnError, ServiceError, load_stack
-from kiln.host.clients import host_fetcher
+from kiln.host.environment import host_fetcher
 from kiln.lock import drift, lock_stack, locked_plan
 from kiln.plan.planner import Request, make_plan
 from kiln.settings import Settings

@@ -13,8 +13,8 @@ from kiln.errors import KilnError
 from kiln.plan.planner import Request, make_plan
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
-from kiln.wheels import verbatim
-from kiln.wheels.verbatim import placeholder
+from kiln.wheels import rewrite
+from kiln.wheels.rewrite import placeholder
 
 WHEEL = "tool-1.0-py3-none-any.whl"
 
@@ -62,8 +62,8 @@ def test_a_filled_wheel_has_the_bytes_of_a_plain_build(pack, tmp_path_factory, f
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_bytes(content)
     unstamped = pack(fixed | {f"tool/{name}": placeholder(name) for name in files})
-    verbatim.check_unstamped(unstamped, files)
-    verbatim.fill(unstamped, source, files, source / WHEEL)
+    rewrite.check_placeholders(unstamped, files)
+    rewrite.fill_verbatim(unstamped, source, files, source / WHEEL)
     plain = pack(fixed | {f"tool/{name}": content for name, content in files.items()})
     assert (source / WHEEL).read_bytes() == plain.read_bytes()
 
@@ -71,7 +71,7 @@ def test_a_filled_wheel_has_the_bytes_of_a_plain_build(pack, tmp_path_factory, f
 def test_a_build_that_changes_a_verbatim_file_is_refused(pack):
     unstamped = pack({"tool/a.py": b"# generated\n" + placeholder("a.py")})
     with pytest.raises(KilnError, match=r"tool/a\.py .* no plain copy"):
-        verbatim.check_unstamped(unstamped, ["a.py"])
+        rewrite.check_placeholders(unstamped, ["a.py"])
 
 
 @pytest.mark.parametrize(

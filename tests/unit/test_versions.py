@@ -14,7 +14,7 @@ from kiln.plan.revision import Revision
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 from kiln.wheels import metadata
-from kiln.wheels.own_version import disagreement
+from kiln.wheels.metadata import version_disagreement
 from kiln.wheels.stamp import Stamp, stamp
 
 
@@ -116,7 +116,9 @@ def test_a_shallow_clone_is_not_released_under_a_fall_back(project, tmp_path_fac
 def test_a_stated_version_that_the_metadata_contradicts(tmp_path):
     def said(code):
         files = {"motor/_version.py": code, "copied/__init__.py": "__version__ = '9'"}
-        return disagreement(make_wheel(tmp_path / "motor-1.1.dev2+cpu-py3-none-any.whl", files))
+        return version_disagreement(
+            make_wheel(tmp_path / "motor-1.1.dev2+cpu-py3-none-any.whl", files)
+        )
 
     assert said('__version__ = "1.0"').endswith("but motor/_version.py has __version__ 1.0")
     assert said("__version__ = version = '1.1.dev2'") is None

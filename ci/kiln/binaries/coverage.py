@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from kiln.binaries import targets
+from kiln.binaries.archs import best_for, gpu_of, is_amd, lacking
 from kiln.binaries.library import Library, in_order
 
 
@@ -45,24 +45,24 @@ def gaps(
         return any(fnmatchcase(path, p) and spellings & {*archs} for p, archs in excused.items())
 
     # Loose code for the other vendor is never picked, so it is only data.
-    vendors = set(map(targets.is_amd, asked))
-    relevant = [e for e in libraries if e.machine or vendors & {*map(targets.is_amd, e.gpu_code)}]
+    vendors = set(map(is_amd, asked))
+    relevant = [e for e in libraries if e.machine or vendors & {*map(is_amd, e.gpu_code)}]
     for unit in units(relevant):
         due = [arch for arch in asked if not all(is_excused(path, arch) for path in unit.paths)]
         if not exact:
-            due = [a for a in due if not targets.best_for(targets.gpu_of(a), unit.targets)]
+            due = [a for a in due if not best_for(gpu_of(a), unit.targets)]
         # A cubin does not record that it is for a family.
         held = [*unit.targets, *(f"{target}f" for target in unit.targets if unit.is_loose)]
-        if missing := targets.lacking(due, held):
+        if missing := lacking(due, held):
             yield f"{unit.name} lacks {' '.join(missing)}: it holds {' '.join(unit.targets)}"
 
 
 def loaded_on(gpu: str, libraries: Sequence[Library]) -> dict[str, str | None]:
     """For each library with code for this GPU's vendor, the code that the GPU would load."""
     return {
-        unit.name: targets.best_for(gpu, unit.targets)
+        unit.name: best_for(gpu, unit.targets)
         for unit in units(libraries)
-        if targets.is_amd(gpu) in map(targets.is_amd, unit.targets)
+        if is_amd(gpu) in map(is_amd, unit.targets)
     }
 
 

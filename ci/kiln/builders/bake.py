@@ -12,7 +12,7 @@ from pathlib import Path
 from docker import DockerClient
 
 from kiln import process, resources
-from kiln.builders import jobs, logs, signer
+from kiln.builders import jobs, protocol, signer
 from kiln.builders.bakefile import GRANT_VARIABLE, SECRETS_VARIABLE, Bakefile
 from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.errors import ServiceError
@@ -94,7 +94,7 @@ class BakeBuilder:
         try:
             await self._bake(bake, step.name, task.log, secrets)
         except ContainerError:
-            if name := logs.own_log(task.log):
+            if name := protocol.own_log(task.log):
                 await self._recover_log(step, task, name, secrets)
             raise
 
@@ -155,9 +155,9 @@ class BakeBuilder:
         run = partial(process.run_logged, command, env=env, cwd=bake.folder, log=log)
         for _ in range(_TRIES):
             code = await (daemon.while_answering(self.docker, run) if self.docker else run())
-            if code != 1 or not logs.lost_session(log):
+            if code != 1 or not protocol.lost_session(log):
                 break
-        logs.clean(log, self.settings)
+        protocol.clean_log(log, self.settings)
         # The docker command reports its plugin's signal as a shell does.
         if code < 0 or code > 128:
             raise ServiceError(f"Buildx was ended by signal {abs(code) % 128}", "Run this again.")

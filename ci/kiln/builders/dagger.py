@@ -13,12 +13,11 @@ from urllib.parse import urlsplit
 import dagger
 
 from kiln import resources
-from kiln.builders import jobs, logs, signer
+from kiln.builders import jobs, protocol, signer
 from kiln.builders.protocol import Capacity, ContainerError, Need, Task
 from kiln.files import write_private
 from kiln.oci.image import Image
-from kiln.oci.logins import Logins
-from kiln.oci.reference import Reference, is_loopback
+from kiln.oci.reference import Logins, Reference, is_loopback
 from kiln.oci.registry import Registries
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
@@ -113,7 +112,7 @@ class DaggerBuilder:
                 done = await self._exec(container, job, jobs.STEP_COMMAND, secrets).sync()
                 await done.directory("/out").export(str(task.out))
         except ContainerError:
-            if name := logs.own_log(task.log):
+            if name := protocol.own_log(task.log):
                 await self.recover_log(step, task, f"logs/{name}")
             raise
 
@@ -180,7 +179,7 @@ class DaggerBuilder:
                 task.log.write_text(f"{error.stdout}\n{error.stderr}\n")
             else:
                 task.log.write_text(f"ERROR: failed to run on Dagger: {error}\n")
-            logs.clean(task.log, self.settings)
+            protocol.clean_log(task.log, self.settings)
             raise ContainerError from error
 
     def _with_cache(self, step: BuildStep, task: Task) -> dagger.Container:

@@ -26,7 +26,7 @@ from kiln.plan.steps import (
 )
 from kiln.sources.kinds import Download
 from kiln.sources.tree import date_by_content
-from kiln.wheels import python_tags, tags
+from kiln.wheels import tags
 from kiln.wheels.stamp import Stamp
 
 LAYER_COMMAND = ["sh", "/kiln/enter.sh", "sh", "/kiln/install.sh"]
@@ -102,7 +102,7 @@ def write_stamp(stamp: Stamp, key: str, folder: Path) -> Path:
     files["kiln/data/docker/masking.py"] = masking.FILE.read_text("utf-8")
     files["kiln/__init__.py"] = files["auditwheel/__init__.py"] = ""
     files[f"auditwheel/policy/{tags.table().name}"] = tags.table().read_text("utf-8")
-    for path in python_tags.table_files():
+    for path in tags.abi3_table_files():
         files[f"abi3info/{path.name}"] = path.read_text("utf-8")
     return write_job(
         folder, ("stamp.Dockerfile",), files | {"stamp.json": json.dumps([asdict(stamp), key])}

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from requests.utils import should_bypass_proxies
 
-from kiln.builders import logs
+from kiln.builders import protocol
 from kiln.builders.protocol import ContainerError
 from kiln.errors import KilnError
 from kiln.oci.reference import is_loopback
@@ -77,7 +77,7 @@ async def run_with_access(
         async with step_access(settings, folder) as access:
             await run(access)
     except ContainerError:
-        if not logs.cannot_filter_network(log):
+        if not protocol.cannot_filter_network(log):
             raise
         await run(StepAccess({}, warning=_NO_FILTER))
 

@@ -24,12 +24,12 @@ def bake(
     The graph builds from a snapshot of the sources, which is written to .kiln/bake/VARIANT.
     """
     from kiln import resources
-    from kiln.builders.bakegraph import render_graph
+    from kiln.builders.bakefile import render_graph
+    from kiln.commands.request import request_for
     from kiln.host import engines
-    from kiln.host.clients import host_fetcher
-    from kiln.host.folders import own_folder
+    from kiln.host.environment import host_fetcher
     from kiln.host.mirrors import host_settings
-    from kiln.local.request import request_for
+    from kiln.host.state import own_folder
     from kiln.lock import locked_plan
     from kiln.stack.document import shown
     from kiln.stack.load import load

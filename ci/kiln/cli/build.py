@@ -119,11 +119,11 @@ def build(
     python: common.Python = None,
 ) -> None:
     """Build a variant's wheels and images."""
-    from kiln.host import attesting
-    from kiln.local.build import Job, run_job
-    from kiln.local.request import request_for
+    from kiln.commands.build import Job, run_job
+    from kiln.commands.request import request_for
+    from kiln.host import logins
     from kiln.release.images.layout import layouts
-    from kiln.report.summary import summary
+    from kiln.report.build_report import summary
     from kiln.stack.load import load
 
     loaded = load(stack, source, use or (), variant, platform, python)
@@ -144,7 +144,7 @@ def build(
         parallel=parallel,
         locked=locked,
         stage=layouts(loaded, [variant], staging)[0] if stage or staging else None,
-        extras=attesting.extras(toolchain=attach_toolchain, sbom=sbom, key=sign),
+        extras=logins.attachment_extras(toolchain=attach_toolchain, sbom=sbom, key=sign),
         layer_cache=layer_cache,
         load=load_image,
         report=report,

@@ -16,7 +16,7 @@ def diff(
     as_json: common.Json = False,
 ) -> None:
     """Show what changed between two builds, and which layers users must pull."""
-    from kiln.host.clients import host_registries
+    from kiln.host.environment import host_registries
     from kiln.reproduce import diff as diffing
     from kiln.reproduce.original import find
 

@@ -10,7 +10,7 @@ from kiln.cli import common
 
 def doctor(as_json: common.Json = False) -> None:
     """Say what this machine lacks for a build, and how to get it. Exits 1 if nothing can build."""
-    from kiln.host.setup.doctor import can_build, examine
+    from kiln.host.doctor import can_build, examine
 
     findings = examine()
     ready = can_build(findings)

@@ -33,7 +33,7 @@ def init(
     ] = "",
 ) -> None:
     """Write a kiln.yaml for the Python project in this folder."""
-    from kiln.local.init import write_stack
+    from kiln.commands.init import write_stack
 
     file, chosen = write_stack(source, backends or (), gpu_archs, common.say, pythons)
     where = f" --source {source}" if source != Path() else ""

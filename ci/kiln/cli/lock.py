@@ -30,7 +30,7 @@ def lock(
     ] = False,
 ) -> None:
     """Pin the images, git refs, releases and Python packages that the lock lacks."""
-    from kiln.host.clients import host_fetcher
+    from kiln.host.environment import host_fetcher
     from kiln.host.mirrors import host_settings
     from kiln.lock import drift, lock_stack
     from kiln.stack.document import shown

@@ -36,7 +36,7 @@ def manifest(
     as_json: common.Json = False,
 ) -> None:
     """Join a commit's staged platforms under one tag for each variant."""
-    from kiln.local.promotion import join_platforms
+    from kiln.commands.promotion import join_platforms
     from kiln.stack.load import load
 
     job = partial(

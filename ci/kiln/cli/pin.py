@@ -21,10 +21,10 @@ def pin(
     ] = False,
 ) -> None:
     """Print a requirements file with these wheels pinned, adding any that it lacks."""
-    from kiln.wheels import folder, includes
+    from kiln.wheels import folder, requirements
     from kiln.wheels.pins import Pinner
 
     pinner = Pinner(
         folder.base_wheels(wheels), lambda text: common.say(f"warning: {text}"), public=public
     )
-    print(includes.pinned(file, pinner, release=release), end="")
+    print(requirements.pin_with_includes(file, pinner, release=release), end="")

@@ -13,8 +13,7 @@ from kiln.cli.groups import with_groups
 from kiln.errors import InputError
 
 if TYPE_CHECKING:
-    from kiln.pipelines.jobs import Job
-    from kiln.pipelines.run import Inputs, Run
+    from kiln.pipelines.jobs import Inputs, Job, Run
 
 app = typer.Typer(no_args_is_help=True, help="Write a CI pipeline, or run one of its jobs.")
 
@@ -72,8 +71,8 @@ class RunOptions:
     image_store: ImageStore = None
 
     def open(self, inputs: "Inputs | None" = None) -> "Run":
-        from kiln.pipelines.planning import open_run
-        from kiln.pipelines.run import Inputs
+        from kiln.pipelines.ci_job import open_run
+        from kiln.pipelines.jobs import Inputs
 
         inputs = inputs or Inputs.parse(self.version, self.release, self.gpu_archs, self.force)
         return open_run(self.stack, self.source, self.store, self.image_store, inputs)
@@ -106,19 +105,21 @@ def buildkite(
 ) -> None:
     """Print a Buildkite pipeline, with a job for each step that is not stored yet."""
     from kiln.host import checkout
-    from kiln.pipelines import buildkite as host
+    from kiln.pipelines import buildkite as provider
     from kiln.pipelines.document import as_yaml
 
     if upload:
         checkout.fetch_tags(options.source)
-    run = options.open(host.gate_inputs() if from_gate else None)
+    run = options.open(provider.gate_inputs() if from_gate else None)
     if nightly:
         run = replace(run, event=replace(run.event, scheduled=True))
-    document = host.pipeline(run, _due_jobs(run))
-    if len(document["steps"]) > host.MOST_STEPS:
-        common.say(f"warning: Buildkite may refuse over {host.MOST_STEPS} steps. See ci.variants")
+    document = provider.pipeline(run, _due_jobs(run))
+    if len(document["steps"]) > provider.MOST_STEPS:
+        common.say(
+            f"warning: Buildkite may refuse over {provider.MOST_STEPS} steps. See ci.variants"
+        )
     if upload:
-        host.upload(as_yaml(document))
+        provider.upload(as_yaml(document))
         common.say(f"Uploaded {len(document['steps'])} steps.")
     else:
         _print(document, as_yaml(document), as_json)
@@ -138,18 +139,19 @@ def github(
     ] = None,
 ) -> None:
     """Print a GitHub workflow to commit. Each run skips the steps that are already stored."""
+    from kiln.pipelines import ci_job
     from kiln.pipelines import github as host
-    from kiln.pipelines import planning, runners, stages
     from kiln.pipelines.document import as_yaml
-    from kiln.pipelines.run import Inputs
+    from kiln.pipelines.github import fingerprint, runner_warnings, stages_of
+    from kiln.pipelines.jobs import Inputs
 
     run = options.open()
     command = shlex.join(["kiln", "pipeline", "github", *run.arguments, *["--retry"] * retry])
-    jobs = planning.jobs_of(replace(run, inputs=Inputs()))
-    for text in runners.warnings(jobs) if not retry else ():
+    jobs = ci_job.jobs_of(replace(run, inputs=Inputs()))
+    for text in runner_warnings(jobs) if not retry else ():
         common.say(f"warning: {text}")
     if matrices is not None:
-        if matrices != stages.fingerprint(listed := stages.stages_of(jobs)):
+        if matrices != fingerprint(listed := stages_of(jobs)):
             raise InputError(
                 "the stack's jobs have changed since this workflow was written",
                 f"Write it again, and commit it: {command}",
@@ -183,15 +185,15 @@ def job(
 ) -> None:
     """Run one job of a generated pipeline, from the top of a checkout."""
     from kiln.host import checkout
-    from kiln.pipelines import aws_role, ci_job, planning
-    from kiln.pipelines.commands import commands, shown
+    from kiln.pipelines import aws_role, ci_job
+    from kiln.pipelines.commands import command_line, commands
 
     if options.release and not dry_run:
         checkout.fetch_tags(options.source)
     run = options.open()
-    found = planning.job_named(run, name)
+    found = ci_job.job_named(run, name)
     if dry_run:
-        print("\n".join(map(shown, commands(run, found, Path("dist")))))
+        print("\n".join(map(command_line, commands(run, found, Path("dist")))))
         return
     with aws_role.assumed(run, found.ci, common.say):
         code = common.run(lambda: ci_job.perform(run, found, retries, common.say), common.RESUME)
@@ -199,10 +201,10 @@ def job(
 
 
 def _due_jobs(run: "Run") -> "list[Job]":
-    from kiln.pipelines import aws_role, planning
+    from kiln.pipelines import aws_role, ci_job
 
     with aws_role.assumed(run, run.loaded.stack.ci, common.say):
-        return common.run(lambda: planning.due_jobs(run, common.say), "Nothing was written.")
+        return common.run(lambda: ci_job.due_jobs(run, common.say), "Nothing was written.")
 
 
 def _print(document: dict[str, Any], text: str, as_json: bool) -> None:

@@ -23,8 +23,8 @@ def plan(
     python: common.Python = None,
 ) -> None:
     """Show a variant's steps, and why each would run. Needs neither Docker nor Dagger."""
-    from kiln.local.plan import forecast
-    from kiln.local.request import request_for
+    from kiln.commands.plan import forecast
+    from kiln.commands.request import request_for
     from kiln.stack.load import load
 
     loaded = load(stack, source, use or (), variant, platform, python)

@@ -35,7 +35,7 @@ def promote(
     allow_dropped_kernels: common.AllowDroppedKernels = False,
 ) -> None:
     """Give a commit's staged images their public names, and move the aliases forward."""
-    from kiln.local import promotion
+    from kiln.commands import promotion
     from kiln.stack.load import load
 
     job = partial(

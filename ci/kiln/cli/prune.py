@@ -36,7 +36,7 @@ def prune(
     as_json: common.Json = False,
 ) -> None:
     """Delete the images and wheels of old nightlies."""
-    from kiln.local import prune as pruning
+    from kiln.commands import prune as pruning
 
     job = partial(
         pruning.prune,

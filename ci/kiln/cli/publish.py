@@ -75,9 +75,9 @@ def wheels(
     allow_dropped_kernels: common.AllowDroppedKernels = False,
 ) -> None:
     """Add wheels to a static index, and print the command that installs them."""
-    from kiln.local.publish import publish_wheels
-    from kiln.release.index.publishing import PublishOptions
-    from kiln.release.kernel_loss import Meant
+    from kiln.commands.publish import publish_wheels
+    from kiln.release.index.publish import PublishOptions
+    from kiln.release.kernel_loss import AllowedKernelLoss
 
     options = PublishOptions(
         variant,
@@ -89,7 +89,7 @@ def wheels(
         url,
         dry_run,
         allow_older,
-        Meant(everything=allow_dropped_kernels),
+        AllowedKernelLoss(everything=allow_dropped_kernels),
     )
     published = publish_wheels(
         folder, to, options, stack=stack, source=source, tag=tag, engine=engine, rehearse=rehearse
@@ -128,7 +128,7 @@ def pypi(
     as_json: common.Json = False,
 ) -> None:
     """Upload the tagged version's engine wheels through twine."""
-    from kiln.local.publish import publish_pypi
+    from kiln.commands.publish import publish_pypi
 
     uploaded = publish_pypi(
         folders,

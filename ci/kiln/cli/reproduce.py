@@ -69,8 +69,8 @@ def reproduce(
     """Build an image again from its receipt, with every cache off, and compare."""
     import json
 
-    from kiln.local import reproduction
-    from kiln.reproduce import maker
+    from kiln.commands import reproduction
+    from kiln.reproduce import original
 
     sources = dict(map(_read_source, source or ()))
     if kiln and (
@@ -113,12 +113,12 @@ def reproduce(
             "Pass --out DIR to keep the new wheels.",
         )
         if comparison.other_kiln:
-            raise KilnError(f"{cause}, and {comparison.other_kiln}", maker.ADVICE)
+            raise KilnError(f"{cause}, and {comparison.other_kiln}", original.OTHER_KILN_ADVICE)
         raise KilnError(cause, next_step)
 
 
 def _read_source(argument: str) -> tuple[str, Path]:
-    from kiln.plan.resolved_stack import PROJECT
+    from kiln.plan.revision import PROJECT
 
     named = re.fullmatch(r"([a-z0-9_.-]+)=(.+)", argument)
     name, folder = (named[1], Path(named[2])) if named else (PROJECT, Path(argument))

@@ -62,12 +62,12 @@ def shell(
 
     There, `kiln-build` runs the step's build. Without --mount or --keep, nothing is kept.
     """
-    from kiln.host.clients import build_settings
-    from kiln.host.work import work_folder
-    from kiln.local.request import request_for
-    from kiln.local.shell import open_shell
+    from kiln.commands.request import request_for
+    from kiln.commands.shell import open_shell
+    from kiln.host.engines import work_folder
+    from kiln.host.environment import build_settings
     from kiln.stack.load import load
-    from kiln.testing.gpus import Gpus
+    from kiln.testing.sandbox import Gpus
 
     loaded = load(stack, source, use or (), variant, platform, python)
     request = request_for(loaded, gpu_archs, step, version, with_changes=False)

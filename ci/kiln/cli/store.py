@@ -10,7 +10,7 @@ from kiln.cli import common
 from kiln.errors import InputError, KilnError
 
 if TYPE_CHECKING:
-    from kiln.store.maintenance import Item
+    from kiln.store.history import Item
 
 app = typer.Typer(no_args_is_help=True, help="List, verify and clean up the entries of a store.")
 
@@ -18,10 +18,10 @@ app = typer.Typer(no_args_is_help=True, help="List, verify and clean up the entr
 @app.command()
 def ls(store: common.Store = None, as_json: common.Json = False) -> None:
     """List the store's entries."""
-    from kiln.host.stores import open_stores
-    from kiln.store import maintenance
+    from kiln.host.environment import open_stores
+    from kiln.store import history
 
-    _print(list(maintenance.items(open_stores(store).own)), as_json)
+    _print(list(history.items(open_stores(store).own)), as_json)
 
 
 @app.command()
@@ -31,13 +31,13 @@ def verify(
     as_json: common.Json = False,
 ) -> None:
     """Hash every file, and list the damaged entries. Exits 1 if any is left."""
-    from kiln.host.stores import open_stores
-    from kiln.host.work import work_folder
-    from kiln.store import maintenance
+    from kiln.host.engines import work_folder
+    from kiln.host.environment import open_stores
+    from kiln.store import history
 
     opened = open_stores(store).own
     with work_folder() as work:
-        items = list(maintenance.items(opened, verify_in=work))
+        items = list(history.items(opened, verify_in=work))
     damaged = [item for item in items if item.problem]
     _print(damaged, as_json)
     if damaged and not repair:
@@ -59,12 +59,10 @@ def gc(
     as_json: common.Json = False,
 ) -> None:
     """Remove old entries and abandoned uploads. The latest build of each variant stays."""
-    from kiln.host.stores import open_stores
-    from kiln.store import maintenance
+    from kiln.host.environment import open_stores
+    from kiln.store import history
 
-    old, size = maintenance.collect(
-        open_stores(store).own, timedelta(days=days), delete=not dry_run
-    )
+    old, size = history.collect(open_stores(store).own, timedelta(days=days), delete=not dry_run)
     _print(old, as_json)
     common.say(
         f"{'Would remove' if dry_run else 'Removed'} {len(old)} entries, {size / 1e6:.0f} MB."
@@ -78,7 +76,7 @@ def rm(
     dry_run: common.DryRun = False,
 ) -> None:
     """Remove one entry, so that the next build makes it again."""
-    from kiln.host.stores import open_stores
+    from kiln.host.environment import open_stores
 
     opened = open_stores(store).own
     matches = [each for each in opened.keys() if key and each.startswith(key)]  # noqa: SIM118

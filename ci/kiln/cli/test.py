@@ -91,9 +91,9 @@ def run_tests(
     python: common.Python = None,
 ) -> None:
     """Run the test areas whose sources changed, in the test image."""
-    from kiln.host.folders import own_folder
-    from kiln.local.build import Job
-    from kiln.local.request import request_for
+    from kiln.commands.build import Job
+    from kiln.commands.request import request_for
+    from kiln.host.state import own_folder
     from kiln.stack.load import load
     from kiln.testing.run import TestOptions, TestRun
 

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import dagger
 
-from kiln.build.context import Context
 from kiln.dagger_module.inputs import SCRATCH
 from kiln.dagger_module.opening import builder_of
 from kiln.dagger_module.session import ModuleSession
 from kiln.dagger_module.signing import Signing
-from kiln.oci import attesting
+from kiln.execute.context import Context
+from kiln.oci import attachments
 from kiln.oci.reference import Reference
 
 
 async def sbom(syft: dagger.File) -> Callable[[Path, Reference], Awaitable[bytes]]:
-    return partial(attesting.sbom, program=await _program(syft, "syft"))
+    return partial(attachments.sbom, program=await _program(syft, "syft"))
 
 
 async def signer(signing: Signing, context: Context) -> Callable[[Reference], Awaitable[None]]:
@@ -26,7 +26,7 @@ async def signer(signing: Signing, context: Context) -> Callable[[Reference], Aw
     os.environ["KILN_COSIGN_KEY"] = await signing.key.plaintext()
     password = await signing.password.plaintext() if signing.password else ""
     program = await _program(signing.cosign, "cosign")
-    cosign = attesting.Cosign("env://KILN_COSIGN_KEY", password, program)
+    cosign = attachments.Cosign("env://KILN_COSIGN_KEY", password, program)
     cosign.require_key()
     session = builder_of(context).session
     assert isinstance(session, ModuleSession)

@@ -8,12 +8,6 @@ from typing import Any
 import dagger
 from dagger import dag
 
-from kiln.build import on_dagger, up_to
-from kiln.build.context import Context
-from kiln.build.delivery import Delivery, Destination
-from kiln.build.main import Outputs, build
-from kiln.build.push import Extras
-from kiln.build.results import Results
 from kiln.builders.dagger import LATEST_LOG
 from kiln.builders.protocol import Task
 from kiln.dagger_module import attesting, outputs, pins
@@ -25,11 +19,16 @@ from kiln.dagger_module.spans import quietly, say_always
 from kiln.dagger_module.uploads import LARGE
 from kiln.dagger_module.volume import VolumeStore
 from kiln.errors import InputError
+from kiln.execute import on_dagger, up_to
+from kiln.execute.context import Context
+from kiln.execute.delivery import Delivery, Destination
+from kiln.execute.main import Outputs, build
+from kiln.execute.push import Extras
+from kiln.execute.results import Results
 from kiln.masking import hide_login
-from kiln.oci.logins import Login
-from kiln.oci.reference import Reference
+from kiln.oci.reference import Login, Reference
+from kiln.plan.actions import scoped
 from kiln.plan.changes import without_history
-from kiln.plan.pending import scoped
 from kiln.plan.planner import Request
 from kiln.plan.revision import NO_REVISION, Clone, Revision
 from kiln.plan.steps import AssemblyStep, BuildStep, Plan
@@ -37,7 +36,7 @@ from kiln.receipt import RECEIPT, Receipt
 from kiln.release.channel import is_among, whole_commit_id
 from kiln.release.images.layout import layouts
 from kiln.stack.loaded import LoadedStack
-from kiln.stack.soundness import TEST
+from kiln.stack.validation import TEST
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from kiln.errors import InputError
 
 if TYPE_CHECKING:
     from kiln.dagger_module.volume import Volume
+    from kiln.s3.location import S3Location
     from kiln.settings import Settings
     from kiln.store.layered import Stores
-    from kiln.store.location import S3Location
     from kiln.store.protocol import Store
 
 
@@ -47,7 +47,7 @@ class Caches:
     def with_sccache(self, settings: "Settings") -> "Settings":
         if not self.sccache:
             return settings
-        from kiln.store.location import S3Location
+        from kiln.s3.location import S3Location
         from kiln.store.sccache import SccacheBucket
 
         return settings.with_sccache(SccacheBucket(S3Location.parse(self.sccache)))
@@ -73,7 +73,7 @@ class Caches:
 
     async def reach(self, address: str) -> "S3Location":
         from kiln.oci.reference import is_loopback
-        from kiln.store.location import S3Location
+        from kiln.s3.location import S3Location
 
         if "://" not in address:
             raise InputError(

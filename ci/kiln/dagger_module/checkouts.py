@@ -10,7 +10,7 @@ from pathspec import GitIgnoreSpec
 from kiln.dagger_module.commands import OWN_FILE
 from kiln.dagger_module.uploads import LARGE
 from kiln.errors import InputError
-from kiln.sources import gaps, without_git
+from kiln.sources import checkout, tree
 
 _GIT_DIR_ADVICE = 'Put --git-dir "$(git rev-parse --git-common-dir)" before the function\'s name.'
 
@@ -27,7 +27,7 @@ def link_up(source: Path, git_dir: Path | None) -> list[str]:
         )
     warnings = []
     for top in _tops(source):
-        if (top / ".git").is_file() and not (without_git.git_dir(top) / "index").is_file():
+        if (top / ".git").is_file() and not (checkout.git_dir(top) / "index").is_file():
             if found := _index_folder(top, git_dir or source / ".git", is_main=top == source):
                 (top / ".git").write_bytes(b"gitdir: " + os.fsencode(found))
             elif top == source and git_dir:
@@ -39,7 +39,9 @@ def link_up(source: Path, git_dir: Path | None) -> list[str]:
                     f"the source is a worktree whose index lies outside it. {_GIT_DIR_ADVICE}"
                 )
         if names := _not_uploaded(source, top):
-            warnings.append(f"git tracks files that a call does not upload: {gaps.named(names)}")
+            warnings.append(
+                f"git tracks files that a call does not upload: {tree.gaps_named(names)}"
+            )
     return warnings
 
 
@@ -52,7 +54,7 @@ def _tops(source: Path) -> Iterator[Path]:
 
 def _index_folder(top: Path, uploaded: Path, *, is_main: bool) -> Path | None:
     """The longest end of the path in the .git file that exists in what was uploaded."""
-    parts = without_git.git_dir(top).parts
+    parts = checkout.git_dir(top).parts
     starts = [at for at, part in enumerate(parts) if part in ("worktrees", "modules")]
     folders = [uploaded.joinpath(*parts[start:]) for start in starts]
     # The main worktree's index, which lies there too, is not that of a linked one.
@@ -62,7 +64,7 @@ def _index_folder(top: Path, uploaded: Path, *, is_main: bool) -> Path | None:
 
 
 def _not_uploaded(source: Path, top: Path) -> list[str]:
-    paths = (top / name for name, _, _ in without_git.index(top) or ())
+    paths = (top / name for name, _, _ in checkout.read_git_index(top) or ())
     missing = [path.relative_to(source).as_posix() for path in paths if not os.path.lexists(path)]
     return list(map(str, GitIgnoreSpec.from_lines(LARGE).match_files(missing)))
 

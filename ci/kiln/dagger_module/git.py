@@ -15,7 +15,7 @@ from dagger import dag
 
 from kiln.errors import InputError, ServiceError
 from kiln.oci.reference import is_loopback
-from kiln.sources import waiting
+from kiln.sources import timeouts
 from kiln.sources.git import UNREACHABLE, over_https
 from kiln.sources.kinds import GitSource
 
@@ -28,17 +28,17 @@ class EngineGit:
     anonymous: bool = False
 
     async def resolve(self, url: str, ref: str) -> str:
-        with _git_errors(url, waiting.SILENCE_SECONDS):
+        with _git_errors(url, timeouts.SILENCE_SECONDS):
             repository = dag.git(url)
             return await _commit_of(repository.head() if ref == "HEAD" else repository.ref(ref))
 
     async def checkout(self, source: GitSource, target: Path) -> None:
         url = over_https(source.url) if self.anonymous else source.url
         # A module sees nothing of a transfer, so only the first answer has a short limit.
-        with _git_errors(url, waiting.SILENCE_SECONDS):
+        with _git_errors(url, timeouts.SILENCE_SECONDS):
             commit = dag.git(url).ref(source.pin)
             await _commit_of(commit)
-        with _git_errors(url, waiting.TOTAL_SECONDS):
+        with _git_errors(url, timeouts.TOTAL_SECONDS):
             await commit.tree(discard_git_dir=True).export(str(target))
         as_git_writes_it(target, source.submodules)
 
@@ -81,10 +81,10 @@ def _git_errors(url: str, seconds: float) -> Iterator[None]:
         )
     what = f"the git server of {url}"
     try:
-        with waiting.waiting_for(what), anyio.fail_after(seconds):
+        with timeouts.waiting_for(what), anyio.fail_after(seconds):
             yield
     except TimeoutError:
-        raise waiting.NoAnswerError(what, seconds) from None
+        raise timeouts.NoAnswerError(what, seconds) from None
     except dagger.QueryError as error:
         if UNREACHABLE.search(str(error)):
             raise ServiceError(

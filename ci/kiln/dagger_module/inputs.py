@@ -16,8 +16,8 @@ from kiln.dagger_module.commands import COMMANDS
 from kiln.errors import KilnError, first_leaf
 
 if TYPE_CHECKING:
-    from kiln.build.context import Context
-    from kiln.oci.logins import Login
+    from kiln.execute.context import Context
+    from kiln.oci.reference import Login
     from kiln.settings import Settings
     from kiln.stack.loaded import LoadedStack
 
@@ -103,7 +103,7 @@ def reporting() -> Iterator[None]:
         error = first_leaf(raised)
         if not isinstance(error, KilnError):
             raise
-        from kiln.build.refused import WHERE
+        from kiln.execute.refused import WHERE
 
         text = re.sub(
             rf"The full log is {re.escape(str(LOGS))}/(\S+)\.log", _where_to_look, str(error)

@@ -233,8 +233,8 @@ class Kiln:
     ) -> str:
         """Add wheels to a static index, and return the command that installs them"""
         from kiln.dagger_module import release
-        from kiln.release.index.publishing import PublishOptions
-        from kiln.release.kernel_loss import Meant
+        from kiln.release.index.publish import PublishOptions
+        from kiln.release.kernel_loss import AllowedKernelLoss
 
         with reporting():
             moved = release.channel_of(channel) if channel else None
@@ -246,7 +246,7 @@ class Kiln:
                 url=url,
                 dry_run=dry_run,
                 allow_older=allow_older,
-                dropped_kernels=Meant(everything=allow_dropped_kernels),
+                dropped_kernels=AllowedKernelLoss(everything=allow_dropped_kernels),
             )
             inputs = self._inputs(dist, DEFAULT_STACK)
             return await release.publish_wheels(inputs, to, options, rehearse=rehearse)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import dagger
 
-from kiln.build.context import Context
 from kiln.builders.dagger import DaggerBuilder
 from kiln.dagger_module.aws import AwsLogin
 from kiln.dagger_module.checkouts import link_up, refuse_kiln_itself
@@ -20,9 +19,9 @@ from kiln.dagger_module.session import ModuleSession, open_session
 from kiln.dagger_module.spans import SpanProgress, quietly, say_always
 from kiln.dagger_module.volume import Volume
 from kiln.errors import InputError
+from kiln.execute.context import Context
 from kiln.oci.ecr import ecr_login
-from kiln.oci.logins import Login
-from kiln.oci.reference import Reference
+from kiln.oci.reference import Login, Reference
 from kiln.oci.registry import Registries
 from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher

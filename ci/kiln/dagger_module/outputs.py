@@ -5,15 +5,15 @@ from pathlib import Path
 import dagger
 from dagger import dag
 
-from kiln.build.context import Context
-from kiln.build.lookup import entry_of
-from kiln.build.results import Results
 from kiln.dagger_module.inputs import ModuleInputs
 from kiln.dagger_module.opening import volume_of
 from kiln.dagger_module.spans import quietly
+from kiln.execute.context import Context
+from kiln.execute.lookup import entry_of
+from kiln.execute.results import Results
 from kiln.plan.steps import AssemblyStep, Plan
 from kiln.receipt import Receipt
-from kiln.report.units import duration
+from kiln.report.text import duration
 from kiln.sources.tree import OUTPUT_MARKER
 from kiln.tasks import in_thread
 

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from kiln.build.context import Context
 from kiln.dagger_module.commands import COMMANDS
 from kiln.dagger_module.opening import volume_of
 from kiln.dagger_module.spans import quietly, say_always
 from kiln.dagger_module.volume import Volume
 from kiln.errors import KilnError, MissingRequirementsError
+from kiln.execute.context import Context
 from kiln.lock import drift, lock_stack, locked_plan, replanned
 from kiln.plan.planner import Request
 from kiln.plan.steps import Plan

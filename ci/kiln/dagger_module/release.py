@@ -17,20 +17,20 @@ from kiln.dagger_module.inputs import SCRATCH, ModuleInputs
 from kiln.dagger_module.signing import Signing
 from kiln.errors import InputError, ServiceError
 from kiln.oci.catalogue import Catalogue
-from kiln.release.channel import Channel, commit_id, whole_commit_id
-from kiln.release.images import joining, promotion
+from kiln.release.channel import Channel, commit_id, retention_of, whole_commit_id
+from kiln.release.images import promotion
 from kiln.release.images.layout import layouts
-from kiln.release.images.pruning import prune_images
-from kiln.release.index.pruning import prune_wheels
-from kiln.release.index.publishing import PublishOptions, publish
+from kiln.release.images.prune import prune_images
+from kiln.release.images.staging import join
+from kiln.release.index.prune import prune_wheels
+from kiln.release.index.publish import PublishOptions, publish
 from kiln.release.index.rehearsal import Rehearsal
 from kiln.release.index.s3 import S3Storage
 from kiln.release.index.wheel_set import WheelSet
-from kiln.release.kernel_loss import Meant
+from kiln.release.kernel_loss import AllowedKernelLoss
 from kiln.release.pypi import Pypi
-from kiln.release.retention import retention_of
+from kiln.s3.location import S3Location
 from kiln.sources.index import Index, find_uv
-from kiln.store.location import S3Location
 
 
 def channel_of(text: str) -> Channel:
@@ -56,7 +56,7 @@ async def manifest(
     loaded, context = await inputs.open()
     chosen = layouts(loaded, variants, staging)
     async with context.registries as registries:
-        return str(await joining.join(registries, chosen, whole_commit_id(commit), dry_run=dry_run))
+        return str(await join(registries, chosen, whole_commit_id(commit), dry_run=dry_run))
 
 
 async def promote(
@@ -73,7 +73,9 @@ async def promote(
     loaded, context = await inputs.open()
     chosen, tags = layouts(loaded, variants), [tag] if tag else []
     if allow_dropped_kernels:
-        chosen = [replace(each, dropped_kernels=Meant(everything=True)) for each in chosen]
+        chosen = [
+            replace(each, dropped_kernels=AllowedKernelLoss(everything=True)) for each in chosen
+        ]
     sign = await attesting.signer(signing, context) if signing else None
     async with context.registries as registries:
         report = await promotion.promote(

@@ -5,17 +5,16 @@ from pathlib import Path
 
 import dagger
 
-from kiln.build.receipt import make_receipt
 from kiln.builders.dagger import DaggerBuilder
 from kiln.dagger_module.git import EngineGit
 from kiln.dagger_module.inputs import ModuleInputs
 from kiln.errors import InputError, KilnError
-from kiln.plan.resolved_stack import PROJECT
-from kiln.reproduce import maker
+from kiln.execute.receipt import make_receipt
+from kiln.plan.revision import PROJECT
 from kiln.reproduce import original as originals
 from kiln.reproduce.comparison import compare
-from kiln.reproduce.project import write_project
-from kiln.reproduce.rebuild import rebuild
+from kiln.reproduce.original import OTHER_KILN_ADVICE
+from kiln.reproduce.rebuild import rebuild, write_project
 
 
 async def reproduce(
@@ -50,7 +49,7 @@ async def reproduce(
     if not comparison.identical:
         raise KilnError(
             f"it did not come out the same:\n{comparison}",
-            f"Note that {comparison.other_kiln}. {maker.ADVICE}"
+            f"Note that {comparison.other_kiln}. {OTHER_KILN_ADVICE}"
             if comparison.other_kiln
             else "kiln reproduce --out DIR keeps the new wheels.",
         )

@@ -9,19 +9,17 @@ import anyio
 import dagger
 from dagger import dag
 
-from kiln.build.context import Context
 from kiln.builders import jobs
 from kiln.dagger_module.inputs import ModuleInputs
 from kiln.dagger_module.spans import quietly, say_always
 from kiln.errors import InputError, KilnError
+from kiln.execute.context import Context
 from kiln.plan.steps import WORKSPACE
 from kiln.settings import Settings
-from kiln.stack.automation import Run, Tests
 from kiln.stack.loaded import LoadedStack
-from kiln.testing import selection
-from kiln.testing.areas import Shard, run_shards
+from kiln.stack.model import Run, Tests
+from kiln.testing.areas import Changes, Choice, Shard, choose_areas, named_areas, run_shards
 from kiln.testing.sandbox import LOG, OUT, PRELUDE, Finished
-from kiln.testing.selection import Changes, Choice
 from kiln.testing.verdict import Verdict
 
 _QUOTED = 2000
@@ -30,7 +28,7 @@ _QUOTED = 2000
 def choose(loaded: LoadedStack, names: Sequence[str], settings: Settings) -> list[Choice]:
     tests = loaded.stack.tests or Tests()
     every = Changes(everything="a module sees no history")
-    chosen = selection.named(tests.areas, names) if names else selection.choose(tests, every)
+    chosen = named_areas(tests.areas, names) if names else choose_areas(tests, every)
     for name in (each.area for each in chosen):
         if tests.areas[name].gpus and names:
             raise InputError(f'"{name}" needs a GPU', "Run it with: kiln test --gpus all")

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kiln.oci.serving import Pulls
+    from kiln.oci.server import Pulls
 else:
     from serving import Pulls
 

@@ -10,13 +10,18 @@ import shlex
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from kiln.errors import KilnError
 from kiln.files import replacing, sha256_json, write_private
-from kiln.host.folders import cache_dir
 from kiln.host.logins import docker_config, docker_folder, host_login, server_of
+from kiln.host.state import cache_dir
 from kiln.oci.ecr import private_registries
 from kiln.oci.reference import DOCKER_HUB
+
+if TYPE_CHECKING:
+    pass
+
 
 _HELPER = "kiln"
 

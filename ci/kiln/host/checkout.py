@@ -1,23 +1,72 @@
 """Asks git which revision a project is at."""
 
 import os
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import anyio
+from packaging.version import Version
 
 from kiln.errors import InputError
-from kiln.host import git_version
 from kiln.plan.changes import checkouts_in, differs, without_history
-from kiln.plan.revision import NO_REVISION, Clone, Revision
+from kiln.plan.revision import NO_REVISION, Clone, Revision, version_after, version_of_ref
 from kiln.release.channel import commit_id
-from kiln.sources import git_command, tracked
+from kiln.sources import checkout
+from kiln.sources.timeouts import NoAnswerError
 from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
-from kiln.sources.waiting import NoAnswerError
 from kiln.stack.load import load
 from kiln.stack.loaded import LoadedStack, is_shipped
+
+# MERGED: (git_version) Works out a commit's version from the tags of its checkout.
+
+_TAG = re.compile(r"v[0-9].*|[0-9].*\..*")
+
+
+def version_at_head(folder: Path) -> str | None:
+    """The highest tag of HEAD, or else a version between the last release and the next."""
+    if own := _tags(folder, "--points-at=HEAD"):
+        return str(max(own))
+    earlier = _tags(folder, "--merged=HEAD")
+    if not earlier:
+        return None
+    # An old tag with a higher number, from another scheme, loses to the tags that follow it.
+    latest = checkout.git_answer(
+        folder, "merge-base", "--independent", *set(earlier.values())
+    ).split()
+    tag = max(version for version, commit in earlier.items() if commit in latest)
+    distance = int(checkout.git_answer(folder, "rev-list", "--count", f"{earlier[tag]}..HEAD"))
+    # A release that was tagged on a side branch is as much in the past as one on this branch.
+    aside = _tags(folder, "--no-merged=HEAD", "--no-contains=HEAD")
+    series = [each for each in aside if _series(each) == _series(tag)]
+    return max((version_after(each, distance) for each in (tag, *series)), key=Version)
+
+
+def is_shallow(folder: Path) -> bool:
+    return checkout.git_answer(folder, "rev-parse", "--is-shallow-repository") == "true"
+
+
+def _series(version: Version) -> tuple[int, int, int]:
+    return version.epoch, version.major, version.minor
+
+
+def _tags(folder: Path, *filters: str) -> dict[Version, str]:
+    """Maps each version to its commit."""
+    names = checkout.git_answer(
+        folder, "for-each-ref", "--format=%(refname:strip=2)", *filters, "refs/tags"
+    )
+    found = {n: v for n in names.split() if _TAG.fullmatch(n) and (v := version_of_ref(n))}
+    if not found:
+        return {}
+    commits = checkout.git_answer(
+        folder, "rev-parse", *(f"refs/tags/{name}^{{commit}}" for name in found)
+    )
+    return dict(zip(map(Version, found.values()), commits.split(), strict=False))
+
+
+# MERGED: (checkout)
 
 
 def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = True) -> Revision:
@@ -31,12 +80,12 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
     folder, engine = home_of(loaded), loaded.stack.engine
     told = Revision.parse(given) if given is not None else NO_REVISION
     # The second fails for a folder that merely lies inside another project's checkout.
-    head = git_command.run(folder, "rev-parse", "HEAD", "HEAD:./")
+    head = checkout.run_git(folder, "rev-parse", "HEAD", "HEAD:./")
     revision = told
     if head.ok:
         is_ours = bool(engine and engine.source.path)
-        version = told.version or (git_version.version_at_head(folder) if is_ours else None)
-        is_cut_off = is_ours and not version and git_version.is_shallow(folder)
+        version = told.version or (version_at_head(folder) if is_ours else None)
+        is_cut_off = is_ours and not version and is_shallow(folder)
         revision = Revision(version, head.output.split()[0], tags_cut_off=is_cut_off)
     if not with_changes:
         return revision
@@ -58,7 +107,11 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
 
 def _without_head(loaded: LoadedStack, folders: Collection[Path], told: Revision) -> Revision:
     """git refuses another user's checkout, but its index still shows an edit."""
-    tops = {top for each in folders if (top := tracked.top_of(each)) and tracked.read(top, each)}
+    tops = {
+        top
+        for each in folders
+        if (top := checkout.top_of(each)) and checkout.tracked_files(top, each)
+    }
     for top in sorted(top for top in tops if os.path.lexists(top / ".git")):
         told = told.with_changes(
             without_history(top, loaded.own_files, (), is_described=bool(told.commit))
@@ -68,7 +121,7 @@ def _without_head(loaded: LoadedStack, folders: Collection[Path], told: Revision
 
 def _remote(top: Path) -> str:
     """The address as it was written, before this machine's `insteadOf`."""
-    listed = git_command.answer(top, "config", "--get-regexp", r"^remote\..*\.url$").splitlines()
+    listed = checkout.git_answer(top, "config", "--get-regexp", r"^remote\..*\.url$").splitlines()
     urls = dict(line.partition(" ")[::2] for line in listed)
     return urls.get("remote.origin.url") or next(iter(urls.values()), "")
 
@@ -100,7 +153,7 @@ def tags_of(folder: Path, commit: str | None, given: str | None) -> list[str]:
     """A commit's tags. One that is given is believed only where git does not know the commit."""
     if not (known := resolved(folder, commit or "HEAD")):
         return [given] if given else []
-    tags = git_command.answer(folder, "tag", "--points-at", known).split()
+    tags = checkout.git_answer(folder, "tag", "--points-at", known).split()
     if given and given not in tags:
         raise InputError(
             f"{given} is not a tag of commit {known[:12]}", "Fetch the tags, or correct --tag."
@@ -112,31 +165,31 @@ def fetch_tags(folder: Path) -> None:
     """A CI agent's clone may be older than a tag. Where this fails, the tags at hand count."""
     fetch = ("fetch", "--progress", "--tags", "origin")
     with suppress(NoAnswerError):
-        anyio.run(git_command.run_remote, folder.resolve(), '"origin"', *fetch)
+        anyio.run(checkout.run_git_remote, folder.resolve(), '"origin"', *fetch)
 
 
 def branch_of(folder: Path) -> str:
-    return git_command.answer(folder, "branch", "--show-current")
+    return checkout.git_answer(folder, "branch", "--show-current")
 
 
 def top_of(folder: Path) -> Path | None:
     return (
-        Path(top) if (top := git_command.answer(folder, "rev-parse", "--show-toplevel")) else None
+        Path(top) if (top := checkout.git_answer(folder, "rev-parse", "--show-toplevel")) else None
     )
 
 
 def changed_since(top: Path, base: str) -> list[str] | None:
     """What differs from the merge base with a ref, committed or not. None if git cannot tell."""
-    start = resolved(top, base) and git_command.answer(
+    start = resolved(top, base) and checkout.git_answer(
         top, "merge-base", "HEAD", resolved(top, base)
     )
-    listed = git_command.run(top, "diff", "--name-only", "--no-renames", "-z", start, "--")
+    listed = checkout.run_git(top, "diff", "--name-only", "--no-renames", "-z", start, "--")
     if not (start and listed.ok):
         return None
     paths = {*filter(None, listed.output.split("\0")), *_changes(top)}
     # A submodule is listed by its name alone, and any file in it may have changed.
     for name in [name.rstrip("/") for name in paths if (top / name).is_dir()]:
-        inside = git_command.answer(top / name, "ls-files", "-z", "--recurse-submodules").split(
+        inside = checkout.git_answer(top / name, "ls-files", "-z", "--recurse-submodules").split(
             "\0"
         )
         paths |= {f"{name}/{file}" for file in ("", *inside)}
@@ -145,7 +198,7 @@ def changed_since(top: Path, base: str) -> list[str] | None:
 
 def resolved(folder: Path, name: str) -> str:
     """The id of a commit, or nothing."""
-    return git_command.answer(
+    return checkout.git_answer(
         folder, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}"
     )
 
@@ -160,7 +213,7 @@ def _changes(top: Path, own_files: Collection[Path] = ()) -> list[str]:
         "--ignore-submodules=none",
     ]
     settings = ["--no-optional-locks", "-c", "core.fsmonitor=false"]
-    status = git_command.run(top, "status", *options, settings=settings)
+    status = checkout.run_git(top, "status", *options, settings=settings)
     if not status.ok:
         return [f"a checkout that git cannot read ({status.complaint})"]
     names = [entry[3:] for entry in status.output.split("\0") if entry]

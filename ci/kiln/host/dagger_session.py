@@ -17,7 +17,7 @@ from kiln.errors import ServiceError
 from kiln.host import dagger_sdk, engines
 from kiln.oci.image import Image
 from kiln.oci.registry import Registries
-from kiln.oci.serving import Pulls
+from kiln.oci.server import Pulls
 
 
 @dataclass

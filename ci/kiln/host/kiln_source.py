@@ -1,16 +1,22 @@
 """Finds a revision of kiln in the user's own source of it: a checkout, or a git address."""
 
 import re
+import sys
+import venv
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from anyio import to_thread
 
-from kiln import own_revision, process
-from kiln.errors import InputError
-from kiln.own_revision import FOLDERS, WATCHED, KilnRevision
+from kiln import process, receipt
+from kiln.errors import InputError, KilnError, ServiceError
+from kiln.files import sha256_file, sha256_json
+from kiln.host.state import environments_folder, new_log_folder
+from kiln.receipt import FOLDERS, WATCHED, KilnRevision
 from kiln.sources.git import HostGit
 from kiln.sources.kinds import GitSource
+
+# MERGED: (kiln_source)
 
 # Not every ref, and not every commit that a server has: anyone's pull request is among those.
 _OWN_HISTORY = ("HEAD", "--branches", "--tags", "--remotes=origin")
@@ -22,7 +28,7 @@ async def check_out(
     """Returns a folder that holds the revision. `wanted` comes from a receipt, and only selects."""
     if Path(source).is_dir():
         repository = Path(source).resolve()
-        if own_revision.hash_checkout(repository) == wanted.files:
+        if receipt.hash_checkout(repository) == wanted.files:
             return repository
     elif re.match(r"[^/]*:", source):
         repository = work / "history"
@@ -48,7 +54,7 @@ def _find(repository: Path, wanted: KilnRevision, warn: Callable[[str], None]) -
         listing = _git(repository, "ls-tree", "-rz", "--full-tree", commit, "--", *FOLDERS)
         entries = (line.split("\t", 1) for line in listing.split("\0") if line)
         blobs = {path: facts.split()[2] for facts, path in entries}
-        if own_revision.hash_files(blobs) == wanted.files:
+        if receipt.hash_files(blobs) == wanted.files:
             return commit
     if named:
         warn(
@@ -71,3 +77,50 @@ def _git(repository: Path, *arguments: str) -> str:
             "Name the top folder of a clone of kiln.",
         )
     return result.output
+
+
+# MERGED: (kiln_environment) Installs a revision of kiln into an environment of its own, with its
+# MERGED: pinned requirements.
+
+REQUIREMENTS = "requirements/dev.txt"
+_UNREACHABLE = re.compile(r"Retrying \(Retry\(total=0|Read timed out|too many \d+ error responses")
+
+
+async def install(checkout: Path, work: Path, say: Callable[[str], None]) -> list[str]:
+    """Returns the command that runs it. The environment appears whole, and is kept."""
+    if not (checkout / REQUIREMENTS).is_file():
+        raise InputError(f"--kiln: that kiln has no {REQUIREMENTS}", "Name a whole clone of kiln.")
+    identity = [receipt.hash_checkout(checkout), sha256_file(checkout / REQUIREMENTS)]
+    folder = environments_folder() / sha256_json([*identity, sys.version, sys.base_prefix])[:16]
+    if not folder.exists():
+        say(f"Installing that kiln and its pinned requirements into {folder}")
+        venv.create(new := work / "venv", symlinks=True)
+        log = new_log_folder("kiln") / "install.log"
+        await _pip(new, checkout, log, "--require-hashes", "--requirement", REQUIREMENTS)
+        await _pip(new, checkout, log, "--no-build-isolation", ".")
+        try:
+            new.rename(folder)
+        except OSError:
+            # Another kiln may have been faster.
+            if not folder.exists():
+                raise
+    folder.touch()
+    # Isolated, so that neither PYTHONPATH nor the current folder can stand in for it.
+    return [str(folder / "bin" / "python"), "-I", "-m", "kiln"]
+
+
+async def _pip(environment: Path, checkout: Path, log: Path, *arguments: str) -> None:
+    command = [sys.executable, "-I", "-m", "pip", "--python", str(environment), "install"]
+    command += [
+        "--no-deps",
+        "--no-compile",
+        "--no-input",
+        "--disable-pip-version-check",
+        *arguments,
+    ]
+    if await process.run_logged(command, env={"PYTHONPATH": ""}, cwd=checkout, log=log):
+        said = log.read_text(errors="replace")
+        cause = f"pip could not install that kiln: {process.Result(1, '', said).complaint}"
+        if _UNREACHABLE.search(said):
+            raise ServiceError(cause, f"Check your package index, then try again. The log is {log}")
+        raise KilnError(cause, f"Its pins may need an older Python. The log is {log}")

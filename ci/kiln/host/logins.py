@@ -2,16 +2,22 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kiln import process
 from kiln.errors import InputError, ServiceError
+from kiln.execute.push import Extras
+from kiln.oci import attachments
 from kiln.oci.ecr import ecr_login
-from kiln.oci.logins import REFRESH_TOKEN, Login
-from kiln.oci.logins import server_of as server_of
+from kiln.oci.reference import REFRESH_TOKEN, Login, Reference
+from kiln.oci.reference import server_of as server_of
+
+# MERGED: (logins)
 
 _TIMED_OUT = 124
 
@@ -59,3 +65,39 @@ def _reading() -> Iterator[None]:
             f"{docker_folder() / 'config.json'} cannot be read: {error}",
             "Fix it, or run `docker login` again.",
         ) from error
+
+
+# MERGED: (attesting) Attaches an SBOM and a signature with this machine's syft, cosign and
+# MERGED: logins.
+
+
+def attachment_extras(*, toolchain: bool, sbom: bool, key: str | None) -> Extras:
+    """A missing program or a wrong key is refused here, before the build."""
+    if sbom:
+        _require("syft", "--sbom")
+    return Extras(
+        toolchain, attachments.sbom if sbom else None, Signer.of(key).sign if key else None
+    )
+
+
+@dataclass(frozen=True)
+class Signer:
+    key: str
+
+    @classmethod
+    def of(cls, key: str) -> "Signer":
+        _require("cosign", "--sign")
+        _cosign(key).require_key()
+        return cls(key)
+
+    async def sign(self, image: Reference) -> None:
+        await _cosign(self.key).sign(image, host_login(image.registry))
+
+
+def _cosign(key: str) -> attachments.Cosign:
+    return attachments.Cosign(key, os.environ.get("COSIGN_PASSWORD", ""))
+
+
+def _require(program: str, option: str) -> None:
+    if not shutil.which(program):
+        raise InputError(f"{option} needs {program}, which is not installed", "Put it on PATH.")

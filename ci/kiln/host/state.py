@@ -1,5 +1,10 @@
 """host.json: the record of what `kiln host up` set up."""
 
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -7,7 +12,73 @@ from pydantic import BaseModel, ValidationError
 
 from kiln.errors import InputError
 from kiln.files import write_text
-from kiln.host.folders import host_dir
+
+# MERGED: (folders) Where kiln keeps its own files on this machine.
+
+_KEPT_DAYS = 14
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln"
+
+
+def host_dir() -> Path:
+    if chosen := os.environ.get("KILN_HOST_DIR"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "kiln"
+
+
+def new_log_folder(label: str) -> Path:
+    """Logs outlive a build, and stay out of its output folder."""
+    root = pruned("logs")
+    return Path(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-", dir=root))
+
+
+def refused_folder(label: str) -> Path:
+    """For what the gates refused last of each step. It does not grow with each try."""
+    return pruned("refused") / label
+
+
+def environments_folder() -> Path:
+    """For the other revisions of kiln that `kiln reproduce --kiln` has installed."""
+    return pruned("environments")
+
+
+def own_folder(*names: str, inside: Path = Path()) -> Path:
+    """A folder of kiln's in a project. It is no source, and git ignores it."""
+    write_text(inside / ".kiln" / ".gitignore", "*\n")
+    return Path(inside, ".kiln", *names)
+
+
+def pruned(name: str) -> Path:
+    """A folder of the cache, less what has not changed for two weeks."""
+    root = cache_dir() / name
+    root.mkdir(parents=True, exist_ok=True)
+    for old in root.iterdir():
+        with suppress(FileNotFoundError):
+            if time.time() - old.stat().st_mtime > _KEPT_DAYS * 86400:
+                shutil.rmtree(old, ignore_errors=True)
+    return root
+
+
+# MERGED: (programs) Finds the programs that `kiln host up` has unpacked.
+
+PROGRAM_DIRS = ("usr/bin", "usr/sbin", "usr/libexec/docker/cli-plugins")
+
+
+def program_dirs() -> list[Path]:
+    return [host_dir() / "programs" / folder for folder in PROGRAM_DIRS]
+
+
+def search_path() -> str:
+    return os.pathsep.join([*map(str, program_dirs()), os.environ.get("PATH", os.defpath)])
+
+
+def unpacked(program: str) -> Path | None:
+    return next((d / program for d in program_dirs() if (d / program).is_file()), None)
+
+
+# MERGED: (state)
 
 
 def _identity(pid: int) -> str | None:

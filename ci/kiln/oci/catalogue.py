@@ -2,20 +2,198 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from urllib.parse import quote
 
 import httpx
 from anyio import to_thread
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
-from kiln.oci import ghcr, hub
+from kiln.errors import InputError
 from kiln.oci.ecr import Ecr
-from kiln.oci.manifests import INDEX_TYPES
-from kiln.oci.reference import DOCKER_HUB, GHCR, Reference
-from kiln.oci.refusals import KeptError, RefusedError, parsed
+from kiln.oci.image import INDEX_TYPES
+from kiln.oci.reference import DOCKER_HUB, GHCR, Account, Login, Reference
 from kiln.oci.registry import Registries
+from kiln.oci.session import (
+    BusyError,
+    KeptError,
+    RefusedError,
+    is_denial,
+    parsed,
+    reaching,
+    refusal,
+    retrying,
+)
 from kiln.tasks import each
+
+# MERGED: (ghcr) GitHub's packages API, since its registry answers every DELETE with 405.
+
+_API = "https://api.github.com"
+
+
+class _Version(BaseModel):
+    id: int
+    # The manifest's digest.
+    name: str
+
+
+_GhcrPage = RootModel[list[_Version]]
+
+
+@dataclass
+class GhcrPackages:
+    client: httpx.AsyncClient
+    account: Account
+    # Repository -> digest -> the path of that version.
+    _versions: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    async def delete(self, repository: Reference, digest: str) -> None:
+        if repository.name not in self._versions:
+            self._versions[repository.name] = await self._list(repository)
+        if (path := self._versions[repository.name].get(digest)) is None:
+            return
+        answer = await self._request(repository, "DELETE", path)
+        # A version with over 5,000 downloads stays, and so does the last one with a tag.
+        if answer.status_code == 400:
+            raise KeptError(repository.name, digest, answer.text[:200])
+        # 404 also stands for a right that the token lacks.
+        if answer.status_code == 404 and (await self._request(repository, "GET", path)).is_success:
+            raise _lacks_rights(repository)
+
+    async def _list(self, repository: Reference) -> dict[str, str]:
+        owner, _, name = repository.repository.partition("/")
+        for kind in ("orgs", "users"):
+            path = f"/{kind}/{owner}/packages/container/{quote(name, safe='')}/versions"
+            answer = await self._request(repository, "GET", f"{path}?per_page=100")
+            found: dict[str, str] = {}
+            while answer.is_success:
+                found |= {each.name: f"{path}/{each.id}" for each in parsed(_GhcrPage, answer).root}
+                if "next" not in answer.links:
+                    return found
+                query = httpx.URL(answer.links["next"]["url"]).query.decode()
+                answer = await self._request(repository, "GET", f"{path}?{query}")
+        raise _lacks_rights(repository)
+
+    @retrying
+    async def _request(self, repository: Reference, method: str, path: str) -> httpx.Response:
+        for may_renew in (True, False):
+            if (login := await self.account.login()) is None:
+                raise _lacks_rights(repository)
+            headers = {"Authorization": f"Bearer {login.password}"}
+            headers["Accept"] = "application/vnd.github+json"
+            with reaching(GHCR):
+                answer = await self.client.request(method, _API + path, headers=headers)
+            if not (may_renew and answer.status_code == 401 and await self.account.renew(login)):
+                break
+        if answer.status_code == 403 and "rate limit" in answer.text:
+            raise BusyError(f"{repository.name}: GitHub's API is at its rate limit", answer)
+        if is_denial(answer):
+            raise _lacks_rights(repository)
+        if not (answer.is_success or answer.status_code in (400, 404)):
+            raise refusal(repository, answer)
+        return answer
+
+
+def _lacks_rights(repository: Reference) -> InputError:
+    return InputError(
+        f"GitHub does not let this login delete from {repository.name}",
+        "Use a token with read:packages and delete:packages, or give the workflow's "
+        "repository the Admin role in the package's settings.",
+    )
+
+
+# MERGED: (hub) Docker Hub's own API, which deletes tags, and lists images without counting a
+# MERGED: pull.
+
+HUB_API = "https://hub.docker.com"
+
+
+class _Token(BaseModel):
+    access_token: str
+
+
+class _Image(BaseModel):
+    digest: str | None = None
+
+
+class _Tag(_Image):
+    images: list[_Image] | None = None
+
+
+class _HubPage(BaseModel):
+    results: list[_Tag] = []
+    next: str | None = None
+
+
+@dataclass
+class Hub:
+    client: httpx.AsyncClient
+    login: Login | Account | None
+    api: str = HUB_API
+    _token: str = ""
+
+    async def delete_tag(self, reference: Reference) -> None:
+        if await self._account.login() is None:
+            raise InputError("there is no login for Docker Hub", "Run docker login.")
+        path = f"/v2/repositories/{reference.repository}/tags/{reference.tag}/"
+        await self._request(reference, "DELETE", path)
+
+    async def images(self, repository: Reference) -> dict[str, set[str]]:
+        """The digests that each tagged manifest refers to. The list may lag behind the registry."""
+        namespace, _, name = repository.repository.partition("/")
+        path = f"/v2/namespaces/{namespace}/repositories/{name}/tags"
+        found: dict[str, set[str]] = {}
+        query: bytes | None = b"page_size=100"
+        while query:
+            answer = await self._request(repository, "GET", f"{path}?{query.decode()}")
+            page = parsed(_HubPage, answer) if answer.is_success else _HubPage()
+            for tag in page.results:
+                digests = {image.digest or "" for image in tag.images or ()}
+                if tag.digest and digests and "" not in digests:
+                    found[tag.digest] = digests
+            query = httpx.URL(page.next).query if page.next else None
+        return found
+
+    @retrying
+    async def _request(self, reference: Reference, method: str, path: str) -> httpx.Response:
+        with reaching(DOCKER_HUB):
+            response = await self._send(method, path) if self._token else None
+            # A token lasts ten minutes.
+            if response is None or response.status_code == 401:
+                await self._log_in(reference)
+                response = await self._send(method, path)
+        if response.status_code == 403 and method == "DELETE":
+            raise InputError(
+                f"Docker Hub does not let this login delete {reference}",
+                "Log in with an access token that has the right to delete.",
+            )
+        if not (response.is_success or response.status_code == 404):
+            raise refusal(reference, response)
+        return response
+
+    async def _send(self, method: str, path: str) -> httpx.Response:
+        headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        return await self.client.request(method, self.api + path, headers=headers)
+
+    async def _log_in(self, reference: Reference) -> None:
+        for may_renew in (True, False):
+            if (login := await self._account.login()) is None:
+                return
+            grant = {"identifier": login.username, "secret": login.password}
+            response = await self.client.post(f"{self.api}/v2/auth/token", json=grant)
+            if response.is_success:
+                self._token = parsed(_Token, response).access_token
+                return
+            if not (may_renew and response.status_code == 401 and await self._account.renew(login)):
+                raise refusal(reference, response)
+
+    @property
+    def _account(self) -> Account:
+        return Account.of(DOCKER_HUB, self.login)
+
+
+# MERGED: (catalogue)
 
 # The most that ECR allows.
 _PAGE = 1000
@@ -37,7 +215,7 @@ class Tagged:
 @dataclass
 class Catalogue:
     registries: Registries
-    hub_api: str = hub.API
+    hub_api: str = HUB_API
 
     async def tags(self, repository: Reference) -> list[str]:
         if (ecr := Ecr.of(repository.registry)) and not ecr.account:
@@ -93,12 +271,12 @@ class Catalogue:
                 raise
 
     @cached_property
-    def _hub(self) -> hub.Hub:
+    def _hub(self) -> Hub:
         registries = self.registries
         client = registries.client(local=httpx.URL(self.hub_api).scheme == "http")
-        return hub.Hub(client, registries.account(DOCKER_HUB), self.hub_api)
+        return Hub(client, registries.account(DOCKER_HUB), self.hub_api)
 
     @cached_property
-    def _packages(self) -> ghcr.Packages:
+    def _packages(self) -> GhcrPackages:
         registries = self.registries
-        return ghcr.Packages(registries.client(local=False), registries.account(GHCR))
+        return GhcrPackages(registries.client(local=False), registries.account(GHCR))

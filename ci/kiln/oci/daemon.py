@@ -1,7 +1,9 @@
 """Moves images into and out of a Docker engine, and runs a command in one."""
 
+import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
@@ -11,21 +13,44 @@ from docker import DockerClient
 from docker.errors import APIError, DockerException, ImageLoadError
 
 from kiln.errors import ServiceError, first_leaf
-from kiln.oci import ownership
-from kiln.oci.image import Image, digest_of
-from kiln.oci.labels import SYSTEM_LABEL
+from kiln.oci.image import SYSTEM_LABEL, Image, digest_of
 from kiln.oci.registry import Registries
 from kiln.tasks import in_thread
+
+# MERGED: (ownership) Marks temporary images and containers with their run, so that a killed run's
+# MERGED: can be found.
+
+TEMPORARY_REPOSITORY = "localhost/kiln-unfinished"
+OWNER_LABEL = "kiln.run"
+# In a work folder: its run has made something in Docker.
+MARKER = ".docker"
+
+WORK_FOLDER = ContextVar[Path | None]("work_folder", default=None)
+
+
+def run_id() -> str:
+    """The run's name, for something that it is about to make in Docker."""
+    if (folder := WORK_FOLDER.get()) is None:
+        return "none"
+    (folder / MARKER).touch()
+    return folder.name
+
+
+def temporary_name() -> str:
+    return f"{TEMPORARY_REPOSITORY}:{run_id()}-{uuid.uuid4().hex}"
+
+
+def owner_labels() -> dict[str, str]:
+    return {OWNER_LABEL: run_id()}
+
+
+# MERGED: (daemon)
 
 T = TypeVar("T")
 
 PING_SECONDS = 15.0
 SILENT_SECONDS = 120.0
 _MOST_COMPARED = 100
-
-
-def temporary_name() -> str:
-    return ownership.temporary_name()
 
 
 async def while_answering(client: DockerClient, action: Callable[[], Awaitable[T]]) -> T:
@@ -124,7 +149,7 @@ def untag(client: DockerClient, name: str) -> None:
 
 async def run(client: DockerClient, name: str, command: Sequence[str]) -> tuple[int, str]:
     """The exit code and output of a command, run without a network."""
-    labels = ownership.labels()
+    labels = owner_labels()
     container = await in_thread(
         lambda: client.containers.create(
             name, entrypoint=list(command), network_mode="none", labels=labels
@@ -143,10 +168,10 @@ async def run(client: DockerClient, name: str, command: Sequence[str]) -> tuple[
 
 def remove_leftovers(client: DockerClient, run: str) -> None:
     """Remove the containers and temporary images of a run that has ended."""
-    for container in client.api.containers(all=True, filters={"label": f"{ownership.LABEL}={run}"}):
+    for container in client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={run}"}):
         with suppress(APIError):
             client.api.remove_container(container["Id"], v=True, force=True)
-    prefix = f"{ownership.REPOSITORY}:{run}-"
+    prefix = f"{TEMPORARY_REPOSITORY}:{run}-"
     for image in client.api.images(f"{prefix}*"):
         for name in image["RepoTags"]:
             if name.startswith(prefix):

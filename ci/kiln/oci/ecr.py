@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kiln.errors import InputError, KilnError, ServiceError
-from kiln.oci.logins import Login
-from kiln.oci.refusals import KeptError
-from kiln.oci.retries import timeout
+from kiln.oci.reference import Login
+from kiln.oci.session import KeptError, timeout
 
 _PUBLIC = "public.ecr.aws"
 _PRIVATE = re.compile(

@@ -5,9 +5,10 @@ import json
 import re
 import ssl
 import uuid
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import aclosing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -15,15 +16,30 @@ import httpx
 from anyio import to_thread
 
 from kiln.errors import InputError, KilnError
-from kiln.oci import manifests
-from kiln.oci.bodies import Body
-from kiln.oci.connection import Connection
-from kiln.oci.image import MANIFEST, Image, Layer, digest_of, parse_manifest
-from kiln.oci.logins import Account, Logins
-from kiln.oci.manifests import Manifest
-from kiln.oci.reference import DOCKER_HUB, Reference
-from kiln.oci.refusals import DeniedError, ImmutableTagError, RefusedError
-from kiln.oci.retries import limit_send_queue, timeout
+from kiln.oci.blobs import Connection
+from kiln.oci.image import (
+    MANIFEST,
+    MANIFEST_TYPES,
+    Descriptor,
+    Image,
+    Layer,
+    Manifest,
+    digest_of,
+    parse_manifest,
+)
+from kiln.oci.reference import DOCKER_HUB, Account, Logins, Reference
+from kiln.oci.session import (
+    Body,
+    DeniedError,
+    ImmutableTagError,
+    RefusedError,
+    Stream,
+    limit_send_queue,
+    timeout,
+)
+from kiln.tasks import each
+
+# MERGED: (registry)
 
 _BLOBS_AT_ONCE = 8
 
@@ -181,7 +197,7 @@ class Registries:
         response = await (await self.connection(reference)).request(
             method,
             f"manifests/{reference.digest or reference.tag or 'latest'}",
-            headers={"Accept": ", ".join(manifests.TYPES)},
+            headers={"Accept": ", ".join(MANIFEST_TYPES)},
             or_missing=True,
         )
         return None if response.status_code == 404 else response
@@ -249,3 +265,50 @@ class Registries:
                 event_hooks={"request": [limit_send_queue]},
             )
         return self._clients[local]
+
+
+# MERGED: (copying) Copies manifests between repositories by digest. No layer is stored on this
+# MERGED: machine.
+
+
+@dataclass
+class ImageCopy:
+    """All that some indices refer to, and where it lies."""
+
+    registries: Registries
+    # By digest. A manifest comes after its children.
+    manifests: dict[str, Manifest] = field(default_factory=dict)
+    blobs: dict[str, tuple[Descriptor, Reference]] = field(default_factory=dict)
+
+    async def load(self, source: Reference, children: Iterable[Descriptor]) -> None:
+        """Read these manifests, and make sure that `source` has their blobs."""
+        connection = await self.registries.connection(source)
+        for child in children:
+            if child.digest in self.manifests:
+                continue
+            if (manifest := await self.registries.fetch(source.at(child.digest))) is None:
+                raise DamagedImageError(source, f"{child.digest} is missing")
+            await self.load(source, manifest.children)
+            new = {blob.digest: blob for blob in manifest.blobs if blob.digest not in self.blobs}
+            for digest, held in zip(new, await each(connection.has_blob, new), strict=True):
+                if not held:
+                    raise DamagedImageError(source, f"{digest} is missing")
+                self.blobs[digest] = new[digest], source
+            self.manifests[child.digest] = manifest
+
+    async def unload(self, target: Reference) -> None:
+        """Within a registry a blob is mounted, and between two it is streamed."""
+        registries, connection = self.registries, await self.registries.connection(target)
+
+        async def stream(blob: Descriptor, source: Reference) -> Stream:
+            origin = await registries.connection(source)
+            return Stream(blob.size, partial(origin.read_blob, blob.digest))
+
+        async def add(digest: str) -> None:
+            blob, source = self.blobs[digest]
+            await connection.add_blob(digest, source, partial(stream, blob, source))
+
+        await each(add, self.blobs)
+        for digest, manifest in self.manifests.items():
+            if await registries.resolve(target.at(digest)) is None:
+                await registries.put(target.at(digest), manifest)

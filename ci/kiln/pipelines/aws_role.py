@@ -12,10 +12,10 @@ import httpx
 
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.files import write_private
-from kiln.host.work import work_folder
+from kiln.host.engines import work_folder
 from kiln.pipelines import buildkite
-from kiln.pipelines.run import Run
-from kiln.stack.automation import Ci
+from kiln.pipelines.jobs import Run
+from kiln.stack.model import Ci
 
 _AUDIENCE = "sts.amazonaws.com"
 # The tokens of both hosts last five minutes, so a few renewals in a row may fail.

@@ -8,8 +8,7 @@ from typing import Any
 from kiln import process
 from kiln.errors import InputError, ServiceError
 from kiln.pipelines.commands import artifacts
-from kiln.pipelines.jobs import Job
-from kiln.pipelines.run import Inputs, Run
+from kiln.pipelines.jobs import Inputs, Job, Run
 
 # In one upload, unless Buildkite has raised that quota.
 MOST_STEPS = 500

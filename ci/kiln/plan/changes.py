@@ -15,11 +15,116 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from kiln.errors import InputError, KilnError
 from kiln.files import sha256_file
-from kiln.plan import source_checks
 from kiln.plan.steps import AssemblyStep, Plan
-from kiln.sources import git_command, tracked, without_git
-from kiln.stack.loaded import LoadedStack
+from kiln.sources import checkout
+from kiln.sources.kinds import FolderSource
+from kiln.sources.tree import Gap, describe_gaps, gaps_named, unexpected_gaps
+from kiln.stack.document import shown
+from kiln.stack.loaded import LoadedStack, is_shipped
+
+# MERGED: (source_checks) Refuses a checkout that lacks part of its commit, and a release that
+# MERGED: adds to it.
+
+# What one command of git mends. Anything else is as the commit has it, and gets a warning.
+_COMMANDS = {
+    Gap.EMPTY_SUBMODULE: "git submodule update --init --recursive",
+    Gap.LFS_POINTER: "git lfs pull",
+    Gap.SPARSE: "git sparse-checkout disable",
+}
+
+
+def source_warnings(plan: Plan) -> list[str]:
+    """The plan's own, and every gap in its folders."""
+    found = (describe_gaps(step, gap, names) for step, _, gap, names in _gaps(plan))
+    return [*plan.warnings, *found]
+
+
+def require_whole(plan: Plan) -> None:
+    for step, source, gap, names in _gaps(plan):
+        # Outside a checkout, no command of git would help.
+        if gap in _COMMANDS and (gap is not Gap.LFS_POINTER or source.tree.tracked & {*names}):
+            raise InputError(
+                describe_gaps(step, gap, names),
+                f"Run `{_COMMANDS[gap]}` in {shown(source.tree.folder)}. If the build can do "
+                f"without, write `unchecked: [/{names[0]}]` beside its `source`.",
+            )
+
+
+def require_committed(loaded: LoadedStack, plan: Plan) -> None:
+    """git calls a tree clean whatever it ignores, but a release must come from its commit alone."""
+    for file in uncommitted_stack_files(loaded, plan):
+        raise KilnError(
+            f"a release is built from its commit, which does not hold {shown(file)}",
+            f"Run `git add --force {shown(file)}`, and commit it.",
+        )
+    for step, _, names in uncommitted_sources(loaded, plan):
+        raise KilnError(
+            f"a release is built from its commit, which does not hold these files of {step}: "
+            f"{gaps_named(names)}",
+            "Commit them, or leave them out with `exclude`. To release them all the same, "
+            "list them in `unchecked` beside its `source`.",
+        )
+
+
+def uncommitted_stack_files(loaded: LoadedStack, plan: Plan) -> Iterator[Path]:
+    tops = _tops(loaded, plan)
+    for file in sorted(stack_files(loaded, plan)):
+        if (
+            (top := checkout.top_of(file.parent)) in tops
+            and top
+            and not checkout.tracked_files(top, file)
+        ):
+            yield file
+
+
+def uncommitted_sources(
+    loaded: LoadedStack, plan: Plan
+) -> Iterator[tuple[str, FolderSource, list[str]]]:
+    """The files that a step sees and git does not track, also in a folder outside any checkout."""
+    for step, source in folder_sources(plan) if _tops(loaded, plan) else ():
+        tree, spec = source.tree, GitIgnoreSpec.from_lines(source.unchecked)
+        if names := sorted(n for n in tree.files.keys() - tree.tracked if not spec.match_file(n)):
+            yield step, source, names
+
+
+def _tops(loaded: LoadedStack, plan: Plan) -> set[Path]:
+    """A project that merely lies inside another's checkout has no commit there."""
+    own = {loaded.project, *(source.tree.folder for _, source in folder_sources(plan))}
+    return {
+        top for each in own if (top := checkout.top_of(each)) and checkout.tracked_files(top, each)
+    }
+
+
+def stack_files(loaded: LoadedStack, plan: Plan) -> set[Path]:
+    """The stack's files, their locks, the patches and what `runtime.files` names."""
+    patches = {
+        part.node.find("patches", index).file.parent / name
+        for part in loaded.parts()
+        if part.name in plan.steps and not part.spec.source.wheel
+        for index, name in enumerate(part.spec.patches)
+    }
+    copies = [c for s in plan.steps.values() if isinstance(s, AssemblyStep) for c in s.copies]
+    copied = {c.tree.folder / name for c in copies for name in c.tree.files.keys() - c.tree.tracked}
+    files = (file.resolve() for file in loaded.own_files | patches | copied if file.is_file())
+    return {file for file in files if not is_shipped(file)}
+
+
+def folder_sources(plan: Plan) -> Iterator[tuple[str, FolderSource]]:
+    """Each with what to call it."""
+    for step in plan.build_steps:
+        name = f'the source of "{step.name}"'
+        yield from ((name, s) for s in step.sources.values() if isinstance(s, FolderSource))
+
+
+def _gaps(plan: Plan) -> Iterator[tuple[str, FolderSource, Gap, list[str]]]:
+    for step, source in folder_sources(plan):
+        found = unexpected_gaps(source.tree.gaps, source.submodules, source.unchecked)
+        yield from ((step, source, gap, names) for gap, names in found.items())
+
+
+# MERGED: (changes)
 
 _SUBMODULE = 0o160000
 _CONVERTED = re.compile(
@@ -42,19 +147,19 @@ def with_changes(loaded: LoadedStack, plan: Plan) -> Plan:
     """The plan, with each file that it has hashed and its commit does not hold in its revision."""
     revision, loaded = plan.revision, loaded.seen_by(plan.variant, plan.platform)
     if plan.release:
-        source_checks.require_committed(loaded, plan)
+        require_committed(loaded, plan)
     if revision.changes:
         return plan
-    trees = [source.tree for _, source in source_checks.folders(plan)]
+    trees = [source.tree for _, source in folder_sources(plan)]
     trees += [c.tree for s in plan.steps.values() if isinstance(s, AssemblyStep) for c in s.copies]
     # The build itself may have completed the lock.
-    own = source_checks.stack_files(loaded, plan) - {loaded.lock_file.resolve()}
+    own = stack_files(loaded, plan) - {loaded.lock_file.resolve()}
     found = [*edited([*own, *(tree.folder / name for tree in trees for name in tree.files)])]
     if revision.changes is not None:
-        found += own.intersection(source_checks.uncommitted_stack_files(loaded, plan))
+        found += own.intersection(uncommitted_stack_files(loaded, plan))
         found += [
             source.tree.folder / name
-            for _, source, names in source_checks.uncommitted_sources(loaded, plan)
+            for _, source, names in uncommitted_sources(loaded, plan)
             for name in names
         ]
     if not found:
@@ -75,7 +180,7 @@ def with_changes(loaded: LoadedStack, plan: Plan) -> Plan:
 
 def edited(paths: Iterable[Path]) -> Iterator[Path]:
     """Those that git tracks, and whose content or mode is not what its index says."""
-    top_of, by_top = cache(tracked.top_of), defaultdict(list)
+    top_of, by_top = cache(checkout.top_of), defaultdict(list)
     for path in paths:
         by_top[top_of(path.parent)].append(path)
     for top, own in by_top.items():
@@ -91,17 +196,17 @@ def index_of(top: Path) -> dict[str, IndexEntry] | None:
     if not os.path.lexists(top / ".git"):
         return None
     only = {"GIT_CEILING_DIRECTORIES": str(top.parent)}
-    if (listed := git_command.run(top, "ls-files", "-z", "-v", "--stage", env=only)).ok:
+    if (listed := checkout.run_git(top, "ls-files", "-z", "-v", "--stage", env=only)).ok:
         rows = re.findall(r"(\w) (\d+) (\w+) \d\t([^\0]*)\0", listed.output)
         return {
             name: IndexEntry(int(mode, 8), blob, flag.islower(), flag in "Ss")
             for flag, mode, blob, name in rows
         }
-    if not (readable := without_git.index(top)):
+    if not (readable := checkout.read_git_index(top)):
         return None if readable is None else {}
     from dulwich.index import read_index
 
-    with (without_git.git_dir(top) / "index").open("rb") as stream:
+    with (checkout.git_dir(top) / "index").open("rb") as stream:
         pairs = zip(readable, read_index(stream), strict=True)
         return {
             name: IndexEntry(mode, entry.sha.decode(), False, skipped, entry.size)
@@ -140,7 +245,7 @@ def differs(top: Path, name: str, entry: IndexEntry) -> bool:
         return False
     # git may have converted the file as it wrote it.
     if entry.size is None:
-        return git_command.answer(top, "hash-object", "--", name) != entry.blob
+        return checkout.git_answer(top, "hash-object", "--", name) != entry.blob
     return entry.size != found.st_size % 2**32 or not (
         _is_converted(top, name) or _is_blob(path.read_bytes().replace(b"\r\n", b"\n"), entry)
     )
@@ -187,7 +292,7 @@ def without_history(
         if is_tree is False or (is_tree is None and not is_described):
             found.append(f"the index in {where} (`git reset` renews it)")
     for file in sorted(file for file in own_files if file.is_file() and top in file.parents):
-        known = tracked.read(tracked.top_of(file.parent) or top, file)
+        known = checkout.tracked_files(checkout.top_of(file.parent) or top, file)
         found += [os.path.relpath(file, top)] if known is not None and not known else []
     return found
 
@@ -199,7 +304,7 @@ def _is_a_tree(top: Path) -> bool | None:
     """
     from dulwich.index import read_index
 
-    with (without_git.git_dir(top) / "index").open("rb") as stream:
+    with (checkout.git_dir(top) / "index").open("rb") as stream:
         list(read_index(stream))
         while len(header := stream.read(8)) == 8:
             if header[:4] == b"TREE":

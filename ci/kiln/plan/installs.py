@@ -2,22 +2,107 @@
 
 import posixpath
 import re
+import shlex
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from packaging.requirements import Requirement
 
-from kiln.plan import crates
 from kiln.plan.pins import Pins
-from kiln.plan.steps import Layer
+from kiln.plan.steps import VENV, Layer
 from kiln.sources import declared
+from kiln.sources.crates import DEFAULT_REGISTRY
 from kiln.sources.kinds import PinnedSource
-from kiln.stack.automation import Tests
-from kiln.stack.fields import PLATFORMS
-from kiln.stack.loaded import Part
-from kiln.stack.model import Additions, Component, Engine, Installed
-from kiln.stack.soundness import TEST_TOOLS
-from kiln.wheels.target import Target
+from kiln.stack.fields import PLATFORMS, Additions
+from kiln.stack.loaded import Part, ResolvedToolchain
+from kiln.stack.model import Component, Engine, Installed, Tests
+from kiln.stack.validation import TEST_TOOLS
+from kiln.wheels.tags import Target
+
+# MERGED: (crates) The layer that holds a step's Rust crates, so that cargo needs no network to
+# MERGED: build.
+
+# Cargo fetches them for an empty project that depends on each, and checks them against its lock.
+# So an edit to the real project fetches nothing.
+_VENDOR = """\
+if ! command -v cargo >/dev/null; then
+    echo "error: crates need cargo: add conda_environments: {{rust: rust}} beside them" >&2
+    exit 1
+fi
+export CARGO_HOME="$(mktemp -d)"
+cd "$CARGO_HOME" && mkdir src && touch src/lib.rs
+cat > Cargo.toml <<'END'
+[package]
+name = "kiln-crates"
+edition = "2021"
+[dependencies]
+{dependencies}END
+cat > Cargo.lock <<'END'
+version = 3
+{packages}END
+if [ -n "${{KILN_CARGO_REGISTRY:-}}" ]; then
+    printf 'source.crates-io.replace-with = "mirror"\\nsource.mirror.registry = "%s"\\n' \\
+        "$KILN_CARGO_REGISTRY" > config.toml
+fi
+mkdir -p /opt/crates /.cargo
+cargo vendor --quiet --respect-source-config --versioned-dirs /opt/crates >/dev/null
+cd / && rm -rf "$CARGO_HOME"
+cat > /.cargo/config.toml <<END
+source.crates-io.replace-with = "kiln"
+source.kiln.directory = "/opt/crates"
+net.offline = true
+build.incremental = false
+build.rustc-wrapper = "$(command -v sccache)"
+END
+"""
+
+
+def crate_layers(pins: Pins, part: Part, source: PinnedSource) -> tuple[Layer, ...]:
+    crates: dict[str, str] = {}
+    for manifest in part.spec.crates:
+        path = posixpath.normpath(posixpath.join(part.spec.subdirectory, manifest))
+        crates |= pins.crates(part.name, source, path)
+    if not part.spec.crates:
+        return ()
+    dependencies, packages = "", ""
+    for number, (crate, sha256) in enumerate(sorted(crates.items())):
+        name, version = crate.split()
+        exact = f'version = "={version.partition("+")[0]}", default-features = false'
+        dependencies += f'c{number} = {{package = "{name}", {exact}}}\n'
+        packages += f'[[package]]\nname = "{name}"\nversion = "{version}"\n'
+        packages += f'source = "{DEFAULT_REGISTRY}"\nchecksum = "{sha256}"\n'
+    script = _VENDOR.format(dependencies=dependencies, packages=packages)
+    return (Layer(pins.loaded.toolchain.python, (), "", (script,)),)
+
+
+# MERGED: (provided) Lets kiln's virtual environment see the Python packages that an existing
+# MERGED: image provides.
+
+# Run by the image's own Python, which may be a virtual environment of its own, or conda's.
+_LINK = """\
+import site, sys
+from importlib import metadata
+ours, *names = sys.argv[1:]
+for name in names:
+    if not list(metadata.distributions(name=name)):
+        sys.exit(f"error: {sys.executable} has no {name}: correct the toolchain's `provides`")
+with open(f"{ours}/_kiln_provided.pth", "w") as file:
+    for folder in site.getsitepackages():
+        if folder != ours:
+            print(f"import site; site.addsitedir({folder!r})", file=file)
+"""
+
+
+def provided_layers(toolchain: ResolvedToolchain) -> tuple[Layer, ...]:
+    if not toolchain.provides:
+        return ()
+    python = f"python{toolchain.python}"
+    words = [python, "-c", _LINK, f"{VENV}/lib/{python}/site-packages", *toolchain.provides]
+    command = f'PATH="${{PATH#{VENV}/bin:}}"\n{shlex.join(words)}'
+    return (Layer(toolchain.python, (), "", (command,)),)
+
+
+# MERGED: (installs)
 
 
 @dataclass(frozen=True)
@@ -58,7 +143,7 @@ class Installs:
             provided=provided,
             complete=complete and None not in lists and present is not None,
         )
-        return shared + own + crates.layers(self.pins, part, self.sources[part.name])
+        return shared + own + crate_layers(self.pins, part, self.sources[part.name])
 
     def for_system(self, stack: Additions) -> tuple[Layer, ...]:
         """One layer, so that all these Python packages are resolved together."""

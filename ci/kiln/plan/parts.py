@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.binaries import archs
-from kiln.plan import patches, patterns, upstream
+from kiln.plan import patterns, upstream
 from kiln.plan.installs import Installs
 from kiln.plan.revision import Revision, reads_version, version_of_ref
 from kiln.plan.steps import BuildStep, Extra, ImageRecipe
-from kiln.sources.gaps import Gap
 from kiln.sources.kinds import FolderSource, PinnedSource
+from kiln.sources.tree import Gap
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.model import Compiled, Component, Engine, Toolchain
@@ -71,7 +71,7 @@ def build_step(
         stamp=stamp,
         pins={name: built[name].content_key for name in sees if built[name].is_public},
         subdirectory=spec.subdirectory,
-        patches=tuple(patches.read(part)),
+        patches=tuple(patterns.read_patches(part)),
         unpatched=_unpatched(part, source),
         extras={} if prebuilt else dict(_extras(installs, part)),
         network=spec.network,
@@ -139,7 +139,7 @@ def _unpatched(part: Part, source: PinnedSource) -> tuple[str, ...]:
     """The files that its patches change, but that are excluded from its folder."""
     if not isinstance(source, FolderSource):
         return ()
-    changed, tree = patches.changed_by(patches.read(part)), source.tree
+    changed, tree = patterns.patched_files(patterns.read_patches(part)), source.tree
     return tuple(n for n in changed if n not in tree.files and (tree.folder / n).is_file())
 
 

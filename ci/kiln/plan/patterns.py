@@ -1,21 +1,43 @@
 """Finds the patterns of a user's own stack that match nothing, which is mostly a typing mistake.
 
-Shipped recipes serve many versions of their projects, so theirs are left alone.
-"""
+Shipped recipes serve many versions of their projects, so theirs are left alone."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from pathspec import GitIgnoreSpec
 
-from kiln.binaries.hardware import hardware
-from kiln.binaries.targets import is_amd
-from kiln.sources import tracked
+from kiln.binaries.archs import hardware, is_amd
+from kiln.sources import checkout
 from kiln.sources.kinds import FolderSource, PinnedSource
 from kiln.stack.document import Node, shown
 from kiln.stack.loaded import LoadedStack, Part, is_shipped
+
+# MERGED: (patches) Reads a part's patches, and finds the files that they change.
+
+
+def read_patches(part: Part) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each. A prebuilt wheel takes none."""
+    for index, name in enumerate(() if part.spec.source.wheel else part.spec.patches):
+        node = part.node.find("patches", index)
+        file = node.file.parent / name
+        try:
+            yield file.name, file.read_bytes()
+        except OSError as error:
+            raise node.error(
+                f"the patch {shown(file)} cannot be read: {error.strerror}",
+                "Correct the path. It is relative to the file that names it.",
+            ) from None
+
+
+def patched_files(patches: Iterable[tuple[str, bytes]]) -> list[str]:
+    text = "\n".join(content.decode(errors="replace") for _, content in patches)
+    return sorted(set(re.findall(r"(?m)^--- [^/\s]+/([^\t\r\n]+)", text)))
+
+
+# MERGED: (patterns)
 
 _IN_WHEEL = ("missing_gpu_archs", "optional_libraries", "external_libraries")
 
@@ -55,8 +77,8 @@ def in_stack(loaded: LoadedStack) -> Iterator[str]:
     listed = [*own(tests, "run_all")]
     areas = tests.entries["areas"].entries.values() if "areas" in tests.entries else ()
     listed += [pattern for area in areas for pattern in own(area, "paths")]
-    top = tracked.top_of(loaded.project) if listed else None
-    if top and (held := tracked.read(top, top)):
+    top = checkout.top_of(loaded.project) if listed else None
+    if top and (held := checkout.tracked_files(top, top)):
         # The files of a submodule are not in this list.
         files = [*held.files, *(f"{name}/" for name in held.submodules)]
         listed = [e for e in listed if not e.text.lstrip("!/").startswith(tuple(held.submodules))]

@@ -19,30 +19,30 @@ from kiln.sources.kinds import (
     ArchiveSource,
     FolderSource,
     GitSource,
+    LockQuery,
     NoSource,
     PinnedSource,
     ReleaseSource,
 )
-from kiln.sources.wants import Want
 from kiln.stack.document import Node
-from kiln.stack.fields import PLATFORMS
+from kiln.stack.fields import PLATFORMS, Additions
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.lock import Lock, git_key
-from kiln.stack.model import Additions, Checkout, Compiled, Sourced
+from kiln.stack.model import Checkout, Compiled, Sourced
 
 _NEWEST_GLIBC = 45
 _CONDA_SUBDIRS = {"linux/amd64": "linux-64", "linux/arm64": "linux-aarch64"}
 
 
-def asked_by_back_end(loaded: LoadedStack, step: str) -> Want:
+def asked_by_back_end(loaded: LoadedStack, step: str) -> LockQuery:
     """Only the step's container can answer this, as it runs the project's code."""
-    return Want("requirements", f"the build back end of {step} in {loaded.variant}")
+    return LockQuery("requirements", f"the build back end of {step} in {loaded.variant}")
 
 
-def required_by_wheel(loaded: LoadedStack) -> Want:
+def required_by_wheel(loaded: LoadedStack) -> LockQuery:
     """A build works these out, and they may differ by platform and by Python."""
     where = f"{loaded.variant} on {loaded.platform}, Python {loaded.toolchain.python}"
-    return Want("requirements", f"the wheel of engine in {where}")
+    return LockQuery("requirements", f"the wheel of engine in {where}")
 
 
 @dataclass
@@ -51,14 +51,14 @@ class Pins:
     lock: Lock
     image_overrides: dict[str, str]
     # Each question, and the steps that ask it.
-    asked: dict[Want, set[str]] = field(default_factory=dict)
+    asked: dict[LockQuery, set[str]] = field(default_factory=dict)
     # Whether a folder's files are hashed. What the lock is asked depends on them only for crates.
     hashing: bool = True
     warnings: list[str] = field(default_factory=list)
     # Each folder is hashed once, however many platforms are planned.
     trees: dict[tuple[Path, tuple[str, ...]], tree.Tree] = field(default_factory=dict)
 
-    def _ask(self, step: str, want: Want) -> Any:
+    def _ask(self, step: str, want: LockQuery) -> Any:
         self.asked.setdefault(want, set()).add(step)
         return self.lock.get(want)
 
@@ -66,7 +66,7 @@ class Pins:
         """An override belongs to this machine. It wins over the lock, and is never locked."""
         if name in self.image_overrides or "@" in name:
             return self.image_overrides.get(name, name)
-        digest = self._ask(step, Want("images", name))
+        digest = self._ask(step, LockQuery("images", name))
         return f"{name}@{digest}" if digest else name
 
     def layer(
@@ -84,7 +84,7 @@ class Pins:
         if wanted and complete:
             clauses = {f"{python}:": wanted, "within": bounds, "without": provided}
             key = " ".join(f"{word} {', '.join(texts)}" for word, texts in clauses.items() if texts)
-            want = Want("python", key, (python, *wanted), None, (*bounds,), (*provided,))
+            want = LockQuery("python", key, (python, *wanted), None, (*bounds,), (*provided,))
             if (pins := self._ask(step, want)) is not None:
                 lines = ([name, *hashes] for name, hashes in sorted(pins.items()))
                 text = "".join(" --hash=sha256:".join(line) + "\n" for line in lines)
@@ -98,7 +98,7 @@ class Pins:
         subdir, environments = _CONDA_SUBDIRS[self.loaded.platform], {}
         for name, listed in additions.conda_environments.items():
             specs = [spec.replace("{python}", self.loaded.toolchain.python) for spec in listed]
-            want = Want("conda", f"{subdir}: {', '.join(specs)}", (subdir, *specs))
+            want = LockQuery("conda", f"{subdir}: {', '.join(specs)}", (subdir, *specs))
             named = [re.split("[=<>!~]", spec)[0] for spec in specs]
             environments[name] = {"named": named, "files": self._ask(step, want) or specs}
         return json.dumps(environments, sort_keys=True) if environments else ""
@@ -110,7 +110,7 @@ class Pins:
     def required_by_wheel(self) -> list[str]:
         return self._if_locked("system", required_by_wheel(self.loaded))
 
-    def _if_locked(self, step: str, want: Want) -> list[str]:
+    def _if_locked(self, step: str, want: LockQuery) -> list[str]:
         return list(self._ask(step, want)) if self.lock.get(want) else []
 
     def crates(self, step: str, source: PinnedSource, manifest: str) -> dict[str, str]:
@@ -121,7 +121,7 @@ class Pins:
             name = crates.dependencies_digest(source.tree)
         else:
             name = source.filename if isinstance(source, ReleaseSource) else source.pin
-        want = Want("crates", f"{name}: {manifest}", (manifest,), source)
+        want = LockQuery("crates", f"{name}: {manifest}", (manifest,), source)
         return dict(self._ask(step, want) or {}) if name else {}
 
     def declared(self, step: str, source: PinnedSource, file: str) -> list[str] | None:
@@ -133,7 +133,7 @@ class Pins:
         if not source.pin:
             return None
         name = source.filename if isinstance(source, ReleaseSource) else source.pin
-        listed = self._ask(step, Want("requirements", f"{name}: {file}", (file,), source))
+        listed = self._ask(step, LockQuery("requirements", f"{name}: {file}", (file,), source))
         return None if listed is None else list(listed)
 
     def source(
@@ -147,7 +147,7 @@ class Pins:
             former = git_key(f"{source.git}@{source.former_ref}")
             if source.former_ref and name not in self.lock.git and former in self.lock.git:
                 name = former
-            commit = self._ask(step, Want("git", name, (url, source.ref or "HEAD")))
+            commit = self._ask(step, LockQuery("git", name, (url, source.ref or "HEAD")))
             return GitSource(name, url, commit or "", spec.submodules, spec.unchecked)
         if source.url:
             url, name = source.url, without_login(source.release)
@@ -155,7 +155,7 @@ class Pins:
                 url = unquote(url.removeprefix("file://"))
             elif not url.startswith(("http:", "https:")):
                 url = str(self.loaded.path_of(node.find("url")))
-            sha256 = self._ask(step, Want("archives", name, (url,)))
+            sha256 = self._ask(step, LockQuery("archives", name, (url,)))
             return ArchiveSource(name, url, sha256 or "")
         if source.path:
             more = spec.checkout if isinstance(spec, Compiled) else Checkout()
@@ -169,11 +169,11 @@ class Pins:
         indexes = self.loaded.stack.indexes
         index = (source.index, indexes.get(source.index, "")) if source.index else ()
         if source.sdist:
-            files = self._ask(step, Want("sdists", source.release, index)) or {"": ""}
+            files = self._ask(step, LockQuery("sdists", source.release, index)) or {"": ""}
             return ReleaseSource("sdist", source.sdist, min(files), files[min(files)], index)
         if not source.wheel:
             return NoSource()
-        if not (files := self._ask(step, Want("wheels", source.release, index))):
+        if not (files := self._ask(step, LockQuery("wheels", source.release, index))):
             return ReleaseSource("wheel", source.wheel, "", "", index)
         python, platform = self.loaded.toolchain.python, self.loaded.platform
         if not (filename := _best_wheel(list(files), python, platform)):

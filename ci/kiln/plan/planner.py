@@ -1,35 +1,176 @@
 """Stack + lock + source hashes -> steps."""
 
+import shlex
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
+from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.utils import parse_wheel_filename
 
 from kiln.binaries import archs
 from kiln.errors import InputError, choices
-from kiln.plan import (
-    deployment,
-    other_platforms,
-    patches,
-    patterns,
-    provided,
-    resolved_stack,
-    test_image,
-    upstream,
-)
+from kiln.plan import installs, patterns, upstream
 from kiln.plan.installs import Installs
 from kiln.plan.parts import build_step
+from kiln.plan.patterns import patched_files, read_patches
 from kiln.plan.pins import Pins
-from kiln.plan.revision import NO_REVISION, Revision, check_history
-from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Layer, Plan, Step
-from kiln.sources.wants import Want
-from kiln.stack.fields import PLATFORMS
+from kiln.plan.revision import NO_REVISION, Revision, check_history, resolve_stack
+from kiln.plan.steps import (
+    AssemblyStep,
+    BuildStep,
+    Copy,
+    ImageRecipe,
+    ImageStep,
+    Launch,
+    Layer,
+    Plan,
+    Step,
+)
+from kiln.sources import tree
+from kiln.sources.kinds import LockQuery, ReleaseSource
+from kiln.sources.tree import scan_path
+from kiln.stack.document import shown
+from kiln.stack.fields import PLATFORMS, Additions
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.lock import Lock
-from kiln.stack.model import Additions, Installed, Runtime
-from kiln.stack.soundness import TEST, TEST_TOOLS, arch_problem
+from kiln.stack.model import Installed, Runtime, StackRuntime
+from kiln.stack.validation import TEST, TEST_TOOLS, arch_problem
+
+# MERGED: (other_platforms) What the engine's wheel says of the wheels that its variant has on
+# MERGED: other platforms.
+
+
+def platform_differences(
+    here: Mapping[str, BuildStep], there: Mapping[str, BuildStep]
+) -> dict[str, str]:
+    """One machine's entry of `kiln.wheels.platform_pins.Elsewhere`."""
+    found = {}
+    for name, theirs in there.items():
+        ours = here.get(name)
+        if not theirs.is_public:
+            continue
+        if theirs.prebuilt:
+            found[_mark(ours or theirs)] = _mark(theirs)
+        elif ours and ours.is_public:
+            is_alike = (str(ours.source), ours.source.pin) == (
+                str(theirs.source),
+                theirs.source.pin,
+            )
+            found[_mark(ours)] = _mark(theirs) if is_alike else ""
+    return found
+
+
+def _mark(step: BuildStep) -> str:
+    if not step.prebuilt:
+        return f"k{step.content_key[:8]}"
+    assert isinstance(step.source, ReleaseSource)
+    if not step.source.filename:
+        return step.source.release
+    name, version, *_ = parse_wheel_filename(step.source.filename)
+    return f"{name}=={version}"
+
+
+# MERGED: (deployment) What the keys of `runtime` add to a plan: an account, a way to start, and
+# MERGED: files.
+
+# Adds what is missing of $user, $group and $workdir. A slim image may have no useradd.
+_ACCOUNT = """
+free() { n=1000; while getent "$1" $n >/dev/null; do n=$((n + 1)); done; echo $n; }
+number() { case $2 in *[!0-9]*) free "$1" ;; *) echo "$2" ;; esac; }
+name() { case $2 in *[!0-9]*) echo "$2" ;; *) echo "$1$2" ;; esac; }
+if [ -n "$group" ] && ! getent group "$group" >/dev/null; then
+    echo "$(name group "$group"):x:$(number group "$group"):" >>/etc/group
+fi
+gid=$(getent group "${group:-0}" | cut -d: -f3)
+if ! getent passwd "$user" >/dev/null; then
+    login=$(name user "$user") uid=$(number passwd "$user")
+    echo "$login:x:$uid:$gid::/home/$login:/bin/sh" >>/etc/passwd
+    install -d -m 770 -o "$uid" -g "$gid" "/home/$login"
+fi
+uid=$(getent passwd "$user" | cut -d: -f3)
+[ -d "$workdir" ] || install -d -m 775 -o "$uid" -g "$gid" "$workdir"
+"""
+
+
+def account_layers(runtime: StackRuntime, python: str) -> tuple[Layer, ...]:
+    """The system image's last layer, so that it sees a user whom `setup` has created."""
+    if not (runtime.user or runtime.workdir):
+        return ()
+    user, _, group = (runtime.user or "0").partition(":")
+    values = {"user": user, "group": group, "workdir": runtime.workdir or "/"}
+    script = " ".join(f"{name}={shlex.quote(value)}" for name, value in values.items()) + _ACCOUNT
+    return (Layer(python, (), "", (script,)),)
+
+
+def launch_of(runtime: StackRuntime) -> Launch:
+    return Launch(runtime.cmd, runtime.user, runtime.workdir, runtime.ports, runtime.healthcheck)
+
+
+def runtime_copies(loaded: LoadedStack) -> tuple[Copy, ...]:
+    """In the order of their targets, so that a file wins over the folder that it lies in."""
+    found = []
+    for target in sorted(loaded.stack.runtime.files):
+        node = loaded.root.find("runtime", "files", target)
+        if not (path := loaded.path_of(node)).exists():
+            raise node.error(
+                f"runtime.files names {shown(path)}, which does not exist",
+                "Write each entry as PATH_IN_IMAGE: PATH, with the second from the stack file.",
+            )
+        if not (files := scan_path(path, loaded.project, ())).files:
+            raise node.error(
+                f"runtime.files names {shown(path)}, which has no files but those that git ignores",
+                "Commit them, or name each file in an entry of its own.",
+            )
+        found.append(Copy(target, files, not path.is_dir()))
+    return tuple(found)
+
+
+# MERGED: (test_image) The steps of the test image.
+
+# Marks an image that has the tests' packages and files.
+TEST_LABEL = "kiln.tests"
+
+
+def test_image_steps(installs: Installs, system: ImageStep, runtime: AssemblyStep) -> list[Step]:
+    """The packages lie beneath the wheels, so that a new commit does not install them again."""
+    loaded = installs.pins.loaded
+    if (tests := loaded.stack.tests) is None:
+        return []
+    tools = [
+        ImageStep(TEST_TOOLS, replace(system.image, layers=(*system.image.layers, layer)), "system")
+        for layer in installs.for_tests(tests, system.image.layers)
+    ]
+    image = replace(
+        runtime,
+        name=TEST,
+        entrypoint=(),
+        launch=Launch(),
+        labels=runtime.labels | {TEST_LABEL: "1"},
+        tools={step.name: step.key for step in tools},
+        files=test_files(loaded) if installs.pins.hashing else None,
+    )
+    return [*tools, image]
+
+
+def test_files(loaded: LoadedStack) -> tree.Tree:
+    found: dict[str, str] = {}
+    for name in loaded.stack.tests.files if loaded.stack.tests else ():
+        path = loaded.project / name
+        if not path.exists():
+            raise loaded.root.find("tests", "files").error(
+                f"the project has no {name}", "Name what the tests need in tests.files."
+            )
+        scanned = scan_path(path, loaded.project, loaded.own_files)
+        below = scanned.folder.relative_to(loaded.project)
+        for file, entry in scanned.files.items():
+            found[Path(below, file).as_posix()] = entry
+    return tree.Tree(loaded.project, dict(sorted(found.items())))
+
+
+# MERGED: (planner)
 
 # The library through which docker/project.py calls a project's build back end.
 _FRONT_END = "build"
@@ -105,7 +246,7 @@ def make_plan(
         skipped=planner.skipped,
         platforms=loaded.stack.variants[request.variant].platforms,
         is_default=request.variant == loaded.stack.default_variant,
-        resolved_stack=resolved_stack.resolve(
+        resolved_stack=resolve_stack(
             loaded, planner.gpu_archs, request.revision, planner.elsewhere
         ),
         toolchain=loaded.toolchain,
@@ -117,9 +258,9 @@ def make_plan(
 
 def all_wants(
     loaded: LoadedStack, lock: Lock, image_overrides: Mapping[str, str]
-) -> dict[Want, set[str]]:
+) -> dict[LockQuery, set[str]]:
     """Every question that a variant asks of the lock on a platform, and the steps that ask it."""
-    asked: dict[Want, set[str]] = {}
+    asked: dict[LockQuery, set[str]] = {}
     for each in loaded.selections():
         pins = Pins(each, lock, dict(image_overrides), asked, hashing=False)
         _Planner(pins, Request(each.variant)).steps()
@@ -146,7 +287,7 @@ class _Planner:
         self.parts = {part.name: part for part in parts if self._supports_a_gpu(part)}
         # Skipped parts count here, so that every list of GPUs has one lock and one system image.
         sources = {
-            p.name: pins.source(p.name, p.spec, p.node, patches.changed_by(patches.read(p)))
+            p.name: pins.source(p.name, p.spec, p.node, patched_files(read_patches(p)))
             for p in parts
         }
         self.installs = Installs(pins, {part.name: part for part in parts}, sources)
@@ -208,7 +349,7 @@ class _Planner:
                 if all(
                     want in self.pins.asked or pins.lock.get(want) is not None for want in asked
                 ):
-                    found[PLATFORMS[platform]] = other_platforms.differences(components, there)
+                    found[PLATFORMS[platform]] = platform_differences(components, there)
                 elif there:
                     self.pins.warnings.append(
                         f"the lock lacks pins for {platform}, so the engine's wheel cannot name "
@@ -235,12 +376,12 @@ class _Planner:
             runtime,
             imports=self._imports(wheels),
             optional_libraries=_optional_libraries(built | engine),
-            launch=deployment.launch(spec),
-            copies=deployment.copies(self.loaded) if self.pins.hashing else (),
+            launch=launch_of(spec),
+            copies=runtime_copies(self.loaded) if self.pins.hashing else (),
         )
         ordered: list[Step] = [toolchain, system, *built.values(), base, *engine.values(), runtime]
         if self.with_tests:
-            ordered += test_image.steps(self.installs, system, runtime)
+            ordered += test_image_steps(self.installs, system, runtime)
         return {step.name: step for step in ordered}
 
     def _image(
@@ -255,7 +396,7 @@ class _Planner:
             ),
             *more,
         )
-        layers = (*provided.layers(self.toolchain), *layers)
+        layers = (*installs.provided_layers(self.toolchain), *layers)
         # Even an image that adds nothing gets its virtual environment.
         layers = layers or (Layer(self.toolchain.python, (), "", ()),)
         base = self.pins.image(step, name)
@@ -274,7 +415,7 @@ class _Planner:
     def _system(self) -> ImageStep:
         runtimes: list[Additions] = [link.runtime for link in self.toolchain.chain]
         own = self.installs.for_system(self.loaded.stack.runtime)
-        own += deployment.account(self.loaded.stack.runtime, self.toolchain.python)
+        own += account_layers(self.loaded.stack.runtime, self.toolchain.python)
         return self._image("system", self.toolchain.runtime_image, runtimes, own)
 
     def _base(self, system: ImageStep, components: dict[str, BuildStep]) -> AssemblyStep:

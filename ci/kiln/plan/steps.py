@@ -8,16 +8,14 @@ from typing import Any, Literal
 
 from kiln import resources
 from kiln.files import EPOCH, sha256_file, sha256_json
-from kiln.plan import cache_versions, host_libraries
+from kiln.plan import cache_versions
 from kiln.plan.patterns import Pattern
-from kiln.plan.resolved_stack import ResolvedStack
-from kiln.plan.revision import Revision
-from kiln.sources.kinds import FolderSource, GitSource, PinnedSource, ReleaseSource
+from kiln.plan.revision import ResolvedStack, Revision
+from kiln.sources.kinds import FolderSource, GitSource, LockQuery, PinnedSource, ReleaseSource
 from kiln.sources.tree import Tree
-from kiln.sources.wants import Want
+from kiln.stack.loaded import ResolvedToolchain
 from kiln.stack.lock import Lock
 from kiln.stack.model import Checks, Healthcheck
-from kiln.stack.toolchains import ResolvedToolchain
 from kiln.wheels.stamp import Stamp, version_scheme
 
 # The files of docker/ that each kind of container is given.
@@ -70,7 +68,7 @@ PREFIX_FILE = "prefix/files.tar"
 
 def layer_packing() -> dict[str, Any]:
     """Kiln's share in the bytes of a layer that it packs."""
-    return {"layer": cache_versions.LAYER, "epoch": EPOCH, **host_libraries.for_layers()}
+    return {"layer": cache_versions.LAYER, "epoch": EPOCH, **cache_versions.layer_libraries()}
 
 
 @dataclass(frozen=True)
@@ -305,9 +303,9 @@ class BuildStep:
         inputs = self._content_inputs
         if self.stamp:
             inputs["stamp"] = asdict(self.stamp)
-            inputs["kiln"]["manylinux"] = host_libraries.manylinux_policies(self.stamp.machine)
+            inputs["kiln"]["manylinux"] = cache_versions.manylinux_policies(self.stamp.machine)
         if (self.stamp and self._listed_verbatim) or "kernels" in self.sees:
-            inputs["kiln"]["zlib"] = host_libraries.deflate()
+            inputs["kiln"]["zlib"] = cache_versions.deflate_identity()
         return inputs
 
     @property
@@ -469,7 +467,7 @@ class Plan:
     steps: dict[str, Step]
     # The part of the lock that it used, and what the lock lacks.
     lock: Lock
-    unlocked: Sequence[Want]
+    unlocked: Sequence[LockQuery]
     checks: Checks
     revision: Revision
     release: bool

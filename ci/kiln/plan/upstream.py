@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from kiln.errors import KilnError
-from kiln.plan import patches
+from kiln.plan import patterns
 from kiln.plan.pins import Pins
 from kiln.sources import declared
-from kiln.stack import bases
+from kiln.stack import prebuilt
 from kiln.stack.fields import GIT_REF
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.lock import Lock, git_key
@@ -70,7 +70,7 @@ class NamedInput:
 
 def named_inputs(part: Part, read: declared.Read) -> Iterator[NamedInput]:
     """What a patch makes of a file shows only in the step's container, which checks it too."""
-    patched = patches.changed_by(patches.read(part))
+    patched = patterns.patched_files(patterns.read_patches(part))
     for variable, spec in {} if part.spec.source.wheel else part.spec.inputs.items():
         if spec.named_in and spec.source.git and spec.named_in not in patched:
             yield NamedInput(part, variable, spec, read(spec.named_in))
@@ -91,7 +91,7 @@ def findings(loaded: LoadedStack, lock: Lock, steps: Collection[str] | None = No
         return pins.declared(part.name, pins.source(part.name, part.spec, part.node), file) or []
 
     found = [line for each in inputs if (line := each.problem or each.move(lock))]
-    return [*found, *bases.contradictions(loaded, locked)]
+    return [*found, *prebuilt.contradictions(loaded, locked)]
 
 
 def require_inputs(loaded: LoadedStack, steps: Collection[str]) -> None:

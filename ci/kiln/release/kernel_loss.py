@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from kiln.binaries import targets
+from kiln.binaries.archs import gpu_of, is_amd
 from kiln.errors import KilnError
 
 # A library's path -> a GPU target -> the pieces of code for it.
@@ -18,7 +18,7 @@ _VARYING = re.compile(r"\.(cpython-[\w-]+|abi3)(?=\.so)|-[0-9a-f]{8}(?=\.)|(?<=\
 
 
 @dataclass(frozen=True)
-class Meant:
+class AllowedKernelLoss:
     """The losses that a release may have."""
 
     patterns: Mapping[str, Collection[str]] = field(default_factory=dict)
@@ -27,10 +27,10 @@ class Meant:
     def covers(self, path: str, gpu: str) -> bool:
         listed = (a for p, archs in self.patterns.items() if fnmatchcase(path, p) for a in archs)
         number = gpu.replace("compute_", "sm_")
-        return any(arch == "*" or _gpu(targets.gpu_of(arch)) == number for arch in listed)
+        return any(arch == "*" or _gpu(gpu_of(arch)) == number for arch in listed)
 
 
-def check(before: Counts, after: Counts, release: str, meant: Meant) -> None:
+def check(before: Counts, after: Counts, release: str, meant: AllowedKernelLoss) -> None:
     if meant.everything or not (lost := list(_losses(before, after, meant))):
         return
     more = [f"and {len(lost) - _MOST_SHOWN} more"] if len(lost) > _MOST_SHOWN else []
@@ -41,7 +41,7 @@ def check(before: Counts, after: Counts, release: str, meant: Meant) -> None:
     )
 
 
-def _losses(before: Counts, after: Counts, meant: Meant) -> Iterator[str]:
+def _losses(before: Counts, after: Counts, meant: AllowedKernelLoss) -> Iterator[str]:
     now = {_VARYING.sub("", path): _by_gpu(counts) for path, counts in after.items()}
     known = {_VARYING.sub("", path) for path in before}
     # What a library has lost may have moved to a new one, as when it is renamed or split.
@@ -60,9 +60,9 @@ def _by_gpu(counts: Mapping[str, int]) -> Counter[str]:
     found = Counter[str]()
     for target, count in counts.items():
         gpu = _gpu(target)
-        found[gpu] = max(found[gpu], count) if targets.is_amd(gpu) else found[gpu] + count
+        found[gpu] = max(found[gpu], count) if is_amd(gpu) else found[gpu] + count
     return found
 
 
 def _gpu(target: str) -> str:
-    return target.partition(":")[0] if targets.is_amd(target) else target.rstrip("af")
+    return target.partition(":")[0] if is_amd(target) else target.rstrip("af")

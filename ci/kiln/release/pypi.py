@@ -12,14 +12,12 @@ from pypi_simple import PYPI_SIMPLE_ENDPOINT, DistributionPackage
 
 from kiln import process
 from kiln.errors import InputError, KilnError, ServiceError
-from kiln.release import systems
 from kiln.release.channel import require_tag
-from kiln.release.index.wheel import Wheel
-from kiln.release.index.wheel_set import WheelSet, is_local
+from kiln.release.index.wheel_set import Wheel, WheelSet, is_local, unsupported_systems
 from kiln.settings import Settings
 from kiln.sources.index import Index, version_of
 from kiln.stack.fields import PLATFORMS
-from kiln.wheels.target import Target
+from kiln.wheels.tags import Target
 
 
 @dataclass
@@ -76,7 +74,7 @@ class Pypi:
                 options += ["--repository-url", self._upload_url] if self._upload_url else []
                 self._twine("upload", *options, str(wheel.path.absolute()))
             done.uploaded.append(wheel.path.name)
-        done.limits = systems.limits([*done.present, *done.uploaded])
+        done.limits = unsupported_systems([*done.present, *done.uploaded])
         return done
 
     def _check(self, wheel: Wheel, platforms: Sequence[str]) -> None:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from kiln.binaries import archs, contents, coverage, targets
-from kiln.binaries.library import Library
+from kiln.binaries import archs, coverage
+from kiln.binaries.library import Library, of_path, of_wheel
 from kiln.errors import InputError, KilnError
-from kiln.report.units import size
+from kiln.report.text import size
 from kiln.wheels import linking
 from kiln.wheels.linking import Problem
 
@@ -31,7 +31,7 @@ class Inspection:
     @classmethod
     def of(cls, path: Path, gpu: str | None, require_archs: str | None) -> "Inspection":
         try:
-            device = None if gpu is None else targets.gpu_named(gpu)
+            device = None if gpu is None else archs.gpu_named(gpu)
         except ValueError as error:
             raise InputError.of_value("--gpu", error) from None
         try:
@@ -42,7 +42,7 @@ class Inspection:
             raise InputError(
                 "--require-archs is empty", 'Write it as "gfx90a;gfx942" or "8.0 9.0a".'
             )
-        libraries = contents.of_path(path, linkage=path.suffix == ".whl")
+        libraries = of_path(path, linkage=path.suffix == ".whl")
         gaps = list(coverage.gaps(libraries, asked, {}))
         return cls(libraries, device, gaps, asked, _unloadable(path, libraries))
 
@@ -52,8 +52,8 @@ class Inspection:
 
     def require_fit(self, name: str, gpu_name: str | None) -> None:
         """Fail unless the file `name` has the code that was asked for."""
-        vendors = set(map(targets.is_amd, self.required))
-        held = {targets.is_amd(target) for each in self.libraries for target in each.gpu_code}
+        vendors = set(map(archs.is_amd, self.required))
+        held = {archs.is_amd(target) for each in self.libraries for target in each.gpu_code}
         if held and vendors - held and not self.gaps:
             raise KilnError(f"{name} holds code for another vendor only", "Build it again.")
         if (self.required or self.gpu) and not held:
@@ -133,7 +133,7 @@ def _unloadable(path: Path, libraries: list[Library]) -> tuple[Problem, ...]:
         if wheel.stem.endswith((machine, "-any")):
             beside.setdefault(canonicalize_name(wheel.name.partition("-")[0]), []).append(wheel)
     others = [found[0] for name, found in beside.items() if name in required and len(found) == 1]
-    held = {wheel: contents.of_wheel(wheel, gpu=False) for wheel in others}
+    held = {wheel: of_wheel(wheel, gpu=False) for wheel in others}
     return tuple(linking.problems(path, libraries, held))
 
 
@@ -148,4 +148,4 @@ def _describe(library: Library) -> Iterator[str]:
 def _how(target: str | None) -> str:
     if target is None:
         return "no code for it"
-    return f"{target}, compiled as it loads" if targets.is_compiled_on_load(target) else target
+    return f"{target}, compiled as it loads" if archs.is_compiled_on_load(target) else target

@@ -9,7 +9,7 @@ from typing import Any
 from kiln.binaries import archs
 from kiln.masking import find_logins, without_logins
 from kiln.plan.steps import BuildStep, Step
-from kiln.store.history import Past
+from kiln.store.history import LastBuild
 
 _SHOWN_FILES = 3
 _CODE = ("install", "build", "stamp", "layer", "image")
@@ -18,12 +18,12 @@ _INSTALLED = ("before_packages", "conda_environments", "python_packages", "setup
 _GPU_VARIABLES = {*archs.environment("rocm", []), *archs.environment("cuda", [])}
 
 
-def reasons(step: Step, past: Past | None) -> list[str]:
+def reasons(step: Step, past: LastBuild | None) -> list[str]:
     if past is None:
         return ["first build"]
     if past.key == step.key:
         return ["other steps run in it" if step.name == "toolchain" else "not in the store"]
-    now = Past.of(step)
+    now = LastBuild.of(step)
     if "docker" in past.inputs or any("docker" in each for each in past.inputs.get("layers", ())):
         return ["kiln was upgraded, and its keys have changed"]
     found: list[str] = []

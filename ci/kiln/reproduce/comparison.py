@@ -1,10 +1,12 @@
 """Holds a rebuild against its original, down to the files that differ."""
 
 import hashlib
+import re
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,16 +14,92 @@ from typing import IO
 
 from anyio import to_thread
 
-from kiln.binaries.region import printable
-from kiln.build.context import Context
-from kiln.build.results import Results
+from kiln.binaries import elf, gpu_code
+from kiln.binaries.elf import MalformedError, Region, printable
+from kiln.execute.context import Context
+from kiln.execute.results import Results
 from kiln.files import sha256_file
-from kiln.oci.files import files_of
 from kiln.oci.image import Image, Layer
+from kiln.oci.layers import files_of
 from kiln.receipt import Receipt, StepReceipt
-from kiln.reproduce import causes, maker
 from kiln.reproduce.diff import version_changes
-from kiln.reproduce.original import Original
+from kiln.reproduce.original import Original, other_kiln
+
+# MERGED: (causes) Says, from the bytes of two files that should be equal, what sets them apart.
+
+_CHUNK = 1 << 20
+_AROUND = 200
+_TEXT = re.compile(rb"[\x20-\x7e]+")
+_TIME = re.compile(
+    r"\d\d:\d\d:\d\d|\d{4}-\d\d-\d\d|(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) [ \d]\d"
+)
+_PATH = re.compile(r"/[\w.-]+/[\w.-]+")
+_BUILD_ID = ".note.gnu.build-id"
+
+
+def explain_difference(old: Path, new: Path) -> str:
+    with old.open("rb") as first, new.open("rb") as second:
+        regions = (
+            Region(first.fileno(), 0, old.stat().st_size),
+            Region(second.fileno(), 0, new.stat().st_size),
+        )
+        with suppress(MalformedError):
+            if all(region.peek(0, 4) == elf.MAGIC for region in regions):
+                return min(_of_sections(*regions), default=_of_bytes(*regions, ""))[1]
+        return _of_bytes(*regions, "")[1]
+
+
+def _of_sections(old: Region, new: Region) -> Iterator[tuple[int, str]]:
+    before, after = elf.Elf(old).sections(), elf.Elf(new).sections()
+    for name in sorted(before.keys() ^ after.keys()):
+        yield 2, f"only the {'original' if name in before else 'rebuild'} has the section {name}"
+    for name in before.keys() & after.keys():
+        if _first_difference(before[name], after[name]) is None:
+            continue
+        rank, cause = _of_bytes(before[name], after[name], f" in {name}")
+        if name == _BUILD_ID:
+            yield 9, "only its build id differs, which the linker chose at random or from symbols"
+        elif name in (gpu_code.NVIDIA_SECTION, gpu_code.AMD_SECTION) and rank > 3:
+            yield 3, f"its GPU code differs, in {name}"
+        else:
+            yield rank, cause
+
+
+def _of_bytes(old: Region, new: Region, where: str) -> tuple[int, str]:
+    """How telling the cause is, lower for more, and the cause."""
+    offset = _first_difference(old, new) or 0
+    texts = _text_at(old, offset), _text_at(new, offset)
+    quoted = f"{texts[0]!r} became {texts[1]!r}{where}"
+    if all(map(_TIME.search, texts)):
+        return 0, f"it holds the time of the build, as from __TIME__ or __DATE__: {quoted}"
+    if all(map(_PATH.search, texts)):
+        return 1, f"it holds a path that changed: {quoted}"
+    if min(map(len, texts)) >= (8 if where else 1):
+        return 3, quoted
+    sizes = f", and {old.size:,} bytes became {new.size:,}" if old.size != new.size else ""
+    return 5 if sizes else 6, f"it differs from byte {offset:,}{where}{sizes}"
+
+
+def _first_difference(old: Region, new: Region) -> int | None:
+    for start in range(0, min(old.size, new.size), _CHUNK):
+        before, after = old.peek(start, _CHUNK), new.peek(start, _CHUNK)
+        if before != after:
+            pairs = enumerate(zip(before, after, strict=False))
+            return start + next((n for n, (a, b) in pairs if a != b), min(len(before), len(after)))
+    return None if old.size == new.size else min(old.size, new.size)
+
+
+def _text_at(region: Region, offset: int) -> str:
+    """The run of printable characters that holds this byte, or ends before it."""
+    start = max(0, offset - _AROUND)
+    for found in _TEXT.finditer(region.peek(start, 2 * _AROUND)):
+        if found.start() <= offset - start <= found.end():
+            at = offset - start - found.start()
+            return found[0][max(0, at - 40) : at + 40].decode()
+    return ""
+
+
+# MERGED: (comparison)
 
 Walk = Callable[[], Iterator[tuple[str, IO[bytes]]]]
 _SHOWN = 3
@@ -94,7 +172,7 @@ async def compare(
     same = all(each.expected == each.found for each in outputs)
     image = _image(original, results, wheels_match=same)
     identical = same and (not image or image.expected == image.found)
-    return Comparison(identical, outputs, image, maker.other_kiln(original.receipt))
+    return Comparison(identical, outputs, image, other_kiln(original.receipt))
 
 
 def _image(original: Original, results: Results, *, wheels_match: bool) -> Output | None:
@@ -190,7 +268,7 @@ def _name_file(output: Output, old: Walk, new: Walk, work: Path) -> None:
                 if name == output.file:
                     with copy.open("wb") as target:
                         shutil.copyfileobj(stream, target)
-        output.cause = causes.explain(*copies)
+        output.cause = explain_difference(*copies)
 
 
 def _hash(stream: IO[bytes]) -> bytes:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from kiln.binaries.region import printable
-from kiln.oci.labels import PACKAGES
+from kiln.binaries.elf import printable
+from kiln.oci.image import PACKAGES
 from kiln.receipt import Receipt, WheelReceipt
-from kiln.report.units import size
-from kiln.reproduce import maker
+from kiln.report.text import size
+from kiln.reproduce import original
 from kiln.reproduce.original import Original
 
 Value = str | int | None
@@ -113,7 +113,7 @@ def _pins(receipt: Receipt) -> dict[str, Value]:
         "platform": receipt.platform,
         "GPUs": " ".join(receipt.gpu_archs) or None,
         "kiln": receipt.kiln,
-        "kiln's files": maker.revision_of(receipt).files[:12],
+        "kiln's files": original.revision_of(receipt).files[:12],
     }
     for step in receipt.steps:
         inputs = step.inputs

@@ -11,7 +11,7 @@ from typing import Any
 from kiln import process
 from kiln.errors import InputError, ServiceError
 from kiln.files import sha256_json
-from kiln.sources import declared, waiting
+from kiln.sources import declared, timeouts
 from kiln.sources.tree import Tree
 
 # How a Cargo.lock names the default registry, whichever mirror serves it.
@@ -82,8 +82,8 @@ def resolve(fetched: Path, manifest: str, subject: object, *, is_archive: bool) 
         )
     command = ["cargo", "generate-lockfile", f"--manifest-path={folder / manifest}"]
     # Cargo obeys the settings in its working folder, and those can name programs to run.
-    with tempfile.TemporaryDirectory() as empty, waiting.waiting_for("cargo's registry"):
-        done = process.run(command, cwd=Path(empty), timeout=waiting.TOTAL_SECONDS)
+    with tempfile.TemporaryDirectory() as empty, timeouts.waiting_for("cargo's registry"):
+        done = process.run(command, cwd=Path(empty), timeout=timeouts.TOTAL_SECONDS)
     if not done.ok:
         is_outage = done.code == 124 or re.search("network error|download of", done.errors)
         raise (ServiceError if is_outage else InputError)(

@@ -1,7 +1,10 @@
 """Brings a pinned source into a folder, and resolves what a lock lacks."""
 
 import re
+import shutil
+import tarfile
 import tempfile
+import zipfile
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -9,28 +12,84 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import requests
 from anyio import to_thread
 
-from kiln.errors import InputError
+from kiln.errors import InputError, KilnError, ServiceError
 from kiln.files import link_or_copy, sha256_file
-from kiln.oci.logins import Logins
-from kiln.oci.reference import Reference
+from kiln.oci.reference import Logins, Reference
 from kiln.oci.registry import Registries, Tunnel
 from kiln.settings import Settings
-from kiln.sources import crates, declared, gaps
+from kiln.sources import crates, declared, index, tree
 from kiln.sources.git import Git
 from kiln.sources.kinds import (
     ArchiveSource,
     Download,
     FolderSource,
     GitSource,
+    LockQuery,
     PinnedSource,
 )
 from kiln.sources.tree import date_by_content
-from kiln.sources.wants import Want
 
 if TYPE_CHECKING:
     from kiln.sources.index import Index
+
+
+# MERGED: (archives) Fetches the archive of a `url` source.
+
+
+def fetch_archive(source: ArchiveSource, settings: Settings, downloads: Path) -> Path:
+    """Put the archive in `downloads` under its hash, which must be its pin if it has one."""
+    downloads.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=downloads) as folder:
+        file = Path(folder, "archive")
+        if source.is_local:
+            sha256 = sha256_file(shutil.copyfile(_local_file(source), file))
+        else:
+            sha256 = _download(source, settings, file)
+        _require_pin(source, sha256)
+        if not (tarfile.is_tarfile(file) or zipfile.is_zipfile(file)):
+            raise InputError(
+                f"{source.name} is not an archive that kiln can unpack",
+                "Name a zip file, or a tar file that is plain or compressed by gzip, bzip2 or xz.",
+            )
+        return file.replace(downloads / sha256)
+
+
+def require_archive_unchanged(source: ArchiveSource) -> None:
+    _require_pin(source, sha256_file(_local_file(source)))
+
+
+def _require_pin(source: ArchiveSource, sha256: str) -> None:
+    if source.pin not in ("", sha256):
+        raise KilnError(
+            f"{source.name} has the hash {sha256}, but the lock says {source.pin}",
+            "Find out why it changed. To accept it, run `kiln lock --update` with the step.",
+        )
+
+
+def _local_file(source: ArchiveSource) -> Path:
+    if not Path(source.url).is_file():
+        raise InputError(
+            f"there is no file {source.name}", "Correct it. A path starts from the stack file."
+        )
+    return Path(source.url)
+
+
+def _download(source: ArchiveSource, settings: Settings, target: Path) -> str:
+    try:
+        with index.http_session(settings) as session:
+            return index.download(session, source.url, target)
+    except requests.RequestException as error:
+        status = error.response.status_code if error.response is not None else 0
+        cause = f"{source.name} cannot be downloaded: {error}"
+        if isinstance(error, ValueError) or (400 <= status < 500 and status not in (408, 429)):
+            raise InputError(cause, "Correct the address. A login belongs in ~/.netrc.") from None
+        raise ServiceError(cause, "Check your network and proxy, then try again.") from None
+
+
+# MERGED: (fetcher)
 
 
 @dataclass(frozen=True)
@@ -66,19 +125,17 @@ class Fetcher:
             if not isinstance(source, FolderSource):
                 await to_thread.run_sync(_date_by_pin, target / name, source.pin)
             if isinstance(source, GitSource):
-                found = await to_thread.run_sync(gaps.of_commit, target / name)
-                kinds = gaps.unexpected(found, source.submodules, source.unchecked)
-                warnings += [gaps.describe(str(source), *each) for each in kinds.items()]
+                found = await to_thread.run_sync(tree.gaps_of_commit, target / name)
+                kinds = tree.unexpected_gaps(found, source.submodules, source.unchecked)
+                warnings += [tree.describe_gaps(str(source), *each) for each in kinds.items()]
         return warnings
 
     async def require_unchanged(self, source: PinnedSource) -> None:
         """Hold an archive on this machine to its pin, though a cache may have the pinned one."""
         if isinstance(source, ArchiveSource) and source.is_local:
-            from kiln.sources import archives
+            await to_thread.run_sync(require_archive_unchanged, source)
 
-            await to_thread.run_sync(archives.require_unchanged, source)
-
-    async def resolve(self, want: Want) -> object:
+    async def resolve(self, want: LockQuery) -> object:
         """Today's answer to one of the lock's questions."""
         if want.section == "images":
             return await self._digest(Reference.parse(want.key))
@@ -93,11 +150,11 @@ class Fetcher:
         if want.section == "crates":
             return await self._crates(want.source, *want.arguments)
         if want.section == "conda":
-            from kiln.sources import conda
+            from kiln.sources import index
 
             subdir, *specs = want.arguments
             return await to_thread.run_sync(
-                conda.resolve, self.settings, subdir, specs, abandon_on_cancel=True
+                index.resolve_conda, self.settings, subdir, specs, abandon_on_cancel=True
             )
         if want.section == "python":
             python, *wanted = want.arguments
@@ -146,9 +203,7 @@ class Fetcher:
         if cached.is_file() and sha256_file(cached) == source.pin:
             return cached
         if isinstance(source, ArchiveSource):
-            from kiln.sources import archives
-
-            return archives.fetch(source, self.settings, self.downloads)
+            return fetch_archive(source, self.settings, self.downloads)
         self._index(*source.index).download(source.release, source.filename, source.pin, cached)
         return cached
 

@@ -12,7 +12,7 @@ from typing import Protocol
 from anyio import to_thread
 
 from kiln.errors import InputError, ServiceError
-from kiln.sources import git_command
+from kiln.sources import checkout
 from kiln.sources.kinds import GitSource
 
 UNREACHABLE = re.compile(
@@ -119,7 +119,7 @@ class HostGit:
         if self.anonymous:
             options += ["-c", "credential.helper="]
             env |= _ANONYMOUS
-        result = await git_command.run_remote(folder, url, *options, *arguments, env=env)
+        result = await checkout.run_git_remote(folder, url, *options, *arguments, env=env)
         if result.ok:
             return result.output
         cause = f"git {arguments[0]} failed for {url}: {result.complaint}"
@@ -159,7 +159,7 @@ async def _settings(url: str, folder: Path, file: str) -> dict[str, str]:
 
 
 async def _local(url: str, folder: Path, *arguments: str) -> str:
-    result = await to_thread.run_sync(git_command.run_isolated, folder, *arguments)
+    result = await to_thread.run_sync(checkout.run_git_isolated, folder, *arguments)
     if not result.ok:
         advice = (
             "Correct `submodules`." if arguments[0] == "submodule" else "Check the URL and the ref."

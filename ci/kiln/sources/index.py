@@ -1,8 +1,11 @@
 """Looks up and downloads releases on the package index that the settings name."""
 
+import hashlib
+import json
 import math
 import re
 import shutil
+import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,12 +20,68 @@ from pypi_simple import (
     NoSuchProjectError,
     PyPISimple,
 )
+from urllib3.exceptions import ReadTimeoutError
 
-from kiln import process
+from kiln import process, resources
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.files import replacing
-from kiln.settings import INDEX_VARIABLE, Settings
-from kiln.sources import http, waiting
+from kiln.settings import CONDA_CHANNEL, INDEX_VARIABLE, Settings
+from kiln.sources import timeouts
+
+# MERGED: (http) Downloads through the proxies and the CA bundle of the settings.
+
+
+def proxies(settings: Settings) -> dict[str, str]:
+    return {name: url for name, url in settings.env.items() if name.endswith("_proxy")}
+
+
+@contextmanager
+def ca_bundle_file(settings: Settings) -> Iterator[str | None]:
+    with tempfile.NamedTemporaryFile("w", suffix=".pem", encoding="utf-8") as file:
+        file.write(settings.ca_bundle)
+        file.flush()
+        yield file.name if settings.ca_bundle else None
+
+
+@contextmanager
+def http_session(settings: Settings) -> Iterator[requests.Session]:
+    with ca_bundle_file(settings) as file, requests.Session() as opened:
+        opened.verify = file or True
+        opened.proxies = {name.removesuffix("_proxy"): v for name, v in proxies(settings).items()}
+        yield opened
+
+
+@contextmanager
+def limited(what: str) -> Iterator[float]:
+    """Yields the timeout for a request, which counts from the last byte that came."""
+    try:
+        with timeouts.waiting_for(what):
+            yield timeouts.SILENCE_SECONDS
+    except requests.RequestException as error:
+        # In the middle of a body, requests reports a timeout as a lost connection.
+        if isinstance(error, requests.Timeout) or isinstance(error.__context__, ReadTimeoutError):
+            raise timeouts.NoAnswerError(what, timeouts.SILENCE_SECONDS) from None
+        raise
+
+
+def download(session: requests.Session, url: str, target: Path) -> str:
+    """Returns the file's hash."""
+    # Some servers would otherwise send a .tar.gz as a compressed .tar, which has another hash.
+    headers, digest = {"Accept-Encoding": "identity"}, hashlib.sha256()
+    # A query may hold a token.
+    with (
+        limited(url.partition("?")[0]) as timeout,
+        session.get(url, headers=headers, stream=True, timeout=timeout) as response,
+    ):
+        response.raise_for_status()
+        with target.open("wb") as stream:
+            for chunk in response.iter_content(1 << 20):
+                digest.update(chunk)
+                stream.write(chunk)
+    return digest.hexdigest()
+
+
+# MERGED: (index)
 
 _CHECK_MIRROR = "Check pip's index-url, your proxy and your CA bundle, then try again."
 
@@ -61,7 +120,7 @@ class Index:
                     f"the package index no longer has {filename}",
                     "Choose another version, or a mirror that has this one.",
                 )
-            if (actual := http.download(session, package.url, temporary)) != sha256:
+            if (actual := download(session, package.url, temporary)) != sha256:
                 raise KilnError(
                     f"{filename} has the hash {actual}, but the lock says {sha256}",
                     "Find out why the file changed. To accept it, remove its entry from the lock.",
@@ -91,21 +150,21 @@ class Index:
             command += [f"--no-emit-package={name}" for name in provided]
             # Its four tries share the limit.
             env |= {
-                "UV_HTTP_TIMEOUT": str(math.ceil(waiting.SILENCE_SECONDS / 4)),
+                "UV_HTTP_TIMEOUT": str(math.ceil(timeouts.SILENCE_SECONDS / 4)),
                 "UV_HTTP_RETRIES": "3",
             }
-            with waiting.waiting_for(what := _named(" or ".join([self._main, *self._extra]))):
+            with timeouts.waiting_for(what := _named(" or ".join([self._main, *self._extra]))):
                 result = process.run(
                     command,
                     env=env,
                     cwd=Path(work),
                     stdin="\n".join(requirements),
-                    timeout=waiting.TOTAL_SECONDS,
+                    timeout=timeouts.TOTAL_SECONDS,
                 )
         if result.code == 124:
-            raise waiting.NoAnswerError(what, waiting.TOTAL_SECONDS)
+            raise timeouts.NoAnswerError(what, timeouts.TOTAL_SECONDS)
         if not result.ok and re.search("timed out|network timeout", result.errors):
-            raise waiting.NoAnswerError(what, waiting.SILENCE_SECONDS)
+            raise timeouts.NoAnswerError(what, timeouts.SILENCE_SECONDS)
         if not result.ok:
             cause = f"{', '.join(requirements)} cannot be resolved: {result.complaint}"
             if "No solution" in result.errors:
@@ -120,7 +179,7 @@ class Index:
         found = []
         with self.session() as session:
             for url in (self._main, *self._extra):
-                with suppress(NoSuchProjectError), http.limited(_named(url)) as timeout:
+                with suppress(NoSuchProjectError), limited(_named(url)) as timeout:
                     client = PyPISimple(url, session=session)
                     found += client.get_project_page(name, timeout=timeout).packages
         return found
@@ -129,23 +188,23 @@ class Index:
         if known := package.digests.get("sha256"):
             return known
         with self.session() as session, tempfile.TemporaryDirectory() as work:
-            return http.download(session, package.url, Path(work) / "file")
+            return download(session, package.url, Path(work) / "file")
 
     @contextmanager
     def variables(self) -> Iterator[dict[str, str]]:
         """What points pip and uv to this index, and has them and twine trust the CA bundle."""
-        env = http.proxies(self._settings)
+        env = proxies(self._settings)
         env |= {"UV_DEFAULT_INDEX": self._main, "PIP_INDEX_URL": self._main}
         if extra := " ".join(self._extra):
             env |= {"UV_INDEX": extra, "PIP_EXTRA_INDEX_URL": extra}
-        with http.ca_file(self._settings) as ca_file:
+        with ca_bundle_file(self._settings) as ca_file:
             trust = ("SSL_CERT_FILE", "PIP_CERT", "TWINE_CERT")
             yield env | (dict.fromkeys(trust, ca_file) if ca_file else {})
 
     @contextmanager
     def session(self) -> Iterator[requests.Session]:
         try:
-            with http.session(self._settings) as session:
+            with http_session(self._settings) as session:
                 yield session
         except requests.RequestException as error:
             raise ServiceError(f"the package index failed: {error}", _CHECK_MIRROR) from None
@@ -173,3 +232,30 @@ def version_of(text: str | None) -> Version | None:
         return Version(text or "")
     except InvalidVersion:
         return None
+
+
+# MERGED: (conda) Pins a conda-forge environment. The solver is large, so it is installed only
+# MERGED: when needed.
+
+_UNSOLVABLE = 2
+
+
+def resolve_conda(settings: Settings, subdir: str, specs: Sequence[str]) -> dict[str, str]:
+    """The hash of each file, by its path in the channel."""
+    with Index(settings).variables() as env, tempfile.TemporaryDirectory() as work:
+        install = [find_uv(), "pip", "install", "--no-config", "--quiet", "--require-hashes"]
+        install += ["--python", sys.executable, "--target", work, "--only-binary", ":all:"]
+        install += ["--requirement", str(resources.DOCKER / "conda.txt")]
+        solve = [sys.executable, "-B", "-P", str(resources.DOCKER / "conda_forge.py"), "solve"]
+        env |= {"PYTHONPATH": work, CONDA_CHANNEL: settings.env.get(CONDA_CHANNEL, "")}
+        with timeouts.waiting_for("conda-forge"):
+            for command in (install, [*solve, subdir, *specs]):
+                done = process.run(command, env=env, cwd=Path(work), timeout=timeouts.TOTAL_SECONDS)
+                if not done.ok:
+                    break
+    if done.ok:
+        return dict(json.loads(done.output))
+    cause = f"{', '.join(specs)} cannot be resolved: {done.complaint}"
+    if done.code == _UNSOLVABLE and command is not install:
+        raise InputError(cause, "Correct these packages in conda_environments.")
+    raise ServiceError(cause, f"Check ${CONDA_CHANNEL}, your proxy and your CA bundle.")

@@ -1,10 +1,15 @@
 """A step's source, pinned: a folder, a commit, an archive, or a file on the package index."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
+from textwrap import shorten
+from typing import Literal
 
 from kiln.files import sha256_json
 from kiln.sources.tree import Tree
+
+# MERGED: (kinds)
 
 
 @dataclass(frozen=True)
@@ -86,3 +91,34 @@ class NoSource:
 # The sources that are one file, known by its hash.
 Download = ReleaseSource | ArchiveSource
 PinnedSource = FolderSource | GitSource | Download | NoSource
+
+
+# MERGED: (wants) The questions that a lock answers, such as the commit of a ref.
+
+Section = Literal[
+    "images", "git", "archives", "sdists", "wheels", "requirements", "python", "conda", "crates"
+]
+
+
+@dataclass(frozen=True)
+class LockQuery:
+    """One question that the lock answers. Its text is the key, so an edited one is a new one."""
+
+    section: Section
+    key: str
+    # For git, where to fetch from and the ref. For a release, its index's name and address.
+    # For an archive, where to fetch it from.
+    # For requirements, the file of `source`. For Python, the version and then the requirements.
+    # For conda, the platform's folder and then the packages. For crates, the manifest in `source`.
+    arguments: tuple[str, ...] = ()
+    source: PinnedSource | None = field(default=None, compare=False)
+    # For Python: limits on what is brought in, and what must not be.
+    bounds: tuple[str, ...] = ()
+    provided: tuple[str, ...] = ()
+
+
+def describe(wants: Iterable[LockQuery]) -> str:
+    return "; ".join(
+        shorten(f"{want.section.removesuffix('s')} {want.key}", 200, placeholder=" ...")
+        for want in wants
+    )

@@ -6,6 +6,8 @@ import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+# MERGED: (switches)
+
 _SCRIPT = re.compile(r"(?:.*/)?(?:CMakeLists\.txt|[^/]*\.cmake)|setup[^/]*(?:/.*)?\.py")
 _GPU_WORDS = {"cuda": "CUDA", "rocm": "HIP|ROCM"}
 _FROM_SOURCE = r"\w*(?:FORCE_BUILD|FROM_SOURCE|FORCE_SOURCE\w*|FORCE_COMPILE)"
@@ -65,3 +67,21 @@ def _variables(text: str, pattern: str, env: Mapping[str, str]) -> Iterator[str]
 
 def _line(name: str, value: str) -> str:
     return f"env: {{{name}: {json.dumps(value)}}}"
+
+
+# MERGED: (cuda_toolkit) Which of NVIDIA's wheels holds a header, as cuda-toolkit names its
+# MERGED: extras.
+
+CUDA_LIBRARIES = ("cublas", "cufft", "curand", "cusolver", "cusparse", "nvrtc")
+# A program needs nothing of these to run.
+HEADERS_ONLY = {"nvml": "nvml", "nvtx3/": "nvtx", "cuda_profiler_api": "profiler"}
+_EXTRAS = {name: name for name in CUDA_LIBRARIES} | HEADERS_ONLY
+_INCLUDE = re.compile(rf"(?m)^\s*#\s*include\s*<({'|'.join(_EXTRAS)})\S*\.h(?:pp)?>")
+
+
+def cuda_extras_included(source: str) -> set[str]:
+    return {_EXTRAS[start] for start in _INCLUDE.findall(source)}
+
+
+def cuda_extra_of(header: str) -> str | None:
+    return next((extra for start, extra in _EXTRAS.items() if header.startswith(start)), None)

@@ -1,20 +1,240 @@
 """Hashes and copies the files of a source folder."""
 
+import glob
 import hashlib
 import os
-from collections.abc import Collection, Sequence
+import posixpath
+import stat
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
+from functools import cache
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from kiln.errors import InputError
 from kiln.files import EPOCH, sha256_file
-from kiln.sources.gaps import Gap, of_files
-from kiln.sources.ignoring import OUTPUT_MARKER as OUTPUT_MARKER
-from kiln.sources.ignoring import written_by_kiln as written_by_kiln
-from kiln.sources.listing import Listing
-from kiln.wheels.verbatim import placeholder
+from kiln.masking import hide_login
+from kiln.sources import checkout
+from kiln.sources.checkout import OUTPUT_MARKER as OUTPUT_MARKER
+from kiln.sources.checkout import written_by_kiln as written_by_kiln
+from kiln.wheels.rewrite import placeholder
+
+# MERGED: (gaps) Finds what a source seems to hold and does not, such as the files of an empty
+# MERGED: submodule.
+
+_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
+_LARGEST_POINTER = 1024
+_MOST_NAMED = 5
+
+
+class Gap(Enum):
+    EMPTY_SUBMODULE = "an empty submodule"
+    LFS_POINTER = "a Git LFS pointer in place of a file"
+    SPARSE = "a file that the sparse checkout leaves out"
+    LINK = "a link to something outside it"
+    NO_INDEX = "a git index that cannot be read, so .gitignore also hides tracked files"
+
+
+def of_files(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Gap]]:
+    """`names` are all the files and links that a build gets of the folder."""
+    held: set[str] = set()
+    for name in names:
+        path = folder / name
+        if not path.is_symlink():
+            if _is_pointer(path):
+                yield name, Gap.LFS_POINTER
+            continue
+        held = held or {".", *names, *(str(up) for each in names for up in Path(each).parents)}
+        written = posixpath.normpath(Path(name).parent / path.readlink())
+        real = os.path.relpath(os.path.realpath(path), folder.resolve())
+        # A link that leads nowhere here may lead to what the build makes.
+        is_left_out = os.path.exists(path) and real not in held  # noqa: PTH110
+        if is_left_out or written.partition("/")[0] in ("", "..") or real.partition("/")[0] == "..":
+            yield name, Gap.LINK
+
+
+def gaps_of_commit(folder: Path) -> dict[str, Gap]:
+    """Of a fetched commit, in which only a submodule can be an empty folder."""
+    names, found = [], {}
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder).as_posix()
+        if path.is_symlink() or path.is_file():
+            names.append(name)
+        elif not any(path.iterdir()):
+            found[name] = Gap.EMPTY_SUBMODULE
+    return found | dict(of_files(folder, names))
+
+
+def unexpected_gaps(
+    gaps: Mapping[str, Gap], submodules: Sequence[str] | None, unchecked: Sequence[str]
+) -> dict[Gap, list[str]]:
+    """The names of each kind, but for those that the stack's two keys account for."""
+    spec, found = GitIgnoreSpec.from_lines(unchecked), dict[Gap, list[str]]()
+    for name, gap in sorted(gaps.items()):
+        if gap is Gap.EMPTY_SUBMODULE:
+            is_wanted = submodules is None or any(map(Path(name).is_relative_to, submodules))
+            if not (is_wanted or name == ".") or spec.match_file(f"{name}/"):
+                continue
+        if not spec.match_file(name):
+            found.setdefault(gap, []).append(name)
+    return found
+
+
+def describe_gaps(source: str, gap: Gap, names: Iterable[str]) -> str:
+    return f"{hide_login(source)} has {gap.value}: {gaps_named(names)}"
+
+
+def gaps_named(names: Iterable[str]) -> str:
+    names = sorted(names)
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _is_pointer(file: Path) -> bool:
+    if not len(_POINTER) < file.stat().st_size < _LARGEST_POINTER:
+        return False
+    content = file.read_bytes().replace(b"\r\n", b"\n")
+    return content.startswith(_POINTER) and b"\noid sha256:" in content
+
+
+# MERGED: (listing) Which files a source folder has: in a checkout what git says, and else what is
+# MERGED: not ignored.
+
+
+class Listing:
+    """All names start at the folder."""
+
+    def __init__(
+        self, folder: Path, project: Path, exclude: Sequence[str], skip: Collection[Path]
+    ) -> None:
+        self.tracked: set[str] = set()
+        self.untracked: set[str] = set()
+        self.gaps: dict[str, Gap] = {}
+        self._folder, self._base = folder, os.path.join(folder, "")  # noqa: PTH118
+        self._exclude, self._skip = exclude, {str(path) for path in skip}
+        self._spec = GitIgnoreSpec.from_lines(exclude)
+        self._own: checkout.IgnoreRules = ((self._base, self._spec),) if exclude else ()
+        self._is_open, self._is_clean = cache(self._is_open_folder), cache(self._is_clean_folder)
+        self._outputs: set[str] = set()
+
+        top = checkout.top_of(folder)
+        # A folder that the stack names is source even where git ignores all of it.
+        if not (top and self._add_checkout(top, folder)):
+            self.untracked.update(self._by_rules(project))
+        elif any(pattern.startswith("!") for pattern in exclude):
+            self.untracked.update(self._let_back_in(project))
+
+    def _add_checkout(self, top: Path, folder: Path) -> bool:
+        """Returns whether git has anything to say of the folder."""
+        if (found := checkout.tracked_files(top, folder)) is None:
+            self.gaps[os.path.relpath(top / ".git", self._folder)] = Gap.NO_INDEX
+            return False
+        for name in found.files:
+            path = f"{top}/{name}"
+            if not self._admits(path):
+                continue
+            if _is_file_or_link(path):
+                self.tracked.add(self._name(path))
+            elif name in found.sparse:
+                self.gaps[self._name(path)] = Gap.SPARSE
+        for name in found.submodules:
+            if self._admits(f"{top}/{name}/"):
+                self._add_inner(top / name)
+        for other in (f"{top}/{name}" for name in found.others):
+            if not (self._admits(other) and self._is_new_source(other.removesuffix("/"))):
+                continue
+            if other.endswith("/"):
+                self._add_inner(Path(other))
+            elif self._name(other) not in self.tracked:
+                self.untracked.add(self._name(other))
+        return bool(found or found.others)
+
+    def _add_inner(self, folder: Path) -> None:
+        """A submodule or a nested clone, which the ignore rules around it do not reach."""
+        if folder.is_symlink() or folder.is_file():
+            self.untracked.add(self._name(str(folder)))
+        elif not folder.exists() or not {*os.listdir(folder)} - {".git"}:  # noqa: PTH208
+            self.gaps[self._name(str(folder)) or "."] = Gap.EMPTY_SUBMODULE
+        elif not (checkout.is_top(folder) and self._add_checkout(folder, folder)):
+            paths = checkout.walk_unignored(folder, (), self._own, self._skip)
+            self.untracked.update(map(self._name, paths))
+
+    def _by_rules(self, project: Path) -> Iterator[str]:
+        rules = checkout.ignore_rules_above(self._folder, project)
+        if checkout.is_ignored(self._base, rules):
+            rules = ()
+        return map(self._name, checkout.walk_unignored(self._folder, rules, self._own, self._skip))
+
+    def _let_back_in(self, project: Path) -> Iterator[str]:
+        """Ignored files that a `!PATTERN` names.
+
+        In `["/*", "!/csrc"]` it only takes back the pattern before it, so what git ignores inside
+        csrc stays out.
+        """
+        leaving_out = GitIgnoreSpec.from_lines(p for p in self._exclude if not p.startswith("!"))
+        listed = self.tracked | self.untracked
+        folders = {parent for name in listed for parent in _parents(name)}
+        for name in self._by_rules(project):
+            if name in listed or (match := self._spec.check_file(name)).include is not False:
+                continue
+            if not any(
+                leaving_out.match_file(f"{parent}/")
+                and self._spec.check_file(f"{parent}/").index == match.index
+                for parent in folders.intersection(_parents(name))
+            ):
+                yield name
+
+    def _name(self, path: str) -> str:
+        return f"{path}/".removeprefix(self._base)[:-1]
+
+    def _admits(self, path: str) -> bool:
+        """Whether `exclude` and `skip` leave a file in, or with a slash a folder."""
+        if path == self._base:
+            return True
+        if path in self._skip or checkout.is_ignored(path, self._own):
+            return False
+        return self._is_open(posixpath.dirname(path.removesuffix("/")))
+
+    def _is_open_folder(self, folder: str) -> bool:
+        # git lists a deleted file even if a link has taken the place of its folder.
+        return folder == str(self._folder) or (
+            not Path(folder).is_symlink() and self._admits(f"{folder}/")
+        )
+
+    def _is_new_source(self, path: str) -> bool:
+        """Whether an untracked file or folder is neither a cache nor kiln's output."""
+        is_in_source = self._is_clean(posixpath.dirname(path))
+        return is_in_source and path not in self._outputs and not checkout.is_generated(Path(path))
+
+    def _is_clean_folder(self, folder: str) -> bool:
+        self._outputs |= checkout.outputs_in(Path(folder))
+        return folder == str(self._folder) or self._is_new_source(folder)
+
+
+def bringing_back(ignored: Iterable[str], listed: Iterable[str]) -> list[str]:
+    """Patterns for `exclude`. As in git, a file comes back only with the folder that hides it."""
+    folders = {parent for name in listed for parent in _parents(name)}
+    tops = ([name, *(f"{up}/" for up in _parents(name) if up not in folders)] for name in ignored)
+    return sorted({f"!/{each[-1]}" for each in tops})
+
+
+def _parents(name: str) -> Iterator[str]:
+    while name := posixpath.dirname(name):
+        yield name
+
+
+def _is_file_or_link(path: str) -> bool:
+    """Raises for one that cannot be read, which `isfile` would take for deleted."""
+    try:
+        mode = os.lstat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return stat.S_ISREG(mode) or stat.S_ISLNK(mode)
+
+
+# MERGED: (tree)
 
 # The span of the times that stand for a content: about 32 years from the epoch, so all are past.
 _DATED_NANOSECONDS = 10**18
@@ -111,3 +331,13 @@ def _copy(source: Path, target: Path) -> str | None:
     except FileNotFoundError:
         return None
     return digest.hexdigest()
+
+
+# MERGED: (paths) Hashes what a path of the stack names, which is a folder or one file.
+
+
+def scan_path(path: Path, project: Path, skip: Collection[Path]) -> Tree:
+    """For a file, the tree is that of its folder, with that file alone."""
+    if path.is_dir():
+        return scan(path, project, (), skip)
+    return scan(path.parent, project, ["/*", f"!/{glob.escape(path.name)}"], skip)

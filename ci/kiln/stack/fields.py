@@ -9,11 +9,22 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 from pathspec import GitIgnoreSpec
-from pydantic import AfterValidator, BeforeValidator, ByteSize
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 
 from kiln.binaries import archs
+from kiln.errors import choices
 from kiln.masking import find_logins
 from kiln.oci.reference import Reference
+
+# MERGED: (fields)
 
 PLATFORMS = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
 GIT_REF = r"\w[\w./+@-]*"
@@ -339,3 +350,40 @@ GpuArchsOrAny = Annotated[
 GpuArchs = Annotated[
     tuple[str, ...], BeforeValidator(_one_or_many), AfterValidator(archs.normalise)
 ]
+
+
+# MERGED: (base) What the sections of a stack are made from.
+
+
+class UnknownKeyError(ValueError):
+    def __init__(self, key: str, valid: list[str]) -> None:
+        super().__init__(f'unknown key "{key}"\n{choices(key, valid)}')
+        self.key = key
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for key in data:
+            if key not in cls.model_fields:
+                raise UnknownKeyError(key, list(cls.model_fields))
+        # A key with nothing after it is a key left out.
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class Additions(Model):
+    before_packages: Texts = ()
+    """**Shell commands** that run before packages are installed, perhaps to add an apt source."""
+    packages: SystemPackages = ()
+    """System packages to install with apt."""
+    conda_environments: dict[Name, CondaSpecs] = Field(default_factory=dict)
+    """Maps a folder of /opt/conda to conda-forge packages. Their programs are put on `PATH`."""
+    python_packages: Requirements = ()
+    """Python requirements to install. The lock pins them and their dependencies by hash."""
+    setup: Texts = ()
+    """**Shell commands** that run after the packages are installed."""

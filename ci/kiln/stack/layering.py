@@ -2,12 +2,19 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
+from pathlib import Path
+from typing import Any
 
-from kiln.errors import choices
-from kiln.stack.document import Node
+from kiln import resources
+from kiln.errors import InputError, choices
+from kiln.stack import document
+from kiln.stack.document import Node, shown
+
+# MERGED: (layering)
 
 MAX_VARIANTS = 256
 _APPENDS = re.compile(r"[a-z_]+\+")
@@ -160,3 +167,103 @@ def _joined(first: Node | None, more: Node) -> Node:
 
 def _removed(node: Node) -> Node:
     return _Removed(None, node.file, node.line)
+
+
+# MERGED: (recipes) Lays each component and the engine over the recipe that it names.
+
+_OF_A_SOURCE = ("patches", "subdirectory", "submodules", "unchecked")
+_read_shipped = cache(document.read)
+
+
+def with_recipes(root: Node, choose: Callable[[Node], Node]) -> tuple[Node, list[Path]]:
+    """The settled stack, and the recipes' files. `choose` works out a recipe's `when`."""
+    files: list[Path] = []
+
+    def expanded(part: Node, above: tuple[Path, ...] = ()) -> Node:
+        named = part.entries.get("recipe")
+        if named is None or not isinstance(named.value, str):
+            return part
+        file = _locate(named, named.value)
+        if file in above:
+            raise named.error(f"{shown(file)} is its own recipe", "Remove one `recipe`.")
+        files.append(file)
+        read = _read_shipped if file.is_relative_to(resources.STACKS) else document.read
+        return over(part, expanded(choose(read(file)), (*above, file)))
+
+    entries = dict(root.entries)
+    if (listed := entries.get("components")) and listed.entries:
+        components = {name: expanded(part) for name, part in listed.entries.items()}
+        entries["components"] = replace(listed, value=components)
+    if "engine" in entries:
+        entries["engine"] = _sharing_its_source(settled(expanded(entries["engine"])))
+    return settled(replace(root, value=entries)), files
+
+
+def _locate(node: Node, name: str) -> Path:
+    shipped = resources.shipped(resources.RECIPES)
+    if "\0" not in name and (path := node.file.parent / name).is_file():
+        return path.resolve()
+    if name not in shipped:
+        raise node.error(
+            f'there is no recipe "{name}"',
+            f"Name a file, or a shipped recipe. {choices(name, shipped)}",
+        )
+    return shipped[name]
+
+
+def _sharing_its_source(engine: Node) -> Node:
+    """Kernels that name no source have the engine's, with its patches before their own."""
+    kernels, source = engine.entries.get("kernels"), engine.entries.get("source")
+    if not (kernels and source and kernels.entries) or "source" in kernels.entries:
+        return engine
+    shared = {key: engine.entries[key] for key in _OF_A_SOURCE if key in engine.entries}
+    plain = {key: node for key, node in source.entries.items() if key != "verbatim"}
+    shared["source"] = replace(source, value=plain)
+    own = {"patches+" if key == "patches" else key: node for key, node in kernels.entries.items()}
+    kernels = over(replace(kernels, value=own), replace(kernels, value=shared))
+    return replace(engine, value=engine.entries | {"kernels": kernels})
+
+
+# MERGED: (use) Turns `--use NAME[=KIND:VALUE]` into a document that is laid over the stack.
+
+_FORMS = (
+    "ref:REF, path:DIR, git:URL[#REF], url:ARCHIVE, sdist:NAME==VERSION or "
+    "wheel:NAME==VERSION[@INDEX]"
+)
+# For each kind of source, the character that starts its second part, and that part's key.
+_KINDS = {"ref": "", "path": "", "url": "", "sdist": "", "git": "#ref", "wheel": "@index"}
+
+
+def use_document(arguments: Sequence[str], parts: Collection[str], workdir: Path) -> Node:
+    """`parts` are the names of the stack's components, and `engine` if it has one."""
+    changes: dict[str, Any] = {}
+    for argument in arguments:
+        name, has_source, source = argument.partition("=")
+        if name not in parts:
+            raise InputError(f'--use: the stack has no component "{name}"', choices(name, parts))
+        change = changes.setdefault(name, {} if name == "engine" else {"optional": "false"})
+        if has_source:
+            change["source"] = _source(name, source)
+    top = {"engine": changes.pop("engine")} if "engine" in changes else {}
+    return as_document(top | ({"components": changes} if changes else {}), workdir)
+
+
+def as_document(changes: dict[str, Any], workdir: Path) -> Node:
+    return _node(changes, workdir / "--use")
+
+
+def _source(name: str, text: str) -> dict[str, str]:
+    kind, _, value = text.partition(":")
+    if kind not in _KINDS or not value:
+        raise InputError(f'--use: what follows "{name}=" is no source', f"Write {_FORMS}.")
+    second = _KINDS[kind]
+    if second and second[0] in value:
+        value, _, rest = value.rpartition(second[0])
+        return {kind: value, second[1:]: rest}
+    return {kind: value}
+
+
+def _node(value: Any, file: Path) -> Node:
+    if isinstance(value, dict):
+        value = {key: _node(each, file) for key, each in value.items()}
+    return Node(value, file, 0)

@@ -9,14 +9,12 @@ from typing import get_args
 from kiln import resources
 from kiln.binaries.archs import Backend
 from kiln.errors import InputError, choices
-from kiln.stack import document, layering, prebuilt, soundness, toolchains, use
-from kiln.stack.document import Node, shown
+from kiln.stack import document, layering, prebuilt, validation
+from kiln.stack.document import Node, shown, validate
 from kiln.stack.fields import PLATFORMS
-from kiln.stack.loaded import LoadedStack, is_shipped
+from kiln.stack.layering import with_recipes
+from kiln.stack.loaded import LoadedStack, ResolvedToolchain, is_shipped, resolve_toolchain
 from kiln.stack.model import Stack
-from kiln.stack.recipes import with_recipes
-from kiln.stack.toolchains import ResolvedToolchain
-from kiln.stack.validate import validate
 
 DEFAULT_STACK = resources.DEFAULT_STACK
 
@@ -103,10 +101,10 @@ class _Chain:
         if len(uses) < len(self.uses):
             compiled = replace(self, uses=uses).select(variant, platform)
             changes = prebuilt.changes(compiled, flags[-1].partition("@")[2])
-            root = _at(root, layering.over(use.as_document(changes, self.workdir), root))
+            root = _at(root, layering.over(layering.as_document(changes, self.workdir), root))
             used |= {name for name, c in changes.get("components", {}).items() if "source" in c}
         if uses:
-            root = _at(root, layering.over(use.document(uses, parts, self.workdir), root))
+            root = _at(root, layering.over(layering.use_document(uses, parts, self.workdir), root))
         root, recipes = with_recipes(root, partial(layering.chosen, words=words, known=known))
         stack = validate(Stack, root)
         if variant not in stack.variants:
@@ -132,7 +130,7 @@ class _Chain:
             with_python=lambda each: replace(self, python=each).select(variant, platform),
             is_one_python=bool(self.python),
         )
-        soundness.check(loaded)
+        validation.validate(loaded)
         return loaded
 
     def _laid(self, words: Collection[str], known: Collection[str] | None) -> Node:
@@ -151,7 +149,7 @@ def _at(place: Node, node: Node) -> Node:
 
 def _toolchains(root: Node, stack: Stack) -> dict[str, ResolvedToolchain]:
     return {
-        name: toolchains.resolve(variant.toolchain, root.find("variants", name, "toolchain"))
+        name: resolve_toolchain(variant.toolchain, root.find("variants", name, "toolchain"))
         for name, variant in stack.variants.items()
     }
 

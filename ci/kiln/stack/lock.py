@@ -21,7 +21,7 @@ from kiln.errors import InputError
 from kiln.files import write_text
 from kiln.masking import without_login
 from kiln.sources.crates import CRATE
-from kiln.sources.wants import Section, Want
+from kiln.sources.kinds import LockQuery, Section
 from kiln.stack.document import shown
 from kiln.stack.loaded import LoadedStack
 
@@ -65,22 +65,24 @@ class Lock(BaseModel):
         newer = ("archives", "conda", "crates")
         return {key: value for key, value in dump(self).items() if value or key not in newer}
 
-    def get(self, want: Want) -> Any:
+    def get(self, want: LockQuery) -> Any:
         return getattr(self, want.section).get(want.key)
 
-    def set(self, want: Want, answer: object) -> None:
+    def set(self, want: LockQuery, answer: object) -> None:
         getattr(self, want.section)[want.key] = answer
 
-    def only(self, wants: Iterable[Want]) -> "Lock":
+    def only(self, wants: Iterable[LockQuery]) -> "Lock":
         subset = Lock()
         for want in wants:
             if (answer := self.get(want)) is not None:
                 subset.set(want, answer)
         return subset
 
-    def wants(self) -> list[Want]:
+    def wants(self) -> list[LockQuery]:
         return [
-            Want(section, key) for section in get_args(Section) for key in getattr(self, section)
+            LockQuery(section, key)
+            for section in get_args(Section)
+            for key in getattr(self, section)
         ]
 
     def updated(self, other: "Lock") -> "Lock":

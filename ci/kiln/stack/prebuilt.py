@@ -1,12 +1,106 @@
 """`--use prebuilt`: each base as a prebuilt wheel, at the version that the engine asks for."""
 
-from collections.abc import Collection
+import posixpath
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
 from kiln.errors import InputError
-from kiln.stack import bases
+from kiln.sources import declared
+from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack, Part
-from kiln.stack.model import Component
+from kiln.stack.model import Component, Installed
+from kiln.wheels.tags import Target
+
+# MERGED: (bases) What the engine's own files ask of the stack's base wheels.
+
+# A part and a file of its pinned source -> the requirements there, as far as they are known.
+Locked = Callable[[Part, str], Iterable[str]]
+
+
+@dataclass(frozen=True)
+class Demand:
+    requirement: Requirement
+    file: str
+
+    @property
+    def pin(self) -> str | None:
+        exact = (each.version for each in self.requirement.specifier if each.operator == "==")
+        return next((version for version in exact if "*" not in version), None)
+
+    def allows(self, version: str) -> bool:
+        """Kiln gives its wheels a local version of their own, so that part does not count."""
+        public = ",".join(str(each).partition("+")[0] for each in self.requirement.specifier)
+        return SpecifierSet(public).contains(version, prereleases=True)
+
+    def __str__(self) -> str:
+        return f"{self.requirement.name}{self.requirement.specifier}"
+
+
+def wheel_components(loaded: LoadedStack) -> Iterator[Part]:
+    return (p for p in loaded.parts() if isinstance(p.spec, Component) and not p.spec.prefix)
+
+
+def package_of(part: Part) -> str:
+    """The name that a requirement knows a component's wheel by."""
+    assert isinstance(part.spec, Installed)
+    if release := part.spec.source.wheel or part.spec.source.sdist:
+        return canonicalize_name(Requirement(release).name)
+    return canonicalize_name(next(iter(part.spec.provides), part.name))
+
+
+def version_of(part: Part) -> str | None:
+    """The version that a component builds, if the stack shows it."""
+    source = part.spec.source
+    release, ref = source.wheel or source.sdist or "", source.ref or ""
+    # A commit's id is no version, even if it is all digits.
+    tag = ref if "." in ref or ref.startswith("v") else ""
+    try:
+        return str(Version(source.version or release.partition("==")[2] or tag))
+    except InvalidVersion:
+        return None
+
+
+def engine_demands(loaded: LoadedStack, locked: Locked = lambda *_: ()) -> dict[str, list[Demand]]:
+    """By package, the requirements of the engine and its kernels that apply to this variant."""
+    target = Target.of(loaded.toolchain.python, PLATFORMS[loaded.platform])
+    found: dict[str, list[Demand]] = {}
+    for part in (each for each in loaded.parts() if each.name in ("kernels", "engine")):
+        for file, text in _listed(loaded, part, locked):
+            requirement = Requirement(text)
+            if target.needs(requirement) and requirement.name not in part.spec.without:
+                found.setdefault(requirement.name, []).append(Demand(requirement, file))
+    return found
+
+
+def _listed(loaded: LoadedStack, part: Part, locked: Locked) -> Iterator[tuple[str, str]]:
+    spec = part.spec
+    to_run = spec.runtime.requirements if isinstance(spec, Installed) else ()
+    for name in () if spec.source.wheel else (*to_run, *spec.requirements, declared.PYPROJECT):
+        file = posixpath.normpath(posixpath.join(spec.subdirectory, name))
+        if not spec.source.path:
+            yield from ((file, text) for text in locked(part, file))
+            continue
+        where = declared.in_folder(loaded.source_folder(part)), file, f"path {spec.source.path}"
+        yield from ((file, text) for text in declared.requirements(*where))
+        if name == declared.PYPROJECT:
+            yield from ((file, text) for text in declared.dependencies(*where))
+
+
+def contradictions(loaded: LoadedStack, locked: Locked) -> Iterator[str]:
+    known = {part.name: (part, v) for part in wheel_components(loaded) if (v := version_of(part))}
+    asked = engine_demands(loaded, locked) if known else {}
+    for name, (part, version) in known.items():
+        if unmet := [each for each in asked.get(package_of(part), ()) if not each.allows(version)]:
+            yield f'"{name}" is at {version}, but the engine\'s {unmet[0].file} asks for {unmet[0]}'
+
+
+# MERGED: (prebuilt)
 
 WORD = "prebuilt"
 
@@ -19,14 +113,14 @@ def changes(loaded: LoadedStack, index: str) -> dict[str, Any]:
             f"--use {WORD} reads the versions from the engine's checkout, and the stack has none",
             "Add --use engine=path:DIR.",
         )
-    demands = bases.demands(loaded)
+    demands = engine_demands(loaded)
     needed = {*engine.needs, *(engine.kernels.needs if engine.kernels else ())}
-    parts = [part for part in bases.wheel_components(loaded) if part.name not in loaded.used]
-    wanted = [p for p in parts if p.name in needed or bases.package_of(p) in demands]
+    parts = [part for part in wheel_components(loaded) if part.name not in loaded.used]
+    wanted = [p for p in parts if p.name in needed or package_of(p) in demands]
     versions = _versions(loaded, wanted, demands)
     unwanted = {p.name for p in parts if p.name not in versions and not p.spec.source.wheel}
     unwanted |= _only_for(loaded, unwanted | versions.keys())
-    releases = {p.name: f"{bases.package_of(p)}=={versions[p.name]}" for p in wanted}
+    releases = {p.name: f"{package_of(p)}=={versions[p.name]}" for p in wanted}
     components: dict[str, Any] = {name: {"optional": "true"} for name in unwanted}
     for part in wanted:
         place = index or part.spec.source.index
@@ -39,11 +133,11 @@ def changes(loaded: LoadedStack, index: str) -> dict[str, Any]:
 
 
 def _versions(
-    loaded: LoadedStack, parts: list[Part], demands: dict[str, list[bases.Demand]]
+    loaded: LoadedStack, parts: list[Part], demands: dict[str, list[Demand]]
 ) -> dict[str, str]:
     """The stack's versions fit each other, so they fill the gaps if the engine allows them all."""
-    asked = {part.name: demands.get(bases.package_of(part), []) for part in parts}
-    own = {part.name: bases.version_of(part) for part in parts}
+    asked = {part.name: demands.get(package_of(part), []) for part in parts}
+    own = {part.name: version_of(part) for part in parts}
     agree = all(each.allows(v) for name, v in own.items() if v for each in asked[name])
     found = {}
     for part in parts:
@@ -51,7 +145,7 @@ def _versions(
         if not (version := next(pins, own[part.name] if agree else None)):
             raise InputError(
                 f'--use {WORD}: the engine does not pin "{part.name}" for {loaded.variant}',
-                f"Add --use {part.name}=wheel:{bases.package_of(part)}==VERSION.",
+                f"Add --use {part.name}=wheel:{package_of(part)}==VERSION.",
             )
         found[part.name] = version
     return found

@@ -1,12 +1,17 @@
 """The JSON Schema of a stack file as it is typed, before any layer is laid over another."""
 
+import inspect
 import json
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
 from kiln import resources
+from kiln.stack import model
+from kiln.stack.fields import Model
 from kiln.stack.model import Stack
+
+# MERGED: (schema)
 
 Schema = dict[str, Any]
 # An editor reads 3.12 as a number and `no` as anything, where kiln reads text.
@@ -85,3 +90,51 @@ def _value(raw: Schema) -> Schema:
     if raw["type"] == "boolean":
         return {"enum": [True, False, "yes", "no", "on", "off", None]}
     return {"type": _SCALAR}
+
+
+# MERGED: (reference) Prints docs/stack-reference.md from the schema.
+
+_SECTIONS: dict[str, type[Model]] = {
+    "The top level": model.Stack,
+    "`variants.NAME`": model.Variant,
+    "`variants.NAME.toolchain`": model.Toolchain,
+    "`variants.NAME.toolchain.runtime`": model.ToolchainRuntime,
+    "`components.NAME`": model.Component,
+    "`engine`": model.Engine,
+    "`engine.kernels`": model.Kernels,
+    "`source`": model.Source,
+    "`inputs.VARIABLE`": model.Input,
+    "`checkout`": model.Checkout,
+    "`components.NAME.runtime`, `engine.runtime`": model.PartRuntime,
+    "`runtime`": model.StackRuntime,
+    "`runtime.healthcheck`": model.Healthcheck,
+    "`checks`, `variants.NAME.checks`": model.Checks,
+    "`release`": model.Release,
+    "`release.names`": model.Names,
+    "`tests`": model.Tests,
+    "`tests.areas.NAME`": model.Area,
+    "`tests.benchmarks.NAME`": model.Benchmark,
+    "`ci`": model.Ci,
+    "`ci.pull_requests`": model.Untrusted,
+}
+
+
+def render_reference() -> str:
+    lines = [
+        "# Stack reference",
+        "",
+        "Every key of a stack file. [Write a stack](stacks.md) shows how they fit together.",
+        "`make reference` writes this page from the schema.",
+    ]
+    for title, section in _SECTIONS.items():
+        lines += ["", f"## {title}", "", inspect.getdoc(section) or "", ""]
+        lines += ["| Key | Meaning |", "| --- | --- |"]
+        fields = sorted(section.model_fields.items(), key=lambda item: not item[1].is_required())
+        for name, field in fields:
+            required = " (required)" if field.is_required() else ""
+            lines.append(f"| `{name}`{required} | {field.description} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(render_reference(), end="")

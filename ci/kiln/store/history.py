@@ -1,7 +1,13 @@
 """The latest build of each step of a variant, kept as a note to explain the next by."""
 
 import json
-from collections.abc import Iterable, Mapping
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
@@ -10,14 +16,17 @@ from kiln.masking import without_logins
 from kiln.plan.steps import BuildStep, Plan, Step
 from kiln.sources.kinds import FolderSource
 from kiln.store import usage
-from kiln.store.layered import Stores
-from kiln.store.protocol import Store
+from kiln.store.layered import Delta, Stores
+from kiln.store.protocol import DamagedEntryError, Record, Store
+from kiln.store.usage import Uses
+
+# MERGED: (history)
 
 # Enough of a hash to tell an edit, and short enough for a tree of many thousand files.
 _FILE_HASH = 12
 
 
-class Past(BaseModel):
+class LastBuild(BaseModel):
     key: str
     inputs: dict[str, Any]
     # Of a folder source: its path, and for each file the kind and the end of the hash.
@@ -33,7 +42,7 @@ class Past(BaseModel):
     derived: list[str] = []
 
     @classmethod
-    def of(cls, step: Step, seconds: float | None = None) -> "Past":
+    def of(cls, step: Step, seconds: float | None = None) -> "LastBuild":
         folder, files, unstamped = "", {}, None
         if isinstance(step, BuildStep) and isinstance(step.source, FolderSource):
             folder = step.source.path
@@ -55,17 +64,17 @@ class Past(BaseModel):
 
 class History(BaseModel):
     format: Literal[1] = 1
-    steps: dict[str, Past] = {}
+    steps: dict[str, LastBuild] = {}
 
 
-def read(stores: Stores, plan: Plan) -> dict[str, Past]:
-    steps: dict[str, Past] = {}
+def read(stores: Stores, plan: Plan) -> dict[str, LastBuild]:
+    steps: dict[str, LastBuild] = {}
     for store in stores:
         steps = _read(store, _name(plan)) | steps
     return steps
 
 
-def write(store: Store, plan: Plan, steps: Mapping[str, Past]) -> None:
+def write(store: Store, plan: Plan, steps: Mapping[str, LastBuild]) -> None:
     before = _read(store, _name(plan))
     if (after := before | dict(steps)) != before:
         # A trial with other GPUs or sources must not make the usual entries old at once.
@@ -91,7 +100,7 @@ def keys_of(plan: Plan) -> set[str]:
     return {step.key for step in (*steps, *unstamped, *(s.contained for s in plan.build_steps))}
 
 
-def _keys(steps: Iterable[Past]) -> set[str]:
+def _keys(steps: Iterable[LastBuild]) -> set[str]:
     return {
         key
         for past in steps
@@ -108,9 +117,92 @@ def _name(plan: Plan, python: str | None = None) -> str:
     return "--".join([*words, f"python{python}"] if python else words) + ".json"
 
 
-def _read(store: Store, name: str) -> dict[str, Past]:
+def _read(store: Store, name: str) -> dict[str, LastBuild]:
     try:
         return History.model_validate_json(store.read_note(name) or "{}").steps
     except ValidationError:
         # A damaged note costs an explanation, and the next build replaces it.
         return {}
+
+
+# MERGED: (maintenance) Lists, verifies and empties a store.
+
+# A write that began this long ago is taken to be dead.
+_GRACE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Item:
+    key: str
+    record: Record | None
+    problem: str | None = None
+
+
+def items(store: Store, *, verify_in: Path | None = None) -> Iterator[Item]:
+    """Every entry. With `verify_in`, a folder for downloads, the files are hashed too."""
+    for key in list(store.keys()):
+        try:
+            record = store.record(key)
+            if record and verify_in:
+                with tempfile.TemporaryDirectory(dir=verify_in) as scratch:
+                    entry = store.fetch(key, record, Path(scratch))
+                    # A folder store takes a large file's size and time for its hash.
+                    if entry.lasting:
+                        record.verify(entry.folder, store.location, key)
+        except FileNotFoundError:
+            continue
+        except DamagedEntryError as error:
+            # An entry that was removed while it was read is not damaged.
+            if not _is_gone(store, key):
+                yield Item(key, None, error.cause)
+        else:
+            if record:
+                yield Item(key, record)
+
+
+def _is_gone(store: Store, key: str) -> bool:
+    try:
+        return store.record(key) is None
+    except DamagedEntryError:
+        return False
+
+
+def collect(store: Store, age: timedelta, *, delete: bool) -> tuple[list[Item], int]:
+    """Remove what was not used within `age` and is in no latest build.
+
+    Returns that, and the bytes freed.
+    """
+    now, found = datetime.now(UTC), list(items(store))
+    size = store.leftovers(now - _GRACE, delete=delete)
+    # A build notes its keys before it looks for them, so the notes of use tell of any later one.
+    uses, current = Uses(store, now), current_keys(store)
+    records = {item.key: item.record for item in found if item.record}
+    # An entry that is stored as a delta is nothing without its base.
+    deltas: dict[str, list[str]] = defaultdict(list)
+    for key, record in records.items():
+        if delta := Delta.of(record):
+            deltas[delta.base].append(key)
+
+    def is_kept(key: str) -> bool:
+        return any(
+            each in current or uses.last(each, records[each].created) > now - age
+            for each in (key, *deltas[key])
+        )
+
+    def is_kept_by_now(key: str) -> bool:
+        uses.read_new([key, *deltas[key]])
+        return is_kept(key)
+
+    old = []
+    for item in found:
+        if item.record is None or is_kept(item.key) or (delete and is_kept_by_now(item.key)):
+            continue
+        # A build may start in this very moment, so the store asks again once the entry is hidden.
+        if not delete or store.discard(item.key, partial(is_kept_by_now, item.key)):
+            old.append(item)
+            size += item.record.size
+    if delete:
+        kept = {item.key for item in found} - {item.key for item in old}
+        for name in uses.outdated(kept, now - _GRACE):
+            store.discard_note(name)
+    return old, size

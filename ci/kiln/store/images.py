@@ -7,8 +7,8 @@ from pathlib import Path
 
 from kiln.oci.image import Image
 from kiln.oci.reference import Reference
-from kiln.oci.refusals import HiddenError, ImmutableTagError
 from kiln.oci.registry import DamagedImageError, Registries
+from kiln.oci.session import HiddenError, ImmutableTagError
 from kiln.store.protocol import LAYOUT
 
 

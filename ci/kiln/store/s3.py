@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kiln.errors import InputError, ServiceError
-from kiln.store import aws, transfers
-from kiln.store.conditions import ConditionalWriter
-from kiln.store.location import S3Location
+from kiln.s3 import client, transfers
+from kiln.s3.location import S3Location
+from kiln.s3.transfers import ConditionalWriter
 from kiln.store.protocol import LAYOUT, RECORD, DamagedEntryError, Entry, Record
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class S3Store:
         self._place = place
         self._bucket = place.bucket
         self._top = f"{place.prefix}{LAYOUT}/"
-        self._client = aws.client(place)
+        self._client = client.open_client(place)
         self._writer = ConditionalWriter(self._client, place, f"{self._top}notes/{_WRITABLE}")
 
     @property
@@ -52,7 +52,7 @@ class S3Store:
         folder = scratch / uuid.uuid4().hex
         blobs = {folder / name: f"{self._top}{key}/{sha}" for name, sha in record.files.items()}
         try:
-            with aws.translating(self._place):
+            with client.translating(self._place):
                 hashed = transfers.download(self._client, self._bucket, blobs)
         except transfers.MissingObjectError as error:
             name = next(name for name in record.files if blobs[folder / name] == error.key)
@@ -65,7 +65,7 @@ class S3Store:
         top, content = f"{self._top}{key}/", entry.record.dump().encode()
         blobs = {top + sha256: entry.folder / name for name, sha256 in entry.record.files.items()}
         try:
-            with aws.translating(self._place):
+            with client.translating(self._place):
                 transfers.upload(self._client, self._bucket, blobs)
         except ServiceError:
             # The winner of a race aborts the uploads of the others.
@@ -107,7 +107,7 @@ class S3Store:
                 size += sum(each["Size"] for each in stale)
                 if delete:
                     self._delete(each["Key"] for each in stale)
-        with aws.translating(self._place):
+        with client.translating(self._place):
             for begun in transfers.unfinished(self._client, self._bucket, self._top):
                 uploaded, last = transfers.progress_of(self._client, self._bucket, begun)
                 if last and last < before:
@@ -123,7 +123,7 @@ class S3Store:
         return self._read(f"notes/{name}")
 
     def write_note(self, name: str, content: bytes) -> None:
-        with aws.translating(self._place):
+        with client.translating(self._place):
             self._client.put_object(
                 Bucket=self._bucket, Key=f"{self._top}notes/{name}", Body=content
             )
@@ -134,7 +134,7 @@ class S3Store:
     def _sweep(self, key: str, record: Record) -> None:
         """Once an entry is there, what killed or racing builds uploaded for it is of no use."""
         used = {f"{self._top}{key}/{name}" for name in (RECORD, *record.files.values())}
-        with suppress(ServiceError), aws.translating(self._place):
+        with suppress(ServiceError), client.translating(self._place):
             for begun in transfers.unfinished(self._client, self._bucket, f"{self._top}{key}/"):
                 transfers.abort(self._client, self._bucket, begun)
             # Without conditions, a racing build's record may yet replace this one.
@@ -142,11 +142,11 @@ class S3Store:
                 self._delete({each["Key"] for each in self._list(f"{key}/")} - used)
 
     def _read(self, name: str) -> bytes | None:
-        found = aws.read(self._client, self._place, self._top + name)
+        found = client.read_object(self._client, self._place, self._top + name)
         return found[0] if found else None
 
     def _list(self, prefix: str) -> Iterator["ObjectTypeDef"]:
-        return aws.objects(self._client, self._place, self._top + prefix)
+        return client.list_objects(self._client, self._place, self._top + prefix)
 
     def _by_key(self) -> Iterator[tuple[str, dict[str, "ObjectTypeDef"]]]:
         named = (
@@ -160,5 +160,5 @@ class S3Store:
         def delete(name: str) -> None:
             self._client.delete_object(Bucket=self._bucket, Key=name)
 
-        with aws.translating(self._place), ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
+        with client.translating(self._place), ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
             list(pool.map(delete, names))

@@ -8,8 +8,8 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import ReadOnlyCredentials
 from botocore.exceptions import NoCredentialsError
 
-from kiln.store import aws
-from kiln.store.location import S3Location
+from kiln.s3 import client
+from kiln.s3.location import S3Location
 
 _METHODS = ("GET", "HEAD", "PUT")
 _SIGNATURE_SECONDS = 900
@@ -17,8 +17,8 @@ _SIGNATURE_SECONDS = 900
 
 class SccacheBucket:
     def __init__(self, location: S3Location) -> None:
-        self._place = aws.located(location)
-        self._client, self._credentials = aws.connect(self._place)
+        self._place = client.located(location)
+        self._client, self._credentials = client.connect(self._place)
         self._lock = threading.Lock()
         self.given: dict[str, str] = {}
 
@@ -52,7 +52,7 @@ class SccacheBucket:
         return request.url
 
     def _keys(self) -> ReadOnlyCredentials:
-        with self._lock, aws.translating(self._place):
+        with self._lock, client.translating(self._place):
             if self._credentials is None:
                 raise NoCredentialsError
             keys = self._credentials.get_frozen_credentials()

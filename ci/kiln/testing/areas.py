@@ -3,16 +3,128 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
-from kiln.report.units import duration
-from kiln.stack.automation import Area, Run
-from kiln.testing import junit
-from kiln.testing.junit import Case
+from pathspec import GitIgnoreSpec
+
+from kiln.errors import InputError, choices
+from kiln.report.text import duration
+from kiln.stack.model import Area, Run, Tests
 from kiln.testing.sandbox import LOG, Finished
+
+# MERGED: (junit) Reads the JUnit files that tests leave, and joins them.
+
+Result = Literal["passed", "failed", "skipped"]
+_NOT_XML = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+
+
+@dataclass(frozen=True)
+class Case:
+    element: Element = field(repr=False)
+
+    @classmethod
+    def of_command(cls, seconds: float, problem: str = "", output: str = "") -> "Case":
+        """Stands for a command that left no results, or whose end they do not explain."""
+        element = Element("testcase", name="command", time=f"{seconds:.3f}")
+        if problem:
+            error = ElementTree.SubElement(element, "error", message=problem)
+            error.text = _NOT_XML.sub("", output)
+        return cls(element)
+
+    @property
+    def name(self) -> str:
+        return "::".join(filter(None, map(self.element.get, ("classname", "name"))))
+
+    @property
+    def result(self) -> Result:
+        marks = {child.tag for child in self.element}
+        if marks & {"failure", "error"}:
+            return "failed"
+        return "skipped" if "skipped" in marks else "passed"
+
+
+def read_junit(folder: Path) -> Iterator[Case]:
+    """Other XML, such as a coverage report, is passed over. A damaged file may hide a failure."""
+    for file in sorted(filter(Path.is_file, folder.rglob("*.xml"))):
+        text = _NOT_XML.sub("", file.read_text(encoding="utf-8-sig", errors="replace"))
+        try:
+            root = ElementTree.fromstring(text)
+        except ElementTree.ParseError as error:
+            if "<testsuite" in text:
+                yield Case.of_command(0, f"{file.name} cannot be read: {error}")
+            continue
+        if root.tag in ("testsuites", "testsuite"):
+            yield from map(Case, root.iter("testcase"))
+
+
+def render_junit(suites: Mapping[str, tuple[Iterable[Case], float]]) -> str:
+    """From each suite's cases and seconds."""
+    root = Element("testsuites")
+    for name, (cases, seconds) in suites.items():
+        suite = ElementTree.SubElement(root, "testsuite", name=name, time=f"{seconds:.3f}")
+        suite.extend(case.element for case in cases)
+        suite.set("tests", str(len(suite)))
+        for count, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            suite.set(count, str(len(suite.findall(f"testcase[{tag}]"))))
+    text = ElementTree.tostring(root, encoding="unicode")
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
+
+
+# MERGED: (selection) Which test areas a change calls for.
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Paths from the repository's top, or the reason why every area runs."""
+
+    paths: Sequence[str] = ()
+    base: str = ""
+    everything: str = ""
+    # The stack's own files.
+    own: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Choice:
+    area: str
+    runs: bool
+    why: str
+
+
+def choose_areas(tests: Tests, changes: Changes) -> list[Choice]:
+    widest = _first(tests.run_all, changes.paths)
+    widest = widest or next((path for path in changes.paths if path in changes.own), None)
+    everything = changes.everything or (widest and f"{widest} changed, which runs every area")
+
+    def choice(name: str, area: Area) -> Choice:
+        if everything:
+            return Choice(name, True, everything)
+        if not area.paths:
+            return Choice(name, True, "it names no paths")
+        if path := _first(area.paths, changes.paths):
+            return Choice(name, True, f"{path} changed")
+        return Choice(name, False, f"none of its paths changed since {changes.base}")
+
+    return [choice(name, area) for name, area in tests.areas.items()]
+
+
+def named_areas(areas: Mapping[str, Area], names: Sequence[str]) -> list[Choice]:
+    for name in names:
+        if name not in areas:
+            raise InputError(f'--area: the stack has no area "{name}"', choices(name, areas))
+    return [Choice(name, True, "it was asked for") for name in dict.fromkeys(names)]
+
+
+def _first(patterns: Sequence[str], paths: Sequence[str]) -> str | None:
+    return next(filter(GitIgnoreSpec.from_lines(patterns).match_file, paths), None)
+
+
+# MERGED: (areas)
 
 _QUOTED_BYTES = 4000
 
@@ -96,7 +208,7 @@ async def run_shards(
 async def _run(sandbox: Runner, shard: Shard, folder: Path) -> Outcome:
     env = {"KILN_SHARD": str(shard.index), "KILN_SHARDS": str(shard.spec.shards)}
     ended = await sandbox.run(shard.spec, env, folder)
-    cases = list(junit.read(folder))
+    cases = list(read_junit(folder))
     explained = any(case.result == "failed" for case in cases)
     output = (folder / LOG).read_bytes()[-_QUOTED_BYTES:].decode(errors="replace")
     if ended.code is None:

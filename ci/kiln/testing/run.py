@@ -1,33 +1,197 @@
 """`kiln test`, from the choice of areas to the reports."""
 
+import json
+import os
+import re
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+import tempfile
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from anyio import to_thread
+from docker import DockerClient
+from docker.errors import ImageNotFound
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from kiln.build import workspace
-from kiln.errors import InputError
+from kiln import resources
+from kiln.builders import jobs
+from kiln.commands.build import Job, run_job
+from kiln.errors import InputError, KilnError, ServiceError
+from kiln.execute import passes, workspace
 from kiln.files import write_text
-from kiln.host import annotations, engines
-from kiln.host.clients import host_fetcher
+from kiln.host import checkout, ci, engines
+from kiln.host.ci import Event
+from kiln.host.engines import work_folder
+from kiln.host.environment import host_fetcher, host_registries
+from kiln.host.logins import host_login
 from kiln.host.mirrors import host_settings
-from kiln.host.work import work_folder
-from kiln.local.build import Job
+from kiln.host.state import new_log_folder
 from kiln.lock import locked_plan
-from kiln.plan import test_image as planning
-from kiln.plan.steps import Plan
-from kiln.stack.automation import Benchmark, Run, Tests
-from kiln.testing import selection, test_images
+from kiln.oci import daemon
+from kiln.oci.reference import REFRESH_TOKEN, Reference
+from kiln.plan import planner as planning
+from kiln.plan.planner import TEST_LABEL
+from kiln.plan.steps import AssemblyStep, ImageStep, Plan
+from kiln.report import failure
+from kiln.stack.loaded import LoadedStack
+from kiln.stack.model import Benchmark, Run, Tests
+from kiln.stack.validation import TEST, TEST_TOOLS
+from kiln.store.images import ImageStore
 from kiln.testing.against import Comparison
-from kiln.testing.areas import Shard, run_shards, with_arguments
-from kiln.testing.changes import changes_of
-from kiln.testing.gpus import Gpus
-from kiln.testing.sandbox import Sandbox, docker_errors
-from kiln.testing.selection import Changes, Choice
+from kiln.testing.areas import (
+    Changes,
+    Choice,
+    Shard,
+    choose_areas,
+    named_areas,
+    run_shards,
+    with_arguments,
+)
+from kiln.testing.sandbox import Gpus, Sandbox, docker_errors
 from kiln.testing.verdict import Verdict
+
+# MERGED: (changes) What this checkout has changed, for choosing test areas.
+
+
+def changes_of(loaded: LoadedStack, base: str | None, warn: Callable[[str], None]) -> Changes:
+    """Where git cannot tell, every area runs: a missed test costs more than a needless one."""
+    event, main = Event.of(os.environ), loaded.stack.ci.main_branch
+    if (
+        not base
+        and not event.pull_request
+        and (event.tag or event.scheduled or event.branch == main)
+    ):
+        return Changes(everything="this is a build of the main branch or of a tag")
+    top = checkout.top_of(loaded.project)
+    if base and not (top and checkout.resolved(top, base)):
+        raise InputError(f"--base: git knows no commit {base}", "Fetch it, or pass --all.")
+    branch = (event.pull_request and event.branch) or main
+    for ref in [base] if base else [f"refs/remotes/origin/{branch}", f"refs/heads/{branch}"]:
+        if top and (paths := checkout.changed_since(top, ref)) is not None:
+            own = [file for file in loaded.own_files if file.is_relative_to(top)]
+            names = [file.relative_to(top).as_posix() for file in own]
+            return Changes(paths, "the merge base", own=names)
+    warn("git finds no merge base, so every area runs. Fetch the history, or pass --base")
+    return Changes(everything="there is no merge base")
+
+
+# MERGED: (test_images) Gets an image to test into Docker: this checkout's, or any other with the
+# MERGED: tests' packages.
+
+Say = Callable[[str], None]
+_INSTALL_SECONDS = 3600
+
+
+@asynccontextmanager
+async def built_image(
+    client: DockerClient, job: Job, plan: Plan, work: Path, say: Say
+) -> AsyncIterator[str]:
+    """It has a name of its own meanwhile, as another job on this machine may move the usual one."""
+    temporary = daemon.temporary_name()
+    name = f"{temporary}-{TEST}"
+    try:
+        async with host_registries() as registries:
+            store = ImageStore.open(registries, job.image_store, job.read_image_stores)
+            step = plan.steps[TEST]
+            assert isinstance(step, AssemblyStep)
+            image = None
+            for mark in passes.marks(plan, step):
+                image = image or await store.get(passes.CHECKED, mark, say)
+            if image:
+                say(f"The test image exists: {image.address}")
+                system = await store.get("system", plan.steps["system"].key, say)
+                await daemon.load(client, registries, image, system, name, work)
+        if not image:
+            await run_job(replace(job, tag=temporary, out=work / "out", wheels=()))
+        client.api.tag(name, f"localhost/{plan.stack}", plan.tag(TEST))
+        yield name
+    finally:
+        daemon.untag(client, name)
+
+
+async def given_image(client: DockerClient, name: str, option: str, platform: str, say: Say) -> str:
+    """The id of an image. As with `docker run`, it is pulled only if Docker lacks it."""
+    reference = Reference.to_read(name, option)
+    try:
+        return str(client.images.get(name).id)
+    except ImageNotFound:
+        pass
+    async with host_registries() as registries:
+        if reference.registry == "localhost" or not await registries.resolve(reference):
+            raise InputError(f"{option}: there is no image {name}", "Check its name and tag.")
+    say(f"Pulling {name}")
+    await to_thread.run_sync(_pull, client, reference, platform, abandon_on_cancel=True)
+    return str(client.images.get(name).id)
+
+
+def _pull(client: DockerClient, reference: Reference, platform: str) -> None:
+    auth = None
+    if login := host_login(reference.registry):
+        auth = {"username": login.username, "password": login.password}
+        auth = {"identitytoken": login.password} if login.username == REFRESH_TOKEN else auth
+    for event in client.api.pull(
+        str(reference), stream=True, decode=True, platform=platform, auth_config=auth
+    ):
+        if "error" in event:
+            raise ServiceError(f"{reference} was not pulled: {event['error']}", "Try again.")
+
+
+def has_tests(client: DockerClient, image: str) -> bool:
+    return TEST_LABEL in client.images.get(image).labels
+
+
+@asynccontextmanager
+async def with_tools(
+    sandbox: Sandbox, plan: Plan, tests: Tests, work: Path, say: Say
+) -> AsyncIterator[str]:
+    """An image plus the tests' packages. What it has keeps its version, unless the stack says."""
+    step = plan.steps.get(TEST_TOOLS)
+    if not isinstance(step, ImageStep):
+        yield sandbox.image
+        return
+    say("Adding the tests' packages to a copy of the image")
+    sandbox, folder = replace(sandbox, gpus=None), Path(tempfile.mkdtemp(dir=work))
+    python, present = await _installed(sandbox, folder / "packages.log")
+    asked = map(Requirement, tests.python_packages)
+    present -= {requirement.name for requirement in asked if requirement.specifier}
+    layer = step.image.layers[-1]
+    lines = layer.requirements.splitlines(keepends=True)
+    lacking = "".join(line for line in lines if re.split(r"[=\s;]", line)[0] not in present)
+    job = jobs.write_layer(replace(layer, python=python, requirements=lacking), folder / "job")
+    files = {f"kiln/{file.name}": file.read_bytes() for file in job.iterdir()}
+    name, log = daemon.temporary_name(), new_log_folder("tests") / "packages.log"
+    async with sandbox.container(jobs.LAYER_COMMAND, {}, files, online=True, user="0") as container:
+        if (await sandbox.watch(container, log, _INSTALL_SECONDS, echo=False)).code != 0:
+            raise failure.explain("adding the tests' packages", log)
+        repository, _, tag = name.partition(":")
+        await to_thread.run_sync(sandbox.client.api.commit, container, repository, tag)
+    try:
+        yield name
+    finally:
+        daemon.untag(sandbox.client, name)
+
+
+async def _installed(sandbox: Sandbox, log: Path) -> tuple[str, set[str]]:
+    """The image's Python, and its packages."""
+    names = ("enter.sh", "installed.py")
+    files = {f"kiln/{name}": (resources.DOCKER / name).read_bytes() for name in names}
+    command = ["sh", "/kiln/enter.sh", "python3", "/kiln/installed.py"]
+    async with sandbox.container(command, {}, files, online=False) as container:
+        ended = await sandbox.watch(container, log, _INSTALL_SECONDS, echo=False)
+    if ended.code != 0:
+        raise KilnError(
+            f"the image's Python did not run: {log.read_text(errors='replace').strip()[-500:]}",
+            "Name an image with python3 on its PATH.",
+        )
+    found = json.loads(ended.stdout.rpartition(b"kiln-installed ")[2])
+    packages = {str(canonicalize_name(each["name"] or "")) for each in found["packages"]}
+    return found["environment"]["python_version"], packages
+
+
+# MERGED: (run)
 
 JUNIT, SUMMARY, RUNS = "junit.xml", "summary.md", "runs"
 
@@ -71,10 +235,10 @@ class TestRun:
     def _wanted(self) -> list[Choice]:
         options = self.options
         if options.areas:
-            return selection.named(self.tests.areas, options.areas)
+            return named_areas(self.tests.areas, options.areas)
         if options.everything or (options.against and not options.base):
-            return selection.choose(self.tests, Changes(everything="all were asked for"))
-        return selection.choose(self.tests, changes_of(self.loaded, options.base, self._warn))
+            return choose_areas(self.tests, Changes(everything="all were asked for"))
+        return choose_areas(self.tests, changes_of(self.loaded, options.base, self._warn))
 
     def _if_possible(self, choice: Choice) -> Choice:
         if not choice.runs or self.gpus or not self.tests.areas[choice.area].gpus:
@@ -118,9 +282,9 @@ class TestRun:
         write_text(out / JUNIT, verdict.junit())
         write_text(out / SUMMARY, verdict.markdown())
         if self.job.annotate:
-            styles: dict[str, annotations.Style] = {"failed": "error", "failed softly": "warning"}
+            styles: dict[str, ci.AnnotationStyle] = {"failed": "error", "failed softly": "warning"}
             style = styles.get(verdict.status, "success")
-            annotations.post(verdict.markdown(), style, f"tests {verdict.title}", self._warn)
+            ci.annotate(verdict.markdown(), style, f"tests {verdict.title}", self._warn)
         return verdict
 
     async def _run_in(self, sandboxes: Sequence[Sandbox], verdict: Verdict) -> Verdict:
@@ -151,16 +315,14 @@ class TestRun:
         )
 
         async def given(name: str, option: str) -> Sandbox:
-            image = await test_images.given(client, name, option, loaded.platform, self.say)
-            sandbox, is_ours = replace(empty, image=image), test_images.has_tests(client, image)
+            image = await given_image(client, name, option, loaded.platform, self.say)
+            sandbox, is_ours = replace(empty, image=image), has_tests(client, image)
             if not is_ours:
-                adding = test_images.with_tools(
-                    sandbox, await self._planned(), self.tests, work, self.say
-                )
+                adding = with_tools(sandbox, await self._planned(), self.tests, work, self.say)
                 sandbox = replace(sandbox, image=await images.enter_async_context(adding))
             if is_ours and not options.against:
                 return sandbox
-            files = await to_thread.run_sync(workspace.pack, planning.files(loaded), work)
+            files = await to_thread.run_sync(workspace.pack, planning.test_files(loaded), work)
             return replace(sandbox, workspace=files)
 
         # First, so that a wrong name is found before the build.
@@ -168,7 +330,7 @@ class TestRun:
         if options.image:
             return [await given(options.image, "--image"), *other]
         job = replace(self.job, annotate=False)
-        building = test_images.built(client, job, await self._planned(), work, self.say)
+        building = built_image(client, job, await self._planned(), work, self.say)
         return [replace(empty, image=await images.enter_async_context(building)), *other]
 
     async def _planned(self) -> Plan:

@@ -1,6 +1,7 @@
 """Runs one command in an image on Docker. Files are copied, so the engine may be remote."""
 
 import io
+import re
 import sys
 import tarfile
 import tempfile
@@ -18,13 +19,66 @@ from docker.errors import APIError, DockerException, NotFound
 from requests import RequestException
 
 from kiln import resources
+from kiln.checks.leaks import Secrets
 from kiln.errors import InputError, ServiceError
-from kiln.gates.leaks import Secrets
-from kiln.oci import ownership
+from kiln.oci import daemon
 from kiln.plan.steps import WORKSPACE
 from kiln.settings import Settings
-from kiln.stack.automation import Run
-from kiln.testing.gpus import Gpus
+from kiln.stack.model import Run
+
+# MERGED: (gpus) What Docker must be told for a container to see GPUs.
+
+
+@dataclass(frozen=True)
+class Gpus:
+    backend: str
+    # Numbers or UUIDs. None is all.
+    devices: tuple[str, ...] | None
+
+    @classmethod
+    def parse(cls, text: str, backend: str) -> "Gpus":
+        if backend == "cpu":
+            raise InputError("--gpus: this variant is for the CPU", "Leave it out.")
+        if not re.fullmatch(r"all|[\w-]+(?:,[\w-]+)*", text):
+            raise InputError(
+                f"--gpus {text} is no list of GPUs", "Write all, or a list such as 0,1."
+            )
+        return cls(backend, None if text == "all" else tuple(dict.fromkeys(text.split(","))))
+
+    def require(self, name: str, count: int) -> None:
+        if self.devices is not None and len(self.devices) < count:
+            raise InputError(
+                f'"{name}" needs {count} GPUs, and --gpus names {len(self.devices)}', "Name more."
+            )
+
+    @property
+    def env(self) -> dict[str, str]:
+        chosen = self.backend == "rocm" and self.devices
+        return {"ROCR_VISIBLE_DEVICES": ",".join(chosen)} if chosen else {}
+
+    @property
+    def host_config(self) -> dict[str, Any]:
+        if self.backend == "rocm":
+            return {"devices": ["/dev/kfd", "/dev/dri"], "group_add": ["video"]}
+        which = {"Count": -1} if self.devices is None else {"DeviceIDs": list(self.devices)}
+        return {"device_requests": [{"Capabilities": [["gpu"]], **which}]}
+
+    @property
+    def options(self) -> list[str]:
+        """The same for `docker run`."""
+        if self.backend == "rocm":
+            devices = ["--device=/dev/kfd", "--device=/dev/dri", "--group-add=video"]
+            return [*devices, *(f"--env={name}={value}" for name, value in self.env.items())]
+        return ["--gpus=" + (f'"device={",".join(self.devices)}"' if self.devices else "all")]
+
+    @property
+    def advice(self) -> str:
+        if self.backend == "rocm":
+            return "Docker's machine needs AMD's kernel driver, with /dev/kfd and /dev/dri."
+        return "Docker's machine needs NVIDIA's driver and its Container Toolkit."
+
+
+# MERGED: (sandbox)
 
 OUT, LOG = "/kiln-out", "output.log"
 # Docker's 64 MB are too few for torch's workers and NCCL. This is a limit, and reserves nothing.
@@ -106,7 +160,7 @@ class Sandbox:
                 environment=dict(env),
                 working_dir=WORKSPACE,
                 user=user,
-                labels=ownership.labels(),
+                labels=daemon.owner_labels(),
                 host_config=api.create_host_config(**config),
             )["Id"]
             try:

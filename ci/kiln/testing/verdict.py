@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from kiln.report import markup
-from kiln.report.units import duration
-from kiln.testing import junit
+from kiln.report import text
+from kiln.report.text import duration
 from kiln.testing.against import Comparison
-from kiln.testing.areas import Outcome
-from kiln.testing.selection import Choice
+from kiln.testing.areas import Choice, Outcome, render_junit
 
 _MOST_ROWS = 100
 Table = tuple[Sequence[str], list[Sequence[str]]]
@@ -48,11 +46,11 @@ class Verdict:
         return "\n".join([*lines, *self._notes(), f"Tests {self.status}: {self.title}\n"])
 
     def markdown(self) -> str:
-        return markup.document(
-            f"### Tests {self.status}: {markup.text(self.title)}",
-            markup.code("\n".join(self.problems[:_MOST_ROWS])) if self.problems else None,
-            *(markup.table(*table) for table in self._tables()),
-            *map(markup.text, self._notes()),
+        return text.markdown_document(
+            f"### Tests {self.status}: {text.markdown_text(self.title)}",
+            text.markdown_code("\n".join(self.problems[:_MOST_ROWS])) if self.problems else None,
+            *(text.markdown_table(*table) for table in self._tables()),
+            *map(text.markdown_text, self._notes()),
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -65,7 +63,7 @@ class Verdict:
         }
 
     def junit(self) -> str:
-        return junit.render({o.shard.name: (o.cases, o.seconds) for o in self.outcomes})
+        return render_junit({o.shard.name: (o.cases, o.seconds) for o in self.outcomes})
 
     def _notes(self) -> list[str]:
         if not (compared := self.comparison):

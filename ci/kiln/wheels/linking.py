@@ -17,8 +17,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from kiln.binaries import contents
-from kiln.binaries.library import PYTHON_SYMBOL, Library, Linkage
+from kiln.binaries.library import PYTHON_SYMBOL, Library, Linkage, of_wheel, open_wheel
 from kiln.wheels import metadata, pins
 
 # Every symbol of these has a version, so they never supply one that lacks it.
@@ -272,7 +271,7 @@ class _Linker:
 
     @cached_property
     def _python(self) -> dict[str, bytes]:
-        with contents.open_wheel(self._wheel) as archive:
+        with open_wheel(self._wheel) as archive:
             return {_installed(n): archive.read(n) for n in archive.namelist() if n.endswith(".py")}
 
     @cached_property
@@ -380,7 +379,7 @@ class _Linker:
             return None
         wheel, path = self._elsewhere[name]
         if path not in self._read:
-            (self._read[path],) = contents.of_wheel(wheel, [path], gpu=False, linkage=True)
+            (self._read[path],) = of_wheel(wheel, [path], gpu=False, linkage=True)
         return self._read[path]
 
 

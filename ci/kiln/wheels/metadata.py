@@ -1,14 +1,20 @@
 """What a wheel says of itself."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from email.parser import HeaderParser
+from hashlib import sha256
 from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from kiln.binaries.contents import UnreadableError, open_wheel
+from kiln.binaries.library import UnreadableError, open_wheel
+
+# MERGED: (metadata)
 
 _LARGEST = 16 * 1024 * 1024
 
@@ -52,3 +58,63 @@ def with_fields(text: str, fields: dict[str, list[str]]) -> bytes:
             lines += [f"{name}: {value}\n" for value in fields[name]]
     lines += [f"{name}: {value}\n" for name in due.values() for value in fields[name]]
     return "".join([*lines, *body]).encode(errors="surrogateescape")
+
+
+# MERGED: (outline) What a build must know of a stored wheel, so that it need not have the wheel
+# MERGED: itself.
+
+
+def installed_path(member: str) -> str:
+    return re.sub(r"^[^/]+\.data/((pure|plat)lib/)?", "", member)
+
+
+def summary_of(wheel: Path) -> dict[str, Any]:
+    about = read(wheel)
+    with open_wheel(wheel) as archive:
+        tops = {installed_path(name).partition("/")[0] for name in archive.namelist()}
+        listed = f"{about.folder}/entry_points.txt"
+        entry_points = archive.read(listed) if listed in archive.NameToInfo else b""
+    return {
+        "name": about.name,
+        "version": str(about.version),
+        "requires": [text.encode(errors="replace").decode() for text in about.requires],
+        "tops": sorted(tops - {""}),
+        "entry_points": sha256(entry_points).hexdigest(),
+    }
+
+
+def write_summary(outline: Mapping[str, Any], wheel: Path) -> Path:
+    """A wheel that holds nothing but its name, its version and its requirements."""
+    lines = [f"Name: {outline['name']}", f"Version: {outline['version']}"]
+    lines += [f"Requires-Dist: {text}" for text in outline["requires"]]
+    wheel.parent.mkdir(parents=True, exist_ok=True)
+    with ZipFile(wheel, "w") as archive:
+        archive.writestr("outline.dist-info/METADATA", "\n".join(lines))
+    return wheel
+
+
+# MERGED: (own_version) Finds a `__version__` that a wheel's Python states, and that its metadata
+# MERGED: contradicts.
+
+_STATED = re.compile(
+    rb"(?m)^(?:\w+ = )?__version__(?:: *str)? *= *(?:\w+ = )?[\"']([^\"'\s]+)[\"']"
+)
+
+
+def version_disagreement(wheel: Path) -> str | None:
+    about = read(wheel)
+    with open_wheel(wheel) as archive:
+        modules = [name for name in archive.namelist() if name.endswith(".py")]
+        tops = {re.split(r"[/.]", name)[0] for name in modules}
+        # Beside the package of its own name, a wheel may hold copies of other projects.
+        tops = {top for top in tops if top.lower() == about.name.replace("-", "_")} or tops
+        files = ("/__init__.py", "/_version.py", "/version.py", "/__about__.py", ".py")
+        for name in sorted({top + file for top in tops for file in files} & {*modules}):
+            found = _STATED.search(archive.read(name))
+            stated = found[1].decode(errors="replace") if found else ""
+            try:
+                if Version(stated).public != about.version.public:
+                    return f"its version is {about.version}, but {name} has __version__ {stated}"
+            except InvalidVersion:
+                continue
+    return None

@@ -4,19 +4,24 @@ import base64
 import csv
 import hashlib
 import io
+import json
 import os
 import stat
 import struct
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import IO, cast
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
-from kiln.files import HashingWriter
+from kiln.errors import KilnError
+from kiln.files import HashingWriter, sha256_json
+from kiln.wheels import metadata
+
+# MERGED: (rewrite)
 
 _PIECE = 1 << 20
 # How far deflate looks back.
@@ -156,3 +161,91 @@ def _append(archive: ZipFile, info: ZipInfo, data: Iterable[bytes]) -> None:
         archive.fp.write(piece)
     archive.filelist.append(info)
     archive.start_dir = archive.fp.tell()
+
+
+# MERGED: (verbatim) A build gets placeholders for its verbatim files. The real files replace them
+# MERGED: in the wheel.
+
+PLACEHOLDER_MARK = "kiln: this file is verbatim, so the build cannot read it"
+
+
+def placeholder(name: str) -> bytes:
+    """What a build finds in place of a verbatim file. It names the file, and fails if imported."""
+    return f"raise RuntimeError({json.dumps(f'{PLACEHOLDER_MARK}: {name}')})\n".encode()
+
+
+def check_placeholders(unstamped: Path, names: Collection[str]) -> None:
+    """Refuse a build that did anything with a placeholder but copy it."""
+    with ZipFile(unstamped) as archive:
+        copies = dict(_copies(archive, names))
+        for member in archive.namelist():
+            if member not in copies and _is_marked(archive, member):
+                raise KilnError(
+                    f"{member} of {unstamped.name} was made from a verbatim file, "
+                    "and is no plain copy",
+                    'Take that file out of the source\'s `verbatim`, with a pattern like "!FILE".',
+                )
+
+
+def fill_verbatim(unstamped: Path, folder: Path, names: Collection[str], target: Path) -> set[str]:
+    """Put the files of `folder` wherever the build put their placeholders, and return where."""
+    with ZipFile(unstamped) as archive:
+        real = {member: (folder / name).read_bytes() for member, name in _copies(archive, names)}
+    rewrite(unstamped, real, target)
+    return set(real)
+
+
+def _copies(archive: ZipFile, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    by_content = {placeholder(name): name for name in names}
+    sizes = {len(content) for content in by_content}
+    for member in archive.infolist():
+        if member.file_size in sizes and (name := by_content.get(archive.read(member))):
+            yield member.filename, name
+
+
+def _is_marked(archive: ZipFile, member: str) -> bool:
+    mark, window = PLACEHOLDER_MARK.encode(), b""
+    with archive.open(member) as stream:
+        while chunk := stream.read(1 << 20):
+            window = window[-len(mark) :] + chunk
+            if mark in window:
+                return True
+    return False
+
+
+# MERGED: (kernels) Adds the output of the kernels' step to the engine's wheel.
+
+
+def add_kernels(wheel: Path, kernels: Path, machine: str, folder: Path) -> tuple[Path, list[str]]:
+    """Write a wheel for this machine only to `folder`. Returns it, and the names of the files."""
+    paths = sorted(path for path in kernels.rglob("*") if path.is_file())
+    files = {str(path.relative_to(kernels)): path for path in paths}
+    stem, _, platform = wheel.stem.rpartition("-")
+    replaced = {}
+    if platform == "any":
+        platform, name = f"linux_{machine}", f"{metadata.read(wheel).folder}/WHEEL"
+        with ZipFile(wheel) as archive:
+            text = archive.read(name).decode()
+        tags = [line[4:].strip() for line in text.splitlines() if line.startswith("Tag:")]
+        tags = [f"{tag.rpartition('-')[0]}-{platform}" for tag in tags]
+        replaced[name] = metadata.with_fields(text, {"Tag": tags, "Root-Is-Purelib": ["false"]})
+    rewrite(wheel, replaced, target := folder / f"{stem}-{platform}.whl", added=files)
+    return target, list(files)
+
+
+def kernels_in_package(wheel: Path, names: Collection[str]) -> list[str]:
+    """Those of the names that the wheel has, and that are installed under the same name."""
+    with ZipFile(wheel) as archive:
+        found = {*names} & {*archive.namelist()}
+    return sorted(n for n in found if not n.partition("/")[0].endswith((".data", ".dist-info")))
+
+
+def kernels_hash(wheel: Path, names: Collection[str]) -> str:
+    """A hash of these files of a wheel that kiln packed. It reads none of them."""
+    with ZipFile(wheel) as archive:
+        listed = csv.reader(archive.read(archive.namelist()[-1]).decode().splitlines())
+        rows = {name: facts for name, *facts in listed}
+        members = [archive.getinfo(name) for name in sorted(names)]
+    return sha256_json(
+        [[m.filename, m.external_attr, m.CRC, rows.get(m.filename)] for m in members]
+    )

@@ -15,12 +15,12 @@ from zipfile import ZipFile
 
 from packaging.version import Version
 
-from kiln.binaries import contents
+from kiln.binaries import library
 from kiln.binaries.library import Library
 from kiln.errors import KilnError
-from kiln.wheels import kernels, metadata, platform_pins, python_tags, tags
+from kiln.wheels import metadata, pins, tags
 from kiln.wheels.pins import Pinner
-from kiln.wheels.rewrite import rewrite
+from kiln.wheels.rewrite import add_kernels, rewrite
 
 TAG_WARNING = "its tag is"
 
@@ -37,7 +37,7 @@ class Stamp:
     # The toolchain's, such as 3.12. Without it, the Python and ABI tags stay the project's.
     python: str = ""
     # For the engine only.
-    elsewhere: platform_pins.Elsewhere = field(default_factory=dict)
+    elsewhere: pins.OtherPlatformPins = field(default_factory=dict)
 
 
 def stamp(
@@ -65,21 +65,19 @@ def stamp(
     if spec.is_engine:
         # A marker could leave a platform without the wheel that the engine was built with.
         requires += [pin for pin in pinner.all() if pin not in map(_without_extras, requires)]
-        requires = platform_pins.spread(
-            requires, pinned, spec.machine, spec.elsewhere, public=pinner.public
-        )
+        requires = pins.spread(requires, pinned, spec.machine, spec.elsewhere, public=pinner.public)
 
     name, _, *build, pythons, abis, platform = wheel.stem.split("-")
     fields = {}
     if platform != "any" or any(each.machine == spec.machine for each in libraries):
-        platform, problem = tags.measure(
+        platform, problem = tags.measure_platform_tag(
             libraries, spec.machine, spec.external_libraries, pinned_libraries
         )
         if problem:
             warn(f"{TAG_WARNING} {platform}, which an index may refuse: {problem}")
         if spec.python:
             own = [each for each in libraries if each.machine == spec.machine]
-            pythons, abis, problem = python_tags.measure(own, pythons, abis, spec.python)
+            pythons, abis, problem = tags.measure_python_tags(own, pythons, abis, spec.python)
             if problem:
                 warn(f"{TAG_WARNING} {pythons}-{abis}: {problem}")
         triples = [f"{py}-{abi}-{platform}" for py in pythons.split(".") for abi in abis.split(".")]
@@ -126,11 +124,11 @@ def _version(own: Version, spec: Stamp, key: str) -> str:
 def _main(job: Path, wheels: Path, needs: Path, out: Path) -> None:
     (wheel,) = wheels.glob("*.whl")
     pinned = sorted(needs.glob("*/wheels/*.whl"))
-    held = {name for each in pinned for name in tags.names_of(contents.of_wheel(each, gpu=False))}
+    held = {name for each in pinned for name in tags.names_of(library.of_wheel(each, gpu=False))}
     spec, key = json.loads(job.read_bytes())
     if (files := needs / "kernels" / "files").is_dir():
-        wheel, _ = kernels.add(wheel, files, spec["machine"], out.parent / "with-kernels")
-    libraries = contents.of_wheel(wheel, gpu=False)
+        wheel, _ = add_kernels(wheel, files, spec["machine"], out.parent / "with-kernels")
+    libraries = library.of_wheel(wheel, gpu=False)
     stamp(wheel, libraries, Stamp(**spec), key, pinned, held, out, print)
     shutil.rmtree(out.parent / "with-kernels", ignore_errors=True)
 

@@ -1,13 +1,22 @@
 """Measures a wheel's manylinux tag, by auditwheel's table of what each tag may need."""
 
 import json
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
+from packaging import tags
+from packaging.requirements import Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
 from kiln.binaries.library import Library
+
+# MERGED: (tags)
 
 # The loader is part of glibc, though the table does not list it.
 _LOADERS = ("ld-linux*", "ld64.so.*")
@@ -69,7 +78,7 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     return bool(fitting) and not fitting[-1].startswith("!")
 
 
-def measure(
+def measure_platform_tag(
     libraries: Sequence[Library], machine: str, external: Sequence[str], pinned: Collection[str]
 ) -> tuple[str, str | None]:
     """The platform tag, and if it is no manylinux tag, why. `pinned` is what other wheels hold."""
@@ -93,3 +102,133 @@ def measure(
         else:
             return f"manylinux_{'_'.join(map(str, policy.glibc))}_{machine}", None
     return f"linux_{machine}", problem
+
+
+# MERGED: (python_tags) Measures which Pythons can load a wheel's extensions. A tag is narrowed,
+# MERGED: and never widened.
+
+_FOR_ONE = re.compile(r"(.+)\.cpython-(3[0-9]+t?)-[\w-]+\.so")
+_ABI3 = ".abi3.so"
+_FIRST_STABLE = 2
+
+
+def abi3_table_files() -> list[Path]:
+    """The package that lists Python's stable ABI."""
+    spec = find_spec("abi3info")
+    assert spec is not None
+    assert spec.origin
+    return sorted(Path(spec.origin).parent.glob("*.py"))
+
+
+def measure_python_tags(
+    libraries: Sequence[Library], pythons: str, abis: str, built_with: str
+) -> tuple[str, str, str | None]:
+    """The Python and ABI tags, and if the project claimed abi3 and cannot have it, why."""
+    own = built_with.replace(".", "")
+    if abis not in ("none", "abi3"):
+        return pythons, abis, None
+    # A module may come once for each Python. Each entry has the versions and a reason.
+    modules: dict[str, tuple[set[str], str]] = {}
+    stable: dict[str, int] = {}
+    for each in libraries:
+        if found := _FOR_ONE.fullmatch(each.path):
+            reason = f"{each.path} is for one Python"
+            modules.setdefault(found[1], (set(), reason))[0].add(found[2])
+        elif each.python_symbols or each.path.endswith(_ABI3):
+            module = each.path.removesuffix(_ABI3).removesuffix(".so")
+            since, problem = _stable_since(each, is_claimed=abis == "abi3")
+            if problem:
+                modules.setdefault(module, (set(), problem))[0].add(own)
+            else:
+                stable[module] = since
+    oldest = max(stable.values(), default=0)
+    if bound := [entry for module, entry in modules.items() if module not in stable]:
+        versions = sorted(set.intersection(*(each for each, _ in bound)) or {own})
+        versions = [v for v in versions if int(v[1:].rstrip("t")) >= oldest] or [own]
+        pythons = ".".join(dict.fromkeys(f"cp{each.rstrip('t')}" for each in versions))
+        reason = f"it cannot be abi3, as {bound[0][1]}" if abis == "abi3" else ""
+        return pythons, ".".join(f"cp{each}" for each in versions), reason or None
+    if not stable:
+        return pythons, abis, None
+    claimed = min(map(int, re.findall(r"(?:cp|py)3([0-9]+)", pythons)), default=0)
+    if abis == "none" and pythons.startswith("cp"):
+        return pythons, abis, None
+    later = abis == "abi3" and oldest > claimed
+    problem = f"it uses functions that are stable only since 3.{oldest}" if later else None
+    return f"cp3{max(oldest, claimed)}", "abi3", problem
+
+
+def _stable_since(library: Library, *, is_claimed: bool) -> tuple[int, str | None]:
+    """The minor version of Python 3 whose stable ABI has all that it needs, or why none has."""
+    # It takes long to import.
+    from abi3info import DATAS, FUNCTIONS
+
+    if not (is_claimed or library.path.endswith(_ABI3)):
+        return 0, f"{library.path} is not built for the stable ABI"
+    for name in library.needed:
+        if re.match(r"libpython3\.[0-9]|libtorch_python\.", name):
+            return 0, f"{library.path} needs {name}"
+    added = {each.symbol.name: each.added.minor for each in (*FUNCTIONS.values(), *DATAS.values())}
+    if outside := [name for name in library.python_symbols if name not in added]:
+        return 0, f"{library.path} uses {outside[0]}, which is not in the stable ABI"
+    return max((added[name] for name in library.python_symbols), default=_FIRST_STABLE), None
+
+
+# MERGED: (target) Which wheels one Python on one platform would take, whatever this machine is.
+
+NEWEST_GLIBC = 40
+_MINORS = range(8, 21)
+
+
+@dataclass(frozen=True)
+class Target:
+    minor: int
+    # As uname names it.
+    machine: str
+
+    @classmethod
+    def of(cls, python: str, machine: str) -> "Target":
+        """`python` is a version such as 3.12."""
+        return cls(int(python.partition(".")[2]), machine)
+
+    @classmethod
+    def all_on(cls, machine: str, first: int) -> list["Target"]:
+        """Every Python 3, starting from the one nearest to 3.`first`."""
+        return [cls(minor, machine) for minor in sorted(_MINORS, key=lambda n: abs(n - first))]
+
+    @property
+    def python(self) -> str:
+        return f"3.{self.minor}"
+
+    @property
+    def platforms(self) -> list[str]:
+        kinds = [f"manylinux_2_{glibc}" for glibc in range(NEWEST_GLIBC, 4, -1)]
+        kinds += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
+        return [f"{kind}_{self.machine}" for kind in kinds]
+
+    def takes(self, filename: str, requires_python: str | None) -> bool:
+        """A source release needs only its Python."""
+        try:
+            if not SpecifierSet(requires_python or "").contains(f"{self.python}.99"):
+                return False
+            return not filename.endswith(".whl") or bool(
+                parse_wheel_filename(filename)[3] & self._tags
+            )
+        except (InvalidSpecifier, InvalidWheelFilename):
+            return False
+
+    def needs(self, requirement: Requirement) -> bool:
+        """Whether it applies here, without extras."""
+        here = {"python_version": self.python, "python_full_version": f"{self.python}.0"}
+        here |= {"platform_machine": self.machine, "platform_system": "Linux"}
+        here |= {"sys_platform": "linux", "os_name": "posix", "extra": ""}
+        return requirement.marker is None or requirement.marker.evaluate(here)
+
+    @cached_property
+    def _tags(self) -> frozenset[tags.Tag]:
+        python, abi = (3, self.minor), f"cp3{self.minor}"
+        native = tags.cpython_tags(python, [abi], self.platforms)
+        return frozenset((*native, *tags.compatible_tags(python, abi, self.platforms)))
+
+    def __str__(self) -> str:
+        return f"Python {self.python} on {self.machine}"

@@ -5,18 +5,84 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
+from packaging.version import InvalidVersion, Version
+
 from kiln.errors import InputError
+from kiln.oci.image import Manifest
 from kiln.oci.reference import Reference
-from kiln.release.kernel_loss import Meant
+from kiln.oci.registry import Registries
+from kiln.release.kernel_loss import AllowedKernelLoss
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.model import Names
+
+# MERGED: (origin) What a staged or public index says of the build that it came from.
+
+_FORMAT = "kiln.format"
+_KEYS = (
+    "org.opencontainers.image.version",
+    "org.opencontainers.image.created",
+    "org.opencontainers.image.revision",
+    "kiln.variant",
+)
+
+
+@dataclass(frozen=True, order=True)
+class Origin:
+    """Builds are in the order of their versions, and within one, of when they were staged."""
+
+    version: Version
+    staged: str
+    commit: str
+    variant: str
+
+    @classmethod
+    def of(cls, manifest: Manifest | None) -> "Origin | None":
+        """None for an image that kiln did not stage."""
+        if manifest is None or _FORMAT not in manifest.annotations:
+            return None
+        if manifest.annotations[_FORMAT] != "1":
+            raise InputError(f"a newer kiln wrote {manifest.digest}", "Upgrade kiln.")
+        try:
+            version, *rest = (manifest.annotations[key] for key in _KEYS)
+            return cls(Version(version), *rest)
+        except (KeyError, InvalidVersion):
+            return None
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        values = (str(self.version), self.staged, self.commit, self.variant)
+        return {_FORMAT: "1", **dict(zip(_KEYS, values, strict=True))}
+
+
+# MERGED: (report) Writes tags, or on a dry run does not, and says which.
+
+
+@dataclass
+class Report:
+    dry_run: bool
+    # Name -> digest.
+    written: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    async def write(self, registries: Registries, target: Reference, manifest: Manifest) -> None:
+        if not self.dry_run:
+            await registries.put(target, manifest)
+        self.written[str(target)] = manifest.digest
+
+    def __str__(self) -> str:
+        verb = "would write" if self.dry_run else "wrote"
+        lines = [f"{verb} {name}@{digest}" for name, digest in self.written.items()]
+        return "".join(f"{line}\n" for line in (*(lines or ["Nothing to write."]), *self.notes))
+
+
+# MERGED: (layout)
 
 _KINDS = ("base", "runtime")
 
 
 @dataclass(frozen=True)
-class Slot:
+class TagTemplate:
     """One public image, which has a tag for each of its names."""
 
     repository: Reference
@@ -26,7 +92,7 @@ class Slot:
     # None for all of them together.
     platform: str | None
     # Of the default variant: this slot as it was named before the variant became the default.
-    former: "Slot | None" = field(default=None, compare=False)
+    former: "TagTemplate | None" = field(default=None, compare=False)
 
     def at(self, name: str) -> Reference:
         return self.repository.tagged(self.template.replace("{name}", name))
@@ -49,11 +115,11 @@ class Layout:
     platforms: tuple[str, ...]
     given_staging: Reference | None
     # The first is written last, so its name stands for all.
-    slots: tuple[Slot, ...]
+    slots: tuple[TagTemplate, ...]
     names: Names
-    dropped_kernels: Meant = field(default_factory=Meant, compare=False)
+    dropped_kernels: AllowedKernelLoss = field(default_factory=AllowedKernelLoss, compare=False)
     # Those of every variant of the stack, with their former names.
-    every_slot: tuple[Slot, ...] = field(default=(), compare=False)
+    every_slot: tuple[TagTemplate, ...] = field(default=(), compare=False)
 
     @property
     def staging(self) -> Reference:
@@ -113,22 +179,24 @@ def _layout(loaded: LoadedStack, staging: str | None, to: Sequence[str]) -> Layo
         given_staging=Reference.of_repository(staging, "--staging") if staging else None,
         slots=slots if public else (),
         names=spec.names,
-        dropped_kernels=Meant(spec.dropped_kernels),
+        dropped_kernels=AllowedKernelLoss(spec.dropped_kernels),
     )
 
 
 def _slots(
     loaded: LoadedStack, repositories: Sequence[Reference], templates: Sequence[str], kind: str
-) -> Iterator[Slot]:
+) -> Iterator[TagTemplate]:
     variant = loaded.variant
 
-    def slot(repository: Reference, template: str, platform: str | None, is_default: bool) -> Slot:
+    def slot(
+        repository: Reference, template: str, platform: str | None, is_default: bool
+    ) -> TagTemplate:
         text = template.replace("{variant}", variant)
         text = text.replace("{-variant}", "" if is_default else f"-{variant}")
         text = text.replace("{variant-}", "" if is_default else f"{variant}-")
         text = text.replace("{arch}", PLATFORMS[platform]) if platform else text
         former = slot(repository, template, platform, False) if is_default else None
-        return Slot(repository, text, kind, platform, former)
+        return TagTemplate(repository, text, kind, platform, former)
 
     for repository, template in product(repositories, templates):
         for platform in (

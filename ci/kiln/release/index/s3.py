@@ -11,9 +11,9 @@ from botocore.exceptions import ClientError
 from kiln.errors import ServiceError
 from kiln.masking import without_login
 from kiln.release.index.storage import StoredFile, missing
-from kiln.store import aws, transfers
-from kiln.store.conditions import UNKNOWN_CONDITION, UNMET_CONDITION, ConditionalWriter
-from kiln.store.location import S3Location
+from kiln.s3 import client, transfers
+from kiln.s3.location import S3Location
+from kiln.s3.transfers import UNKNOWN_CONDITION, UNMET_CONDITION, ConditionalWriter
 
 _PROBE = "_probe/"
 _CONDITIONS_PROBE = "_probe.txt"
@@ -29,7 +29,7 @@ _TYPES = {
 class S3Storage:
     def __init__(self, place: S3Location) -> None:
         self._place = place
-        self._client = aws.client(place)
+        self._client = client.open_client(place)
         self.location = str(place)
         self._writer = ConditionalWriter(self._client, place, place.prefix + _CONDITIONS_PROBE)
 
@@ -37,7 +37,7 @@ class S3Storage:
     def url(self) -> str:
         """AWS serves a bucket only at its own region's address."""
         place = self._place
-        s3 = self._client if place.endpoint else aws.client(aws.located(place))
+        s3 = self._client if place.endpoint else client.open_client(client.located(place))
         server = without_login(s3.meta.endpoint_url).removesuffix("/")
         return f"{server}/{place.bucket}/{quote(place.prefix)}"
 
@@ -50,17 +50,17 @@ class S3Storage:
 
         if is_kept():
             return True
-        with aws.translating(self._place):
+        with client.translating(self._place):
             self._client.put_object(**self._at(_PROBE), Body=b"kiln")
         return is_kept()
 
     def read(self, name: str) -> StoredFile | None:
-        found = aws.read(self._client, self._place, self._place.prefix + name)
+        found = client.read_object(self._client, self._place, self._place.prefix + name)
         return StoredFile(*found) if found else None
 
     def fetch(self, name: str, copy: Path) -> Path:
         try:
-            with aws.translating(self._place):
+            with client.translating(self._place):
                 transfers.download(
                     self._client, self._place.bucket, {copy: self._place.prefix + name}
                 )
@@ -82,29 +82,29 @@ class S3Storage:
         if isinstance(content, Path):
             self._upload(name, content, options)
             return
-        with aws.translating(self._place):
+        with client.translating(self._place):
             self._client.put_object(**self._at(name) | options, Body=content)
 
     def _upload(self, name: str, file: Path, headers: dict[str, str]) -> None:
         bucket, key = self._place.bucket, self._place.prefix + name
         try:
-            with aws.translating(self._place):
+            with client.translating(self._place):
                 transfers.upload(self._client, bucket, {key: file}, **headers)
         except ServiceError:
             # A publisher that was quicker has aborted this upload, as below.
             if not self._holds(name):
                 raise
-        if file.stat().st_size >= aws.TRANSFER.multipart_threshold:
-            with suppress(ServiceError), aws.translating(self._place):
+        if file.stat().st_size >= client.TRANSFER.multipart_threshold:
+            with suppress(ServiceError), client.translating(self._place):
                 for begun in transfers.unfinished(self._client, bucket, key):
                     transfers.abort(self._client, bucket, begun)
 
     def _holds(self, name: str) -> bool:
-        with aws.translating(self._place):
+        with client.translating(self._place):
             try:
                 self._client.head_object(**self._at(name))
             except ClientError as error:
-                if aws.code_of(error) not in aws.MISSING:
+                if client.code_of(error) not in client.MISSING:
                     raise
                 return False
         return True
@@ -113,18 +113,18 @@ class S3Storage:
         prefix = self._place.prefix
         return {
             each["Key"].removeprefix(prefix): each["LastModified"].timestamp()
-            for each in aws.objects(self._client, self._place, prefix)
+            for each in client.list_objects(self._client, self._place, prefix)
         }
 
     def delete(self, name: str, seen: StoredFile | None = None) -> None:
         condition: dict[str, Any] = {"IfMatch": seen.mark} if seen else {}
-        with aws.translating(self._place):
+        with client.translating(self._place):
             try:
                 self._client.delete_object(**self._at(name) | condition)
             except ClientError as error:
-                if seen and aws.code_of(error) in UNKNOWN_CONDITION:
+                if seen and client.code_of(error) in UNKNOWN_CONDITION:
                     self._client.delete_object(**self._at(name))
-                elif aws.code_of(error) not in UNMET_CONDITION:
+                elif client.code_of(error) not in UNMET_CONDITION:
                     raise
 
     def _at(self, name: str) -> dict[str, Any]:

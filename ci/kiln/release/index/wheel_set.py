@@ -1,21 +1,83 @@
 """A folder of wheels, checked to be one whole build."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from email.parser import HeaderParser
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
+from kiln.binaries.library import UnreadableError, open_wheel
 from kiln.errors import InputError, choices
+from kiln.files import sha256_file
 from kiln.receipt import Receipt, read
 from kiln.release.channel import is_among
-from kiln.release.index.view import ANY
-from kiln.release.index.wheel import Wheel
+from kiln.release.index.view import ANY, FILENAME, File
 from kiln.stack.fields import PLATFORMS
 from kiln.wheels import folder as folders
-from kiln.wheels.platform_pins import machine_of
+from kiln.wheels import metadata
+from kiln.wheels.pins import machine_of
+
+# MERGED: (wheel) One wheel that is about to be published.
+
+
+@dataclass(frozen=True)
+class Wheel:
+    path: Path
+    project: str
+    version: Version
+    sha256: str
+    requires_python: str | None
+    requires: tuple[Requirement, ...] = field(compare=False)
+    metadata: bytes = field(repr=False)
+
+    @classmethod
+    def read(cls, path: Path, expected: str | None) -> "Wheel":
+        """Without a hash to expect, every member is read instead."""
+        if not re.fullmatch(FILENAME, path.name):
+            raise UnreadableError(path.name, "its name has a character that no wheel's may")
+        sha256 = sha256_file(path)
+        if expected is None:
+            with open_wheel(path) as archive:
+                if damaged := archive.testzip():
+                    raise UnreadableError(path.name, f"{damaged} is damaged")
+        elif sha256 != expected:
+            raise UnreadableError(path.name, "its hash is not the receipt's")
+        about = metadata.read(path)
+        python = " ".join(
+            str(HeaderParser().parsestr(about.text).get("Requires-Python", "")).split()
+        )
+        try:
+            if parse_wheel_filename(path.name)[:2] != (about.name, about.version):
+                raise UnreadableError(path.name, f"it says it is {about.name} {about.version}")
+            SpecifierSet(python)
+            requires = tuple(map(Requirement, about.requires))
+        except (InvalidWheelFilename, InvalidSpecifier, InvalidRequirement) as error:
+            raise UnreadableError(path.name, error) from None
+        for requirement in requires:
+            requirement.name = canonicalize_name(requirement.name)
+        text = about.text.encode(errors="surrogateescape")
+        return cls(path, about.name, about.version, sha256, python or None, requires, text)
+
+    def under(self, commit: str) -> File:
+        return File(
+            project=self.project,
+            version=str(self.version),
+            name=self.path.name,
+            commit=commit,
+            sha256=self.sha256,
+            size=self.path.stat().st_size,
+            metadata_sha256=hashlib.sha256(self.metadata).hexdigest(),
+            requires_python=self.requires_python,
+        )
+
+
+# MERGED: (wheel_set)
 
 
 @dataclass(frozen=True)
@@ -169,3 +231,41 @@ def is_local(requirement: Requirement) -> bool:
 
 def _is_met(requirement: Requirement, versions: Sequence[Version]) -> bool:
     return any(requirement.specifier.contains(each, prereleases=True) for each in versions)
+
+
+# MERGED: (systems) Which well-known systems a set of wheels will not install on, for want of a
+# MERGED: newer glibc.
+
+# Each system's glibc is 2.N.
+_GLIBC = {
+    "RHEL 8": 28,
+    "Ubuntu 20.04": 31,
+    "Debian 11": 31,
+    "RHEL 9": 34,
+    "Amazon Linux 2023": 34,
+    "Ubuntu 22.04": 35,
+    "Debian 12": 36,
+    "RHEL 10": 39,
+    "Ubuntu 24.04": 39,
+    "Debian 13": 41,
+}
+
+
+def unsupported_systems(filenames: Iterable[str]) -> list[str]:
+    """A sentence for the wheel that needs the newest glibc, and for each that does not say."""
+    needed, found = dict[str, int](), []
+    for name in sorted(filenames):
+        platforms = {tag.platform for tag in parse_wheel_filename(name)[3]}
+        if minors := re.findall(r"manylinux_2_(\d+)_", " ".join(platforms)):
+            needed[name] = min(map(int, minors))
+        elif all(each.startswith("linux") for each in platforms):
+            found.append(
+                f"{name} has no manylinux tag: it installs on any Linux, and may not load."
+            )
+    newest = max(needed, key=needed.__getitem__, default="")
+    if too_old := [system for system, minor in _GLIBC.items() if minor < needed.get(newest, 0)]:
+        found.append(
+            f"{newest} needs glibc 2.{needed[newest]}, and will not install on "
+            f"{', '.join(too_old)}. The manylinux toolchains build for glibc 2.28."
+        )
+    return found

@@ -1,0 +1,248 @@
+"""The gates for what a step built."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from kiln.binaries import coverage
+from kiln.binaries.archs import best_for, gpu_of
+from kiln.binaries.elf import printable
+from kiln.binaries.library import Library, open_wheel
+from kiln.checks.leaks import Secrets
+from kiln.errors import KilnError, NoGpuCodeError
+from kiln.plan.steps import BuildStep, Plan
+from kiln.report.text import size
+from kiln.stack.fields import PLATFORMS
+from kiln.wheels import metadata, pins, tags
+
+# MERGED: (sizes) The error for a size budget, which names what takes the room.
+
+_SHOWN = 5
+
+
+def over_budget(
+    subject: str, found: int, key: str, budget: int, paths: Mapping[str, int]
+) -> KilnError:
+    folders = Counter[str]()
+    for path, count in paths.items():
+        folders[f"{path.rpartition('/')[0]}/"] += count
+    lines = [f"{subject} is {size(found)}, over the {size(budget)} of checks.{key}"]
+    for title, sizes in (("files", Counter(paths)), ("folders, by their own files", folders)):
+        lines.append(f"  Its biggest {title}:")
+        lines += [f"  {size(n):>10}  {printable(path)}" for path, n in sizes.most_common(_SHOWN)]
+    return KilnError("\n".join(lines), f"Make it smaller, or raise checks.{key}.")
+
+
+# MERGED: (foreign) Refuses a binary for another CPU, unless its package ships that binary for
+# MERGED: several CPUs.
+
+# How paths spell a CPU. A longer spelling comes before one that it starts with.
+_CPU_NAME = re.compile(
+    r"(?<![a-z0-9])(x86[_-]64|amd64|x64|aarch64|arm64|sbsa|ppc64le|s390x|i[36]86|x86|armv7l|armhf)"
+    r"(?![a-z0-9])"
+)
+# In an image, a top-level Python package or a folder such as /opt/tool. A wheel is one package.
+_PACKAGE = re.compile(r"/.*/(?:site|dist)-packages/[^/]+|/[^/]+/[^/]+|")
+
+
+def check_cpus(plan: Plan, cpus: Mapping[str, str], where: str) -> dict[str, str]:
+    """`cpus` maps each binary's path to its CPU. In `where`, {path} stands for that path.
+
+    Vendors add stubs for cross-compiling and helpers for other CPUs. Such a file has a CPU's name
+    in its path, and its package has the same file for this platform, which a wrong download lacks.
+
+    Returns those that pass only because the stack lists them.
+    """
+    machine = PLATFORMS[plan.platform]
+    native = {_identity(path) for path, cpu in cpus.items() if cpu == machine}
+    excused = {}
+    for path, cpu in cpus.items():
+        if cpu == machine or (_CPU_NAME.search(path) and _identity(path) in native):
+            continue
+        if not tags.matches(path, plan.checks.foreign_binaries):
+            raise foreign(where.replace("{path}", path), cpu, plan.platform)
+        excused[path] = cpu
+    return excused
+
+
+def foreign(subject: str, machine: str, platform: str) -> KilnError:
+    return KilnError(
+        f"{subject} is for {machine}, but the platform is {platform}",
+        "Build or download it for this platform, or list it in checks.foreign_binaries.",
+    )
+
+
+def _identity(path: str) -> tuple[str, str]:
+    """Its package and its file name, whichever CPU it is for."""
+    neutral = _CPU_NAME.sub("*", path)
+    package = _PACKAGE.match(neutral)
+    return package[0] if package else "", neutral.rpartition("/")[2]
+
+
+# MERGED: (gpu_code) Checks the GPU code of a step's libraries against the variant's list of GPUs.
+
+
+def check_gpu_code(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -> list[str]:
+    """Returns a warning for each gap that is let through."""
+    warnings = []
+    if step.prebuilt:
+        warnings = _check_prebuilt(step, libraries)
+    elif gaps := list(coverage.gaps(libraries, step.gpu_archs, step.missing_gpu_archs)):
+        raise _refusal(step, gaps, "Add `force_gpu_archs: true`, make it follow $KILN_GPU_ARCHS")
+    compiled = [each.path for each in libraries if each.gpu_code]
+    for pattern in step.gpu_libraries if plan.gpu_archs else ():
+        if not any(fnmatchcase(path, pattern) for path in compiled):
+            raise NoGpuCodeError(
+                f'"{step.name}": no library that matches {pattern} holds GPU code',
+                "Take a wheel that was built for this kind of GPU, or correct gpu_libraries."
+                if step.prebuilt
+                else "See in its log why it was built for the CPU, or correct gpu_libraries.",
+            )
+    return warnings
+
+
+def _check_prebuilt(step: BuildStep, libraries: Sequence[Library]) -> list[str]:
+    """A vendor was never given the list, and ships optional libraries for only some GPUs.
+
+    So each GPU must load all of `gpu_libraries`, and at least one library of the wheel.
+    """
+
+    def gaps(judged: Sequence[Library], archs: Sequence[str]) -> list[str]:
+        return list(coverage.gaps(judged, archs, step.missing_gpu_archs, exact=False))
+
+    held = [target for each in libraries for target in each.gpu_code]
+    unserved = [a for a in step.gpu_archs if not best_for(gpu_of(a), held)]
+    required = [e for e in libraries if any(fnmatchcase(e.path, p) for p in step.gpu_libraries)]
+    if refused := gaps(required, step.gpu_archs) or gaps(libraries, unserved):
+        raise _refusal(step, refused, "Build it from source, take that GPU off the list")
+    return gaps(libraries, step.gpu_archs)
+
+
+def _refusal(step: BuildStep, gaps: Sequence[str], remedy: str) -> KilnError:
+    return KilnError(
+        "\n".join(f'"{step.name}": {gap}' for gap in gaps),
+        f"{remedy}, or declare the gap in its missing_gpu_archs.",
+    )
+
+
+# MERGED: (native) Code for the builder's own processor may crash on another, and no key says
+# MERGED: which it was.
+
+_FLAG = re.compile(r"(?:-march|-mcpu|target-cpu)=native\b")
+
+
+def native_flags_in_env(step: BuildStep) -> list[str]:
+    """What can be seen before the build. The compilers' launcher reports the rest."""
+    found = ((name, _FLAG.search(value)) for name, value in step.env.items() if "FLAGS" in name)
+    return [f"with {flag[0]} in {name}" for name, flag in found if flag and not step.prebuilt]
+
+
+def check_native_cpu(step: BuildStep, compiles: Sequence[str], shared_as: str | None) -> list[str]:
+    """`shared_as` says how others would get the output. Returns the warnings."""
+    if step.native_cpu or not compiles:
+        return []
+    cause = f"compiles {compiles[0]}, so its code may run only on the builder's kind of processor"
+    if shared_as:
+        raise KilnError(
+            f'"{step.name}" {cause}, and cannot go into {shared_as}',
+            "Name a processor, as in -march=x86-64-v3. If every machine is alike, or the code is "
+            "chosen at run time, give it `native_cpu: true`.",
+        )
+    return [f"it {cause}. If that is meant, give it `native_cpu: true`"]
+
+
+# MERGED: (unmatched) Tells of a step's own patterns that match nothing in what it built.
+
+
+def unmatched_patterns(step: BuildStep, libraries: Sequence[Library]) -> list[str]:
+    paths = {each.path for each in libraries}
+    names = {name for each in libraries for name in (*each.names, *each.needed)}
+    subjects = {
+        "missing_gpu_archs": (paths, "no library's path"),
+        "optional_libraries": (paths | names, "no library that it has or needs"),
+        "external_libraries": (names, "the name of no library that it has or needs"),
+    }
+    return [
+        each.unmatched(subjects[each.key][1])
+        for each in step.patterns
+        if (step.gpu_archs or each.key != "missing_gpu_archs")
+        and not any(
+            fnmatchcase(name, each.text.removeprefix("!")) for name in subjects[each.key][0]
+        )
+    ]
+
+
+# MERGED: (wheel)
+
+
+def check_libraries(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -> list[str]:
+    """Returns the warnings."""
+    machine, subject = PLATFORMS[plan.platform], f'"{step.name}"'
+    check_cpus(plan, {e.path: e.machine for e in libraries if e.machine}, f"{subject}: {{path}}")
+    warnings = check_gpu_code(plan, step, libraries)
+    own = [each for each in libraries if each.machine == machine]
+    if plan.checks.manylinux and not (step.prefix or step.image_only):
+        _check_ceiling(subject, own, machine, plan.checks.manylinux)
+    for each in [] if step.prebuilt or step.prefix else own:
+        # auditwheel gives a library that it copies in a hash after its name.
+        names = {re.sub(r"-[0-9a-f]{8}(?=\.)", "", name) for name in each.names}
+        if any(tags.matches(name, step.external_libraries) for name in names):
+            raise KilnError(
+                f"{subject} bundles {each.path}, which its users must get from elsewhere",
+                'Leave it out. If this wheel provides it, add "!PATTERN" to external_libraries.',
+            )
+    return warnings
+
+
+def check_wheel(plan: Plan, step: BuildStep, wheel: Path) -> None:
+    if step.image_only:
+        return
+    budget, size = plan.checks.wheel_size, wheel.stat().st_size
+    if budget and size > budget:
+        with open_wheel(wheel) as archive:
+            paths = {member.filename: member.compress_size for member in archive.infolist()}
+        raise over_budget(wheel.name, size, "wheel_size", budget, paths)
+    if plan.checks.manylinux and "-linux_" in wheel.name:
+        raise KilnError(
+            f"{wheel.name} has no manylinux tag, which checks.manylinux asks for",
+            "It needs a library that not every Linux has: `kiln inspect --json` lists them. Link "
+            "it statically, or add it to external_libraries.",
+        )
+    is_guess = step.stamp and step.stamp.is_engine and not step.stamp.version
+    if plan.release and is_guess and not any(metadata.read(wheel).version.release):
+        raise KilnError(
+            f"a release needs a version, and {wheel.name} has its project's fall-back",
+            "Tag the commit, or pass --version.",
+        )
+    for text in metadata.read(wheel).requires if plan.release else ():
+        if (requirement := pins.parse(text)) and requirement.url:
+            raise KilnError(
+                f'"{step.name}": a release cannot require a direct URL: {text}',
+                "Require a version of it, or build it as a component.",
+            )
+
+
+def check_for_secrets(wheel: Path, secrets: Secrets, only: Collection[str] | None = None) -> None:
+    if secrets.values:
+        with open_wheel(wheel) as archive:
+            for name in archive.namelist() if only is None else only:
+                with archive.open(name) as stream:
+                    secrets.refuse_in(stream, f"{name} of {wheel.name}")
+
+
+def symbol_needed(library: Library, version: str, symbol: str) -> str:
+    return f"{library.path} needs {version}" + (f" for {symbol}" if symbol else "")
+
+
+def _check_ceiling(subject: str, libraries: Sequence[Library], machine: str, ceiling: str) -> None:
+    glibc = tuple(map(int, ceiling.split(".")))
+    policy = [each for each in tags.policies(machine) if each.glibc <= glibc][-1]
+    if excess := [symbol_needed(*need) for need in policy.exceeding(libraries)]:
+        # auditwheel's table skips some versions, and then the one before applies.
+        tag = f"manylinux_{'_'.join(map(str, policy.glibc))}"
+        raise KilnError(
+            "\n".join(f"{subject}: {need}, which {tag} lacks" for need in excess[:10]),
+            "Build it on a toolchain with an older system, or raise checks.manylinux.",
+        )

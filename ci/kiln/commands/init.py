@@ -1,0 +1,75 @@
+"""`kiln init`: writes the stack that `adopt` drafts, and checks that it loads."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kiln.binaries import archs
+from kiln.errors import InputError, choices
+from kiln.files import write_text
+from kiln.host.state import own_folder
+from kiln.init.draft import SCHEMA, draft
+from kiln.init.survey import Survey, survey
+from kiln.stack import schema as stack_schema
+from kiln.stack.load import DEFAULT_STACK, load
+from kiln.stack.loaded import shipped_definition
+
+_BACKENDS = ("rocm", "cuda", "cpu")
+
+
+def write_stack(
+    source: Path,
+    backends: Sequence[str],
+    gpu_archs: str | None,
+    say: Callable[[str], None],
+    pythons: str = "",
+) -> tuple[Path, list[str]]:
+    """Returns the file and its variants."""
+    file = source / DEFAULT_STACK
+    if file.exists() or file.is_symlink():
+        raise InputError(f"{file} exists", "Edit it, or move it away to start again.")
+    for name in backends:
+        if name not in _BACKENDS:
+            raise InputError(f'"{name}" is no back end', choices(name, _BACKENDS))
+    try:
+        by_maker = archs.by_backend(archs.normalise(gpu_archs or ""))
+    except ValueError as error:
+        raise InputError.of_value("--gpu-archs", error) from None
+    versions, known = archs.split(pythons), (shipped_definition("manylinux-cpu") or {})["pythons"]
+    for version in {*versions} - {*known}:
+        raise InputError(f'--pythons: there is no Python "{version}"', choices(version, known))
+    found = survey(source.resolve())
+    if unfit := [version for version in versions if not found.runs_on(version)]:
+        raise InputError(
+            f"the project requires Python {found.requires_python}, and so not {', '.join(unfit)}",
+            _other_pythons(found, known),
+        )
+    chosen = list(dict.fromkeys([*(backends or by_maker or found.backends), *by_maker]))
+    listed = {name: " ".join(own) for name, own in by_maker.items()}
+    write_text(file, draft(found, chosen, listed, versions))
+    try:
+        used = {load(None, source, variant=variant).toolchain.python for variant in chosen}
+    except InputError as error:
+        raise InputError(error.cause, f"{error.next_step} The file is there to edit.") from None
+    own_folder(inside=source)
+    write_text(source / SCHEMA, stack_schema.render())
+    for each in found.dependencies:
+        if each.url:
+            say(f"warning: {each.name} is asked for by URL. Add it as a component")
+    for line in found.gpu.switches_for(chosen):
+        say(f"note: the project has a switch that the engine may need: {line}")
+    for script in found.gpu.read_epoch:
+        say(f"note: kiln sets SOURCE_DATE_EPOCH. See what {script} turns off for that")
+    for version in sorted(each for each in used if not found.runs_on(each)):
+        say(
+            f"warning: the project requires Python {found.requires_python}, and the toolchain has "
+            f"{version}. {_other_pythons(found, known)}"
+        )
+    if versions and "rocm" in chosen:
+        say("note: the rocm variant has its toolchain's Python alone")
+    return file, chosen
+
+
+def _other_pythons(found: Survey, known: Sequence[str]) -> str:
+    if fitting := " ".join(filter(found.runs_on, known)):
+        return f'Start again with: kiln init --pythons "{fitting}"'
+    return "Give the stack a toolchain of your own with such a Python."

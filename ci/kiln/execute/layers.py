@@ -1,0 +1,215 @@
+"""Installs a wheel into image layers whose bytes depend on the wheel alone."""
+
+import io
+import os
+import posixpath
+import tarfile
+import tempfile
+import zlib
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO, Literal
+from zipfile import BadZipFile, ZipFile
+
+from installer.exceptions import InstallerError
+from installer.records import InvalidRecordEntry
+
+from kiln.errors import KilnError
+from kiln.execute.installing import File, files_of
+from kiln.execute.installing import site_packages as site_packages
+from kiln.files import EPOCH, sha256_json
+from kiln.oci.image import Image, Layer
+from kiln.oci.layers import Folders
+from kiln.plan.steps import layer_packing
+
+Part = Literal["kernels", "rest"]
+
+# Files of a size between these are inflated ahead of their turn, in so much memory for each core.
+_SMALLEST, _LARGEST, _AHEAD = 1 << 16, 32 << 20, 32 << 20
+
+
+@dataclass(frozen=True)
+class WheelLayer:
+    layer: Layer
+    # The digest of the uncompressed tar, by which an image's config knows it.
+    diff_id: str
+    description: str
+
+
+def wheel_layers(
+    wheel: Path,
+    python: str,
+    kernels: Collection[str],
+    work: Path,
+    bytecode: Path | None = None,
+    only: Part | None = None,
+    beneath: Folders | None = None,
+) -> list[WheelLayer]:
+    """One layer for the wheel, after one for its `kernels` files if it has any."""
+    folder, site = Path(tempfile.mkdtemp(dir=work)), site_packages(python).lstrip("/")
+    write = partial(_write_tar, beneath or Folders())
+    try:
+        with ExitStack() as stack:
+            files = files_of(stack.enter_context(ZipFile(wheel)), wheel.name.split("-")[0], python)
+            if bytecode:
+                compiled = stack.enter_context(ZipFile(bytecode))
+                files |= {name: File((compiled, name)) for name in compiled.namelist()}
+            native = {p: files.pop(p) for name in kernels if (p := f"{site}/{name}") in files}
+            parts = [("kernels", native, f"kernels of {wheel.name}"), ("rest", files, wheel.name)]
+            return [
+                WheelLayer(*Layer.write(folder / part, partial(write, own)), description)
+                for part, own, description in parts
+                if own and only in (None, part)
+            ]
+    except (
+        InstallerError,
+        InvalidRecordEntry,
+        ValueError,
+        KeyError,
+        BadZipFile,
+        zlib.error,
+        FileExistsError,
+    ) as error:
+        raise KilnError(
+            f"{wheel.name} cannot be installed: {error}", "Fix the build that makes this wheel."
+        ) from error
+
+
+def prefix_layers(tar: Path, prefix: str, work: Path, beneath: Folders) -> list[WheelLayer]:
+    """The step has already packed its files in a normal form."""
+
+    def write(target: IO[bytes]) -> None:
+        with tarfile.open(tar) as source, _archive(target) as archive:
+            given = source.getmembers()
+            files = {_placed(each.name, beneath): each for each in given if not each.isdir()}
+            empty = [beneath.resolve(each.name).lstrip("/") for each in given if each.isdir()]
+            for name in _with_folders(files, empty):
+                if member := files.get(name):
+                    content = source.extractfile(member) if member.isfile() else None
+                    member.name, member.pax_headers = name, {}
+                    archive.addfile(member, content)
+                else:
+                    archive.addfile(_folder(name, beneath))
+
+    try:
+        path = Path(tempfile.mkdtemp(dir=work), "prefix")
+        return [WheelLayer(*Layer.write(path, write), prefix)]
+    except FileExistsError as error:
+        raise KilnError(f"{prefix} cannot be installed: {error}", "Fix its build.") from error
+
+
+def around(top: str, folders: Folders) -> Folders:
+    """The links and owners of an image that matter to files below `top`."""
+    tops, links = [PurePosixPath(top)], dict[str, str]()
+
+    def matters(path: str) -> bool:
+        return any(
+            each.is_relative_to(path) or PurePosixPath(path).is_relative_to(each) for each in tops
+        )
+
+    while found := {p: to for p, to in folders.links.items() if p not in links and matters(p)}:
+        links |= found
+        for path, to in found.items():
+            target = PurePosixPath(posixpath.normpath(PurePosixPath(path).parent / to))
+            below = [each.relative_to(path) for each in tops if each.is_relative_to(path)]
+            tops += [target / rest for rest in below] or [target]
+    owners = {path: owner for path, owner in folders.owners.items() if matters(path)}
+    return Folders(links=links, owners=owners)
+
+
+def key(
+    wheel: Mapping[str, str],
+    python: str,
+    kernels: Collection[str],
+    bytecode: object,
+    beneath: Folders,
+) -> str:
+    """The hash of all that a wheel's layers depend on. `wheel` maps its name to its hash."""
+    folders = beneath.model_dump(mode="json")
+    return sha256_json(
+        ["layer", wheel, python, sorted(kernels), bytecode, folders, layer_packing()]
+    )
+
+
+def as_image(layers: Sequence[WheelLayer], platform: str) -> Image:
+    """An image of these layers alone, which is the form that a registry keeps."""
+    os, _, architecture = platform.partition("/")
+    config = {
+        "architecture": architecture,
+        "os": os,
+        "rootfs": {"type": "layers", "diff_ids": [each.diff_id for each in layers]},
+        "history": [{"created_by": each.description} for each in layers],
+    }
+    return Image(config, tuple(each.layer for each in layers))
+
+
+def of_image(image: Image) -> list[WheelLayer]:
+    descriptions = [entry["created_by"] for entry in image.config["history"]]
+    return list(map(WheelLayer, image.layers, image.config["rootfs"]["diff_ids"], descriptions))
+
+
+def _write_tar(beneath: Folders, given: Mapping[str, File], target: IO[bytes]) -> None:
+    files = {_placed(name, beneath): file for name, file in given.items()}
+    names = _with_folders(files)
+    streams = _opened([files[name] for name in names if name in files])
+    with _archive(target) as archive:
+        for name in names:
+            if file := files.get(name):
+                member = tarfile.TarInfo(name)
+                member.mtime, member.size = EPOCH, file.size
+                member.mode = 0o755 if file.is_executable else 0o644
+                with next(streams) as stream:
+                    archive.addfile(member, stream)
+            else:
+                archive.addfile(_folder(name, beneath))
+
+
+def _archive(target: IO[bytes]) -> tarfile.TarFile:
+    return tarfile.TarFile(fileobj=target, mode="w", copybufsize=1 << 20)
+
+
+def _placed(name: str, beneath: Folders) -> str:
+    """Where a file lands by way of the image's links, which a folder in the layer would replace."""
+    if not any(f"/{name}".startswith(f"{link}/") for link in beneath.links):
+        return name
+    folder, base = posixpath.split(name)
+    return posixpath.join(beneath.resolve(folder), base).lstrip("/")
+
+
+def _with_folders(files: Collection[str], empty: Collection[str] = ()) -> list[str]:
+    """The layer's entries, in their order."""
+    tops = {*empty, *(path.rpartition("/")[0] for path in files)}
+    folders = {str(each) for top in tops for each in PurePosixPath(top, "-").parents[:-1]}
+    if both := folders.intersection(files):
+        raise FileExistsError(f"/{min(both)} is both a file and a folder")
+    return sorted([*folders, *files], key=lambda name: name.split("/"))
+
+
+def _folder(name: str, beneath: Folders) -> tarfile.TarInfo:
+    (member := beneath.member(f"/{name}")).mtime = EPOCH
+    return member
+
+
+def _opened(files: Sequence[File]) -> Iterator[IO[bytes]]:
+    """Inflating is the slowest part of packing, so other cores do it ahead."""
+
+    def read(file: File) -> IO[bytes]:
+        with file.open() as stream:
+            return io.BytesIO(stream.read())
+
+    cores, held = os.cpu_count() or 1, 0
+    due = deque(index for index, file in enumerate(files) if _SMALLEST < file.size <= _LARGEST)
+    ahead: dict[int, Future[IO[bytes]]] = {}
+    with ThreadPoolExecutor(cores) as pool:
+        for index, file in enumerate(files):
+            while due and held < min(cores, 16) * _AHEAD:
+                early = due.popleft()
+                held += files[early].size
+                ahead[early] = pool.submit(read, files[early])
+            held -= file.size if index in ahead else 0
+            yield ahead.pop(index).result() if index in ahead else file.open()

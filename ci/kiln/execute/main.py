@@ -1,0 +1,182 @@
+"""A whole build, from the plan to the output folder. Every front end calls `build`."""
+
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from anyio import from_thread, to_thread
+from packaging.requirements import Requirement
+
+from kiln.checks import installed
+from kiln.checks.wheel import check_native_cpu, native_flags_in_env
+from kiln.errors import DependenciesError, InputError, MissingRequirementsError, choices, first_leaf
+from kiln.execute import output
+from kiln.execute.context import Context
+from kiln.execute.delivery import Delivery, Destination, LoadImages, deliver
+from kiln.execute.lookup import entry_of
+from kiln.execute.postprocess import shared_as
+from kiln.execute.push import NO_EXTRAS, require_stageable, stage_build
+from kiln.execute.receipt import make_receipt
+from kiln.execute.reporting import Reporter
+from kiln.execute.results import Results
+from kiln.execute.runner import require_secrets, run_plan
+from kiln.plan.actions import force
+from kiln.plan.steps import Plan
+from kiln.receipt import Receipt
+from kiln.release.images.layout import Layout
+from kiln.sources import declared
+from kiln.tasks import in_thread
+from kiln.wheels import metadata
+
+_NOWHERE = Destination()
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Where the results go. Whatever is left out is not done."""
+
+    folder: Path | None = None
+    images: Destination = _NOWHERE
+    stage: Layout | None = None
+    # The commit to stage the images under, if not the plan's.
+    commit: str | None = None
+    # The steps whose wheels go to the folder, if not all.
+    wheels: Collection[str] | None = None
+    # Whether the caller adds the other wheels to the folder.
+    adds_wheels: bool = False
+
+
+async def build(
+    plan: Plan,
+    context: Context,
+    outputs: Outputs,
+    load: LoadImages,
+    reporter: Reporter | None = None,
+) -> tuple[Results, Receipt]:
+    progress, push, stage = context.progress, outputs.images.push, outputs.stage
+    commit = outputs.commit or plan.revision.commit
+    _refuse_mistakes(plan, context, outputs, commit)
+    builder = f" with {context.builder_choice}" if context.builder_choice else ""
+    progress.say("\n".join([f"Building {plan}{builder}", *plan.skips]))
+    last = ["check", "push"] if push else ["check"] if plan.image_targets else []
+    last += ["stage"] if stage else []
+    reporter = reporter or Reporter(plan, progress, context.logs)
+    with reporter.watching():
+        # A wrong address or login is better found now than after the build.
+        for repository in filter(None, (push, stage.staging if stage else None)):
+            await context.registries.check_push(repository)
+        delivery, staged = Delivery(), dict[str, str]()
+        with progress.showing([*plan.steps, *last]):
+            results = await _run(plan, replace(context, wanted=_wanted(plan, outputs)), reporter)
+            shared = await in_thread(_shared_files, results, context)
+            for warning in installed.conflict_warnings(shared, plan.checks.shared_files):
+                progress.warn(warning)
+            if plan.image_targets:
+                delivery = await deliver(results, context, outputs.images, load)
+            if stage and commit:
+                with progress.running("stage"):
+                    extras = outputs.images.extras
+                    staged = await stage_build(results, context, stage, commit, extras)
+        receipt = make_receipt(results, delivery.loaded, delivery.pushed, staged)
+        if outputs.folder:
+            reports = reporter.passed(
+                receipt, has_all_wheels=outputs.wheels is None or outputs.adds_wheels
+            )
+            write = partial(
+                output.write_output, outputs.folder, results, receipt, only=outputs.wheels
+            )
+            check = from_thread.check_cancelled
+            await to_thread.run_sync(write, delivery.archives, reports, progress.say, check)
+    return results, receipt
+
+
+async def _run(plan: Plan, context: Context, reporter: Reporter) -> Results:
+    """Starts again when a build back end or the engine's wheel asks for more.
+
+    Finished steps are stored by then.
+    """
+    while True:
+        try:
+            results = await run_plan(plan, context)
+        except Exception as raised:
+            error = first_leaf(raised)
+            if not (isinstance(error, MissingRequirementsError) and context.replan):
+                raise
+            if (again := await context.replan(error)) is None:
+                raise
+        else:
+            asked = _dependencies(results) if plan.dynamic_dependencies else None
+            if not (asked and context.replan and (again := await context.replan(asked))):
+                return results
+        plan = reporter.plan = force(again, plan.forced)
+        context = replace(context, work=Path(tempfile.mkdtemp(prefix=".", dir=context.work)))
+
+
+def _dependencies(results: Results) -> DependenciesError | None:
+    """What the engine's wheel requires of the image, beside the wheels of this build."""
+    if "system" not in results.plan.steps or "engine" not in results.outlines:
+        return None
+    wheels = {step: metadata.read(wheel) for step, wheel in results.outlines.items()}
+    headers = "".join(f"Requires-Dist: {text}\n" for text in wheels["engine"].requires)
+    asked = DependenciesError("the engine's wheel has dependencies", "Lock them.")
+    asked.step, built = "engine", {each.name for each in wheels.values()}
+    asked.requirements = tuple(
+        text
+        for text in declared.requirements(lambda _: headers, declared.METADATA, "the engine")
+        if declared.DIRECT not in text and Requirement(text).name not in built
+    )
+    return asked
+
+
+def _wanted(plan: Plan, outputs: Outputs) -> Collection[str]:
+    if outputs.folder is None:
+        return ()
+    steps = plan.build_steps
+    files = [step.name for step in steps if step.name == plan.target and step.output != "wheels"]
+    wheels = [step.name for step in steps if step.is_public or step.name == plan.target]
+    return {*files, *(wheels if outputs.wheels is None else outputs.wheels)}
+
+
+def _shared_files(results: Results, context: Context) -> dict[str, list[str]]:
+    """Only wheels that have a name at the top in common are opened."""
+    tops = {
+        name: {*(results.records[name].report.get("wheel") or metadata.summary_of(wheel))["tops"]}
+        for name, wheel in results.outlines.items()
+    }
+    names = [a for a in tops if any(tops[a] & tops[b] for b in tops if b != a)]
+    for name in names:
+        entry_of(name, results, context)
+    return installed.files_in_conflict([results.wheels[name] for name in names])
+
+
+def _refuse_mistakes(plan: Plan, context: Context, outputs: Outputs, commit: str | None) -> None:
+    known = [step.name for step in plan.build_steps if step.is_public]
+    for name in {*(outputs.wheels or ())} - {*known}:
+        raise InputError(f'--wheels: this build has no wheel of "{name}"', choices(name, known))
+    push, extras = outputs.images.push, outputs.images.extras
+    require_secrets(plan, context.fetcher.settings)
+    for step in plan.build_steps:
+        check_native_cpu(step, native_flags_in_env(step), shared_as(plan, context))
+    if push and not plan.image_targets:
+        raise InputError(
+            f"--target {plan.target} makes no image to push", "Leave out --push or --target."
+        )
+    if extras != NO_EXTRAS and not (push or outputs.stage):
+        raise InputError("attachments need an image that is pushed", "Pass --push or --stage.")
+    if extras.toolchain and not context.images.own:
+        raise InputError(
+            "the toolchain can be attached only from an image store", "Pass --image-store."
+        )
+    if plan.release and "toolchain" in plan.steps and not context.images.own:
+        context.progress.warn(
+            "without --image-store, nobody can get this toolchain to reproduce the build"
+        )
+    if outputs.stage:
+        require_stageable(plan)
+        if commit is None:
+            raise InputError(
+                "staging needs a commit, and the source is not in a git checkout",
+                "Build from a git checkout.",
+            )

@@ -1,0 +1,192 @@
+"""Writes a build's output folder, leaving alone whatever kiln did not put there."""
+
+import fcntl
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from kiln import process
+from kiln.errors import InputError, ServiceError
+from kiln.execute.results import Results
+from kiln.files import LARGE, is_executable, link_or_copy, set_executable, writing_to
+from kiln.plan.steps import PREFIX_FILE
+from kiln.receipt import RECEIPT, Receipt
+from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
+from kiln.wheels.folder import other_pythons
+
+_PARTIAL = ".partial-"
+# Another build holds the folder only while it copies its results.
+LOCK_SECONDS = 600.0
+# For each large file: its hash, and how it stood on the disk when kiln had written it.
+_SEAL = ".kiln-hashes"
+
+
+@dataclass(frozen=True)
+class _File:
+    source: Path
+    # Of a store's file. The user gets a copy of that, so no write can reach the store.
+    sha256: str | None = None
+
+
+def check_writable(out: Path) -> None:
+    """Refuse now what would otherwise fail after the build."""
+    nearest = next(path for path in (out / "wheels", *(out / "wheels").parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(
+            f"{nearest} is not a folder that can be written to", "Choose another --out."
+        )
+    if (out / RECEIPT).exists() and RECEIPT not in written_by_kiln(out):
+        raise InputError(f"{out / RECEIPT} is not kiln's", "Move it, or choose another --out.")
+    if out.is_dir():
+        with suppress(ServiceError), _locked(out, 0, lambda _: None):
+            _remove_partial(out)
+
+
+def write_output(
+    out: Path,
+    results: Results,
+    receipt: Receipt,
+    archives: dict[str, Path],
+    reports: Mapping[str, Path] | None = None,
+    say: Callable[[str], None] = lambda _: None,
+    check_cancelled: Callable[[], None] = lambda: None,
+    only: Collection[str] | None = None,
+) -> None:
+    """Of two builds that write to one folder, the later one's result stands, whole.
+
+    `only` names the steps whose wheels to write, if not all.
+    """
+
+    def stored(step: str, name: str) -> _File:
+        entry = results.entries[step]
+        return _File(entry.folder / name, entry.record.files[name])
+
+    files = {name: _File(path) for name, path in archives.items()}
+    for step, wheel in results.delivered.items():
+        if only is None or step in only:
+            files[f"wheels/{wheel.name}"] = stored(step, f"wheels/{wheel.name}")
+    if (target := results.plan.target) == "kernels":
+        made = [name for name in results.records[target].files if name.startswith("files/")]
+        files |= {f"kernels/{name.removeprefix('files/')}": stored(target, name) for name in made}
+    if any(step.prefix and step.name == target for step in results.plan.build_steps):
+        files[f"{target}.tar"] = stored(target, PREFIX_FILE)
+    with writing_to(out):
+        (out / "wheels").mkdir(parents=True, exist_ok=True)
+        with _locked(out, LOCK_SECONDS, say):
+            _remove_partial(out)
+            earlier = written_by_kiln(out)
+            # A file of the user's that has a report's name stays.
+            for name, path in (reports or {}).items():
+                if name in earlier or not (out / name).exists():
+                    files[name] = _File(path)
+            _replace(out, files, receipt, earlier, check_cancelled)
+
+
+def remove_other_pythons(out: Path) -> None:
+    """What an earlier build wrote for them would be published with this one."""
+    for folder in (each for each in other_pythons(out) if RECEIPT in written_by_kiln(each)):
+        for name in (RECEIPT, *written_by_kiln(folder), OUTPUT_MARKER):
+            if (folder / name).resolve().is_relative_to(folder.resolve()):
+                (folder / name).unlink(missing_ok=True)
+        for empty in (folder / "wheels", folder):
+            with suppress(OSError):
+                empty.rmdir()
+
+
+def _replace(
+    out: Path,
+    files: Mapping[str, _File],
+    receipt: Receipt,
+    earlier: set[str],
+    check_cancelled: Callable[[], None],
+) -> None:
+    """Put everything beside its place first. Only renames follow, and the receipt's is last."""
+    with (
+        tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=out) as folder,
+        process.if_killed(["rm", "-rf", "--", folder]),
+    ):
+        Path(folder, ".gitignore").write_text("*\n")
+        large = {n: f for n, f in files.items() if f.sha256 and f.source.stat().st_size >= LARGE}
+        seal = _read_seal(out)
+        kept = {name for name, file in large.items() if seal.get(name) == _state(out / name, file)}
+        names = [*files, *([_SEAL] if large else []), RECEIPT]
+        staged = {name: Path(folder, str(index)) for index, name in enumerate(names)}
+        for name in files.keys() - kept:
+            _place(files[name], staged[name])
+            check_cancelled()
+        staged[RECEIPT].write_text(receipt.text(), encoding="utf-8")
+        marker = Path(folder, str(len(staged)))
+        marker.write_text("".join(f"{name}\n" for name in staged), encoding="utf-8")
+        # From here to the last rename there is no receipt, so a kill cannot leave a wrong one.
+        (out / RECEIPT).unlink(missing_ok=True)
+        for name in earlier - staged.keys():
+            if (out / name).resolve().is_relative_to(out.resolve()) and not (out / name).is_dir():
+                (out / name).unlink(missing_ok=True)
+        marker.replace(out / OUTPUT_MARKER)
+        for name in (name for name in staged if name not in kept):
+            if name == _SEAL:
+                states = {each: _state(out / each, file) for each, file in large.items()}
+                staged[name].write_text(json.dumps(states), encoding="utf-8")
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            staged[name].replace(out / name)
+
+
+def _place(file: _File, target: Path) -> None:
+    if file.sha256 is None and file.source.stat().st_size >= LARGE:
+        link_or_copy(file.source, target)
+    else:
+        shutil.copyfile(file.source, target)
+        set_executable(target, is_executable(file.source))
+
+
+def _state(path: Path, file: _File) -> list[object]:
+    """A write or a change of mode sets a file's ctime, and no program can set that back."""
+    try:
+        status = path.lstat()
+    except OSError:
+        return []
+    return [file.sha256, is_executable(file.source), status.st_ino, status.st_ctime_ns]
+
+
+def _read_seal(out: Path) -> dict[str, object]:
+    try:
+        return {
+            name: state for name, state in json.loads((out / _SEAL).read_bytes()).items() if state
+        }
+    except (OSError, ValueError, AttributeError):
+        return {}
+
+
+@contextmanager
+def _locked(out: Path, seconds: float, say: Callable[[str], None]) -> Iterator[None]:
+    descriptor, deadline, said = os.open(out, os.O_RDONLY), time.monotonic() + seconds, False
+    try:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() >= deadline:
+                raise ServiceError(
+                    f"another build is still writing to {out}",
+                    "Run this again when it has ended, or choose another --out.",
+                )
+            if not said:
+                say(f"Waiting for another build to finish writing to {out}")
+                said = True
+            time.sleep(0.1)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove_partial(out: Path) -> None:
+    """What a killed build was copying. Kiln numbers those files, which tells them from a user's."""
+    for folder in filter(Path.is_dir, out.glob(f"{_PARTIAL}*")):
+        if all(path.name.isdigit() or path.name == ".gitignore" for path in folder.iterdir()):
+            shutil.rmtree(folder, ignore_errors=True)
