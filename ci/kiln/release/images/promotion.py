@@ -312,13 +312,13 @@ async def promote(
     # Until it has a name, a prune can take an image that an old nightly shares.
     with suppress(RefusedError):
         await write_names()
-    for each in () if dry_run else variants:
-        for slot, manifest in zip(each.layout.slots, each.manifests, strict=True):
-            await restore(registries, each.layout.staging, slot.repository, manifest)
+    for variant in () if dry_run else variants:
+        for slot, manifest in zip(variant.layout.slots, variant.manifests, strict=True):
+            await restore(registries, variant.layout.staging, slot.repository, manifest)
     await write_names()
-    for each in moving:
-        await aliases.advance(each.layout, each.entry, each.manifests)
-        await aliases.name_leftovers(each.layout)
+    for variant in moving:
+        await aliases.advance(variant.layout, variant.entry, variant.manifests)
+        await aliases.name_leftovers(variant.layout)
     return report
 
 
