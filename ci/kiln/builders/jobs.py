@@ -15,15 +15,13 @@ from kiln.builders.protocol import Need, Task
 from kiln.files import EPOCH
 from kiln.plan import cache_versions
 from kiln.plan.steps import (
-    CONDA_FILES,
-    LAYER_FILES,
     MAIN_SOURCE,
-    STEP_FILES,
     VENV,
     BuildStep,
     Extra,
     Layer,
 )
+from kiln.resources import CONDA_FILES, LAYER_FILES, STEP_FILES
 from kiln.sources.kinds import Download
 from kiln.sources.tree import date_by_content
 from kiln.wheels import tags

@@ -18,44 +18,6 @@ from kiln.stack.lock import Lock
 from kiln.stack.model import Checks, Healthcheck
 from kiln.wheels.stamp import Stamp, version_scheme
 
-# The files of docker/ that each kind of container is given.
-LAYER_FILES = ("layer.Dockerfile", "enter.sh", "install.sh", "_kiln_any_user.py")
-CONDA_FILES = ("conda_forge.py", "conda.txt")
-STEP_FILES = (
-    "step.Dockerfile",
-    "enter.sh",
-    "step.py",
-    "cache.py",
-    "capacity.py",
-    "compile_key.py",
-    "compilers.py",
-    "console.py",
-    "determinism.py",
-    "environment.py",
-    "hip.py",
-    "jobs.py",
-    "launcher.py",
-    "links.py",
-    "loading.py",
-    "masking.py",
-    "needs.py",
-    "objects.py",
-    "offline.py",
-    "ordered.py",
-    "packing.py",
-    "prefixes.py",
-    "preflight.py",
-    "progress.py",
-    "project.py",
-    "reads.py",
-    "relay.py",
-    "sources.py",
-    "tracked_files.py",
-    "trial.py",
-    "wrappers.py",
-)
-CHECK_FILES = ("installed.py", "loading.py", "probe.py", "watch.py")
-
 # Both images keep their Python packages here.
 VENV = "/opt/venv"
 # Where the test image has the tests.
@@ -448,7 +410,7 @@ class AssemblyStep:
 
     @cached_property
     def check_inputs(self) -> list[object]:
-        scripts = [sha256_file(resources.DOCKER / name) for name in CHECK_FILES]
+        scripts = [sha256_file(resources.DOCKER / name) for name in resources.CHECK_FILES]
         excuses = [self.conflicts, self.optional_libraries, self.shared_files]
         return [self.check, self.imports, excuses, scripts]
 
