@@ -9,7 +9,7 @@ rocm cuda cpu: up
 
 QUICK := $(BIN)/pytest -m "not slow and not proof"
 # A build leaves a core idle for much of its time, so these run beside the other tests.
-BESIDE := tests/unit $(foreach name,registry promotion plain_bake,tests/containers/test_$(name).py)
+BESIDE := tests/unit tests/containers/oci tests/containers/release/test_promotion.py
 
 test: up s3-server tools bytecode
 ifdef ARGS
@@ -19,7 +19,7 @@ else
 endif
 
 UNIT := $(BIN)/pytest -m "not slow and not proof and not s3 and not installers"
-FIRST_UNITS := $(wildcard tests/unit/test_[a-o]*.py)
+FIRST_UNITS := $(wildcard tests/unit/[a-o]*/)
 
 test-unit: tools bytecode
 ifdef ARGS
@@ -33,10 +33,10 @@ test-slow: up s3-server tools bytecode
 
 DAGGER := $(BIN)/pytest -m "dagger and not proof" --require-dagger
 # A call mostly uses one core, and often waits, so these two groups run beside the builder's tests.
-CALLS := $(foreach name,dagger_module remote_builders dagger_checkouts adoption reproduce,tests/containers/test_$(name).py)
-RELEASES := $(foreach name,release dagger_conventions,tests/containers/test_$(name).py)
+CALLS := $(foreach name,dagger_module remote_builders dagger_checkouts adoption reproduce,$(wildcard tests/containers/*/test_$(name).py))
+RELEASES := tests/containers/release/test_release.py tests/containers/dagger_module/test_dagger_conventions.py
 # It measures the engine, so it runs alone.
-GROWTH := tests/containers/test_dagger_growth.py
+GROWTH := tests/containers/dagger_module/test_dagger_growth.py
 
 test-dagger: up s3-server tools bytecode
 ifdef ARGS
@@ -89,7 +89,7 @@ requirements: .venv/installed
 
 # Records new keys. It refuses new bytes under an old key.
 golden: up
-	KILN_UPDATE_GOLDEN=1 $(BIN)/pytest -k "golden and not dagger" tests/unit/test_keys.py tests/containers/test_golden_build.py
+	KILN_UPDATE_GOLDEN=1 $(BIN)/pytest -k "golden and not dagger" tests/unit/plan/test_keys.py tests/containers/execute/test_golden_build.py
 
 reference: .venv/installed
 	$(BIN)/python -m kiln.stack.schema > docs/stack-reference.md
