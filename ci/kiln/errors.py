@@ -1,7 +1,10 @@
 """Every error that kiln reports. Each has an exit code, a cause and a next step."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 from kiln.masking import hide_login
 
@@ -57,6 +60,63 @@ class ServiceError(KilnError):
     """An engine, a registry or a mirror failed, and a retry may help."""
 
     exit_code = 75
+
+
+class Hints:
+    """The parts of a message that differ between front ends, as the `kiln` command words them.
+
+    Code that a Dagger function can reach takes these from `hints()`, and never writes them out.
+    The Dagger module has a subclass. A sentence that can be empty starts with its own separator.
+    """
+
+    def lock(self) -> str:
+        """The command that adds missing pins to the lock."""
+        return "kiln lock"
+
+    def update_pin(self) -> str:
+        """The command that moves a pin."""
+        return "kiln lock --update NAME"
+
+    def pass_secret(self, name: str) -> str:
+        return f"Pass --secret {name}."
+
+    def full_log(self, log: Path) -> str:
+        return f"The full log is {log}"
+
+    def refused_output(self, folder: Path) -> str:
+        """Says where to find the wheel or image that a check refused."""
+        return f"What was refused is in {folder}"
+
+    def force(self, step: str) -> str:
+        """Says how to compile a step again, when its stored output was refused."""
+        return f"\n  An earlier build made it. --force {step} compiles it again."
+
+    def bootstrap(self) -> str:
+        """Says how to get a base image when no registry can be reached."""
+        return " Where no image can be pulled, `kiln host up` bootstraps Debian's."
+
+    def path(self, path: Path) -> str:
+        """A path as the user would type it."""
+        relative = os.path.relpath(path)
+        return str(path) if relative.startswith("..") else relative
+
+
+# A process serves one front end, and its threads raise errors too.
+_hints = [Hints()]
+
+
+def hints() -> Hints:
+    """The wording of the front end that is running."""
+    return _hints[-1]
+
+
+@contextmanager
+def using_hints(wording: Hints) -> Iterator[None]:
+    _hints.append(wording)
+    try:
+        yield
+    finally:
+        _hints.pop()
 
 
 def choices(wrong: str, valid: Iterable[str]) -> str:

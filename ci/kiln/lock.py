@@ -12,6 +12,7 @@ from kiln.errors import (
     MissingRequirementsError,
     ServiceError,
     choices,
+    hints,
 )
 from kiln.masking import without_login
 from kiln.plan import changes, upstream
@@ -170,7 +171,7 @@ async def _pinned_plan(
     if frozen or request.release:
         raise InputError(
             f"{shown(loaded.lock_file)} does not pin {describe(plan.unlocked)}",
-            "Run `kiln lock`, and commit the result.",
+            f"Run `{hints().lock()}`, and commit the result.",
         )
 
     def wants() -> list[LockQuery]:
@@ -221,8 +222,7 @@ def _names(want: LockQuery, owners: Mapping[LockQuery, set[str]]) -> set[str]:
 def _placed(error: KilnError, want: LockQuery, loaded: LoadedStack) -> KilnError:
     """Add the line of the wrong source, or a workaround for an image that cannot be pulled."""
     if isinstance(error, ServiceError) and want.section == "images":
-        hint = "Where no image can be pulled, `kiln host up` bootstraps Debian's."
-        return ServiceError(error.cause, f"{error.next_step} {hint}")
+        return ServiceError(error.cause, error.next_step + hints().bootstrap())
     if isinstance(error, InputError):
         for part in loaded.parts():
             for spec, node in part.sources():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from kiln.errors import hints
 from kiln.host.environment import open_stores
 from kiln.host.state import HostState
 from kiln.plan import changes
@@ -64,7 +65,7 @@ async def forecast(
     if plan.unlocked:
         more = f"; and {len(plan.unlocked) - 3} more" if len(plan.unlocked) > 3 else ""
         lacking = describe(plan.unlocked[:3]) + more
-        warnings.append(f"keys will change once `kiln lock` pins {lacking}")
+        warnings.append(f"keys will change once `{hints().lock()}` pins {lacking}")
     steps = [
         StepForecast(
             name,

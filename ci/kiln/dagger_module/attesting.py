@@ -8,7 +8,7 @@ from pathlib import Path
 
 import dagger
 
-from kiln.dagger_module.inputs import SCRATCH
+from kiln.dagger_module.commands import SCRATCH
 from kiln.dagger_module.opening import builder_of
 from kiln.dagger_module.session import ModuleSession
 from kiln.dagger_module.signing import Signing

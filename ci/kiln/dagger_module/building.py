@@ -12,8 +12,8 @@ from kiln.builders.dagger import LATEST_LOG
 from kiln.builders.protocol import Task
 from kiln.dagger_module import attesting, outputs, pins
 from kiln.dagger_module.build import Build
-from kiln.dagger_module.commands import COMMANDS
-from kiln.dagger_module.inputs import SOURCE, ModuleInputs
+from kiln.dagger_module.commands import COMMANDS, SOURCE
+from kiln.dagger_module.inputs import ModuleInputs
 from kiln.dagger_module.opening import builder_of
 from kiln.dagger_module.spans import quietly, say_always
 from kiln.dagger_module.uploads import LARGE

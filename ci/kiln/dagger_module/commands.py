@@ -1,4 +1,4 @@
-"""Words the commands that a call suggests, as its caller has to type them."""
+"""Words the commands and hints of a Dagger call, as its caller has to type them."""
 
 import json
 import shlex
@@ -8,13 +8,17 @@ from pathlib import Path
 
 from dagger import dag
 
+from kiln.errors import Hints
 from kiln.resources import DEFAULT_STACK
 
+# A function starts in an empty folder, and only files below it can be handed to the engine.
+SCRATCH = Path.cwd()
+SOURCE = SCRATCH / "source"
 OWN_FILE = "ci/kiln/dagger_module/main.py"
 
 
 @dataclass
-class Commands:
+class Commands(Hints):
     # A module cannot learn the address under which it was called.
     start: tuple[str, ...] = ("dagger", "-m", "KILN", "call")
     source: tuple[str, ...] = ("--source", ".")
@@ -37,6 +41,29 @@ class Commands:
 
     def lock(self, *options: str) -> str:
         return self.call("lock", *options, "export", "--path", self.lock_file)
+
+    def update_pin(self) -> str:
+        return self.lock("--update", "STEP")
+
+    def pass_secret(self, name: str) -> str:
+        return "Pass it in --secrets."
+
+    def full_log(self, log: Path) -> str:
+        if log.stem in ("toolchain", "system", "check"):
+            return "The full log is in the trace above."
+        return f"For the full log, end the same call with: log --step {log.stem}"
+
+    def refused_output(self, folder: Path) -> str:
+        return "To look at it, end the same call with: refused"
+
+    def force(self, step: str) -> str:
+        return ""
+
+    def bootstrap(self) -> str:
+        return ""
+
+    def path(self, path: Path) -> str:
+        return str(path.relative_to(SOURCE)) if path.is_relative_to(SOURCE) else super().path(path)
 
 
 def _toolchains(source: Path) -> list[str]:

@@ -1,7 +1,6 @@
 """The arguments that a call has gathered, and how its errors reach the caller."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ import dagger
 from dagger import dag, function, object_type
 
 from kiln.dagger_module.caches import Caches
-from kiln.dagger_module.commands import COMMANDS
-from kiln.errors import KilnError, first_leaf
+from kiln.dagger_module.commands import COMMANDS, SCRATCH, SOURCE
+from kiln.errors import KilnError, first_leaf, using_hints
 
 if TYPE_CHECKING:
     from kiln.execute.context import Context
@@ -21,17 +20,7 @@ if TYPE_CHECKING:
     from kiln.settings import Settings
     from kiln.stack.loaded import LoadedStack
 
-# A function starts in an empty folder, and only files below it can be handed to the engine.
-SCRATCH = Path.cwd()
 LOGS = SCRATCH / "logs"
-SOURCE = SCRATCH / "source"
-# What an error advises for the kiln command, and the same for a call.
-_LOCK = r"(`?kiln lock --update`?)|`kiln lock`|(?<=run: )kiln lock"
-_ADVICE = {
-    r" ?Where no image can be pulled, `kiln host up` bootstraps Debian's\.": "",
-    r"Pass --secret \S+ to kiln build, or --secrets to dagger call": "Pass it in --secrets",
-    r"\n *An earlier build made it\. --force \S+ compiles it again\.": "",
-}
 
 F = TypeVar("F")
 
@@ -96,33 +85,15 @@ class ModuleInputs:
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Let the user see kiln's own error, in terms that hold outside the module's container."""
+    """Show the caller kiln's own error, with hints that hold outside the module's container."""
     try:
-        yield
+        with using_hints(COMMANDS):
+            yield
     except Exception as raised:
         error = first_leaf(raised)
         if not isinstance(error, KilnError):
             raise
-        from kiln.execute.refused import WHERE
-
-        text = re.sub(
-            rf"The full log is {re.escape(str(LOGS))}/(\S+)\.log", _where_to_look, str(error)
-        )
-        text = re.sub(rf"{WHERE} \S+", "To look at it, end the same call with: refused", text)
-        text = re.sub(rf"({re.escape(str(SCRATCH))}/|(?<![\w/]))source/", "", text)
-        text = re.sub(_LOCK, _how_to_lock, text)
-        for advice, instead in _ADVICE.items():
-            text = re.sub(advice, instead, text)
         # The SDK would log a traceback, which says nothing to the user.
         logging.getLogger("dagger.mod").disabled = True
-        raise dagger.DaggerError(text) from None
-
-
-def _how_to_lock(match: re.Match[str]) -> str:
-    return f"`{COMMANDS.lock('--update', 'STEP') if match[1] else COMMANDS.lock()}`"
-
-
-def _where_to_look(match: re.Match[str]) -> str:
-    if match[1] in ("toolchain", "system", "check"):
-        return "The full log is in the trace above."
-    return f"For the full log, end the same call with: log --step {match[1]}"
+        # Programs such as git quote the paths of the uploaded copy.
+        raise dagger.DaggerError(str(error).replace(f"{SOURCE}/", "")) from None

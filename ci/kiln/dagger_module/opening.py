@@ -12,9 +12,9 @@ import dagger
 from kiln.builders.dagger import DaggerBuilder
 from kiln.dagger_module.aws import AwsLogin
 from kiln.dagger_module.checkouts import link_up, refuse_kiln_itself
-from kiln.dagger_module.commands import COMMANDS
+from kiln.dagger_module.commands import COMMANDS, SCRATCH, SOURCE
 from kiln.dagger_module.git import EngineGit
-from kiln.dagger_module.inputs import LOGS, SCRATCH, SOURCE, ModuleInputs
+from kiln.dagger_module.inputs import LOGS, ModuleInputs
 from kiln.dagger_module.session import ModuleSession, open_session
 from kiln.dagger_module.spans import SpanProgress, quietly, say_always
 from kiln.dagger_module.volume import Volume

@@ -92,6 +92,6 @@ async def check(loaded: LoadedStack, context: Context) -> str:
     if problems:
         raise KilnError(
             "the lock is not up to date:\n" + "\n".join(f"    {each}" for each in problems),
-            "Run `kiln lock`, with --update for what has moved, and commit the result.",
+            f"Run `{COMMANDS.lock()}`, with --update for what has moved, and commit the result.",
         )
     return "The lock is complete, and nothing has moved."

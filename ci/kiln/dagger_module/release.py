@@ -13,7 +13,8 @@ from anyio import to_thread
 
 from kiln import process
 from kiln.dagger_module import attesting
-from kiln.dagger_module.inputs import SCRATCH, ModuleInputs
+from kiln.dagger_module.commands import SCRATCH
+from kiln.dagger_module.inputs import ModuleInputs
 from kiln.dagger_module.signing import Signing
 from kiln.errors import InputError, ServiceError
 from kiln.oci.catalogue import Catalogue

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from kiln.oci.server import Pulls
 else:
-    from serving import Pulls
+    from server import Pulls
 
 ROOT = Path("/volume")
 FOLDERS = ("blobs", "entries", "notes", "partial", "pins")

@@ -10,7 +10,7 @@ from dagger import dag
 
 from kiln import resources
 
-_SCRIPTS = ("oci/serving.py", "dagger_module/volume_server.py")
+_SCRIPTS = ("oci/server.py", "dagger_module/volume_server.py")
 
 
 class Server(NamedTuple):

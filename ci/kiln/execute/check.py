@@ -17,7 +17,7 @@ from kiln.checks.installed import (
     refuse_unloadable,
     unexcused,
 )
-from kiln.errors import KilnError, first_leaf
+from kiln.errors import KilnError, first_leaf, hints
 from kiln.execute import passes
 from kiln.execute.context import Context
 from kiln.execute.results import Results
@@ -87,7 +87,7 @@ async def check_image(results: Results, run: RunInImage, context: Context) -> No
                 + (f", as {module[1]} does not import:\n" if module else ":\n")
                 + failure.first_error(output)[1],
                 "If a package is missing, add it to the stack's runtime.packages or "
-                f"runtime.python_packages. The full log is {log}",
+                f"runtime.python_packages. {hints().full_log(log)}",
             )
         return output
 

@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from kiln.builders.protocol import Task
-from kiln.errors import KilnError
+from kiln.errors import KilnError, hints
 from kiln.execute import named_refs, needs, refused
 from kiln.execute.context import Context
 from kiln.execute.lookup import reads_key
@@ -192,9 +192,7 @@ class Compiler:
                 step, task, started, report, keep_refused=False, toolchain=record.toolchain
             )
         except KilnError as error:
-            error.next_step += (
-                f"\n  An earlier build made it. --force {step.name} compiles it again."
-            )
+            error.next_step += hints().force(step.name)
             raise
         await in_thread(self._context.stores.own.discard, refused.key_of(step))
         return entry

@@ -8,14 +8,12 @@ from pathlib import Path
 from kiln.checks import image as image_gates
 from kiln.checks import wheel as wheel_gates
 from kiln.checks.leaks import Secrets
-from kiln.errors import KilnError, ServiceError
+from kiln.errors import KilnError, ServiceError, hints
 from kiln.execute.context import Context
 from kiln.files import link_or_copy, sha256_json
 from kiln.oci.image import Image
 from kiln.plan.steps import BuildStep
 from kiln.store.protocol import Entry, Record
-
-WHERE = "What was refused is in"
 
 
 def key_of(step: BuildStep) -> str:
@@ -36,7 +34,7 @@ def set_aside(
     with suppress(KilnError, OSError):
         refuse_secrets(output, context)
         folder = link_files(output, _emptied(step.name, context))
-        error.next_step += f"\n  {WHERE} {folder}"
+        error.next_step += f"\n  {hints().refused_output(folder)}"
         if record:
             context.stores.own.discard(key_of(step))
             context.stores.own.put(key_of(step), Entry(record.of(output), output))
@@ -56,7 +54,7 @@ def setting_image_aside(name: str, image: Image, context: Context) -> Iterator[N
                 image_gates.check_settings(name, image, secrets)
                 image_gates.check_toolchain(image, secrets, name)
                 image.write_layout(folder := _emptied(name, context))
-                error.next_step += f"\n  {WHERE} {folder}"
+                error.next_step += f"\n  {hints().refused_output(folder)}"
         raise
 
 

@@ -15,7 +15,7 @@ import anyio
 from anyio import to_thread
 
 from kiln.builders.protocol import SESSION_LOG, Capacity, ContainerError, Task
-from kiln.errors import InputError, KilnError, first_leaf
+from kiln.errors import InputError, KilnError, first_leaf, hints
 from kiln.execute import advice, disk
 from kiln.execute.assembly import Assembler
 from kiln.execute.budget import Budget, path_lengths
@@ -40,8 +40,7 @@ def require_secrets(plan: Plan, settings: Settings) -> None:
         for name in step.secrets:
             if name not in settings.secrets:
                 raise InputError(
-                    f'"{step.name}" needs the secret {name}',
-                    f"Pass --secret {name} to kiln build, or --secrets to dagger call.",
+                    f'"{step.name}" needs the secret {name}', hints().pass_secret(name)
                 )
 
 

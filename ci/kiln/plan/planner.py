@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
 from kiln.binaries import archs
-from kiln.errors import InputError, choices
+from kiln.errors import InputError, choices, hints
 from kiln.plan import installs, patterns, upstream
 from kiln.plan.installs import Installs
 from kiln.plan.parts import build_step
@@ -353,7 +353,7 @@ class _Planner:
                 elif there:
                     self.pins.warnings.append(
                         f"the lock lacks pins for {platform}, so the engine's wheel cannot name "
-                        "that platform's versions for uv. Run `kiln lock`"
+                        f"that platform's versions for uv. Run `{hints().lock()}`"
                     )
         return found
 

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from kiln.errors import InputError, KilnError, MissingRequirementsError, OfflineError, ServiceError
+from kiln.errors import (
+    InputError,
+    KilnError,
+    MissingRequirementsError,
+    OfflineError,
+    ServiceError,
+    hints,
+)
 from kiln.report.text import duration
 from kiln.sources import declared
 
@@ -139,7 +146,7 @@ def explain(what: str, log: Path) -> KilnError:
     with log.open("rb") as raw:
         raw.seek(max(0, log.stat().st_size - _TAIL_BYTES))
         tail = raw.read().decode(errors="replace")
-    where = f"The full log is {log}"
+    where = hints().full_log(log)
     if late := re.search(r"(?m)^kiln: timed out after (\d+) s$", tail):
         return timed_out(what, int(late[1]), log)
     if "\nkiln: a compiler was killed for memory" in tail:
@@ -213,7 +220,7 @@ def _is_outage(found: Excerpt) -> bool:
 def timed_out(what: str, seconds: int, log: Path) -> KilnError:
     return KilnError(
         f"{what} did not end within its timeout of {duration(seconds)}",
-        f"Raise its `timeout`, or see where it hangs. The full log is {log}",
+        f"Raise its `timeout`, or see where it hangs. {hints().full_log(log)}",
     )
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import requests
 from anyio import to_thread
 
-from kiln.errors import InputError, KilnError, ServiceError
+from kiln.errors import InputError, KilnError, ServiceError, hints
 from kiln.files import link_or_copy, sha256_file
 from kiln.oci.reference import Logins, Reference
 from kiln.oci.registry import Registries, Tunnel
@@ -65,7 +65,7 @@ def _require_pin(source: ArchiveSource, sha256: str) -> None:
     if source.pin not in ("", sha256):
         raise KilnError(
             f"{source.name} has the hash {sha256}, but the lock says {source.pin}",
-            "Find out why it changed. To accept it, run `kiln lock --update` with the step.",
+            f"Find out why it changed. To accept it, run `{hints().update_pin()}` with the step.",
         )
 
 

@@ -1,7 +1,6 @@
 """Reads YAML into a tree in which every value is the text that was typed, and knows its line."""
 
 import codecs
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from kiln.errors import InputError
+from kiln.errors import InputError, hints
 from kiln.stack.fields import Model, UnknownKeyError
 
 # MERGED: (document)
@@ -29,8 +28,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 
 def shown(path: Path) -> str:
     """A path as the user would type it."""
-    relative = os.path.relpath(path)
-    return str(path) if relative.startswith("..") else relative
+    return hints().path(path)
 
 
 @dataclass(frozen=True)

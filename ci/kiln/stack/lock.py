@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from kiln import resources
-from kiln.errors import InputError
+from kiln.errors import InputError, hints
 from kiln.files import write_text
 from kiln.masking import without_login
 from kiln.sources.crates import CRATE
@@ -97,7 +97,7 @@ class Lock(BaseModel):
     def read(cls, path: Path) -> "Lock":
         if not path.exists():
             return cls()
-        next_step = "Restore it from version control, or delete it and run: kiln lock"
+        next_step = f"Restore it from version control, or delete it and run: {hints().lock()}"
         try:
             data = json.loads(path.read_bytes())
             if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
