@@ -13,7 +13,7 @@ from kiln.cli.groups import with_groups
 from kiln.errors import InputError
 
 if TYPE_CHECKING:
-    from kiln.pipelines.jobs import Inputs, Job, Run
+    from kiln.pipelines.jobs import CiJob, CiRun, Inputs
 
 app = typer.Typer(no_args_is_help=True, help="Write a CI pipeline, or run one of its jobs.")
 
@@ -70,7 +70,7 @@ class RunOptions:
     store: Store = None
     image_store: ImageStore = None
 
-    def open(self, inputs: "Inputs | None" = None) -> "Run":
+    def open(self, inputs: "Inputs | None" = None) -> "CiRun":
         from kiln.pipelines.ci_job import open_run
         from kiln.pipelines.jobs import Inputs
 
@@ -200,7 +200,7 @@ def job(
     raise typer.Exit(code)
 
 
-def _due_jobs(run: "Run") -> "list[Job]":
+def _due_jobs(run: "CiRun") -> "list[CiJob]":
     from kiln.pipelines import aws_role, ci_job
 
     with aws_role.assumed(run, run.loaded.stack.ci, common.say):

@@ -1,6 +1,6 @@
-"""Gives a job its AWS role in a form that lasts: a token file that is always fresh.
+"""Gives a CI job its AWS role, through an identity token file that is renewed while the job runs.
 
-Every AWS SDK assumes the role again when its hour is over, and reads the file each time.
+Every AWS SDK assumes the role again when its one-hour session ends, and reads the file each time.
 """
 
 import os
@@ -14,20 +14,20 @@ from kiln.errors import InputError, KilnError, ServiceError
 from kiln.files import write_private
 from kiln.host.engines import work_folder
 from kiln.pipelines import buildkite
-from kiln.pipelines.jobs import Run
+from kiln.pipelines.jobs import CiRun
 from kiln.stack.model import Ci
 
 _AUDIENCE = "sts.amazonaws.com"
-# The tokens of both hosts last five minutes, so a few renewals in a row may fail.
+# The tokens of both CI providers last five minutes, so a few renewals in a row may fail.
 RENEWAL_SECONDS = 60
 _GITHUB_URL, _GITHUB_TOKEN = "ACTIONS_ID_TOKEN_REQUEST_URL", "ACTIONS_ID_TOKEN_REQUEST_TOKEN"
-# An SDK would prefer these to the role.
+# An AWS SDK would prefer these keys to the role.
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
 @contextmanager
-def assumed(run: Run, ci: Ci, say: Callable[[str], None]) -> Iterator[None]:
-    """Holds for this process and for those that it starts."""
+def assumed(run: CiRun, ci: Ci, say: Callable[[str], None]) -> Iterator[None]:
+    """Assumes the run's role, for this process and for those that it starts."""
     role = ci.aws_role if run.is_trusted else ci.pull_requests.aws_role
     if role and run.event.host == "github" and not os.environ.get(_GITHUB_URL):
         if run.is_trusted:

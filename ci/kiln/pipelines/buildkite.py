@@ -8,15 +8,15 @@ from typing import Any
 from kiln import process
 from kiln.errors import InputError, ServiceError
 from kiln.pipelines.commands import artifacts
-from kiln.pipelines.jobs import Inputs, Job, Run
+from kiln.pipelines.jobs import CiJob, CiRun, Inputs
 
-# In one upload, unless Buildkite has raised that quota.
+# The limit of one pipeline upload, unless Buildkite has raised that quota.
 MOST_STEPS = 500
 _GATE, _VERSION, _GPUS, _FORCE = "release", "kiln-version", "kiln-gpu-archs", "kiln-force"
 
 
-def pipeline(run: Run, jobs: Sequence[Job]) -> dict[str, Any]:
-    # A release's jobs join a build that has the same ones already.
+def pipeline(run: CiRun, jobs: Sequence[CiJob]) -> dict[str, Any]:
+    # A release's jobs are added to a build that already has jobs with these keys.
     prefix = "release--" if run.inputs.release else ""
     steps: list[dict[str, Any]] = []
     for job in jobs:
@@ -38,7 +38,29 @@ def pipeline(run: Run, jobs: Sequence[Job]) -> dict[str, Any]:
     return {"steps": steps}
 
 
-def _command(job: Job, words: Sequence[str]) -> dict[str, Any]:
+def gate_inputs() -> Inputs:
+    """What the user entered in the release's block step."""
+    version, gpus, force = (
+        agent("meta-data", "get", key, "--default", "").strip() for key in (_VERSION, _GPUS, _FORCE)
+    )
+    return Inputs.parse(version, True, gpus, force == "true")
+
+
+def upload(text: str) -> None:
+    agent("pipeline", "upload", stdin=text)
+
+
+def agent(*arguments: str, stdin: str = "", seconds: int = 900) -> str:
+    """Runs buildkite-agent, and returns its output."""
+    done = process.run(["buildkite-agent", *arguments], stdin=stdin, timeout=seconds)
+    if done.code == 127:
+        raise InputError(done.complaint, "Run this in a Buildkite job.")
+    if not done.ok:
+        raise ServiceError(f"buildkite-agent {arguments[0]} failed: {done.complaint}", "Try again.")
+    return done.output
+
+
+def _command(job: CiJob, words: Sequence[str]) -> dict[str, Any]:
     runner = job.runner or (("arm64",) if job.loaded.platform == "linux/arm64" else ())
     tags = [label.partition("=")[::2] if "=" in label else ("queue", label) for label in runner]
     script = "\n".join([*job.ci.setup, shlex.join(["kiln", "pipeline", *words])])
@@ -48,13 +70,13 @@ def _command(job: Job, words: Sequence[str]) -> dict[str, Any]:
             "Put the $ in single quotes, or move that command to a script.",
         )
     causes: list[dict[str, object]] = [
-        # A job that was cancelled or timed out may end with -1 too, but has a reason.
+        # A lost agent gives -1. So may a cancelled or timed-out job, but that has a signal_reason.
         {"exit_status": -1, "signal_reason": "none"},
         {"signal_reason": "agent_stop"},
         {"exit_status": ServiceError.exit_code},
     ]
     return {
-        # The upload would otherwise paste in variables, and some of those are anyone's text.
+        # The upload would otherwise interpolate variables, some of which hold untrusted text.
         "command": script.replace("$", "$$"),
         **({"agents": dict(tags)} if tags else {}),
         "timeout_in_minutes": math.ceil(job.timeout / 60),
@@ -62,7 +84,7 @@ def _command(job: Job, words: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _gate(after: Sequence[Job]) -> dict[str, Any]:
+def _gate(after: Sequence[CiJob]) -> dict[str, Any]:
     choices = [{"label": "No", "value": "false"}, {"label": "Yes", "value": "true"}]
     return {
         "block": "Release",
@@ -84,23 +106,3 @@ def _gate(after: Sequence[Job]) -> dict[str, Any]:
             },
         ],
     }
-
-
-def gate_inputs() -> Inputs:
-    version, gpus, force = (
-        agent("meta-data", "get", key, "--default", "").strip() for key in (_VERSION, _GPUS, _FORCE)
-    )
-    return Inputs.parse(version, True, gpus, force == "true")
-
-
-def upload(text: str) -> None:
-    agent("pipeline", "upload", stdin=text)
-
-
-def agent(*arguments: str, stdin: str = "", seconds: int = 900) -> str:
-    done = process.run(["buildkite-agent", *arguments], stdin=stdin, timeout=seconds)
-    if done.code == 127:
-        raise InputError(done.complaint, "Run this in a Buildkite job.")
-    if not done.ok:
-        raise ServiceError(f"buildkite-agent {arguments[0]} failed: {done.complaint}", "Try again.")
-    return done.output

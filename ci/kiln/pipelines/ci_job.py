@@ -1,4 +1,4 @@
-"""Runs one job of a pipeline, and says on the build's page what came of it."""
+"""Plans a pipeline's run from the checkout and the stores, and runs one of its jobs."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from kiln.host.state import HostState, own_folder
 from kiln.masking import find_logins
 from kiln.pipelines import jobs as graph
 from kiln.pipelines.commands import Command, Places, artifacts, command_line, commands, is_forced
-from kiln.pipelines.jobs import Inputs, Job, Run, Target, is_for_pypi, is_for_signing
+from kiln.pipelines.jobs import CiJob, CiRun, CiTarget, Inputs, is_for_pypi, is_for_signing
 from kiln.plan.actions import pending
 from kiln.plan.planner import Request, make_plan
 from kiln.release.channel import Channel
@@ -36,16 +36,17 @@ from kiln.stack.validation import TEST
 from kiln.testing import areas
 from kiln.testing.run import changes_of
 
-# MERGED: (planning) Plans a pipeline's run from this checkout and the stores.
+_SHOWN = "which anyone could read in the pipeline"
+# A command gets its stores as options. It must not find others in these variables.
+_UNSET = dict.fromkeys(("KILN_STORE", "KILN_IMAGE_STORE", "KILN_SCCACHE", "KILN_LAYER_CACHE"), "")
+_PAUSE_SECONDS = 5
 
 Say = Callable[[str], None]
-
-_SHOWN = "which anyone could read in the pipeline"
 
 
 def open_run(
     stack: str | None, source: Path, store: str | None, image_store: str | None, inputs: Inputs
-) -> Run:
+) -> CiRun:
     loaded = load(stack, source)
     if first := next(iter(loaded.stack.ci.variants), None):
         loaded = loaded.select(first, None)
@@ -63,13 +64,13 @@ def open_run(
         if find_logins(text or ""):
             raise InputError(f"{option} holds a login, {_SHOWN}", "Leave the login out.")
     commit = checkout.resolved(home, "HEAD") or "no-commit"
-    run = Run(loaded, Event.of(os.environ), commit, inputs, where, store, image_store)
+    run = CiRun(loaded, Event.of(os.environ), commit, inputs, where, store, image_store)
     if inputs.release:
         run.require_releasable(checkout.tags_of(home, None, None))
     return run
 
 
-def jobs_of(run: Run) -> list[Job]:
+def jobs_of(run: CiRun) -> list[CiJob]:
     loaded, lock = run.loaded, read_locks(run.loaded)
     image_overrides = HostState.load().image_overrides()
     revision = checkout.revision_of(loaded, run.inputs.version, with_changes=False)
@@ -88,7 +89,7 @@ def jobs_of(run: Run) -> list[Job]:
             # The test image needs all that the runtime image does.
             last = TEST if own.stack.tests else None
             request = Request(variant, gpu_archs, platform, last, revision=revision)
-            targets.append(Target(own, make_plan(own, lock, request, image_overrides)))
+            targets.append(CiTarget(own, make_plan(own, lock, request, image_overrides)))
     if loaded.stack.ci.pypi and not loaded.stack.default_variant:
         raise loaded.root.find("ci", "pypi").error(
             "PyPI takes the default variant's wheels, and the stack has none",
@@ -97,8 +98,8 @@ def jobs_of(run: Run) -> list[Job]:
     return graph.all_jobs(targets)
 
 
-def job_named(run: Run, name: str) -> Job:
-    """Refuses a job that this run may not have."""
+def job_named(run: CiRun, name: str) -> CiJob:
+    """The job with this ID. Refuses a job that this kind of run must not have."""
     jobs = {each.id: each for each in jobs_of(run)}
     if name not in jobs:
         raise InputError(f'the pipeline has no job "{name}"', choices(name, jobs))
@@ -115,8 +116,8 @@ def job_named(run: Run, name: str) -> Job:
     return found
 
 
-async def due_jobs(run: Run, say: Say) -> list[Job]:
-    """Those of this run, less the steps that are stored and the tests that nothing affects."""
+async def due_jobs(run: CiRun, say: Say) -> list[CiJob]:
+    """The jobs of this run, without stored steps and without tests that no change affects."""
 
     def warn(text: str) -> None:
         say(f"warning: {text}")
@@ -146,50 +147,17 @@ async def due_jobs(run: Run, say: Say) -> list[Job]:
                 warn(f'"{name}" is not tested for {target.plan}, which has no ci.gpu_runner')
         idle = {choice.area for choice in choices if not choice.runs}
         due -= {job.id for job in own if job.kind == "test" and job.name in idle}
-        if tests and (not places.image_store or await has_test_image(run, target)):
+        if tests and (not places.image_store or await _has_test_image(run, target)):
             due -= {job.id for job in own if job.kind == "test-image"}
     return graph.only(jobs, due)
 
 
-async def has_test_image(run: Run, target: Target) -> bool:
-    if (image := Places.of(run, target.loaded).test_image(run, target)) is None:
-        return False
-    async with host_registries() as registries:
-        return await registries.resolve(image.tagged(f"{image.tag}-test")) is not None
+async def perform(run: CiRun, job: CiJob, retries: int, say: Say) -> int:
+    """Runs a job's commands, and posts the result on the build's page.
 
-
-async def _unstored(target: Target, places: Places, warn: Say) -> set[str]:
-    stores = open_stores(places.store, _listed(places.read_store))
-    others = _listed(places.read_image_store)
-    images = await stored_images(target.plan, places.image_store, others, warn)
-    steps = pending(target.plan, lambda s: s.name in images or stores.record(s.key) is not None)
-    # Only an image store can hand a toolchain on.
-    return steps if places.image_store and "toolchain" not in images else steps - {"toolchain"}
-
-
-def _listed(place: str | None) -> Sequence[str]:
-    return [place] if place else []
-
-
-def _require_lock(run: Run, target: Target, warn: Say) -> None:
-    """Jobs that each resolved the pins could disagree."""
-    if unlocked := target.plan.unlocked:
-        cause = f"{shown(run.loaded.lock_file)} does not pin {describe(unlocked[:3])}"
-        if run.event.host:
-            raise InputError(cause, "Run `kiln lock`, and commit the result.")
-        warn(f"{cause}, and jobs refuse that. Run `kiln lock`")
-
-
-# MERGED: (ci_job)
-
-# A command is told its places, and must not find others that this run may not use.
-_UNSET = dict.fromkeys(("KILN_STORE", "KILN_IMAGE_STORE", "KILN_SCCACHE", "KILN_LAYER_CACHE"), "")
-_PAUSE_SECONDS = 5
-
-
-async def perform(run: Run, job: Job, retries: int, say: Callable[[str], None]) -> int:
-    """Returns the exit code of its first command that fails."""
-    if job.kind == "test-image" and await has_test_image(run, job.targets[0]):
+    Returns the exit code of the first command that fails, or 0.
+    """
+    if job.kind == "test-image" and await _has_test_image(run, job.targets[0]):
         say("This commit's test image exists.")
         return 0
     own_folder()
@@ -202,7 +170,7 @@ async def perform(run: Run, job: Job, retries: int, say: Callable[[str], None]) 
             print(printed, end="", flush=True)
             if code:
                 break
-    # `kiln test` posts its own, if it gets that far.
+    # `kiln test` has posted its own summary.
     if job.kind == "test" and summary.is_file():
         return code
     if (
@@ -212,13 +180,45 @@ async def perform(run: Run, job: Job, retries: int, say: Callable[[str], None]) 
     ):
         ci.annotate(text, "error" if code else "success", job.id, say)
     elif ci.is_retry():
-        # It takes the place of the failure that the earlier try posted.
+        # This annotation replaces the failure that the earlier attempt posted.
         ci.annotate(f"{markdown_text(job.label)} passed on a retry.\n", "success", job.id, say)
     return code
 
 
-def _unset(job: Job, command: Command) -> dict[str, str]:
-    """A Buildkite agent gives every job the same variables. Only one command may use these."""
+async def _has_test_image(run: CiRun, target: CiTarget) -> bool:
+    if (image := Places.of(run, target.loaded).test_image(run, target)) is None:
+        return False
+    async with host_registries() as registries:
+        return await registries.resolve(image.tagged(f"{image.tag}-test")) is not None
+
+
+async def _unstored(target: CiTarget, places: Places, warn: Say) -> set[str]:
+    stores = open_stores(places.store, _listed(places.read_store))
+    others = _listed(places.read_image_store)
+    images = await stored_images(target.plan, places.image_store, others, warn)
+    steps = pending(target.plan, lambda s: s.name in images or stores.record(s.key) is not None)
+    # Only an image store can hand a toolchain on.
+    return steps if places.image_store and "toolchain" not in images else steps - {"toolchain"}
+
+
+def _listed(place: str | None) -> Sequence[str]:
+    return [place] if place else []
+
+
+def _require_lock(run: CiRun, target: CiTarget, warn: Say) -> None:
+    """Refuses an incomplete lock in CI, where each job could resolve different pins."""
+    if unlocked := target.plan.unlocked:
+        cause = f"{shown(run.loaded.lock_file)} does not pin {describe(unlocked[:3])}"
+        if run.event.host:
+            raise InputError(cause, "Run `kiln lock`, and commit the result.")
+        warn(f"{cause}, and jobs refuse that. Run `kiln lock`")
+
+
+def _unset(job: CiJob, command: Command) -> dict[str, str]:
+    """The variables to empty for a command: the stores, and secrets that are for other commands.
+
+    A Buildkite agent gives every job the same variables.
+    """
     uploads = command[:2] == ["publish", "pypi"]
     signs = any(word.startswith("--sign=") for word in command)
     names = [
@@ -230,8 +230,9 @@ def _unset(job: Job, command: Command) -> dict[str, str]:
 
 
 async def _attempts(
-    command: Command, env: dict[str, str], retries: int, work: Path, say: Callable[[str], None]
+    command: Command, env: dict[str, str], retries: int, work: Path, say: Say
 ) -> tuple[int, str]:
+    """Runs a command, again if a service failed. Returns its exit code and standard output."""
     output = work / "printed"
     # -P, as the project may have a folder named like one of kiln's imports.
     program = [sys.executable, "-P", "-m", "kiln", *command]
@@ -241,11 +242,11 @@ async def _attempts(
         code = await process.run_logged(program, env=env, cwd=Path(), log=output, errors=False)
         if code != ServiceError.exit_code:
             break
-    # A process that a signal ended, as a shell reports it.
+    # A shell reports a signal as 128 plus its number.
     return (code if code >= 0 else 128 - code), output.read_text(errors="replace")
 
 
-def _failure(job: Job, command: Command, code: int, summary: Path) -> str:
+def _failure(job: CiJob, command: Command, code: int, summary: Path) -> str:
     if (
         command[0] == "build"
         and summary.is_file()
@@ -259,8 +260,8 @@ def _failure(job: Job, command: Command, code: int, summary: Path) -> str:
     )
 
 
-def _success(job: Job, done: Sequence[Command], printed: str, summary: Path) -> str | None:
-    """Only what users can now install or pull is worth a word."""
+def _success(job: CiJob, done: Sequence[Command], printed: str, summary: Path) -> str | None:
+    """The annotation of a job that passed. Only a job with something to install or pull has one."""
     built, _, from_folder = (summary.read_text() if summary.is_file() else "").partition(
         build_report.INSTALL
     )

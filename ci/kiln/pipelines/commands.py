@@ -1,4 +1,4 @@
-"""The kiln commands that a job comes to."""
+"""The kiln commands that a CI job runs, and the stores that they use."""
 
 import os
 import shlex
@@ -11,17 +11,19 @@ from kiln.files import sha256_json
 from kiln.host.environment import default_store
 from kiln.masking import hide_login
 from kiln.oci.reference import Reference
-from kiln.pipelines.jobs import Job, Run, Target
+from kiln.pipelines.jobs import CiJob, CiRun, CiTarget
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.validation import TEST
 
-# MERGED: (places) Where a job reads and writes. What a pull request writes, no release reads.
-
 _UNTRUSTED = "pull-requests"
+
+Command = list[str]
 
 
 @dataclass(frozen=True)
 class Places:
+    """The stores that a job reads and writes. No release reads what a pull request writes."""
+
     store: str | None = None
     read_store: str | None = None
     image_store: str | None = None
@@ -30,7 +32,7 @@ class Places:
     layer_cache: str | None = None
 
     @classmethod
-    def of(cls, run: Run, loaded: LoadedStack) -> "Places":
+    def of(cls, run: CiRun, loaded: LoadedStack) -> "Places":
         ci, env = loaded.stack.ci, os.environ
         store = run.store or ci.store or env.get("KILN_STORE")
         images = run.image_store or ci.image_store or env.get("KILN_IMAGE_STORE")
@@ -71,46 +73,29 @@ class Places:
             f"--{name.replace('_', '-')}={value}" for name, value in vars(self).items() if value
         ]
 
-    def test_image(self, run: Run, target: Target) -> Reference | None:
-        """What `kiln build --target test --push` is told. It adds `-test` to the tag."""
+    def test_image(self, run: CiRun, target: CiTarget) -> Reference | None:
+        """The `--push` address of the test image. `kiln build` adds `-test` to its tag."""
         if not (self.image_store and TEST in target.plan.steps):
             return None
-        # One commit has others, for another stack, version or GPU list, and for a forced rebuild.
+        # A commit has one test image for each stack, version, GPU list and forced rebuild.
         content = sha256_json([target.plan.steps[TEST].key, run.inputs.force and run.mark])
         tag = "--".join([run.commit, *target.words, content[:12]])
         return Reference.of_repository(self.image_store, "--image-store").tagged(tag)
 
 
-def _plain(address: str) -> str:
-    place, _, options = address.partition("?")
-    return f"{os.path.normpath(place)}?{options}"
-
-
-def _below(address: str, folder: str) -> str:
-    if "://" not in address:
-        return str(Path(address, folder))
-    place, mark, options = address.partition("?")
-    return f"{place.rstrip('/')}/{folder}{mark}{options}"
-
-
-# MERGED: (commands)
-
-Command = list[str]
-
-
-def artifacts(job: Job) -> str:
-    """The folder of the workspace that the host keeps."""
+def artifacts(job: CiJob) -> str:
+    """The folder in the workspace that the CI provider keeps as the job's artifacts."""
     return f".kiln/jobs/{job.id}"
 
 
-def commands(run: Run, job: Job, scratch: Path) -> list[Command]:
+def commands(run: CiRun, job: CiJob, scratch: Path) -> list[Command]:
     target, ci, kept = job.targets[0], job.ci, artifacts(job)
     variant, places = target.plan.variant, Places.of(run, job.loaded)
     test_image = places.test_image(run, target)
     channel = ["--channel=release" if run.inputs.release else "--channel=nightly"]
     sign = [f"--sign={ci.sign}"] if ci.sign else []
 
-    def build(*options: str, of: Target = target, out: Path | str = scratch) -> Command:
+    def build(*options: str, of: CiTarget = target, out: Path | str = scratch) -> Command:
         words = ["build", *_building(run, of, job.build_secrets(of)), *options]
         words += ["--release"] * run.inputs.release
         # The other jobs leave their outputs in the store, or in a registry.
@@ -127,7 +112,8 @@ def commands(run: Run, job: Job, scratch: Path) -> list[Command]:
             return [build(f"--target={job.name}", "--no-check", *forced)]
         case "wheels":
             if (index := _index_options(run, target)) is None:
-                # What would refuse one variant must stop the release before another is published.
+                # The dry run stops the release before any variant is published, if one would be
+                # refused.
                 trial = publish(*channel, "--dry-run", out=kept)
                 is_tried = run.inputs.release and run.is_trusted and bool(target.loaded.index)
                 return [build("--target=wheels", out=kept), *([trial] if is_tried else [])]
@@ -162,16 +148,28 @@ def commands(run: Run, job: Job, scratch: Path) -> list[Command]:
 
 
 def command_line(command: Command) -> str:
-    """For a log or a build's page. An address from a variable may hold a login."""
+    """A command as text for a log or a build's page, without any login in its addresses."""
     return shlex.join(["kiln", *map(hide_login, command)])
 
 
-def is_forced(run: Run, job: Job) -> bool:
+def is_forced(run: CiRun, job: CiJob) -> bool:
     return run.inputs.force and any(s.name == job.name for s in job.targets[0].plan.build_steps)
 
 
-def _building(run: Run, target: Target, secrets: Iterable[str]) -> Command:
-    """What `kiln build` and `kiln test` are both told."""
+def _plain(address: str) -> str:
+    place, _, options = address.partition("?")
+    return f"{os.path.normpath(place)}?{options}"
+
+
+def _below(address: str, folder: str) -> str:
+    if "://" not in address:
+        return str(Path(address, folder))
+    place, mark, options = address.partition("?")
+    return f"{place.rstrip('/')}/{folder}{mark}{options}"
+
+
+def _building(run: CiRun, target: CiTarget, secrets: Iterable[str]) -> Command:
+    """The arguments that `kiln build` and `kiln test` share."""
     loaded, inputs = target.loaded, run.inputs
     given = {
         "platform": loaded.platform,
@@ -189,8 +187,8 @@ def _building(run: Run, target: Target, secrets: Iterable[str]) -> Command:
     ]
 
 
-def _index_options(run: Run, target: Target) -> list[str] | None:
-    """Where every trigger's wheels go. None makes them artifacts."""
+def _index_options(run: CiRun, target: CiTarget) -> list[str] | None:
+    """The options that publish each run's wheels. With None, they are kept as artifacts."""
     if not run.is_trusted:
         own = target.loaded.stack.ci.pull_requests
         url = [f"--url={own.index_url}"] if own.index_url else []

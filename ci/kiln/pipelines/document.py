@@ -1,10 +1,10 @@
-"""A pipeline as YAML that a person can read."""
+"""Writes a pipeline as readable YAML."""
 
 from typing import Any
 
 import yaml
 
-# A shorter text is easier to read than a reference to it.
+# A shorter string is easier to read than an alias of it.
 _SHORTEST_SHARED_TEXT = 80
 
 
@@ -37,6 +37,6 @@ _CompactDumper.add_representer(list, _list)
 
 
 def as_yaml(document: dict[str, Any], compact: bool = False) -> str:
-    """`compact` puts a list of texts on one line, and writes an object that occurs twice once."""
+    """With `compact`, a list of strings takes one line, and a repeated object gets an alias."""
     dumper = _CompactDumper if compact else _Dumper
     return yaml.dump(document, Dumper=dumper, sort_keys=False, width=10_000)

@@ -1,4 +1,4 @@
-"""Every job that a stack's pipeline can have, and what each waits for."""
+"""A pipeline's run, every job that it can have, and the dependencies between those jobs."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -18,14 +18,33 @@ from kiln.release.channel import Channel
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.model import Ci
 
-# MERGED: (run) One run of a pipeline: what started it, and what its jobs must agree on.
+# Both CI providers allow 100 characters, and Buildkite's keys get a prefix in a release.
+_LONGEST_ID = 80
+# A job's time beside its step or test: the checkout, the setup, downloads and uploads.
+OVERHEAD_SECONDS = 30 * 60
+
+JobKind = Literal[
+    "step",
+    "wheels",
+    "test-image",
+    "test",
+    "images",
+    "manifest",
+    "index",
+    "promote",
+    "pypi",
+    "prune",
+]
+
+# The kinds of job that must pass before anything is published.
+_PROOFS: Sequence[JobKind] = ("wheels", "test", "images", "manifest")
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Every text here has been parsed, and is safe in a pipeline."""
+    """What the user chose for a run. Every string has been parsed, and is safe in a pipeline."""
 
-    # Fixed once, because runners may have fetched different tags.
+    # The version is computed once for all jobs, because runners may have fetched different tags.
     version: str | None = None
     release: bool = False
     gpu_archs: tuple[str, ...] = ()
@@ -48,12 +67,12 @@ class Inputs:
         return cls(Revision.parse(version).version if version else None, release, gpus, force)
 
     def gpu_archs_of(self, backend: str) -> str | None:
-        """A list may hold both makers' GPUs. A variant that it has none for keeps its own."""
+        """One backend's part of the GPU list. With None, the variant keeps its own list."""
         return ";".join(archs.by_backend(self.gpu_archs).get(backend, ())) or None
 
     @property
     def awaits_release(self) -> bool:
-        """An index takes a version's wheels once, so a tagged commit's wait for their release."""
+        """Whether a tagged commit's wheels are held back: an index takes a version only once."""
         return bool(self.version and not (self.release or Version(self.version).is_devrelease))
 
     @property
@@ -65,20 +84,22 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Run:
+class CiRun:
+    """One run of a pipeline: what started it, and the values that all its jobs share."""
+
     loaded: LoadedStack
     event: Event
     commit: str
     inputs: Inputs = field(default_factory=Inputs)
     # The options that find the stack from the top of a checkout.
     where: Sequence[str] = ()
-    # Given on the command line, over the stack's.
+    # From the command line. These override the stack's.
     store: str | None = None
     image_store: str | None = None
 
     @property
     def is_trusted(self) -> bool:
-        """Whether a release may use what it builds. Outside CI there is no branch."""
+        """Whether a release may use what this run builds. A run outside CI is trusted."""
         event, main = self.event, self.loaded.stack.ci.main_branch
         is_version = version_of_ref(event.tag) is not None
         is_local = not (event.host or event.branch)
@@ -92,13 +113,13 @@ class Run:
 
     @property
     def arguments(self) -> list[str]:
-        """What each `kiln pipeline` command of this run is told."""
+        """The options that each `kiln pipeline` command of this run gets."""
         stores = {"store": self.store, "image-store": self.image_store}
         return [*self.where, *(f"--{name}={value}" for name, value in stores.items() if value)]
 
     @property
     def mark(self) -> str:
-        """Tells this release apart from others of its commit. A forced one is like no other."""
+        """An ID for this release among those of its commit. Each forced release has a new one."""
         build = self.event.build if self.inputs.force else ""
         return sha256_json([self.commit, self.inputs.arguments, build])[:12]
 
@@ -121,31 +142,9 @@ class Run:
                 )
 
 
-# MERGED: (jobs)
-
-Kind = Literal[
-    "step",
-    "wheels",
-    "test-image",
-    "test",
-    "images",
-    "manifest",
-    "index",
-    "promote",
-    "pypi",
-    "prune",
-]
-# Both hosts allow 100, and Buildkite's keys get a prefix in a release.
-_LONGEST_ID = 80
-# What a job may take beside its step or test: the checkout, the setup, fetching and storing.
-OVERHEAD_SECONDS = 30 * 60
-# What must pass before a public name moves.
-_PROOFS: Sequence[Kind] = ("wheels", "test", "images", "manifest")
-
-
 @dataclass(frozen=True)
-class Target:
-    """A variant on a platform."""
+class CiTarget:
+    """A variant on a platform, with its plan."""
 
     loaded: LoadedStack
     plan: Plan
@@ -160,15 +159,15 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Job:
-    kind: Kind
+class CiJob:
+    kind: JobKind
     words: tuple[str, ...]
-    # The first says where it runs.
-    targets: Sequence[Target]
+    # The first target decides which runner takes the job.
+    targets: Sequence[CiTarget]
     needs: tuple[str, ...] = ()
-    # The runs that have it, if not all do.
+    # The channels whose runs have this job. If it is empty, every run has the job.
     channels: Collection[Channel] = ()
-    # Its step, or its test area and shard.
+    # The job's step, or its test area and shard.
     name: str = ""
     shard: int = 0
     on_gpu: bool = False
@@ -204,11 +203,11 @@ class Job:
 
     @property
     def timeout(self) -> int:
-        """Kiln ends a step or a test before the host does, as only kiln keeps its log."""
+        """The job's limit. Kiln's own timeout comes first, as the CI provider's loses the log."""
         return max(self.ci.timeout, self.own_timeout + OVERHEAD_SECONDS if self.own_timeout else 0)
 
-    def build_secrets(self, target: Target) -> list[str]:
-        """Those of the steps that it may have to build for one of its targets."""
+    def build_secrets(self, target: CiTarget) -> list[str]:
+        """The secrets of the steps that this job may have to build for one target."""
         wanted = {self.name} if self.kind == "step" else set(target.plan.steps)
         for name, step in reversed(target.plan.steps.items()):
             wanted.update(step.needs if name in wanted else ())
@@ -217,7 +216,7 @@ class Job:
 
     @property
     def pulls_image(self) -> bool:
-        """Whether it is a test that builds nothing, as an earlier job has pushed its image."""
+        """Whether this is a test job that builds nothing, as an earlier job pushed its image."""
         return self.kind == "test" and bool(self.ci.image_store)
 
     @property
@@ -227,7 +226,7 @@ class Job:
 
     @property
     def secrets(self) -> list[str]:
-        """Those that a workflow gives it. A variant's steps share their stages, and so theirs."""
+        """The secrets that a workflow gives this job. A variant's step jobs all get the same."""
         builds = not (self.pulls_image or self.kind in ("manifest", "promote", "prune"))
         steps = (name for target in self.targets if builds for name in target.secrets)
         return sorted({*ci_secrets(self.ci, self.kind), *self.area_secrets, *steps})
@@ -241,12 +240,12 @@ def is_for_signing(ci: Ci, name: str) -> bool:
     return name.startswith("COSIGN_") or ci.sign == f"env://{name}"
 
 
-def ci_secrets(ci: Ci, kind: Kind | Literal["plan"]) -> list[str]:
-    """Those of `ci.secrets` that a kind of job needs. Any job may need one of no known purpose."""
+def ci_secrets(ci: Ci, kind: JobKind | Literal["plan"]) -> list[str]:
+    """The `ci.secrets` that a kind of job needs. Every job gets those of no known purpose."""
     lines = "\n".join(ci.setup).splitlines()
 
     def serves(name: str, is_for: Callable[[str], bool]) -> bool:
-        """Also if ci.setup only hands it on, as in `export TWINE_PASSWORD=$PYPI_TOKEN`."""
+        """Also true if ci.setup only passes it on: `export TWINE_PASSWORD=$PYPI_TOKEN`."""
         uses = [words for line in lines if name in (words := re.findall(r"\w+", line))]
         return is_for(name) or (bool(uses) and all(any(map(is_for, words)) for words in uses))
 
@@ -261,90 +260,36 @@ def ci_secrets(ci: Ci, kind: Kind | Literal["plan"]) -> list[str]:
 
 
 def identifier(words: Sequence[str]) -> str:
-    # No name holds two marks in a row.
+    """A job ID that both CI providers accept."""
+    # No name in a stack has two punctuation marks in a row, so these IDs are unique.
     text = "--".join(words).replace(".", "__")
     return text if len(text) <= _LONGEST_ID else f"{text[:70]}-{sha256_json(text)[:9]}"
 
 
-def all_jobs(targets: Sequence[Target]) -> list[Job]:
-    """Each comes after those that it needs."""
+def all_jobs(targets: Sequence[CiTarget]) -> list[CiJob]:
+    """Every job that the pipeline can have, each after its dependencies."""
     jobs = [job for target in targets for job in _builds(target)]
-    variants: dict[str, list[Target]] = {}
+    variants: dict[str, list[CiTarget]] = {}
     for target in targets:
         variants.setdefault(target.plan.variant, []).append(target)
     for name, own in variants.items():
         if own[0].loaded.stack.release.staging:
             images = _ids(jobs, ["images"], name)
-            jobs.append(Job("manifest", (name,), own, images, tuple(Channel)))
+            jobs.append(CiJob("manifest", (name,), own, images, tuple(Channel)))
     for channel in Channel:
         public = [job for own in variants.values() for job in _publishing(channel, own, jobs)]
         after = tuple(job.id for job in public)
         if channel is Channel.nightly and public:
-            public.append(Job("prune", (), targets, after, [channel]))
+            public.append(CiJob("prune", (), targets, after, [channel]))
         default = variants.get(targets[0].loaded.stack.default_variant or "")
         if channel is Channel.release and default and default[0].loaded.stack.ci.pypi:
-            public.append(Job("pypi", (), default, (*_ids(jobs, _PROOFS), *after), [channel]))
+            public.append(CiJob("pypi", (), default, (*_ids(jobs, _PROOFS), *after), [channel]))
         jobs += public
     return jobs
 
 
-def _builds(target: Target) -> Iterator[Job]:
-    words, plan, tests = target.words, target.plan, target.loaded.stack.tests
-    steps: dict[str, Job] = {}
-    for name, step in plan.steps.items():
-        if not isinstance(step, AssemblyStep):
-            needs = tuple(steps[need].id for need in step.needs)
-            steps[name] = Job("step", (*words, name), [target], needs, name=name)
-    yield from steps.values()
-    everything = tuple(job.id for job in steps.values())
-    yield Job(
-        "wheels", words, [target], tuple(steps[s.name].id for s in plan.build_steps if s.is_public)
-    )
-    yield Job("images", words, [target], everything, tuple(Channel))
-    if tests is None:
-        return
-    yield (image := Job("test-image", words, [target], everything))
-    for name, area in tests.areas.items():
-        if area.gpus and not (target.plan.gpu_archs and target.loaded.stack.ci.gpu_runner):
-            continue
-        job = Job("test", (*words, name), [target], (image.id,), name=name, on_gpu=bool(area.gpus))
-        for shard in range(area.shards):
-            yield (
-                replace(job, words=(*job.words, str(shard)), shard=shard)
-                if area.shards > 1
-                else job
-            )
-
-
-def _publishing(channel: Channel, targets: Sequence[Target], jobs: Sequence[Job]) -> Iterator[Job]:
-    """A nightly waits for its own variant, and a release for all of them."""
-    variant, release = targets[0].plan.variant, targets[0].loaded.stack.release
-    needs = _ids(jobs, _PROOFS, variant if channel is Channel.nightly else None)
-    indexed = [target for target in targets if target.loaded.index]
-    indices = [Job("index", (channel.value, *t.words), [t], needs, [channel]) for t in indexed]
-    yield from indices
-    if release.staging and release.repositories:
-        needs += tuple(job.id for job in indices)
-        yield Job("promote", (channel.value, variant), targets, needs, [channel])
-
-
-def _ids(
-    jobs: Iterable[Job], kinds: Collection[Kind], variant: str | None = None
-) -> tuple[str, ...]:
-    return tuple(j.id for j in jobs if j.kind in kinds and variant in (None, j.loaded.variant))
-
-
-def ancestors(jobs: Sequence[Job]) -> dict[str, list[str]]:
-    """For each job, all that it waits for, directly or not."""
-    found: dict[str, list[str]] = {}
-    for job in jobs:
-        every = (each for need in job.needs for each in (*found[need], need))
-        found[job.id] = list(dict.fromkeys(every))
-    return found
-
-
-def only(jobs: Sequence[Job], kept: Collection[str]) -> list[Job]:
-    """A job that is left out hands its needs on to those that waited for it."""
+def only(jobs: Sequence[CiJob], kept: Collection[str]) -> list[CiJob]:
+    """The jobs in `kept`. A dependency on a dropped job becomes one on that job's dependencies."""
     stands_for: dict[str, tuple[str, ...]] = {}
     result = []
     for job in jobs:
@@ -353,3 +298,53 @@ def only(jobs: Sequence[Job], kept: Collection[str]) -> list[Job]:
         if job.id in kept:
             result.append(replace(job, needs=needs))
     return result
+
+
+def _builds(target: CiTarget) -> Iterator[CiJob]:
+    words, plan, tests = target.words, target.plan, target.loaded.stack.tests
+    steps: dict[str, CiJob] = {}
+    for name, step in plan.steps.items():
+        if not isinstance(step, AssemblyStep):
+            needs = tuple(steps[need].id for need in step.needs)
+            steps[name] = CiJob("step", (*words, name), [target], needs, name=name)
+    yield from steps.values()
+    everything = tuple(job.id for job in steps.values())
+    yield CiJob(
+        "wheels", words, [target], tuple(steps[s.name].id for s in plan.build_steps if s.is_public)
+    )
+    yield CiJob("images", words, [target], everything, tuple(Channel))
+    if tests is None:
+        return
+    yield (image := CiJob("test-image", words, [target], everything))
+    for name, area in tests.areas.items():
+        if area.gpus and not (target.plan.gpu_archs and target.loaded.stack.ci.gpu_runner):
+            continue
+        job = CiJob(
+            "test", (*words, name), [target], (image.id,), name=name, on_gpu=bool(area.gpus)
+        )
+        for shard in range(area.shards):
+            yield (
+                replace(job, words=(*job.words, str(shard)), shard=shard)
+                if area.shards > 1
+                else job
+            )
+
+
+def _publishing(
+    channel: Channel, targets: Sequence[CiTarget], jobs: Sequence[CiJob]
+) -> Iterator[CiJob]:
+    """A variant's publishing jobs. A nightly waits for that variant, a release for all variants."""
+    variant, release = targets[0].plan.variant, targets[0].loaded.stack.release
+    needs = _ids(jobs, _PROOFS, variant if channel is Channel.nightly else None)
+    indexed = [target for target in targets if target.loaded.index]
+    indices = [CiJob("index", (channel.value, *t.words), [t], needs, [channel]) for t in indexed]
+    yield from indices
+    if release.staging and release.repositories:
+        needs += tuple(job.id for job in indices)
+        yield CiJob("promote", (channel.value, variant), targets, needs, [channel])
+
+
+def _ids(
+    jobs: Iterable[CiJob], kinds: Collection[JobKind], variant: str | None = None
+) -> tuple[str, ...]:
+    return tuple(j.id for j in jobs if j.kind in kinds and variant in (None, j.loaded.variant))

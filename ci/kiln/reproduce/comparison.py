@@ -1,4 +1,4 @@
-"""Holds a rebuild against its original, down to the files that differ."""
+"""Compares a rebuild with its original, and names the file that differs and the likely cause."""
 
 import hashlib
 import re
@@ -25,8 +25,6 @@ from kiln.receipt import Receipt, StepReceipt
 from kiln.reproduce.diff import version_changes
 from kiln.reproduce.original import Original, other_kiln
 
-# MERGED: (causes) Says, from the bytes of two files that should be equal, what sets them apart.
-
 _CHUNK = 1 << 20
 _AROUND = 200
 _TEXT = re.compile(rb"[\x20-\x7e]+")
@@ -35,75 +33,8 @@ _TIME = re.compile(
 )
 _PATH = re.compile(r"/[\w.-]+/[\w.-]+")
 _BUILD_ID = ".note.gnu.build-id"
-
-
-def explain_difference(old: Path, new: Path) -> str:
-    with old.open("rb") as first, new.open("rb") as second:
-        regions = (
-            Region(first.fileno(), 0, old.stat().st_size),
-            Region(second.fileno(), 0, new.stat().st_size),
-        )
-        with suppress(MalformedError):
-            if all(region.peek(0, 4) == elf.MAGIC for region in regions):
-                return min(_of_sections(*regions), default=_of_bytes(*regions, ""))[1]
-        return _of_bytes(*regions, "")[1]
-
-
-def _of_sections(old: Region, new: Region) -> Iterator[tuple[int, str]]:
-    before, after = elf.Elf(old).sections(), elf.Elf(new).sections()
-    for name in sorted(before.keys() ^ after.keys()):
-        yield 2, f"only the {'original' if name in before else 'rebuild'} has the section {name}"
-    for name in before.keys() & after.keys():
-        if _first_difference(before[name], after[name]) is None:
-            continue
-        rank, cause = _of_bytes(before[name], after[name], f" in {name}")
-        if name == _BUILD_ID:
-            yield 9, "only its build id differs, which the linker chose at random or from symbols"
-        elif name in (gpu_code.NVIDIA_SECTION, gpu_code.AMD_SECTION) and rank > 3:
-            yield 3, f"its GPU code differs, in {name}"
-        else:
-            yield rank, cause
-
-
-def _of_bytes(old: Region, new: Region, where: str) -> tuple[int, str]:
-    """How telling the cause is, lower for more, and the cause."""
-    offset = _first_difference(old, new) or 0
-    texts = _text_at(old, offset), _text_at(new, offset)
-    quoted = f"{texts[0]!r} became {texts[1]!r}{where}"
-    if all(map(_TIME.search, texts)):
-        return 0, f"it holds the time of the build, as from __TIME__ or __DATE__: {quoted}"
-    if all(map(_PATH.search, texts)):
-        return 1, f"it holds a path that changed: {quoted}"
-    if min(map(len, texts)) >= (8 if where else 1):
-        return 3, quoted
-    sizes = f", and {old.size:,} bytes became {new.size:,}" if old.size != new.size else ""
-    return 5 if sizes else 6, f"it differs from byte {offset:,}{where}{sizes}"
-
-
-def _first_difference(old: Region, new: Region) -> int | None:
-    for start in range(0, min(old.size, new.size), _CHUNK):
-        before, after = old.peek(start, _CHUNK), new.peek(start, _CHUNK)
-        if before != after:
-            pairs = enumerate(zip(before, after, strict=False))
-            return start + next((n for n, (a, b) in pairs if a != b), min(len(before), len(after)))
-    return None if old.size == new.size else min(old.size, new.size)
-
-
-def _text_at(region: Region, offset: int) -> str:
-    """The run of printable characters that holds this byte, or ends before it."""
-    start = max(0, offset - _AROUND)
-    for found in _TEXT.finditer(region.peek(start, 2 * _AROUND)):
-        if found.start() <= offset - start <= found.end():
-            at = offset - start - found.start()
-            return found[0][max(0, at - 40) : at + 40].decode()
-    return ""
-
-
-# MERGED: (comparison)
-
-Walk = Callable[[], Iterator[tuple[str, IO[bytes]]]]
 _SHOWN = 3
-# Keys of other steps, whose own differences are named.
+# These inputs are the keys of other steps, whose differences are reported there.
 _DERIVED = ("needs", "pins")
 _INPUTS = {
     "docker": "kiln's scripts",
@@ -111,19 +42,21 @@ _INPUTS = {
     "additions": "added packages",
 }
 
+Walk = Callable[[], Iterator[tuple[str, IO[bytes]]]]
+
 
 @dataclass
 class Output:
     step: str
-    # The wheel, or an install prefix's archive, and its hash in the original and the rebuild.
+    # The wheel or install prefix, and its hash in the original and in the rebuild.
     name: str
     expected: str | None
     found: str | None
-    # The first file in it that differs and why, and how many do.
+    # The first file in it that differs, the cause, and the number of files that differ.
     file: str | None = None
     cause: str | None = None
     files: int = 0
-    # What went into it that differs.
+    # The inputs that differ.
     inputs: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -139,7 +72,7 @@ class Comparison:
     identical: bool
     outputs: list[Output]
     image: Output | None
-    # Says so, if another revision of kiln made the original.
+    # A message, if another revision of kiln made the original.
     other_kiln: str | None = None
 
     def __str__(self) -> str:
@@ -173,6 +106,19 @@ async def compare(
     image = _image(original, results, wheels_match=same)
     identical = same and (not image or image.expected == image.found)
     return Comparison(identical, outputs, image, other_kiln(original.receipt))
+
+
+def explain_difference(old: Path, new: Path) -> str:
+    """The likely cause of the difference between two files that should be equal."""
+    with old.open("rb") as first, new.open("rb") as second:
+        regions = (
+            Region(first.fileno(), 0, old.stat().st_size),
+            Region(second.fileno(), 0, new.stat().st_size),
+        )
+        with suppress(MalformedError):
+            if all(region.peek(0, 4) == elf.MAGIC for region in regions):
+                return min(_of_sections(*regions), default=_of_bytes(*regions, ""))[1]
+        return _of_bytes(*regions, "")[1]
 
 
 def _image(original: Original, results: Results, *, wheels_match: bool) -> Output | None:
@@ -276,3 +222,53 @@ def _hash(stream: IO[bytes]) -> bytes:
     while chunk := stream.read(1 << 20):
         digest.update(chunk)
     return digest.digest()
+
+
+def _of_sections(old: Region, new: Region) -> Iterator[tuple[int, str]]:
+    before, after = elf.Elf(old).sections(), elf.Elf(new).sections()
+    for name in sorted(before.keys() ^ after.keys()):
+        yield 2, f"only the {'original' if name in before else 'rebuild'} has the section {name}"
+    for name in before.keys() & after.keys():
+        if _first_difference(before[name], after[name]) is None:
+            continue
+        rank, cause = _of_bytes(before[name], after[name], f" in {name}")
+        if name == _BUILD_ID:
+            yield 9, "only its build id differs, which the linker chose at random or from symbols"
+        elif name in (gpu_code.NVIDIA_SECTION, gpu_code.AMD_SECTION) and rank > 3:
+            yield 3, f"its GPU code differs, in {name}"
+        else:
+            yield rank, cause
+
+
+def _of_bytes(old: Region, new: Region, where: str) -> tuple[int, str]:
+    """A rank and a cause for a difference. A lower rank is a more specific cause."""
+    offset = _first_difference(old, new) or 0
+    texts = _text_at(old, offset), _text_at(new, offset)
+    quoted = f"{texts[0]!r} became {texts[1]!r}{where}"
+    if all(map(_TIME.search, texts)):
+        return 0, f"it holds the time of the build, as from __TIME__ or __DATE__: {quoted}"
+    if all(map(_PATH.search, texts)):
+        return 1, f"it holds a path that changed: {quoted}"
+    if min(map(len, texts)) >= (8 if where else 1):
+        return 3, quoted
+    sizes = f", and {old.size:,} bytes became {new.size:,}" if old.size != new.size else ""
+    return 5 if sizes else 6, f"it differs from byte {offset:,}{where}{sizes}"
+
+
+def _first_difference(old: Region, new: Region) -> int | None:
+    for start in range(0, min(old.size, new.size), _CHUNK):
+        before, after = old.peek(start, _CHUNK), new.peek(start, _CHUNK)
+        if before != after:
+            pairs = enumerate(zip(before, after, strict=False))
+            return start + next((n for n, (a, b) in pairs if a != b), min(len(before), len(after)))
+    return None if old.size == new.size else min(old.size, new.size)
+
+
+def _text_at(region: Region, offset: int) -> str:
+    """The run of printable characters that holds this byte, or ends before it."""
+    start = max(0, offset - _AROUND)
+    for found in _TEXT.finditer(region.peek(start, 2 * _AROUND)):
+        if found.start() <= offset - start <= found.end():
+            at = offset - start - found.start()
+            return found[0][max(0, at - 40) : at + 40].decode()
+    return ""

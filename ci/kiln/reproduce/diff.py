@@ -11,7 +11,6 @@ from kiln.report.text import size
 from kiln.reproduce import original
 from kiln.reproduce.original import Original
 
-Value = str | int | None
 _TITLES = {
     "pins": "Pins",
     "packages": "Packages in the image",
@@ -20,6 +19,8 @@ _TITLES = {
     "abi": "ABI needs",
     "sizes": "Sizes",
 }
+
+Value = str | int | None
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Diff:
     gpu_code: list[Change]
     abi: list[Change]
     sizes: list[Change]
-    # What a user of the first image must download for the second, of how much, and those layers.
+    # The bytes that a user of the first image downloads for the second, the second's total size,
+    # and the layers to download.
     pull: int | None
     total: int | None
     layers: list[str]
@@ -90,7 +92,7 @@ def diff(first: Original, second: Original) -> Diff:
 
 
 def version_changes(old: Iterable[str], new: Iterable[str]) -> list[Change]:
-    """Of two lists of NAME=VERSION or NAME==VERSION."""
+    """The changes between two lists of NAME=VERSION or NAME==VERSION."""
 
     def versions(packages: Iterable[str]) -> dict[str, str]:
         found: dict[str, set[str]] = {}
@@ -118,7 +120,7 @@ def _pins(receipt: Receipt) -> dict[str, Value]:
     for step in receipt.steps:
         inputs = step.inputs
         if pin := inputs.get("source") or inputs.get("image"):
-            # A folder's path is the build's own business.
+            # A source folder's path does not affect the output.
             kind = re.sub("^path .*", "files", step.source or "")
             pins[step.name] = f"{kind} {str(pin).removeprefix('sha256:')}"
         for key in ("patches", "inputs", "env", "build"):
@@ -140,7 +142,7 @@ def _settings(name: str, value: object) -> Iterator[tuple[str, str]]:
 
 
 def _wheels(side: Original) -> list[WheelReceipt]:
-    """A base image comes with the receipt of the whole build."""
+    """The wheels in this side's target. A base image's receipt lists the engine's wheel too."""
     return [w for w in side.receipt.wheels if side.target != "base" or w.step != "engine"]
 
 

@@ -1,4 +1,4 @@
-"""Finds the receipt and the image of an earlier build, by an image's name or a file's."""
+"""Finds the receipt and the image of an earlier build, and the revision of kiln that made it."""
 
 import copy
 from dataclasses import dataclass
@@ -24,56 +24,25 @@ from kiln.receipt import (
 )
 from kiln.stack.loaded import shipped_definition
 
-# MERGED: (maker) Which kiln made a receipt, and what of that kiln the receipt has to bring along.
-
 OTHER_KILN_ADVICE = (
     "To run that one, give `kiln reproduce` a checkout or git address of kiln: --kiln SOURCE."
 )
 
 
-def revision_of(receipt: Receipt) -> KilnRevision:
-    return receipt.kiln_revision or UNNAMED_REVISION
-
-
-def other_kiln(receipt: Receipt) -> str | None:
-    """What to tell the user, unless this kiln made the receipt."""
-    theirs, ours = revision_of(receipt), current_revision()
-    if theirs.files == ours.files:
-        return None
-    guessed = "" if receipt.kiln_revision else "it names none, so it is of release 0.1.0, "
-    return f"another revision of kiln made the receipt: {guessed}{theirs}. This is {ours}"
-
-
-def with_its_toolchain(stack: dict[str, Any], receipt: Receipt) -> dict[str, Any]:
-    """The stack keeps a shipped toolchain's name only if that still means what it did."""
-    chain = receipt.toolchain.definitions if receipt.toolchain else []
-    named = [(below, each["extends"]) for below, each in pairwise(chain) if "extends" in each]
-    if all(below == shipped_definition(str(name)) for below, name in named):
-        return stack
-    nameless = [{key: each[key] for key in each if key != "extends"} for each in chain]
-    stack = copy.deepcopy(stack)
-    variants = stack.get("variants")
-    # What is malformed is left for the loader to refuse.
-    if isinstance(variants, dict) and isinstance(variant := variants.get(receipt.variant), dict):
-        variant["toolchain"] = reduce(lambda below, each: each | {"parent": below}, nameless)
-    return stack
-
-
-# MERGED: (original)
-
-
 @dataclass(frozen=True)
 class Original:
+    """An earlier build, to reproduce or to compare with."""
+
     name: str
     receipt: Receipt
-    # The step that it stands for: the image's, or else the build's target.
+    # The step of the image that was named, or else the build's target.
     target: str
-    # The image by its digest, if one was named, and the folder of a receipt's file.
+    # The image's address by digest, or the folder of the receipt's file: whichever was named.
     address: Reference | None = None
     folder: Path | None = None
 
     async def image(self, registries: Registries) -> Image | None:
-        """Only an image that was named: a receipt's own addresses may be anyone's."""
+        """The image that the user named. The addresses inside a receipt are untrusted."""
         return await registries.read(self.address) if self.address else None
 
 
@@ -116,3 +85,31 @@ async def of_image(text: str, registries: Registries, platform: str | None = Non
             f"the receipt that is attached to {named} is another image's", "Do not rely on it."
         )
     return Original(str(named), receipt, steps[-1], address)
+
+
+def revision_of(receipt: Receipt) -> KilnRevision:
+    return receipt.kiln_revision or UNNAMED_REVISION
+
+
+def other_kiln(receipt: Receipt) -> str | None:
+    """A message for the user if another revision of kiln made the receipt, or else None."""
+    theirs, ours = revision_of(receipt), current_revision()
+    if theirs.files == ours.files:
+        return None
+    guessed = "" if receipt.kiln_revision else "it names none, so it is of release 0.1.0, "
+    return f"another revision of kiln made the receipt: {guessed}{theirs}. This is {ours}"
+
+
+def with_its_toolchain(stack: dict[str, Any], receipt: Receipt) -> dict[str, Any]:
+    """The stack, with the receipt's toolchain written out if the shipped one has since changed."""
+    chain = receipt.toolchain.definitions if receipt.toolchain else []
+    named = [(below, each["extends"]) for below, each in pairwise(chain) if "extends" in each]
+    if all(below == shipped_definition(str(name)) for below, name in named):
+        return stack
+    nameless = [{key: each[key] for key in each if key != "extends"} for each in chain]
+    stack = copy.deepcopy(stack)
+    variants = stack.get("variants")
+    # The loader refuses a malformed stack later.
+    if isinstance(variants, dict) and isinstance(variant := variants.get(receipt.variant), dict):
+        variant["toolchain"] = reduce(lambda below, each: each | {"parent": below}, nameless)
+    return stack

@@ -1,4 +1,8 @@
-"""Builds a receipt's project with every cache off, on the original's toolchain and system."""
+"""Writes a receipt out as a project, and builds that with every cache off.
+
+The rebuild uses the original's toolchain and system image. A receipt is untrusted, so one that
+names anything outside its project is refused.
+"""
 
 import base64
 import binascii
@@ -37,8 +41,7 @@ from kiln.store.directory import DirectoryStore
 from kiln.store.images import ImageStore
 from kiln.store.layered import Stores
 
-# MERGED: (project) Writes a receipt out as a project, and refuses one that reaches for anything
-# MERGED: outside it.
+_DIGEST = "sha256:[0-9a-f]{64}"
 
 
 class UnsafeReceiptError(InputError):
@@ -47,6 +50,54 @@ class UnsafeReceiptError(InputError):
             f"the receipt {printable(what)}",
             "Kiln takes nothing from this machine on a receipt's word, and has run nothing.",
         )
+
+
+@dataclass(frozen=True)
+class _OriginalImages(ImageStore):
+    """An image store with only the original's toolchain and system image, under any key."""
+
+    given: Mapping[str, Image] = field(default_factory=dict)
+
+    async def get(self, kind: str, key: str, warn: Callable[[str], None]) -> Image | None:
+        return self.given.get(kind)
+
+
+async def rebuild(original: Original, loaded: LoadedStack, context: Context) -> Results:
+    """Builds the project. `context`'s image stores may supply the toolchain, and nothing else."""
+    receipt, progress = original.receipt, context.progress
+    if original.target == TEST and TEST not in loaded.stack.components:
+        raise InputError("a receipt does not hold the tests", "Name that commit's runtime image.")
+    given = await _original_images(original, context)
+    image_overrides = _recorded_bases(receipt, loaded)
+    if "toolchain" not in given:
+        image_overrides |= context.fetcher.settings.image_overrides
+    revision = Revision(resolved_stack_of(receipt).version)
+    request = Request(receipt.variant, target=original.target, revision=revision)
+    # The Dagger module's `wheels` builds no images, whatever its target.
+    plan = make_plan(
+        loaded, receipt.lock, replace(request, images=bool(receipt.images)), image_overrides
+    )
+    if plan.unlocked:
+        raise InputError(
+            f"the receipt's lock does not pin {describe(plan.unlocked[:3])}",
+            "Use its sources as they were, and with --kiln the kiln that wrote it.",
+        )
+    require_secrets(plan, context.fetcher.settings)
+    if "toolchain" in plan.steps and "toolchain" not in given:
+        progress.warn("the toolchain is built again, with today's system packages")
+    recorded = {step.name: step.inputs.get("source") for step in receipt.steps}
+    for step in plan.build_steps:
+        if recorded.get(step.name) != step.inputs["source"]:
+            progress.warn(f'the source of "{step.name}" is not the one that was built')
+    plan = _uncached(plan, receipt, given)
+    context = replace(
+        context,
+        stores=Stores(DirectoryStore(context.work / ".store")),
+        images=_OriginalImages(context.registries, given=given),
+        without_sccache=True,
+    )
+    with progress.showing(plan.steps):
+        return await run_plan(plan, context)
 
 
 def resolved_stack_of(receipt: Receipt) -> ResolvedStack:
@@ -61,7 +112,10 @@ def resolved_stack_of(receipt: Receipt) -> ResolvedStack:
 async def write_project(
     receipt: Receipt, root: Path, given: Mapping[str, Path], git: Git, warn: Callable[[str], None]
 ) -> LoadedStack:
-    """`given` names, for some of the checkouts, a folder to take them from."""
+    """Writes a receipt's stack, lock, patches and sources into `root`, and loads the stack.
+
+    `given` maps the names of some checkouts to local folders to take them from.
+    """
     resolved, root = resolved_stack_of(receipt), root.resolve()
     if other := original.other_kiln(receipt):
         warn(f"{other}. {original.OTHER_KILN_ADVICE}")
@@ -117,7 +171,10 @@ async def _fetch(
 
 
 def _require_contained(loaded: LoadedStack, root: Path) -> None:
-    """Judges the stack as it was loaded, so that no `when` or alias can hide anything."""
+    """Refuses a stack that names anything outside `root`.
+
+    It checks the loaded stack, so that no `when` or YAML alias can hide a path.
+    """
     if loaded.files != (root / DEFAULT_STACK,) or "release" in loaded.root.entries:
         raise UnsafeReceiptError("names another stack, a recipe or a place to publish to")
     for part in loaded.parts():
@@ -142,59 +199,6 @@ def _require_contained(loaded: LoadedStack, root: Path) -> None:
             raise UnsafeReceiptError(f"brings {path.relative_to(root)}, a link to {path.resolve()}")
 
 
-# MERGED: (rebuild)
-
-_DIGEST = "sha256:[0-9a-f]{64}"
-
-
-@dataclass(frozen=True)
-class _GivenImages(ImageStore):
-    """Holds the original's toolchain and system image, whatever their keys, and nothing else."""
-
-    given: Mapping[str, Image] = field(default_factory=dict)
-
-    async def get(self, kind: str, key: str, warn: Callable[[str], None]) -> Image | None:
-        return self.given.get(kind)
-
-
-async def rebuild(original: Original, loaded: LoadedStack, context: Context) -> Results:
-    """The context's image stores are searched for the toolchain, and its stores are not used."""
-    receipt, progress = original.receipt, context.progress
-    if original.target == TEST and TEST not in loaded.stack.components:
-        raise InputError("a receipt does not hold the tests", "Name that commit's runtime image.")
-    given = await _given(original, context)
-    image_overrides = _recorded_bases(receipt, loaded)
-    if "toolchain" not in given:
-        image_overrides |= context.fetcher.settings.image_overrides
-    revision = Revision(resolved_stack_of(receipt).version)
-    request = Request(receipt.variant, target=original.target, revision=revision)
-    # A module's `wheels` stops short of the images, whatever its target.
-    plan = make_plan(
-        loaded, receipt.lock, replace(request, images=bool(receipt.images)), image_overrides
-    )
-    if plan.unlocked:
-        raise InputError(
-            f"the receipt's lock does not pin {describe(plan.unlocked[:3])}",
-            "Use its sources as they were, and with --kiln the kiln that wrote it.",
-        )
-    require_secrets(plan, context.fetcher.settings)
-    if "toolchain" in plan.steps and "toolchain" not in given:
-        progress.warn("the toolchain is built again, with today's system packages")
-    recorded = {step.name: step.inputs.get("source") for step in receipt.steps}
-    for step in plan.build_steps:
-        if recorded.get(step.name) != step.inputs["source"]:
-            progress.warn(f'the source of "{step.name}" is not the one that was built')
-    plan = _uncached(plan, receipt, given)
-    context = replace(
-        context,
-        stores=Stores(DirectoryStore(context.work / ".store")),
-        images=_GivenImages(context.registries, given=given),
-        without_sccache=True,
-    )
-    with progress.showing(plan.steps):
-        return await run_plan(plan, context)
-
-
 def _uncached(plan: Plan, receipt: Receipt, given: Mapping[str, Image]) -> Plan:
     names = [step.name for step in plan.build_steps]
     plan = force(plan, names + [n for n in ("toolchain",) if n in plan.steps and n not in given])
@@ -210,7 +214,7 @@ def _uncached(plan: Plan, receipt: Receipt, given: Mapping[str, Image]) -> Plan:
             image=replace(step.image, layers=layers),
             original_key=keys.get(step.name, ""),
             original_content_key=content_keys.get(step.name, ""),
-            # A receipt must not reach the compiler caches of your own builds.
+            # An untrusted receipt must not reach the compiler caches of the user's own builds.
             cache=f"reproduce-{step.name}",
         )
 
@@ -218,7 +222,7 @@ def _uncached(plan: Plan, receipt: Receipt, given: Mapping[str, Image]) -> Plan:
 
 
 def _recorded_bases(receipt: Receipt, loaded: LoadedStack) -> dict[str, str]:
-    """The lock lacks an image for which the original's machine had an override."""
+    """The digests of the original's base images. Its lock lacks those that had an override."""
     names = {"system": loaded.toolchain.runtime_image, "toolchain": loaded.toolchain.image}
     digests = {step.name: str(step.inputs.get("image")) for step in receipt.steps}
     return {
@@ -228,7 +232,7 @@ def _recorded_bases(receipt: Receipt, loaded: LoadedStack) -> dict[str, str]:
     }
 
 
-async def _given(original: Original, context: Context) -> dict[str, Image]:
+async def _original_images(original: Original, context: Context) -> dict[str, Image]:
     receipt, given = original.receipt, {}
     places = [*filter(None, [original.address, context.images.own]), *context.images.others]
     if system := receipt.images.get("system"):
@@ -270,7 +274,7 @@ def _is_system(image: Image) -> bool:
 
 
 def _repositories(receipt: Receipt, step: str) -> Sequence[Reference]:
-    """Where the original says that it kept this image."""
+    """The repository in which the receipt says that this step's image was stored."""
     image = receipt.images.get(step)
     with suppress(ValueError):
         return [Reference.parse(image.stored)] if image and image.stored else []

@@ -1,4 +1,4 @@
-"""Runs the same tests and benchmarks in two images, and finds what differs."""
+"""`kiln test --against`: compares the test results and benchmark figures of two images."""
 
 import json
 import math
@@ -14,20 +14,20 @@ from kiln.stack.model import Benchmark
 from kiln.testing.areas import Outcome
 from kiln.testing.sandbox import Sandbox
 
-# MERGED: (figures) Reads a benchmark's numbers, and tells a change in them from noise.
-
-Verdict = Literal["within noise", "better", "worse", "too much worse", "missing", "new"]
+FigureVerdict = Literal["within noise", "better", "worse", "too much worse", "missing", "new"]
 
 
 @dataclass(frozen=True)
 class Figure:
+    """One number of a benchmark, compared between the two images."""
+
     benchmark: str
     name: str
     # The medians, here and in the other image.
     here: float | None
     there: float | None
     noise: float
-    verdict: Verdict
+    verdict: FigureVerdict
 
     @property
     def fails(self) -> bool:
@@ -40,8 +40,91 @@ class Figure:
         return f"{(self.here - self.there) / abs(self.there):+.1%}"
 
 
+@dataclass(frozen=True)
+class ResultChange:
+    area: str
+    test: str
+    # A result, or "missing".
+    here: str
+    there: str
+    soft: bool
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the test fails or is missing only in the image under test."""
+        is_lost = (self.there, self.here) == ("passed", "missing")
+        return (self.here == "failed" or is_lost) and not self.soft
+
+
+@dataclass
+class ImageComparison:
+    image: str
+    max_broken: int
+    changes: list[ResultChange] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
+    # Other reasons to fail the run, and remarks that do not fail it.
+    faults: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def problems(self) -> list[str]:
+        broken = sum(change.is_broken for change in self.changes)
+        counted = f"tests that are broken only here: {broken}"
+        return [
+            *([f"{counted}, and {self.max_broken} may"] if broken > self.max_broken else []),
+            *(f"{f.benchmark}: {f.name} is {f.verdict}" for f in self.figures if f.fails),
+            *self.faults,
+        ]
+
+    def add_tests(self, here: Sequence[Outcome], there: Sequence[Outcome]) -> None:
+        ours, theirs = _results(here), _results(there)
+        soft = {outcome.shard.area: outcome.shard.spec.soft_fail for outcome in here}
+        for key in ours | theirs:
+            now, before = ours.get(key, "missing"), theirs.get(key, "missing")
+            # A `command` case exists only where no test explains the result, so a missing one
+            # passed.
+            if key[1] == "command":
+                now, before = (each.replace("missing", "passed") for each in (now, before))
+            if now != before:
+                self.changes.append(ResultChange(*key, now, before, soft[key[0]]))
+        if theirs and "passed" not in theirs.values():
+            self.faults.append("no test passes in the other image, so nothing was compared")
+
+    async def add_benchmarks(
+        self,
+        sandboxes: tuple[Sandbox, Sandbox],
+        benchmarks: Mapping[str, Benchmark],
+        folder: Path,
+        say: Callable[[str], None],
+    ) -> None:
+        for name, spec in benchmarks.items():
+            runs: dict[str, list[dict[str, float]]] = {"here": [], "there": []}
+            failed: dict[str, str] = {}
+            sides = list(zip(runs, sandboxes, strict=True))
+            for turn in range(spec.runs):
+                # The sides alternate, and go first equally often, so that the machine's drift
+                # affects both.
+                for side, sandbox in sides[:: -1 if turn % 2 else 1]:
+                    if side in failed:
+                        continue
+                    say(f"Measuring {name} {side}, run {turn + 1} of {spec.runs}")
+                    ended = await sandbox.run(spec, {}, folder / side / f"{name}--run-{turn + 1}")
+                    if ended.code != 0:
+                        failed[side] = f"ended with {ended.code}" if ended.code else "timed out"
+                    elif found := read_figures(ended.stdout, spec):
+                        runs[side].append(found)
+                    else:
+                        failed[side] = "printed no JSON with a number that it names"
+            if "here" in failed:
+                self.faults.append(f"{name} {failed['here']}")
+                continue
+            if "there" in failed:
+                self.notes.append(f"In the other image, {name} {failed['there']}.")
+            self.figures += compare_figures(name, spec, runs["here"], runs["there"])
+
+
 def read_figures(stdout: bytes, spec: Benchmark) -> dict[str, float] | None:
-    """Those that the benchmark names, from the last JSON document that starts a line."""
+    """The numbers that a benchmark names, from the last JSON document that starts a line."""
     text, decoder, document, end = stdout.decode(errors="replace"), json.JSONDecoder(), None, 0
     for start in re.finditer(r"^[{\[]", text, re.MULTILINE):
         try:
@@ -62,7 +145,7 @@ def compare_figures(
     here: Sequence[dict[str, float]],
     there: Sequence[dict[str, float]],
 ) -> list[Figure]:
-    """From each run's numbers."""
+    """Compares the numbers of each side's runs, and tells a change from noise."""
 
     def figure(name: str) -> Figure:
         ours, theirs = ([run[name] for run in runs if name in run] for runs in (here, there))
@@ -72,7 +155,9 @@ def compare_figures(
             return Figure(benchmark, name, _median(ours), None, 0, "new")
         now, before = statistics.median(ours), statistics.median(theirs)
         noise, gain = 2 * (_spread(ours) + _spread(theirs)), (now - before) * _direction(name, spec)
-        verdict: Verdict = "too much worse" if -gain > spec.threshold * abs(before) else "worse"
+        verdict: FigureVerdict = (
+            "too much worse" if -gain > spec.threshold * abs(before) else "worse"
+        )
         if gain > 0 or abs(gain) <= noise:
             verdict = "better" if gain > noise else "within noise"
         return Figure(benchmark, name, now, before, noise, verdict)
@@ -85,7 +170,7 @@ def _median(values: Sequence[float]) -> float | None:
 
 
 def _spread(values: Sequence[float]) -> float:
-    """The range of the middle half, which one slow run does not widen."""
+    """The interquartile range, which one slow run does not widen."""
     if len(values) < 2:
         return 0
     low, _, high = statistics.quantiles(values, n=4, method="inclusive")
@@ -100,7 +185,7 @@ def _direction(name: str, spec: Benchmark) -> int:
 
 
 def _names(rows: Sequence[object]) -> list[str]:
-    """As many of each row's first texts as tell the rows apart, or else their positions."""
+    """Names for a list's rows: the fewest leading strings that are unique, or else positions."""
     fields = [row.values() if isinstance(row, dict) else () for row in rows]
     texts = [[each for each in row if isinstance(each, str)] for row in fields]
     for count in range(1, min(map(len, texts), default=0) + 1):
@@ -121,92 +206,8 @@ def _flat(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, float]]:
         yield ".".join(path), float(value)
 
 
-# MERGED: (against)
-
-
-@dataclass(frozen=True)
-class Change:
-    area: str
-    test: str
-    # A result, or "missing".
-    here: str
-    there: str
-    soft: bool
-
-    @property
-    def is_broken(self) -> bool:
-        """A failure is inherited only if the other image shows it too."""
-        is_lost = (self.there, self.here) == ("passed", "missing")
-        return (self.here == "failed" or is_lost) and not self.soft
-
-
-@dataclass
-class Comparison:
-    image: str
-    max_broken: int
-    changes: list[Change] = field(default_factory=list)
-    figures: list[Figure] = field(default_factory=list)
-    # What fails the run beside those, and what only deserves a word.
-    faults: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def problems(self) -> list[str]:
-        broken = sum(change.is_broken for change in self.changes)
-        counted = f"tests that are broken only here: {broken}"
-        return [
-            *([f"{counted}, and {self.max_broken} may"] if broken > self.max_broken else []),
-            *(f"{f.benchmark}: {f.name} is {f.verdict}" for f in self.figures if f.fails),
-            *self.faults,
-        ]
-
-    def add_tests(self, here: Sequence[Outcome], there: Sequence[Outcome]) -> None:
-        ours, theirs = _results(here), _results(there)
-        soft = {outcome.shard.area: outcome.shard.spec.soft_fail for outcome in here}
-        for key in ours | theirs:
-            now, before = ours.get(key, "missing"), theirs.get(key, "missing")
-            # Only a command that leaves no other result has one of its own.
-            if key[1] == "command":
-                now, before = (each.replace("missing", "passed") for each in (now, before))
-            if now != before:
-                self.changes.append(Change(*key, now, before, soft[key[0]]))
-        if theirs and "passed" not in theirs.values():
-            self.faults.append("no test passes in the other image, so nothing was compared")
-
-    async def add_benchmarks(
-        self,
-        sandboxes: tuple[Sandbox, Sandbox],
-        benchmarks: Mapping[str, Benchmark],
-        folder: Path,
-        say: Callable[[str], None],
-    ) -> None:
-        for name, spec in benchmarks.items():
-            runs: dict[str, list[dict[str, float]]] = {"here": [], "there": []}
-            failed: dict[str, str] = {}
-            sides = list(zip(runs, sandboxes, strict=True))
-            for turn in range(spec.runs):
-                # In turns, and each first as often, so that a machine's drift falls on both.
-                for side, sandbox in sides[:: -1 if turn % 2 else 1]:
-                    if side in failed:
-                        continue
-                    say(f"Measuring {name} {side}, run {turn + 1} of {spec.runs}")
-                    ended = await sandbox.run(spec, {}, folder / side / f"{name}--run-{turn + 1}")
-                    if ended.code != 0:
-                        failed[side] = f"ended with {ended.code}" if ended.code else "timed out"
-                    elif found := read_figures(ended.stdout, spec):
-                        runs[side].append(found)
-                    else:
-                        failed[side] = "printed no JSON with a number that it names"
-            if "here" in failed:
-                self.faults.append(f"{name} {failed['here']}")
-                continue
-            if "there" in failed:
-                self.notes.append(f"In the other image, {name} {failed['there']}.")
-            self.figures += compare_figures(name, spec, runs["here"], runs["there"])
-
-
 def _results(outcomes: Sequence[Outcome]) -> dict[tuple[str, str], str]:
-    """A test that ran twice counts by its worse result."""
+    """Each test's result by area and name. A test that ran twice counts by its worse result."""
     results: dict[tuple[str, str], str] = {}
     for outcome in outcomes:
         for case in outcome.cases:

@@ -1,4 +1,4 @@
-"""Runs test areas, a shard at a time."""
+"""Chooses the test areas that a change affects, runs their shards, and reads their JUnit files."""
 
 import re
 import shlex
@@ -17,19 +17,39 @@ from kiln.report.text import duration
 from kiln.stack.model import Area, Run, Tests
 from kiln.testing.sandbox import LOG, Finished
 
-# MERGED: (junit) Reads the JUnit files that tests leave, and joins them.
+_NOT_XML = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_QUOTED_BYTES = 4000
 
 Result = Literal["passed", "failed", "skipped"]
-_NOT_XML = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The changed paths, from the repository's top, or the reason why every area runs."""
+
+    paths: Sequence[str] = ()
+    base: str = ""
+    everything: str = ""
+    # The stack's own files.
+    own: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Choice:
+    area: str
+    runs: bool
+    why: str
 
 
 @dataclass(frozen=True)
 class Case:
+    """One test's result, as a JUnit `testcase`."""
+
     element: Element = field(repr=False)
 
     @classmethod
     def of_command(cls, seconds: float, problem: str = "", output: str = "") -> "Case":
-        """Stands for a command that left no results, or whose end they do not explain."""
+        """A case for the command itself, if it left no results or they hide its failure."""
         element = Element("testcase", name="command", time=f"{seconds:.3f}")
         if problem:
             error = ElementTree.SubElement(element, "error", message=problem)
@@ -48,90 +68,9 @@ class Case:
         return "skipped" if "skipped" in marks else "passed"
 
 
-def read_junit(folder: Path) -> Iterator[Case]:
-    """Other XML, such as a coverage report, is passed over. A damaged file may hide a failure."""
-    for file in sorted(filter(Path.is_file, folder.rglob("*.xml"))):
-        text = _NOT_XML.sub("", file.read_text(encoding="utf-8-sig", errors="replace"))
-        try:
-            root = ElementTree.fromstring(text)
-        except ElementTree.ParseError as error:
-            if "<testsuite" in text:
-                yield Case.of_command(0, f"{file.name} cannot be read: {error}")
-            continue
-        if root.tag in ("testsuites", "testsuite"):
-            yield from map(Case, root.iter("testcase"))
-
-
-def render_junit(suites: Mapping[str, tuple[Iterable[Case], float]]) -> str:
-    """From each suite's cases and seconds."""
-    root = Element("testsuites")
-    for name, (cases, seconds) in suites.items():
-        suite = ElementTree.SubElement(root, "testsuite", name=name, time=f"{seconds:.3f}")
-        suite.extend(case.element for case in cases)
-        suite.set("tests", str(len(suite)))
-        for count, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
-            suite.set(count, str(len(suite.findall(f"testcase[{tag}]"))))
-    text = ElementTree.tostring(root, encoding="unicode")
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
-
-
-# MERGED: (selection) Which test areas a change calls for.
-
-
-@dataclass(frozen=True)
-class Changes:
-    """Paths from the repository's top, or the reason why every area runs."""
-
-    paths: Sequence[str] = ()
-    base: str = ""
-    everything: str = ""
-    # The stack's own files.
-    own: Collection[str] = ()
-
-
-@dataclass(frozen=True)
-class Choice:
-    area: str
-    runs: bool
-    why: str
-
-
-def choose_areas(tests: Tests, changes: Changes) -> list[Choice]:
-    widest = _first(tests.run_all, changes.paths)
-    widest = widest or next((path for path in changes.paths if path in changes.own), None)
-    everything = changes.everything or (widest and f"{widest} changed, which runs every area")
-
-    def choice(name: str, area: Area) -> Choice:
-        if everything:
-            return Choice(name, True, everything)
-        if not area.paths:
-            return Choice(name, True, "it names no paths")
-        if path := _first(area.paths, changes.paths):
-            return Choice(name, True, f"{path} changed")
-        return Choice(name, False, f"none of its paths changed since {changes.base}")
-
-    return [choice(name, area) for name, area in tests.areas.items()]
-
-
-def named_areas(areas: Mapping[str, Area], names: Sequence[str]) -> list[Choice]:
-    for name in names:
-        if name not in areas:
-            raise InputError(f'--area: the stack has no area "{name}"', choices(name, areas))
-    return [Choice(name, True, "it was asked for") for name in dict.fromkeys(names)]
-
-
-def _first(patterns: Sequence[str], paths: Sequence[str]) -> str | None:
-    return next(filter(GitIgnoreSpec.from_lines(patterns).match_file, paths), None)
-
-
-# MERGED: (areas)
-
-_QUOTED_BYTES = 4000
-
-
 class Runner(Protocol):
     async def run(self, spec: Run, env: Mapping[str, str], folder: Path) -> Finished:
-        """`folder` gets the command's output, and what it leaves in $KILN_OUT."""
+        """Runs a command. `folder` gets its log, and the files that it leaves in $KILN_OUT."""
 
 
 @dataclass(frozen=True)
@@ -183,8 +122,32 @@ class Outcome:
         }
 
 
+def choose_areas(tests: Tests, changes: Changes) -> list[Choice]:
+    widest = _first(tests.run_all, changes.paths)
+    widest = widest or next((path for path in changes.paths if path in changes.own), None)
+    everything = changes.everything or (widest and f"{widest} changed, which runs every area")
+
+    def choice(name: str, area: Area) -> Choice:
+        if everything:
+            return Choice(name, True, everything)
+        if not area.paths:
+            return Choice(name, True, "it names no paths")
+        if path := _first(area.paths, changes.paths):
+            return Choice(name, True, f"{path} changed")
+        return Choice(name, False, f"none of its paths changed since {changes.base}")
+
+    return [choice(name, area) for name, area in tests.areas.items()]
+
+
+def named_areas(areas: Mapping[str, Area], names: Sequence[str]) -> list[Choice]:
+    for name in names:
+        if name not in areas:
+            raise InputError(f'--area: the stack has no area "{name}"', choices(name, areas))
+    return [Choice(name, True, "it was asked for") for name in dict.fromkeys(names)]
+
+
 def with_arguments(area: Area, arguments: Sequence[str]) -> Area:
-    """They go where the command has "$@", or else at its end."""
+    """Adds arguments to an area's command: where it has "$@", or else at its end."""
     if not arguments:
         return area
     command = (
@@ -196,13 +159,47 @@ def with_arguments(area: Area, arguments: Sequence[str]) -> Area:
 async def run_shards(
     sandbox: Runner, shards: Sequence[Shard], folder: Path, say: Callable[[str], None]
 ) -> list[Outcome]:
-    """One after the other, as they share the GPUs. A failure stops none of the rest."""
+    """Runs shards one at a time, because they share the GPUs. A failure does not stop the rest."""
     outcomes = []
     for shard in shards:
         say(f"Testing {shard.name}")
         outcomes.append(outcome := await _run(sandbox, shard, folder / shard.name))
         say(f"{shard.name}: {outcome.state} after {duration(outcome.seconds)}")
     return outcomes
+
+
+def read_junit(folder: Path) -> Iterator[Case]:
+    """The cases in a folder's JUnit files. Other XML, such as a coverage report, is skipped.
+
+    A damaged JUnit file counts as a failure, because it may hide one.
+    """
+    for file in sorted(filter(Path.is_file, folder.rglob("*.xml"))):
+        text = _NOT_XML.sub("", file.read_text(encoding="utf-8-sig", errors="replace"))
+        try:
+            root = ElementTree.fromstring(text)
+        except ElementTree.ParseError as error:
+            if "<testsuite" in text:
+                yield Case.of_command(0, f"{file.name} cannot be read: {error}")
+            continue
+        if root.tag in ("testsuites", "testsuite"):
+            yield from map(Case, root.iter("testcase"))
+
+
+def render_junit(suites: Mapping[str, tuple[Iterable[Case], float]]) -> str:
+    """One JUnit document, from each suite's cases and seconds."""
+    root = Element("testsuites")
+    for name, (cases, seconds) in suites.items():
+        suite = ElementTree.SubElement(root, "testsuite", name=name, time=f"{seconds:.3f}")
+        suite.extend(case.element for case in cases)
+        suite.set("tests", str(len(suite)))
+        for count, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            suite.set(count, str(len(suite.findall(f"testcase[{tag}]"))))
+    text = ElementTree.tostring(root, encoding="unicode")
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
+
+
+def _first(patterns: Sequence[str], paths: Sequence[str]) -> str | None:
+    return next(filter(GitIgnoreSpec.from_lines(patterns).match_file, paths), None)
 
 
 async def _run(sandbox: Runner, shard: Shard, folder: Path) -> Outcome:

@@ -1,4 +1,4 @@
-"""Runs one command in an image on Docker. Files are copied, so the engine may be remote."""
+"""Runs one command in an image on Docker. Files are copied in and out, so Docker may be remote."""
 
 import io
 import re
@@ -26,13 +26,25 @@ from kiln.plan.steps import WORKSPACE
 from kiln.settings import Settings
 from kiln.stack.model import Run
 
-# MERGED: (gpus) What Docker must be told for a container to see GPUs.
+OUT, LOG = "/kiln-out", "output.log"
+# Docker's 64 MB are too few for torch's workers and NCCL. This is a limit, and reserves nothing.
+_SHARED_MEMORY = "16g"
+# The shell sets these variables, to keep the image's own values. A test file that does not import,
+# such as a fork's new test in upstream's image, must not stop the others.
+PRELUDE = f"""
+own="--junitxml={OUT}/junit.xml --continue-on-collection-errors"
+export PYTEST_ADDOPTS="$own ${{PYTEST_ADDOPTS-}}" PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}/kiln"
+if command -v bash >/dev/null; then exec bash -eo pipefail -c "$1"; fi
+exec sh -ec "$1"
+"""
 
 
 @dataclass(frozen=True)
 class Gpus:
+    """The GPUs that a container gets, and the Docker settings for them."""
+
     backend: str
-    # Numbers or UUIDs. None is all.
+    # Numbers or UUIDs. None means every GPU.
     devices: tuple[str, ...] | None
 
     @classmethod
@@ -65,7 +77,7 @@ class Gpus:
 
     @property
     def options(self) -> list[str]:
-        """The same for `docker run`."""
+        """`host_config` and `env` as options of `docker run`."""
         if self.backend == "rocm":
             devices = ["--device=/dev/kfd", "--device=/dev/dri", "--group-add=video"]
             return [*devices, *(f"--env={name}={value}" for name, value in self.env.items())]
@@ -76,21 +88,6 @@ class Gpus:
         if self.backend == "rocm":
             return "Docker's machine needs AMD's kernel driver, with /dev/kfd and /dev/dri."
         return "Docker's machine needs NVIDIA's driver and its Container Toolkit."
-
-
-# MERGED: (sandbox)
-
-OUT, LOG = "/kiln-out", "output.log"
-# Docker's 64 MB are too few for torch's workers and NCCL. This is a limit, and reserves nothing.
-_SHARED_MEMORY = "16g"
-# In the shell, so that it adds to what the image has. One file that does not import, as a fork's
-# new test in upstream's image, must not keep the others from running.
-PRELUDE = f"""
-own="--junitxml={OUT}/junit.xml --continue-on-collection-errors"
-export PYTEST_ADDOPTS="$own ${{PYTEST_ADDOPTS-}}" PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}/kiln"
-if command -v bash >/dev/null; then exec bash -eo pipefail -c "$1"; fi
-exec sh -ec "$1"
-"""
 
 
 @dataclass(frozen=True)
@@ -106,15 +103,15 @@ class Sandbox:
     client: DockerClient
     image: str
     settings: Settings
-    # Docker's name for the network of a command that may use one.
+    # The Docker network for commands that may use the network.
     network: str
     gpus: Gpus | None = None
-    # A tar of the tests' files, which take the place of the image's own.
+    # A tar of the tests' files, which replace those in the image.
     workspace: Path | None = None
     env: Mapping[str, str] = field(default_factory=dict)
 
     async def run(self, spec: Run, env: Mapping[str, str], folder: Path) -> Finished:
-        """`folder` gets the command's output, and what it leaves in $KILN_OUT."""
+        """Runs a command. `folder` gets its log, and the files that it leaves in $KILN_OUT."""
         folder.mkdir(parents=True)
         files = {
             f"kiln/{name}": (resources.DOCKER / name).read_bytes()
@@ -139,7 +136,7 @@ class Sandbox:
         online: bool,
         user: str | None = None,
     ) -> AsyncIterator[str]:
-        """Its files lie in volumes, which an image that is made from it does not get."""
+        """Creates a container. `files` go into volumes, so a commit of it leaves them out."""
         api = self.client.api
         mounts = self.settings.for_commands(online=True).mounts() if online else {}
         files = {**files, **{f"run/secrets/{k}": text.encode() for k, text in mounts.items()}}
@@ -183,7 +180,7 @@ class Sandbox:
         async def kill() -> None:
             nonlocal late
             await anyio.sleep(timeout)
-            # It may have ended in this very moment.
+            # The container may just have ended.
             with suppress(APIError):
                 api.kill(container)
                 late = True
@@ -204,7 +201,7 @@ class Sandbox:
         return Finished(None if late else status["StatusCode"], time.monotonic() - started, stdout)
 
     def _copy(self, output: Any, log: Path, echo: bool) -> bytes:
-        """Whole lines only, so that no secret is cut in two."""
+        """Logs the container's output, masking whole lines so that no secret is cut in two."""
         stdout, unfinished, mask = bytearray(), [b"", b""], Secrets.of(self.settings).mask()
         with log.open("wb", buffering=0) as file:
 
@@ -225,7 +222,7 @@ class Sandbox:
         return mask.known(bytes(stdout))
 
     def _collect(self, container: str, folder: Path) -> None:
-        """Plain files only: a link would point into this machine."""
+        """Copies $KILN_OUT to `folder`, without symlinks, which would point into this machine."""
         mask = Secrets.of(self.settings).mask()
         with tempfile.TemporaryFile() as buffer:
             buffer.writelines(self.client.api.get_archive(container, OUT)[0])

@@ -6,10 +6,11 @@ from typing import Any
 
 from kiln.report import text
 from kiln.report.text import duration
-from kiln.testing.against import Comparison
+from kiln.testing.against import ImageComparison
 from kiln.testing.areas import Choice, Outcome, render_junit
 
 _MOST_ROWS = 100
+
 Table = tuple[Sequence[str], list[Sequence[str]]]
 
 
@@ -18,11 +19,11 @@ class Verdict:
     title: str
     choices: Sequence[Choice]
     outcomes: Sequence[Outcome] = ()
-    comparison: Comparison | None = None
+    comparison: ImageComparison | None = None
 
     @property
     def problems(self) -> list[str]:
-        """Against another image only a difference counts, as a fork inherits failures."""
+        """Why the run fails. With `--against` only differences count: a fork inherits failures."""
         if self.comparison:
             return self.comparison.problems
         return [f"{each.shard.name} {each.status}" for each in self.outcomes if each.fails_the_run]

@@ -8,7 +8,7 @@ from support import commit, git, kiln, kiln_json, python_project, write
 
 from kiln.stack.model import Benchmark
 from kiln.testing import against
-from kiln.testing.against import Change
+from kiln.testing.against import ResultChange
 from kiln.testing.areas import Case, read_junit, render_junit
 from kiln.testing.sandbox import Gpus
 
@@ -130,7 +130,7 @@ def test_a_moved_submodule_runs_the_areas_of_its_files(fork, tmp_path_factory):
     [("failed", "missing", True), ("missing", "passed", True), ("missing", "failed", False)],
 )
 def test_only_a_failure_that_upstream_shares_is_excused(here, there, is_broken):
-    assert Change("area", "test", here, there, soft=False).is_broken == is_broken
+    assert ResultChange("area", "test", here, there, soft=False).is_broken == is_broken
 
 
 @given(st.binary())
