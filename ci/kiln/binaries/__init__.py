@@ -1,1 +1,1 @@
-"""Reads what libraries hold and need, with no vendor tool. Their files are not trusted."""
+"""Readers of ELF files and GPU code. They need no vendor tool, and treat files as untrusted."""

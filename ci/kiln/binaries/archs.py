@@ -1,4 +1,8 @@
-"""GPU architecture lists: one spelling, one order, and the forms that build systems read."""
+"""GPU architectures: the lists that users write, and the vendors' rules for what runs where.
+
+An *arch* is an entry of a GPU list, such as 9.0+PTX. A *target* is what code was compiled for, such
+as sm_90 or compute_90. A *GPU* is a device, such as sm_90 or gfx942:xnack-.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -10,12 +14,24 @@ from typing import Literal
 from kiln import resources
 from kiln.errors import choices
 
-# MERGED: (hardware) What kiln knows of particular GPUs. It is data, in
-# MERGED: ci/stacks/hardware/gpus.yaml.
+Backend = Literal["cpu", "cuda", "rocm"]
+
+_AMD = re.compile(
+    r"gfx(?:[0-9]{1,3}[0-9a-f]{2}|[0-9]+(?:-[0-9]+)?-generic)(?::(?:sramecc|xnack)[+-])*"
+)
+_NVIDIA = re.compile(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])([af]?)(\+ptx)?")
+_PTX = "+PTX"
+
+
+_NVIDIA_TARGET = re.compile(r"(sm|compute)_([0-9]+)([af]?)")
+# SPIR-V, which AMD's runtime compiles for whichever GPU it finds.
+_PORTABLE = "amdgcnspirv"
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The facts about particular GPUs in ci/stacks/hardware/gpus.yaml."""
+
     products: dict[str, str]
     tegra: list[int]
     amd_generic: dict[str, list[str]]
@@ -29,44 +45,20 @@ def hardware() -> Hardware:
     return Hardware(**yaml.safe_load(resources.GPUS.read_bytes()))
 
 
-# MERGED: (archs)
-
-Backend = Literal["cpu", "cuda", "rocm"]
-
-_AMD = re.compile(
-    r"gfx(?:[0-9]{1,3}[0-9a-f]{2}|[0-9]+(?:-[0-9]+)?-generic)(?::(?:sramecc|xnack)[+-])*"
-)
-_NVIDIA = re.compile(r"(?:sm_?)?([1-9][0-9]?)\.?([0-9])([af]?)(\+ptx)?")
-_PTX = "+PTX"
-
-
 def split(text: str | Iterable[str]) -> list[str]:
     joined = text if isinstance(text, str) else " ".join(text)
     return [word for word in re.split(r"[\s;,]+", joined) if word]
 
 
-def canonical(arch: str) -> str:
-    lower = arch.lower()
-    if _AMD.fullmatch(lower):
-        name, *features = lower.split(":")
-        return ":".join([name, *sorted(set(features))])
-    if match := _NVIDIA.fullmatch(lower):
-        return f"{match[1]}.{match[2]}{match[3]}{_PTX if match[4] else ''}"
-    raise ValueError(
-        f'"{arch}" is not a GPU architecture\n'
-        "Write AMD's as gfx942 or gfx90a:xnack+, and NVIDIA's as 8.0, 9.0a or 10.0+PTX."
-    )
-
-
 def normalise(text: str | Iterable[str]) -> tuple[str, ...]:
-    archs = {canonical(word) for word in split(text)}
+    archs = {_canonical(word) for word in split(text)}
     # 9.0+PTX asks for the machine code of 9.0 too.
     archs -= {arch.removesuffix(_PTX) for arch in archs if arch.endswith(_PTX)}
     return tuple(sorted(archs, key=lambda arch: (len(processor(arch).rstrip("af")), arch)))
 
 
 def by_backend(archs: Iterable[str]) -> dict[str, list[str]]:
-    """Splits a list that may hold both makers' GPUs."""
+    """Split a list that may hold both vendors' GPUs."""
     found: dict[str, list[str]] = {}
     for arch in archs:
         found.setdefault("rocm" if _AMD.fullmatch(arch) else "cuda", []).append(arch)
@@ -79,7 +71,7 @@ def processor(arch: str) -> str:
 
 
 def supported(archs: Sequence[str], patterns: Sequence[str]) -> tuple[str, ...]:
-    """Those that match a pattern. One whose processor alone matches loses its PTX."""
+    """The archs that match a pattern. If only its processor matches, an arch loses its +PTX."""
 
     def matches(arch: str) -> bool:
         return any(fnmatchcase(arch, pattern) for pattern in patterns)
@@ -89,7 +81,7 @@ def supported(archs: Sequence[str], patterns: Sequence[str]) -> tuple[str, ...]:
 
 
 def environment(backend: Backend, archs: Sequence[str]) -> dict[str, str]:
-    """The variables that keep build systems from asking the build host's GPU instead."""
+    """The variables that give build systems the GPU list, so that none queries the host's GPU."""
     listing = ";".join(archs)
     env = {"KILN_BACKEND": backend, "KILN_GPU_ARCHS": listing}
     if backend == "rocm":
@@ -106,7 +98,7 @@ def environment(backend: Backend, archs: Sequence[str]) -> dict[str, str]:
 
 
 def compiler_flags(backend: Backend, archs: Sequence[str]) -> list[str]:
-    """What tells nvcc, or HIP's clang, to compile for these."""
+    """The flags that make nvcc, or HIP's clang, compile for these archs."""
     if backend == "rocm":
         return [f"--offload-arch={arch}" for arch in archs]
     flags = []
@@ -117,13 +109,6 @@ def compiler_flags(backend: Backend, archs: Sequence[str]) -> list[str]:
     return flags
 
 
-# MERGED: (targets) The vendors' rules for which GPU runs which code.
-
-_NVIDIA_TARGET = re.compile(r"(sm|compute)_([0-9]+)([af]?)")
-# SPIR-V, which AMD's runtime compiles for whichever GPU it finds.
-_PORTABLE = "amdgcnspirv"
-
-
 def gpu_named(text: str) -> str:
     """A GPU, as sm_90 or gfx942:xnack-, from a product's name or any spelling of its target."""
     products = hardware().products
@@ -131,7 +116,7 @@ def gpu_named(text: str) -> str:
     if name in products:
         return products[name]
     try:
-        arch = canonical(text)
+        arch = _canonical(text)
     except ValueError:
         arch = ""
     if not arch or "generic" in arch:
@@ -169,7 +154,7 @@ def runs(target: str, gpu: str) -> bool:
 
 
 def best_for(gpu: str, targets: Iterable[str]) -> str | None:
-    """The code that this GPU would load: machine code if any, and the most specific."""
+    """The target that this GPU would load: machine code before PTX, and the most specific."""
 
     def rank(target: str) -> tuple[bool, int, str]:
         number = (
@@ -200,6 +185,19 @@ def lacking(asked: Iterable[str], targets: Collection[str]) -> list[str]:
         if arch.endswith("+PTX") and f"compute_{number}" not in targets:
             missing.append(f"compute_{number}")
     return missing
+
+
+def _canonical(arch: str) -> str:
+    lower = arch.lower()
+    if _AMD.fullmatch(lower):
+        name, *features = lower.split(":")
+        return ":".join([name, *sorted(set(features))])
+    if match := _NVIDIA.fullmatch(lower):
+        return f"{match[1]}.{match[2]}{match[3]}{_PTX if match[4] else ''}"
+    raise ValueError(
+        f'"{arch}" is not a GPU architecture\n'
+        "Write AMD's as gfx942 or gfx90a:xnack+, and NVIDIA's as 8.0, 9.0a or 10.0+PTX."
+    )
 
 
 def _runs_on_amd(target: str, gpu: str) -> bool:

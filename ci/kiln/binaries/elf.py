@@ -1,4 +1,4 @@
-"""The few parts of an ELF file that kiln needs. Unlike pyelftools, it bounds every count."""
+"""A reader for the parts of an ELF file that kiln needs. Unlike pyelftools, it bounds counts."""
 
 import os
 import struct
@@ -7,18 +7,31 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-# MERGED: (region) A part of a file, of which nothing outside and never much at once can be read.
-
 _CHUNK = 1 << 20
 _LONGEST_NAME = 4096
 
 
+MAGIC = b"\x7fELF"
+CUDA, AMDGPU = "cuda", "amdgpu"
+_CPUS = {3: "i686", 21: "ppc64le", 22: "s390x", 40: "armv7l", 62: "x86_64", 183: "aarch64"}
+_MACHINES = _CPUS | {190: CUDA, 224: AMDGPU}
+
+_DYNAMIC, _NO_BITS, _DYNSYM = 6, 8, 11
+_VERDEF, _VERNEED, _VERSYM = 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
+_NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
+_INTERPRETER, _STACK, _GLOBAL = 3, 0x6474E551, 1
+_LARGEST_TABLE, _LONGEST_SYMBOL = 256 << 20, 1 << 16
+_MOST_SECTIONS, _MOST_SYMBOLS, _MOST_NAMES = 200_000, 10_000_000, 1024
+
+
 class MalformedError(Exception):
-    """Says what is wrong with a file, as the end of a sentence about it."""
+    """A file is damaged. The message completes the sentence "FILE cannot be read: "."""
 
 
 @dataclass(frozen=True)
 class Region:
+    """A byte range of an open file. A read outside the range raises MalformedError."""
+
     descriptor: int
     start: int
     size: int
@@ -36,19 +49,19 @@ class Region:
         return content
 
     def peek(self, offset: int, size: int) -> bytes:
-        """Up to this many bytes."""
+        """Read `size` bytes, or fewer at the end of the range."""
         return self.read(offset, min(size, self.size - offset))
 
     def unpack(self, layout: str, offset: int) -> tuple[Any, ...]:
         return struct.unpack(layout, self.read(offset, struct.calcsize(layout)))
 
     def text(self, offset: int) -> str:
-        """The string that starts there, in a form that is safe to print."""
+        """The C string at `offset`, in a form that is safe to print."""
         content = self.peek(offset, _LONGEST_NAME).partition(b"\0")[0]
         return printable(content.decode(errors="replace"))
 
     def after_padding(self, offset: int) -> int:
-        """The first offset from this one that holds no zero, or else the end."""
+        """The offset of the next byte that is not zero, or else the end of the range."""
         step = 64
         while offset < self.size:
             chunk = self.peek(offset, step)
@@ -58,53 +71,11 @@ class Region:
         return self.size
 
 
-def printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)[1:-1]
-
-
-def at_most(count: int, limit: int, what: str) -> int:
-    if count > limit:
-        raise MalformedError(f"it claims more than {limit:,} {what}")
-    return count
-
-
-# MERGED: (elf)
-
-MAGIC = b"\x7fELF"
-CUDA, AMDGPU = "cuda", "amdgpu"
-CPUS = {3: "i686", 21: "ppc64le", 22: "s390x", 40: "armv7l", 62: "x86_64", 183: "aarch64"}
-_MACHINES = CPUS | {190: CUDA, 224: AMDGPU}
-
-_DYNAMIC, _NO_BITS, _DYNSYM = 6, 8, 11
-_VERDEF, _VERNEED, _VERSYM = 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
-_NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
-_INTERPRETER, _STACK, _GLOBAL = 3, 0x6474E551, 1
-_LARGEST_TABLE, _LONGEST_SYMBOL = 256 << 20, 1 << 16
-_MOST_SECTIONS, _MOST_SYMBOLS, _MOST_NAMES = 200_000, 10_000_000, 1024
-
-
-class _Section(NamedTuple):
-    name: int
-    kind: int
-    offset: int
-    size: int
-    link: int
-    info: int
-
-
 class Symbol(NamedTuple):
     name: str
     is_defined: bool
     is_weak: bool
     has_version: bool
-
-
-def cpu_of(header: bytes) -> str | None:
-    """The CPU that a program or shared library is for, from its first 20 bytes."""
-    if len(header) < 20 or not header.startswith(MAGIC):
-        return None
-    kind, machine = struct.unpack_from(">HH" if header[5] == 2 else "<HH", header, 16)
-    return CPUS.get(machine) if kind in (2, 3) else None
 
 
 class Elf:
@@ -124,7 +95,7 @@ class Elf:
             layout = f"II{8 * bits}xWWII"
             return _Section(*self._unpack(file, layout, table + index * stride))
 
-        # Numbers that do not fit the header are in the first section's.
+        # A count or index that overflows the ELF header is kept in section 0.
         count = (count or section(0).size) if table else 0
         if count and stride < 16 + 24 * bits:
             raise MalformedError("its ELF header is not valid")
@@ -142,7 +113,7 @@ class Elf:
         return None
 
     def sections(self) -> dict[str, Region]:
-        """Those that have content, by name."""
+        """The sections that have content in the file, by name."""
         return {
             self._content(self._names).text(section.name): self._content(index)
             for index, section in enumerate(self._sections)
@@ -156,12 +127,12 @@ class Elf:
         return list(self._dynamic(_NEEDED))
 
     def search_path(self) -> list[str]:
-        """The loader ignores an RPATH where there is a RUNPATH."""
+        """The folders of the RUNPATH. The loader uses the RPATH only if there is no RUNPATH."""
         paths = list(self._dynamic(_RUNPATH)) or list(self._dynamic(_RPATH))
         return [folder for path in paths for folder in path.split(":") if folder]
 
     def passes_search_path_on(self) -> bool:
-        """An RPATH also serves the libraries that this one needs. A RUNPATH does not."""
+        """Whether its search path also serves its dependencies: an RPATH does, a RUNPATH not."""
         return not any(self._dynamic(_RUNPATH))
 
     def is_program(self) -> bool:
@@ -179,7 +150,7 @@ class Elf:
         return {row[0]: row[1] for row in rows}
 
     def symbols(self) -> Iterator[Symbol]:
-        """Those that the loader sees."""
+        """The global and weak dynamic symbols, which are all that the loader sees."""
         if not (found := self._find(_DYNSYM)):
             return
         table, names, _ = found
@@ -250,7 +221,7 @@ class Elf:
     def _chain(
         self, table: Region, layout: str, offset: int, count: int
     ) -> Iterator[tuple[int, tuple[int, ...]]]:
-        """Records whose last field is the distance to the next, each with its offset."""
+        """The offset and fields of each record of a list linked by the records' last field."""
         for _ in range(at_most(count, _MOST_NAMES, "symbol versions")):
             fields = self._unpack(table, layout, offset)
             yield offset, fields
@@ -271,5 +242,32 @@ class Elf:
         return self._file.part(self._sections[index].offset, self._sections[index].size)
 
     def _unpack(self, region: Region, layout: str, offset: int) -> tuple[int, ...]:
-        """W stands for a word of this file's width."""
+        """Unpack in this file's byte order. In `layout`, W is a word of this file's width."""
         return region.unpack(self._order + layout.replace("W", self._word), offset)
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)[1:-1]
+
+
+def at_most(count: int, limit: int, what: str) -> int:
+    if count > limit:
+        raise MalformedError(f"it claims more than {limit:,} {what}")
+    return count
+
+
+def cpu_of(header: bytes) -> str | None:
+    """The CPU that a program or shared library is for, from its first 20 bytes."""
+    if len(header) < 20 or not header.startswith(MAGIC):
+        return None
+    kind, machine = struct.unpack_from(">HH" if header[5] == 2 else "<HH", header, 16)
+    return _CPUS.get(machine) if kind in (2, 3) else None
+
+
+class _Section(NamedTuple):
+    name: int
+    kind: int
+    offset: int
+    size: int
+    link: int
+    info: int

@@ -1,4 +1,7 @@
-"""CUDA's fat binaries, cubins and PTX. A fat binary's headers say all, compressed or not."""
+"""Readers of GPU code: AMD's offload bundles and code objects, NVIDIA's fat binaries and cubins.
+
+Only headers are read. They name every target, also where the code is compressed.
+"""
 
 import re
 import struct
@@ -8,35 +11,42 @@ from collections.abc import Iterator
 from kiln.binaries.archs import hardware
 from kiln.binaries.elf import Elf, MalformedError, Region, at_most
 
-# MERGED: (amd) AMD's code objects, and the offload bundles that clang packs them in.
-
 PLAIN_BUNDLE, COMPRESSED_BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
 AMD_SECTION = ".hip_fatbin"
 
 # After the magic and the version: the method, the packed size (not in 1) and the unpacked size.
 _COMPRESSED_HEADERS = {1: "<6xHI8x", 2: "<6xHII8x", 3: "<6xHQQ8x"}
-_ALIGNMENT = 4096
+_BUNDLE_ALIGNMENT = 4096
 # A bundle's list of targets comes first, so only this much of it is ever unpacked.
 _LISTING = 32 * 1024
 _MOST_BUNDLES, _MOST_BUNDLE_PARTS = 30_000, 300_000
-_TARGET = re.compile(rb"-(gfx[0-9a-z-]+|amdgcnspirv)((?::[a-z]+[+-])*)\Z")
+_BUNDLE_TARGET = re.compile(rb"-(gfx[0-9a-z-]+|amdgcnspirv)((?::[a-z]+[+-])*)\Z")
+
+
+FATBIN_MAGIC = b"\x50\xed\x55\xba"
+NVIDIA_SECTION = ".nv_fatbin"
+
+# Other kinds, such as link-time IR, are not loaded onto a GPU as they are.
+_FATBIN_KINDS = {1: "compute", 2: "sm"}
+_ARCH_SPECIFIC, _FAMILY_SPECIFIC = 1 << 20, 1 << 21
+_MOST_FATBIN_PARTS = 300_000
 
 
 def bundles(data: Region) -> Iterator[tuple[str, int]]:
-    """The target and the uncompressed size of each code object."""
+    """The target and the uncompressed size of each code object in clang's offload bundles."""
     offset = count = parts = 0
     while (offset := data.after_padding(offset)) < data.size:
         count = at_most(count + 1, _MOST_BUNDLES, "offload bundles")
         bundle = data.part(offset)
         if bundle.peek(0, 4) == COMPRESSED_BUNDLE:
             listing, unpacked, length = _open_compressed(bundle)
-            entries, _ = _entries(listing, unpacked)
+            entries, _ = _bundle_entries(listing, unpacked)
         else:
-            entries, length = _entries(bundle.peek(0, _LISTING), bundle.size)
+            entries, length = _bundle_entries(bundle.peek(0, _LISTING), bundle.size)
         parts = at_most(parts + len(entries), _MOST_BUNDLE_PARTS, "code objects")
         offset += length
         for label, size in entries:
-            if size and (found := _TARGET.search(label)):
+            if size and (found := _BUNDLE_TARGET.search(label)):
                 features = sorted(found[2].decode().split(":")[1:])
                 yield ":".join([found[1].decode(), *features]), size
 
@@ -51,7 +61,42 @@ def code_object_target(elf: Elf) -> str:
     return name
 
 
-def _entries(listing: bytes, limit: int) -> tuple[list[tuple[bytes, int]], int]:
+def fat_binaries(data: Region) -> Iterator[tuple[str, int]]:
+    """The target and the uncompressed size of each cubin and PTX file in CUDA's fat binaries."""
+    offset = parts = 0
+    while (offset := data.after_padding(offset)) < data.size:
+        magic, header, size = data.unpack("<4s2xHQ", offset)
+        if magic != FATBIN_MAGIC or header < 16:
+            raise MalformedError("a fat binary's header is not valid")
+        body, position = data.part(offset + header, size), 0
+        offset += header + size
+        parts = at_most(parts + 1, _MOST_FATBIN_PARTS, "pieces of GPU code")
+        while position < body.size:
+            kind, header, size, arch, flags = body.unpack("<H2xIQ12xI8xQ", position)
+            if header < 48:
+                raise MalformedError("a fat binary's entry is not valid")
+            (unpacked,) = body.unpack("<Q", position + 56) if header >= 64 else (0,)
+            position += body.part(position, header + size).size
+            parts = at_most(parts + 1, _MOST_FATBIN_PARTS, "pieces of GPU code")
+            suffix = "a" if flags & _ARCH_SPECIFIC else "f" if flags & _FAMILY_SPECIFIC else ""
+            if kind in _FATBIN_KINDS:
+                yield f"{_FATBIN_KINDS[kind]}_{arch}{suffix}", unpacked or size
+
+
+def cubin_target(elf: Elf) -> str:
+    """A cubin's target. A cubin does not record the suffix `f`, and runs alike without it."""
+    if elf.abi_version < 8:
+        return f"sm_{elf.flags & 0xFF}{'a' if elf.flags & 0x800 else ''}"
+    specific = elf.flags & 0x8 or _is_marked_specific(elf.section(".nv.compat"))
+    return f"sm_{elf.flags >> 8 & 0xFF}{'a' if specific else ''}"
+
+
+def ptx_target(file: Region) -> str | None:
+    found = re.search(rb"^\.target\s+sm_(\d{2,3}[af]?)\b", file.peek(0, 1 << 16), re.MULTILINE)
+    return f"compute_{found[1].decode()}" if found else None
+
+
+def _bundle_entries(listing: bytes, limit: int) -> tuple[list[tuple[bytes, int]], int]:
     """Each entry's label and size, and where the bundle ends."""
     if not listing.startswith(PLAIN_BUNDLE):
         raise MalformedError("an offload bundle's header is not valid")
@@ -80,18 +125,18 @@ def _open_compressed(bundle: Region) -> tuple[bytes, int, int]:
     length = packed[0] if packed else _next_bundle(bundle)
     # No more than one zstd block is needed.
     start = bundle.part(header, length - header).peek(0, 132 * 1024)
-    return _unpack(start, method), unpacked, length
+    return _decompress(start, method), unpacked, length
 
 
 def _next_bundle(bundle: Region) -> int:
-    """Version 1 does not give its length."""
-    for offset in range(_ALIGNMENT, bundle.size, _ALIGNMENT):
+    """The offset of the next bundle. A header of version 1 does not give the bundle's length."""
+    for offset in range(_BUNDLE_ALIGNMENT, bundle.size, _BUNDLE_ALIGNMENT):
         if bundle.peek(offset, len(PLAIN_BUNDLE)).startswith((PLAIN_BUNDLE, COMPRESSED_BUNDLE)):
             return offset
     return bundle.size
 
 
-def _unpack(start: bytes, method: int) -> bytes:
+def _decompress(start: bytes, method: int) -> bytes:
     import zstandard
 
     try:
@@ -103,58 +148,13 @@ def _unpack(start: bytes, method: int) -> bytes:
         raise MalformedError("a compressed offload bundle does not unpack") from None
 
 
-# MERGED: (nvidia)
-
-FATBIN_MAGIC = b"\x50\xed\x55\xba"
-NVIDIA_SECTION = ".nv_fatbin"
-
-# Other kinds, such as link-time IR, are not loaded onto a GPU as they are.
-_KINDS = {1: "compute", 2: "sm"}
-_ARCH_SPECIFIC, _FAMILY_SPECIFIC = 1 << 20, 1 << 21
-_MOST_FATBIN_PARTS = 300_000
-
-
-def fat_binaries(data: Region) -> Iterator[tuple[str, int]]:
-    """The target and the uncompressed size of each piece of code."""
-    offset = parts = 0
-    while (offset := data.after_padding(offset)) < data.size:
-        magic, header, size = data.unpack("<4s2xHQ", offset)
-        if magic != FATBIN_MAGIC or header < 16:
-            raise MalformedError("a fat binary's header is not valid")
-        body, position = data.part(offset + header, size), 0
-        offset += header + size
-        parts = at_most(parts + 1, _MOST_FATBIN_PARTS, "pieces of GPU code")
-        while position < body.size:
-            kind, header, size, arch, flags = body.unpack("<H2xIQ12xI8xQ", position)
-            if header < 48:
-                raise MalformedError("a fat binary's entry is not valid")
-            (unpacked,) = body.unpack("<Q", position + 56) if header >= 64 else (0,)
-            position += body.part(position, header + size).size
-            parts = at_most(parts + 1, _MOST_FATBIN_PARTS, "pieces of GPU code")
-            suffix = "a" if flags & _ARCH_SPECIFIC else "f" if flags & _FAMILY_SPECIFIC else ""
-            if kind in _KINDS:
-                yield f"{_KINDS[kind]}_{arch}{suffix}", unpacked or size
-
-
-def cubin_target(elf: Elf) -> str:
-    """A cubin does not record `f`, and runs on the same GPUs without it."""
-    if elf.abi_version < 8:
-        return f"sm_{elf.flags & 0xFF}{'a' if elf.flags & 0x800 else ''}"
-    specific = elf.flags & 0x8 or _is_marked_specific(elf.section(".nv.compat"))
-    return f"sm_{elf.flags >> 8 & 0xFF}{'a' if specific else ''}"
-
-
 def _is_marked_specific(attributes: Region | None) -> bool:
-    """From CUDA 13 on, attribute 9 says so. Those of format 4 are followed by their value."""
+    """Whether attribute 9 marks the cubin as being for one GPU alone, as from CUDA 13 on."""
     offset = 0
     while attributes and offset + 4 <= min(attributes.size, 4096):
         form, attribute, value = attributes.unpack("<BBH", offset)
         if attribute == 9:
             return bool(value)
+        # In format 4, `value` is the size of the data that follows.
         offset += 4 + (value if form == 4 else 0)
     return False
-
-
-def ptx_target(file: Region) -> str | None:
-    found = re.search(rb"^\.target\s+sm_(\d{2,3}[af]?)\b", file.peek(0, 1 << 16), re.MULTILINE)
-    return f"compute_{found[1].decode()}" if found else None

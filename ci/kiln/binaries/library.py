@@ -1,4 +1,4 @@
-"""What one library, program or loose code object holds and needs."""
+"""The facts about libraries, programs and loose GPU code, read from a wheel, tar or folder."""
 
 import os
 import re
@@ -31,30 +31,37 @@ from kiln.binaries.gpu_code import (
 )
 from kiln.errors import InputError
 
-# MERGED: (library)
-
-# How many bytes `may_be_binary` needs.
-START = len(PLAIN_BUNDLE)
+# The number of bytes that `_may_be_binary` needs.
+_START = len(PLAIN_BUNDLE)
 FAMILIES = ("GLIBC", "GLIBCXX", "CXXABI")
 PYTHON_SYMBOL = re.compile(r"_?Py[A-Z_]")
 
 
+# Real libraries shrink to a thirtieth at best. Deflate itself can reach a thousandth.
+_HIGHEST_RATIO, _HARMLESS_SIZE = 200, 128 * 1024 * 1024
+_MOST_FILES = 500_000
+# Each thread unpacks one library into a temporary file, so the threads are limited.
+_MOST_UNPACKED, _WORTH_A_THREAD = 4, 1 << 20
+
+
 @dataclass(frozen=True)
 class Code:
+    """The number of code objects for one GPU target, and their uncompressed size."""
+
     count: int
     size: int
 
 
 @dataclass(frozen=True)
 class Linkage:
-    """What the loader goes by. It is large, so it is read on request and never stored."""
+    """A library's search path and symbols. It is large, so it is read on request, never stored."""
 
     search_path: list[str]
     passes_search_path_on: bool
     defined: frozenset[str]
     # The defined symbols that other libraries may define too, such as inline functions.
     weak: frozenset[str]
-    # Those that must be found, and that name no library by a version.
+    # The undefined symbols that must be found, and have no version that names their library.
     undefined: list[str]
     is_program: bool
     has_executable_stack: bool
@@ -64,6 +71,8 @@ class Linkage:
 
 @dataclass(frozen=True)
 class Library:
+    """A shared library, a program or a loose GPU code object."""
+
     path: str
     size: int
     # The CPU that it is for. A loose code object has none.
@@ -73,7 +82,7 @@ class Library:
     # Library -> a symbol version that is needed of it -> one symbol that has it.
     versions: dict[str, dict[str, str]] = field(default_factory=dict)
     gpu_code: dict[str, Code] = field(default_factory=dict)
-    # What it needs of the interpreter.
+    # The symbols that it needs from the Python interpreter.
     python_symbols: list[str] = field(default_factory=list)
     linkage: Linkage | None = field(default=None, compare=False, repr=False)
 
@@ -82,12 +91,20 @@ class Library:
 
     @property
     def names(self) -> set[str]:
-        """What another library may know it by."""
+        """The names that another library may need it by: its file name and its soname."""
         return {self.path.rpartition("/")[2], *filter(None, [self.soname])}
 
     @property
     def abi(self) -> dict[str, str]:
         return newest(chain(*self.versions.values()))
+
+
+class UnreadableError(InputError):
+    def __init__(self, name: str, problem: object) -> None:
+        super().__init__(
+            f"{printable(name)} cannot be read: {printable(str(problem))}",
+            "Download or build it again.",
+        )
 
 
 def newest(versions: Iterable[str]) -> dict[str, str]:
@@ -102,65 +119,22 @@ def numbered(version: str) -> tuple[str, tuple[int, ...]] | None:
     return (found[1], tuple(map(int, found[2].split(".")))) if found else None
 
 
-def may_be_binary(path: str, start: bytes) -> bool:
-    # A version follows the four letters, with which a text could start too.
-    compressed = start.startswith(COMPRESSED_BUNDLE) and start[5:6] == b"\0"
-    return (
-        compressed
-        or start.startswith((elf.MAGIC, FATBIN_MAGIC, PLAIN_BUNDLE))
-        or path.endswith(".ptx")
-    )
-
-
 def read(path: str, file: Region, *, gpu: bool = True, linkage: bool = False) -> Library | None:
-    """Without `gpu`, only what the CPU's side needs is read."""
-    start = file.peek(0, START)
-    if not may_be_binary(path, start):
+    """The facts about a file, or None if it is no binary. Without `gpu`, GPU code is skipped."""
+    start = file.peek(0, _START)
+    if not _may_be_binary(path, start):
         return None
     header = elf.Elf(file) if start.startswith(elf.MAGIC) else None
     code = _tally(_pieces(file, header)) if gpu else {}
     if header and header.is_loadable:
         soname, needed, versions = header.soname(), header.needed(), header.versions_needed()
-        # A large library defines very many, and only its linkage needs those.
+        # A large library defines very many symbols, and only `Linkage` needs those.
         symbols = [each for each in header.symbols() if linkage or not each.is_defined]
         undefined = [each for each in symbols if not (each.is_defined or each.is_weak)]
         python = sorted(each.name for each in undefined if PYTHON_SYMBOL.match(each.name))
         found = Library(path, file.size, header.machine, soname, needed, versions, code, python)
         return replace(found, linkage=_linkage(header, symbols, undefined)) if linkage else found
     return Library(path, file.size, gpu_code=code) if code else None
-
-
-def _linkage(header: elf.Elf, symbols: list[elf.Symbol], undefined: list[elf.Symbol]) -> Linkage:
-    return Linkage(
-        search_path=header.search_path(),
-        passes_search_path_on=header.passes_search_path_on(),
-        defined=frozenset(each.name for each in symbols if each.is_defined),
-        weak=frozenset(each.name for each in symbols if each.is_defined and each.is_weak),
-        undefined=[each.name for each in undefined if not each.has_version],
-        is_program=header.is_program(),
-        has_executable_stack=header.has_executable_stack(),
-        has_start_files=any(each.name == "__gmon_start__" for each in symbols),
-    )
-
-
-def _pieces(file: Region, header: elf.Elf | None) -> Iterator[tuple[str, int]]:
-    if header is None:
-        start = file.peek(0, START)
-        if start.startswith(FATBIN_MAGIC):
-            yield from fat_binaries(file)
-        elif start.startswith((PLAIN_BUNDLE, COMPRESSED_BUNDLE)):
-            yield from bundles(file)
-        elif target := ptx_target(file):
-            yield target, file.size
-    elif header.machine == elf.CUDA:
-        yield cubin_target(header), file.size
-    elif header.machine == elf.AMDGPU:
-        yield code_object_target(header), file.size
-    else:
-        if section := header.section(NVIDIA_SECTION):
-            yield from fat_binaries(section)
-        if section := header.section(AMD_SECTION):
-            yield from bundles(section)
 
 
 def in_order(targets: Iterable[str]) -> list[str]:
@@ -171,31 +145,6 @@ def in_order(targets: Iterable[str]) -> list[str]:
         return name.startswith("compute"), len(name.rstrip("af") if "_" in name else name), target
 
     return sorted(targets, key=rank)
-
-
-def _tally(pieces: Iterable[tuple[str, int]]) -> dict[str, Code]:
-    code: dict[str, Code] = {}
-    for target, size in pieces:
-        before = code.get(target, Code(0, 0))
-        code[target] = Code(before.count + 1, before.size + size)
-    return {target: code[target] for target in in_order(code)}
-
-
-# MERGED: (contents) Finds the libraries in a wheel, a folder or a single file.
-
-# Real libraries shrink to a thirtieth at best. Deflate itself can reach a thousandth.
-_HIGHEST_RATIO, _HARMLESS_SIZE = 200, 128 * 1024 * 1024
-_MOST_FILES = 500_000
-# Each library that is being read lies unpacked in a temporary file.
-_MOST_UNPACKED, _WORTH_A_THREAD = 4, 1 << 20
-
-
-class UnreadableError(InputError):
-    def __init__(self, name: str, problem: object) -> None:
-        super().__init__(
-            f"{printable(name)} cannot be read: {printable(str(problem))}",
-            "Download or build it again.",
-        )
 
 
 @contextmanager
@@ -236,17 +185,6 @@ def of_tar(path: Path) -> list[Library]:
     return [each for each in found if each]
 
 
-def _of_member(name: str, stream: IO[bytes], *, gpu: bool, linkage: bool = False) -> Library | None:
-    start = stream.read(START)
-    if not may_be_binary(name, start):
-        return None
-    # An ELF file's table of contents is at its end, and a zip's member has no seek.
-    with tempfile.TemporaryFile() as copy:
-        copy.write(start)
-        shutil.copyfileobj(stream, copy, 1 << 20)
-        return _read(name, copy, gpu=gpu, linkage=linkage)
-
-
 def of_folder(folder: Path) -> list[Library]:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return [each for path in files if (each := _of_file(str(path.relative_to(folder)), path))]
@@ -267,12 +205,74 @@ def of_path(path: Path, *, linkage: bool = False) -> list[Library]:
     )
 
 
+def _may_be_binary(path: str, start: bytes) -> bool:
+    # A text file could start with the same four letters, so the version's high byte is checked.
+    compressed = start.startswith(COMPRESSED_BUNDLE) and start[5:6] == b"\0"
+    return (
+        compressed
+        or start.startswith((elf.MAGIC, FATBIN_MAGIC, PLAIN_BUNDLE))
+        or path.endswith(".ptx")
+    )
+
+
+def _linkage(header: elf.Elf, symbols: list[elf.Symbol], undefined: list[elf.Symbol]) -> Linkage:
+    return Linkage(
+        search_path=header.search_path(),
+        passes_search_path_on=header.passes_search_path_on(),
+        defined=frozenset(each.name for each in symbols if each.is_defined),
+        weak=frozenset(each.name for each in symbols if each.is_defined and each.is_weak),
+        undefined=[each.name for each in undefined if not each.has_version],
+        is_program=header.is_program(),
+        has_executable_stack=header.has_executable_stack(),
+        has_start_files=any(each.name == "__gmon_start__" for each in symbols),
+    )
+
+
+def _pieces(file: Region, header: elf.Elf | None) -> Iterator[tuple[str, int]]:
+    if header is None:
+        start = file.peek(0, _START)
+        if start.startswith(FATBIN_MAGIC):
+            yield from fat_binaries(file)
+        elif start.startswith((PLAIN_BUNDLE, COMPRESSED_BUNDLE)):
+            yield from bundles(file)
+        elif target := ptx_target(file):
+            yield target, file.size
+    elif header.machine == elf.CUDA:
+        yield cubin_target(header), file.size
+    elif header.machine == elf.AMDGPU:
+        yield code_object_target(header), file.size
+    else:
+        if section := header.section(NVIDIA_SECTION):
+            yield from fat_binaries(section)
+        if section := header.section(AMD_SECTION):
+            yield from bundles(section)
+
+
+def _tally(pieces: Iterable[tuple[str, int]]) -> dict[str, Code]:
+    code: dict[str, Code] = {}
+    for target, size in pieces:
+        before = code.get(target, Code(0, 0))
+        code[target] = Code(before.count + 1, before.size + size)
+    return {target: code[target] for target in in_order(code)}
+
+
+def _of_member(name: str, stream: IO[bytes], *, gpu: bool, linkage: bool = False) -> Library | None:
+    start = stream.read(_START)
+    if not _may_be_binary(name, start):
+        return None
+    # An ELF file's table of contents is at its end, and a zip's member has no seek.
+    with tempfile.TemporaryFile() as copy:
+        copy.write(start)
+        shutil.copyfileobj(stream, copy, 1 << 20)
+        return _of_stream(name, copy, gpu=gpu, linkage=linkage)
+
+
 def _of_file(name: str, path: Path) -> Library | None:
     with path.open("rb") as stream:
-        return _read(name, stream, gpu=True)
+        return _of_stream(name, stream, gpu=True)
 
 
-def _read(name: str, stream: IO[bytes], *, gpu: bool, linkage: bool = False) -> Library | None:
+def _of_stream(name: str, stream: IO[bytes], *, gpu: bool, linkage: bool = False) -> Library | None:
     stream.flush()
     try:
         file = Region(stream.fileno(), 0, stream.seek(0, 2))

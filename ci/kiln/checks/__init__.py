@@ -1,1 +1,1 @@
-"""What an artifact must pass before it is stored or pushed. Each gate reads the artifact."""
+"""The checks that an artifact must pass before it is stored or pushed."""

@@ -1,4 +1,4 @@
-"""The gates for an image that need no container."""
+"""The checks of an image that read its layers and configuration, and start no container."""
 
 import io
 import re
@@ -24,8 +24,8 @@ from kiln.plan.steps import Plan
 from kiln.stack.fields import PLATFORMS
 from kiln.wheels import tags
 
-# The newest symbol versions that the system image has, so that no later build needs its layers.
-ABI_LABEL = "kiln.abi"
+# This label records the system image's newest symbol versions, so later builds need no layers.
+_ABI_LABEL = "kiln.abi"
 
 _RUNTIME_LIBRARY = re.compile(
     r"(/usr)?(/local)?/lib(64)?(/[\w-]+-gnu)?/lib(c\.so\.6|c-[0-9.]+\.so|stdc\+\+\.so[0-9.]+)"
@@ -42,9 +42,9 @@ def check_toolchain(image: Image, secrets: Secrets, name: str = "toolchain") -> 
 
 
 def check_system(plan: Plan, image: Image, secrets: Secrets) -> Image:
-    """Read every layer, files that a later one deletes included.
+    """Check every layer of the system image, including files that a later layer deletes.
 
-    Returns it with its ABI label and the list of its packages.
+    Returns the image with its ABI label and the list of its packages.
     """
     machine, defined = PLATFORMS[plan.platform], dict[str, list[str]]()
     strict = secrets.also(b"SCCACHE_", "a setting of sccache")
@@ -68,13 +68,13 @@ def check_system(plan: Plan, image: Image, secrets: Secrets) -> Image:
     excused = check_cpus(plan, cpus, _IN_SYSTEM)
     abi = " ".join(f"{name}_{number}" for name, number in newest(chain(*defined.values())).items())
     settings = image.config.get("config") or {}
-    labels = (settings.get("Labels") or {}) | {ABI_LABEL: abi}
+    labels = (settings.get("Labels") or {}) | {_ABI_LABEL: abi}
     found = {"config": settings | {"Labels": labels}, PACKAGES: inventory.packages()}
     return Image(image.config | found | ({FOREIGN: excused} if excused else {}), image.layers)
 
 
 async def recheck_system(plan: Plan, image: Image, registries: Registries, work: Path) -> None:
-    """Hold a stored system image to the current limits, without reading its layers."""
+    """Check a cached system image against the current limits, without reading its layers."""
     check_cpus(plan, image.config.get(FOREIGN, {}), _IN_SYSTEM)
     await check_size(plan, "system", image, registries, work)
 
@@ -89,7 +89,7 @@ def check_settings(name: str, image: Image, secrets: Secrets) -> None:
 
 
 def check_abi(system: Image, wheels: Mapping[str, Sequence[Library]], machine: str) -> None:
-    label = system.config["config"]["Labels"].get(ABI_LABEL, "")
+    label = system.config["config"]["Labels"].get(_ABI_LABEL, "")
     available = dict(filter(None, map(numbered, label.split())))
     for step, libraries in wheels.items():
         for need in tags.system_needs([each for each in libraries if each.machine == machine]):

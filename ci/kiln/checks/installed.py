@@ -1,4 +1,4 @@
-"""Holds the Python packages that a started image reports against the build, and each other."""
+"""The checks of what is installed: consistent packages, shared files, and libraries that load."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -14,77 +14,10 @@ from kiln.wheels import metadata, pins
 from kiln.wheels.linking import Problem
 from kiln.wheels.metadata import installed_path
 
-# MERGED: (loading) Judges the libraries that will not load, whether the files or the running
-# MERGED: image showed it.
-
 _MOST_SHOWN = 10
 LOADING_OVERRIDE = (
     "If it need not load, add its path, or the library that it lacks, to optional_libraries."
 )
-
-
-def unexcused(problems: Iterable[Problem], optional: Sequence[str]) -> list[Problem]:
-    def is_excused(problem: Problem) -> bool:
-        names = (problem.path, problem.path.rpartition("/")[2], problem.missing)
-        return any(fnmatchcase(name, pattern) for pattern in optional for name in names if name)
-
-    return [each for each in problems if not is_excused(each)]
-
-
-def refuse_unloadable(step: str, problems: Sequence[Problem]) -> None:
-    if not problems:
-        return
-    lines = [f'"{step}": {each}' for each in problems[:_MOST_SHOWN]]
-    if len(problems) > _MOST_SHOWN:
-        lines.append(f"and {len(problems) - _MOST_SHOWN} more")
-    advice = " ".join(dict.fromkeys(map(_advice, problems)))
-    raise KilnError("\n".join(lines), f"{advice} {LOADING_OVERRIDE}".strip())
-
-
-def _advice(problem: Problem) -> str:
-    if "RUNPATH" in problem.cause or "path of the build" in problem.cause:
-        return "Link it with a RUNPATH that starts at $ORIGIN."
-    if "not linked with libstdc++" in problem.cause:
-        return "Link it with the C++ compiler, or add -lstdc++."
-    if "undefined symbol" in problem.cause:
-        return "Link what defines the symbol, and compile both with the same headers and C++ ABI."
-    if "executable stack" in problem.cause:
-        return "Link it with -z noexecstack."
-    if problem.missing:
-        return "Add the package that has the library to runtime.packages or python_packages."
-    return "Fix the build of that library."
-
-
-# MERGED: (shared_files) Finds files that two wheels both hold, with other contents. The one
-# MERGED: installed last wins.
-
-
-def files_in_conflict(wheels: Sequence[Path]) -> dict[str, list[str]]:
-    """Maps each such path to the wheels' projects."""
-    held: dict[str, dict[str, int]] = {}
-    for wheel in wheels:
-        with open_wheel(wheel) as archive:
-            for member in (each for each in archive.infolist() if not each.is_dir()):
-                path = installed_path(member.filename)
-                held.setdefault(path, {})[wheel.name.partition("-")[0]] = member.CRC
-    return {path: list(owners) for path, owners in held.items() if len({*owners.values()}) > 1}
-
-
-def conflict_warnings(shared: Mapping[str, Sequence[str]], allowed: Sequence[str]) -> Iterator[str]:
-    """One for each set of wheels."""
-    paths: dict[str, list[str]] = {}
-    for path, owners in sorted(shared.items()):
-        if not any(fnmatchcase(path, pattern) for pattern in allowed):
-            paths.setdefault(" and ".join(sorted(owners)), []).append(path)
-    for owners, (first, *rest) in paths.items():
-        more = f" and {len(rest)} more files" if rest else ""
-        yield (
-            f"{owners} each hold {first}{more}, with other contents, so the order of installation "
-            "decides which is used. If that is harmless, add it to checks.shared_files"
-        )
-
-
-# MERGED: (installed)
 
 
 class Package(BaseModel):
@@ -103,20 +36,68 @@ class Installed(BaseModel):
     shared_files: dict[str, list[str]] = {}
 
 
+def unexcused(problems: Iterable[Problem], optional: Sequence[str]) -> list[Problem]:
+    """The problems whose library, or missing library, no pattern of `optional` matches."""
+
+    def is_excused(problem: Problem) -> bool:
+        names = (problem.path, problem.path.rpartition("/")[2], problem.missing)
+        return any(fnmatchcase(name, pattern) for pattern in optional for name in names if name)
+
+    return [each for each in problems if not is_excused(each)]
+
+
+def refuse_unloadable(step: str, problems: Sequence[Problem]) -> None:
+    if not problems:
+        return
+    lines = [f'"{step}": {each}' for each in problems[:_MOST_SHOWN]]
+    if len(problems) > _MOST_SHOWN:
+        lines.append(f"and {len(problems) - _MOST_SHOWN} more")
+    advice = " ".join(dict.fromkeys(map(_loading_advice, problems)))
+    raise KilnError("\n".join(lines), f"{advice} {LOADING_OVERRIDE}".strip())
+
+
+def files_in_conflict(wheels: Sequence[Path]) -> dict[str, list[str]]:
+    """Each path that several wheels hold with different contents, and those wheels' projects."""
+    held: dict[str, dict[str, int]] = {}
+    for wheel in wheels:
+        with open_wheel(wheel) as archive:
+            for member in (each for each in archive.infolist() if not each.is_dir()):
+                path = installed_path(member.filename)
+                held.setdefault(path, {})[wheel.name.partition("-")[0]] = member.CRC
+    return {path: list(owners) for path, owners in held.items() if len({*owners.values()}) > 1}
+
+
+def conflict_warnings(shared: Mapping[str, Sequence[str]], allowed: Sequence[str]) -> Iterator[str]:
+    """One warning for each set of wheels that share files. The wheel installed last wins."""
+    paths: dict[str, list[str]] = {}
+    for path, owners in sorted(shared.items()):
+        if not any(fnmatchcase(path, pattern) for pattern in allowed):
+            paths.setdefault(" and ".join(sorted(owners)), []).append(path)
+    for owners, (first, *rest) in paths.items():
+        more = f" and {len(rest)} more files" if rest else ""
+        yield (
+            f"{owners} each hold {first}{more}, with other contents, so the order of installation "
+            "decides which is used. If that is harmless, add it to checks.shared_files"
+        )
+
+
 def check_installed(
     installed: Installed,
     wheels: Sequence[Path],
     conflicts: Mapping[str, Collection[str]],
     within: str = "",
 ) -> None:
-    """A conflict counts only if one of its two packages lies `within` that folder."""
+    """Refuse an image that lacks a built wheel's version, or has an unmet requirement.
+
+    A requirement counts only if one of its two packages is installed under the folder `within`.
+    """
     copies: dict[str, list[Package]] = {}
     for package in installed.packages:
         copies.setdefault(canonicalize_name(package.name), []).append(package)
     for wheel in wheels:
         built = metadata.read(wheel)
         found = copies.get(built.name, [])
-        # A copy further down the path is hidden. One in the same folder is mixed with ours.
+        # A copy later on sys.path is hidden, but one in the same folder mixes with the built one.
         seen = [each.version for each in found if each.place == found[0].place]
         if list(map(_version, seen)) != [built.version]:
             raise KilnError(
@@ -130,6 +111,20 @@ def check_installed(
             "the image's packages are not consistent:\n" + "\n".join(f"    {b}" for b in broken),
             "Add what is missing to runtime.python_packages, or declare it in checks.conflicts.",
         )
+
+
+def _loading_advice(problem: Problem) -> str:
+    if "RUNPATH" in problem.cause or "path of the build" in problem.cause:
+        return "Link it with a RUNPATH that starts at $ORIGIN."
+    if "not linked with libstdc++" in problem.cause:
+        return "Link it with the C++ compiler, or add -lstdc++."
+    if "undefined symbol" in problem.cause:
+        return "Link what defines the symbol, and compile both with the same headers and C++ ABI."
+    if "executable stack" in problem.cause:
+        return "Link it with -z noexecstack."
+    if problem.missing:
+        return "Add the package that has the library to runtime.packages or python_packages."
+    return "Fix the build of that library."
 
 
 def _unmet(

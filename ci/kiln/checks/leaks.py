@@ -1,4 +1,4 @@
-"""The secrets and settings of a build, which nothing that it makes may hold."""
+"""The search for a build's secrets and cache settings in the artifacts that it makes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _PLACES = ("SCCACHE_BUCKET", "SCCACHE_ENDPOINT")
 
 @dataclass(frozen=True)
 class Secrets:
-    # A value -> what to call it, since it must never be shown.
+    # Each secret value -> its description for messages, which must never show the value.
     values: dict[bytes, str] = field(repr=False)
 
     @classmethod
@@ -31,7 +31,7 @@ class Secrets:
         return Secrets(self.values | {value: what})
 
     def refuse_in(self, stream: IO[bytes], where: str, start: bytes = b"") -> None:
-        """`start` is what was read of the stream already."""
+        """Raise if the stream holds a secret. `start` is what the caller has read of it already."""
         if not self.values:
             return
         overlap, window = max(map(len, self.values)), start

@@ -1,4 +1,4 @@
-"""The gates for what a step built."""
+"""The checks of a step's output: its CPUs, GPU code, system requirements, size and secrets."""
 
 import re
 from collections import Counter
@@ -17,26 +17,8 @@ from kiln.report.text import size
 from kiln.stack.fields import PLATFORMS
 from kiln.wheels import metadata, pins, tags
 
-# MERGED: (sizes) The error for a size budget, which names what takes the room.
+_BIGGEST_SHOWN = 5
 
-_SHOWN = 5
-
-
-def over_budget(
-    subject: str, found: int, key: str, budget: int, paths: Mapping[str, int]
-) -> KilnError:
-    folders = Counter[str]()
-    for path, count in paths.items():
-        folders[f"{path.rpartition('/')[0]}/"] += count
-    lines = [f"{subject} is {size(found)}, over the {size(budget)} of checks.{key}"]
-    for title, sizes in (("files", Counter(paths)), ("folders, by their own files", folders)):
-        lines.append(f"  Its biggest {title}:")
-        lines += [f"  {size(n):>10}  {printable(path)}" for path, n in sizes.most_common(_SHOWN)]
-    return KilnError("\n".join(lines), f"Make it smaller, or raise checks.{key}.")
-
-
-# MERGED: (foreign) Refuses a binary for another CPU, unless its package ships that binary for
-# MERGED: several CPUs.
 
 # How paths spell a CPU. A longer spelling comes before one that it starts with.
 _CPU_NAME = re.compile(
@@ -47,144 +29,17 @@ _CPU_NAME = re.compile(
 _PACKAGE = re.compile(r"/.*/(?:site|dist)-packages/[^/]+|/[^/]+/[^/]+|")
 
 
-def check_cpus(plan: Plan, cpus: Mapping[str, str], where: str) -> dict[str, str]:
-    """`cpus` maps each binary's path to its CPU. In `where`, {path} stands for that path.
-
-    Vendors add stubs for cross-compiling and helpers for other CPUs. Such a file has a CPU's name
-    in its path, and its package has the same file for this platform, which a wrong download lacks.
-
-    Returns those that pass only because the stack lists them.
-    """
-    machine = PLATFORMS[plan.platform]
-    native = {_identity(path) for path, cpu in cpus.items() if cpu == machine}
-    excused = {}
-    for path, cpu in cpus.items():
-        if cpu == machine or (_CPU_NAME.search(path) and _identity(path) in native):
-            continue
-        if not tags.matches(path, plan.checks.foreign_binaries):
-            raise foreign(where.replace("{path}", path), cpu, plan.platform)
-        excused[path] = cpu
-    return excused
-
-
-def foreign(subject: str, machine: str, platform: str) -> KilnError:
-    return KilnError(
-        f"{subject} is for {machine}, but the platform is {platform}",
-        "Build or download it for this platform, or list it in checks.foreign_binaries.",
-    )
-
-
-def _identity(path: str) -> tuple[str, str]:
-    """Its package and its file name, whichever CPU it is for."""
-    neutral = _CPU_NAME.sub("*", path)
-    package = _PACKAGE.match(neutral)
-    return package[0] if package else "", neutral.rpartition("/")[2]
-
-
-# MERGED: (gpu_code) Checks the GPU code of a step's libraries against the variant's list of GPUs.
-
-
-def check_gpu_code(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -> list[str]:
-    """Returns a warning for each gap that is let through."""
-    warnings = []
-    if step.prebuilt:
-        warnings = _check_prebuilt(step, libraries)
-    elif gaps := list(coverage.gaps(libraries, step.gpu_archs, step.missing_gpu_archs)):
-        raise _refusal(step, gaps, "Add `force_gpu_archs: true`, make it follow $KILN_GPU_ARCHS")
-    compiled = [each.path for each in libraries if each.gpu_code]
-    for pattern in step.gpu_libraries if plan.gpu_archs else ():
-        if not any(fnmatchcase(path, pattern) for path in compiled):
-            raise NoGpuCodeError(
-                f'"{step.name}": no library that matches {pattern} holds GPU code',
-                "Take a wheel that was built for this kind of GPU, or correct gpu_libraries."
-                if step.prebuilt
-                else "See in its log why it was built for the CPU, or correct gpu_libraries.",
-            )
-    return warnings
-
-
-def _check_prebuilt(step: BuildStep, libraries: Sequence[Library]) -> list[str]:
-    """A vendor was never given the list, and ships optional libraries for only some GPUs.
-
-    So each GPU must load all of `gpu_libraries`, and at least one library of the wheel.
-    """
-
-    def gaps(judged: Sequence[Library], archs: Sequence[str]) -> list[str]:
-        return list(coverage.gaps(judged, archs, step.missing_gpu_archs, exact=False))
-
-    held = [target for each in libraries for target in each.gpu_code]
-    unserved = [a for a in step.gpu_archs if not best_for(gpu_of(a), held)]
-    required = [e for e in libraries if any(fnmatchcase(e.path, p) for p in step.gpu_libraries)]
-    if refused := gaps(required, step.gpu_archs) or gaps(libraries, unserved):
-        raise _refusal(step, refused, "Build it from source, take that GPU off the list")
-    return gaps(libraries, step.gpu_archs)
-
-
-def _refusal(step: BuildStep, gaps: Sequence[str], remedy: str) -> KilnError:
-    return KilnError(
-        "\n".join(f'"{step.name}": {gap}' for gap in gaps),
-        f"{remedy}, or declare the gap in its missing_gpu_archs.",
-    )
-
-
-# MERGED: (native) Code for the builder's own processor may crash on another, and no key says
-# MERGED: which it was.
-
-_FLAG = re.compile(r"(?:-march|-mcpu|target-cpu)=native\b")
-
-
-def native_flags_in_env(step: BuildStep) -> list[str]:
-    """What can be seen before the build. The compilers' launcher reports the rest."""
-    found = ((name, _FLAG.search(value)) for name, value in step.env.items() if "FLAGS" in name)
-    return [f"with {flag[0]} in {name}" for name, flag in found if flag and not step.prebuilt]
-
-
-def check_native_cpu(step: BuildStep, compiles: Sequence[str], shared_as: str | None) -> list[str]:
-    """`shared_as` says how others would get the output. Returns the warnings."""
-    if step.native_cpu or not compiles:
-        return []
-    cause = f"compiles {compiles[0]}, so its code may run only on the builder's kind of processor"
-    if shared_as:
-        raise KilnError(
-            f'"{step.name}" {cause}, and cannot go into {shared_as}',
-            "Name a processor, as in -march=x86-64-v3. If every machine is alike, or the code is "
-            "chosen at run time, give it `native_cpu: true`.",
-        )
-    return [f"it {cause}. If that is meant, give it `native_cpu: true`"]
-
-
-# MERGED: (unmatched) Tells of a step's own patterns that match nothing in what it built.
-
-
-def unmatched_patterns(step: BuildStep, libraries: Sequence[Library]) -> list[str]:
-    paths = {each.path for each in libraries}
-    names = {name for each in libraries for name in (*each.names, *each.needed)}
-    subjects = {
-        "missing_gpu_archs": (paths, "no library's path"),
-        "optional_libraries": (paths | names, "no library that it has or needs"),
-        "external_libraries": (names, "the name of no library that it has or needs"),
-    }
-    return [
-        each.unmatched(subjects[each.key][1])
-        for each in step.patterns
-        if (step.gpu_archs or each.key != "missing_gpu_archs")
-        and not any(
-            fnmatchcase(name, each.text.removeprefix("!")) for name in subjects[each.key][0]
-        )
-    ]
-
-
-# MERGED: (wheel)
+_NATIVE_FLAG = re.compile(r"(?:-march|-mcpu|target-cpu)=native\b")
 
 
 def check_libraries(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -> list[str]:
-    """Returns the warnings."""
+    """Check the libraries of a step's output, and return the warnings."""
     machine, subject = PLATFORMS[plan.platform], f'"{step.name}"'
     check_cpus(plan, {e.path: e.machine for e in libraries if e.machine}, f"{subject}: {{path}}")
-    warnings = check_gpu_code(plan, step, libraries)
+    warnings = _check_gpu_code(plan, step, libraries)
     own = [each for each in libraries if each.machine == machine]
     if plan.checks.manylinux and not (step.prefix or step.image_only):
-        _check_ceiling(subject, own, machine, plan.checks.manylinux)
+        _check_manylinux(subject, own, machine, plan.checks.manylinux)
     for each in [] if step.prebuilt or step.prefix else own:
         # auditwheel gives a library that it copies in a hash after its name.
         names = {re.sub(r"-[0-9a-f]{8}(?=\.)", "", name) for name in each.names}
@@ -232,11 +87,153 @@ def check_for_secrets(wheel: Path, secrets: Secrets, only: Collection[str] | Non
                     secrets.refuse_in(stream, f"{name} of {wheel.name}")
 
 
+def over_budget(
+    subject: str, found: int, key: str, budget: int, paths: Mapping[str, int]
+) -> KilnError:
+    """The error for an exceeded size limit. It names the biggest of `paths`, and their folders."""
+    folders = Counter[str]()
+    for path, count in paths.items():
+        folders[f"{path.rpartition('/')[0]}/"] += count
+    lines = [f"{subject} is {size(found)}, over the {size(budget)} of checks.{key}"]
+    for title, sizes in (("files", Counter(paths)), ("folders, by their own files", folders)):
+        lines.append(f"  Its biggest {title}:")
+        lines += [
+            f"  {size(n):>10}  {printable(path)}" for path, n in sizes.most_common(_BIGGEST_SHOWN)
+        ]
+    return KilnError("\n".join(lines), f"Make it smaller, or raise checks.{key}.")
+
+
+def check_cpus(plan: Plan, cpus: Mapping[str, str], where: str) -> dict[str, str]:
+    """Refuse a binary for another CPU, unless its package also has it for this platform.
+
+    Vendors add stubs for cross-compiling and helpers for other CPUs. Such a file has a CPU's name
+    in its path, and a twin for this platform, which a wrong download lacks.
+
+    `cpus` maps each binary's path to its CPU. In `where`, {path} stands for that path. Returns the
+    binaries that pass only because `checks.foreign_binaries` lists them.
+    """
+    machine = PLATFORMS[plan.platform]
+    native = {_cpu_neutral_name(path) for path, cpu in cpus.items() if cpu == machine}
+    excused = {}
+    for path, cpu in cpus.items():
+        if cpu == machine or (_CPU_NAME.search(path) and _cpu_neutral_name(path) in native):
+            continue
+        if not tags.matches(path, plan.checks.foreign_binaries):
+            raise foreign(where.replace("{path}", path), cpu, plan.platform)
+        excused[path] = cpu
+    return excused
+
+
+def foreign(subject: str, machine: str, platform: str) -> KilnError:
+    return KilnError(
+        f"{subject} is for {machine}, but the platform is {platform}",
+        "Build or download it for this platform, or list it in checks.foreign_binaries.",
+    )
+
+
+def native_flags_in_env(step: BuildStep) -> list[str]:
+    """The uses of -march=native in a step's `env`. The compiler launcher reports other uses."""
+    found = (
+        (name, _NATIVE_FLAG.search(value)) for name, value in step.env.items() if "FLAGS" in name
+    )
+    return [f"with {flag[0]} in {name}" for name, flag in found if flag and not step.prebuilt]
+
+
+def check_native_cpu(step: BuildStep, compiles: Sequence[str], shared_as: str | None) -> list[str]:
+    """Refuse to share code for the builder's own processor, which may crash on another.
+
+    `shared_as` says how other machines would get the output. If none would, a warning is returned.
+    """
+    if step.native_cpu or not compiles:
+        return []
+    cause = f"compiles {compiles[0]}, so its code may run only on the builder's kind of processor"
+    if shared_as:
+        raise KilnError(
+            f'"{step.name}" {cause}, and cannot go into {shared_as}',
+            "Name a processor, as in -march=x86-64-v3. If every machine is alike, or the code is "
+            "chosen at run time, give it `native_cpu: true`.",
+        )
+    return [f"it {cause}. If that is meant, give it `native_cpu: true`"]
+
+
+def unmatched_patterns(step: BuildStep, libraries: Sequence[Library]) -> list[str]:
+    """A warning for each pattern of the step that matches no library of its output."""
+    paths = {each.path for each in libraries}
+    names = {name for each in libraries for name in (*each.names, *each.needed)}
+    subjects = {
+        "missing_gpu_archs": (paths, "no library's path"),
+        "optional_libraries": (paths | names, "no library that it has or needs"),
+        "external_libraries": (names, "the name of no library that it has or needs"),
+    }
+    return [
+        each.unmatched(subjects[each.key][1])
+        for each in step.patterns
+        if (step.gpu_archs or each.key != "missing_gpu_archs")
+        and not any(
+            fnmatchcase(name, each.text.removeprefix("!")) for name in subjects[each.key][0]
+        )
+    ]
+
+
 def symbol_needed(library: Library, version: str, symbol: str) -> str:
     return f"{library.path} needs {version}" + (f" for {symbol}" if symbol else "")
 
 
-def _check_ceiling(subject: str, libraries: Sequence[Library], machine: str, ceiling: str) -> None:
+def _cpu_neutral_name(path: str) -> tuple[str, str]:
+    """A binary's package and file name, with any CPU's name replaced by a star."""
+    neutral = _CPU_NAME.sub("*", path)
+    package = _PACKAGE.match(neutral)
+    return package[0] if package else "", neutral.rpartition("/")[2]
+
+
+def _check_gpu_code(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -> list[str]:
+    """Check GPU code against the variant's GPU list. Returns a warning for each tolerated gap."""
+    warnings = []
+    if step.prebuilt:
+        warnings = _check_prebuilt_gpu_code(step, libraries)
+    elif gaps := list(coverage.gaps(libraries, step.gpu_archs, step.missing_gpu_archs)):
+        raise _gpu_gap_error(
+            step, gaps, "Add `force_gpu_archs: true`, make it follow $KILN_GPU_ARCHS"
+        )
+    compiled = [each.path for each in libraries if each.gpu_code]
+    for pattern in step.gpu_libraries if plan.gpu_archs else ():
+        if not any(fnmatchcase(path, pattern) for path in compiled):
+            raise NoGpuCodeError(
+                f'"{step.name}": no library that matches {pattern} holds GPU code',
+                "Take a wheel that was built for this kind of GPU, or correct gpu_libraries."
+                if step.prebuilt
+                else "See in its log why it was built for the CPU, or correct gpu_libraries.",
+            )
+    return warnings
+
+
+def _check_prebuilt_gpu_code(step: BuildStep, libraries: Sequence[Library]) -> list[str]:
+    """Each GPU must load all of `gpu_libraries`, and at least one library of the wheel.
+
+    The vendor was never given the GPU list, and ships optional libraries for only some GPUs.
+    """
+
+    def gaps(judged: Sequence[Library], archs: Sequence[str]) -> list[str]:
+        return list(coverage.gaps(judged, archs, step.missing_gpu_archs, exact=False))
+
+    held = [target for each in libraries for target in each.gpu_code]
+    unserved = [a for a in step.gpu_archs if not best_for(gpu_of(a), held)]
+    required = [e for e in libraries if any(fnmatchcase(e.path, p) for p in step.gpu_libraries)]
+    if refused := gaps(required, step.gpu_archs) or gaps(libraries, unserved):
+        raise _gpu_gap_error(step, refused, "Build it from source, take that GPU off the list")
+    return gaps(libraries, step.gpu_archs)
+
+
+def _gpu_gap_error(step: BuildStep, gaps: Sequence[str], remedy: str) -> KilnError:
+    return KilnError(
+        "\n".join(f'"{step.name}": {gap}' for gap in gaps),
+        f"{remedy}, or declare the gap in its missing_gpu_archs.",
+    )
+
+
+def _check_manylinux(
+    subject: str, libraries: Sequence[Library], machine: str, ceiling: str
+) -> None:
     glibc = tuple(map(int, ceiling.split(".")))
     policy = [each for each in tags.policies(machine) if each.glibc <= glibc][-1]
     if excess := [symbol_needed(*need) for need in policy.exceeding(libraries)]:

@@ -1,6 +1,6 @@
-"""Finds, from the files alone, the libraries of a wheel that the loader will refuse.
+"""A static model of the dynamic loader, which finds the libraries of a wheel that cannot load.
 
-A package can help its libraries in ways that no file shows, so each rule leaves such cases out.
+A package's Python can load libraries in ways that no ELF file shows. Each rule leaves those out.
 """
 
 import ast
@@ -20,13 +20,13 @@ from packaging.utils import canonicalize_name
 from kiln.binaries.library import PYTHON_SYMBOL, Library, Linkage, of_wheel, open_wheel
 from kiln.wheels import metadata, pins
 
-# Every symbol of these has a version, so they never supply one that lacks it.
+# These system libraries version every symbol, so they never supply an unversioned one.
 _VERSIONED = re.compile(r"ld-linux.*|lib(c|m|dl|rt|util|pthread|gcc_s|stdc\+\+|gomp)\.so\.[0-9]+")
 # The GPUs' runtimes have a C interface. They and their own needs define only _OF_GPU_RUNTIME.
 _GPU_RUNTIME = re.compile(r"lib(amdhip64|hiprtc|hsa-runtime64|cuda|cudart|nvrtc)\.so[.0-9]*")
 _OF_GPU_RUNTIME = re.compile(r"(_Z[0-9]+)?(amd|cu|drm|elf|gelf|hip|hsa|numa|nv|roc)")
 _BRINGS_CPP_RUNTIME = re.compile(r"lib(stdc\+\+|c\+\+|amdhip64|hiprtc|hsa-runtime64)\.so[.0-9]*")
-# Python has loaded these already, so a library works even if it was not linked with them.
+# Python has loaded these symbols already, so a library works even if it was not linked with them.
 _IN_EVERY_PROCESS = re.compile(
     r"_.*|(pthread|sem|shm|clock|timer|XML|omp|GOMP)_.*|dl(open|sym|close|error|addr|info|vsym)"
     r"|(a?(sin|cos|tan)h?|atan2|sincos|exp(2|10|m1)?|log(2|10|1p|b)?|ilogb|pow|sqrt|cbrt|hypot|erfc?"
@@ -49,11 +49,13 @@ _BUILD_FOLDERS = ("/build/", "/in/", "/tmp/")
 
 @dataclass(frozen=True)
 class Problem:
+    """A library that does not load, and the cause."""
+
     path: str
     cause: str
     # The library that is not found, if that is the cause.
     missing: str = ""
-    # Otherwise it depends on the system, or on a wheel that is not at hand.
+    # False if the outcome depends on the system, or on a wheel that is not available.
     is_certain: bool = True
 
     def __str__(self) -> str:
@@ -63,14 +65,17 @@ class Problem:
 def problems(
     wheel: Path, libraries: Sequence[Library], others: Mapping[Path, Sequence[Library]]
 ) -> list[Problem]:
-    """`libraries` come with their linkage. `others` are the wheels that are installed with it."""
+    """The libraries of `wheel` that cannot load.
+
+    `libraries` must have their linkage. `others` are the wheels that are installed with it.
+    """
     linker = _Linker(wheel, [each for each in libraries if each.linkage], others)
     found = chain(*map(linker.problems, linker.own), linker.problems_on_import())
     return list(dict.fromkeys(found))
 
 
 def required_by(wheel: Path) -> set[str]:
-    """The names of the packages that it needs without any extra."""
+    """The names of the packages that a wheel requires without any extra."""
     listed = filter(None, map(pins.parse, metadata.read(wheel).requires))
     return {canonicalize_name(each.name) for each in listed if "extra" not in str(each.marker)}
 
@@ -147,6 +152,8 @@ def _imports(tree: ast.AST, package: str) -> Iterator[tuple[str, _Import]]:
 
 
 class _Linker:
+    """The loader's view of one wheel, and of the wheels that are installed with it."""
+
     def __init__(
         self, wheel: Path, own: list[Library], others: Mapping[Path, Sequence[Library]]
     ) -> None:
@@ -176,7 +183,7 @@ class _Linker:
             yield Problem(library.path, cause, is_certain=False)
 
     def problems_on_import(self) -> Iterator[Problem]:
-        """What stops a package's own import. Only the code that has run by then can help."""
+        """The problems that stop a package's import, given the Python that has run by then."""
         modules = {name: each for each in self.own if (name := _module_of(each))}
         doubtful = {name for name, each in modules.items() if any(self._load(each, "", set()))}
         for top in sorted({name.partition(".")[0] for name in doubtful}):
@@ -215,7 +222,7 @@ class _Linker:
                 pending += reversed([(each, min(kind, inner)) for each, inner in found])
 
     def _load(self, module: Library, code: str, loaded: set[str]) -> Iterator[Problem]:
-        """Follows the loader, after `code` has run. It adds to `loaded` each name that it finds."""
+        """Load a module as the loader would after `code` has run. Found names go into `loaded`."""
         named = [e for e in self.own if code and any(_may_load(code, name) for name in e.names)]
         # Libraries that are loaded by hand may bring others, but only the module must load.
         for first in (*named, module):
@@ -247,13 +254,13 @@ class _Linker:
         sibling = self._named.get(name)
         if sibling is None or name in self._elsewhere or _VERSIONED.fullmatch(name):
             return None
-        # A release job copied it in under another name, and this library takes the original.
+        # auditwheel copied it in under a hashed name, so `name` means the system's original.
         if re.search(r"[.-][0-9a-f]{8}\.so", sibling.path) and not sibling.path.endswith(name):
             return None
         return sibling
 
     def _is_out_of_reach(self, name: str) -> bool:
-        """A sibling is found if any library finds it first, or if Python imports or loads it."""
+        """Whether the wheel has this library, but no search path and no Python leads to it."""
         sibling = self._sibling(name)
         if sibling is None or _module_of(sibling):
             return False
@@ -305,7 +312,7 @@ class _Linker:
         unknown = {n for n in absent if not (_VERSIONED.fullmatch(n) or _GPU_RUNTIME.fullmatch(n))}
         if not wanted:
             return
-        # A library that is not at hand does not add to the namespace of one that is.
+        # Assume that an unavailable library defines nothing in an available one's namespace.
         owned = {namespace for each in loaded for namespace in self._namespaces_of(each)} - {None}
         certain = [name for name in wanted if _namespace(name) in owned]
         if certain := certain or self._own_symbols(library, wanted, loaded, unknown):
@@ -352,7 +359,7 @@ class _Linker:
         return [name for name, parts in names.items() if parts[0] in own or parts in templates]
 
     def _namespaces_of(self, library: Library) -> set[str | None]:
-        """Only another wheel's count, since a sibling may hold just inline copies."""
+        """The C++ namespaces of another wheel's library. A sibling may hold only inline copies."""
         if library.path not in self._namespaces:
             defined = _linkage(library).defined if library.path in self._read else ()
             nested = (name for name in defined if (start := _MANGLED.match(name)) and start[1])
@@ -360,7 +367,7 @@ class _Linker:
         return self._namespaces[library.path]
 
     def _loaded_with(self, library: Library) -> tuple[list[Library], set[str]]:
-        """All that it needs, directly or not: the libraries at hand, and the names of the rest."""
+        """A library's transitive dependencies: those available, and the names of the rest."""
         found, pending, absent = dict[str, Library](), list(library.needed), set[str]()
         while pending:
             if (name := pending.pop()) in found:

@@ -1,4 +1,4 @@
-"""What a wheel says of itself."""
+"""A wheel's metadata: reading it, editing it, and the summary that is stored beside a wheel."""
 
 import re
 from collections.abc import Mapping
@@ -14,9 +14,12 @@ from packaging.version import InvalidVersion, Version
 
 from kiln.binaries.library import UnreadableError, open_wheel
 
-# MERGED: (metadata)
+_LARGEST_METADATA = 16 * 1024 * 1024
 
-_LARGEST = 16 * 1024 * 1024
+
+_STATED_VERSION = re.compile(
+    rb"(?m)^(?:\w+ = )?__version__(?:: *str)? *= *(?:\w+ = )?[\"']([^\"'\s]+)[\"']"
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Metadata:
     name: str
     version: Version
     requires: list[str]
-    # Its folder in the wheel, and the whole file.
+    # The name of the .dist-info folder, and the text of its METADATA.
     folder: str
     text: str
 
@@ -32,7 +35,7 @@ class Metadata:
 def read(wheel: Path) -> Metadata:
     with open_wheel(wheel) as archive:
         found = [n for n in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", n)]
-        if len(found) != 1 or archive.getinfo(found[0]).file_size > _LARGEST:
+        if len(found) != 1 or archive.getinfo(found[0]).file_size > _LARGEST_METADATA:
             raise UnreadableError(wheel.name, "a wheel needs one .dist-info/METADATA")
         text = archive.read(found[0]).decode(errors="surrogateescape")
     headers = HeaderParser().parsestr(text)
@@ -46,7 +49,7 @@ def read(wheel: Path) -> Metadata:
 
 
 def with_fields(text: str, fields: dict[str, list[str]]) -> bytes:
-    """A METADATA or WHEEL file with these values for these fields, each in its first's place."""
+    """A METADATA or WHEEL file with these fields replaced, each where it first occurred."""
     head, *body = re.split(r"(?<=\n)(?=\r?\n)", text, maxsplit=1)
     lines, due = [], {name.lower(): name for name in fields}
     replaced = set(due)
@@ -60,15 +63,13 @@ def with_fields(text: str, fields: dict[str, list[str]]) -> bytes:
     return "".join([*lines, *body]).encode(errors="surrogateescape")
 
 
-# MERGED: (outline) What a build must know of a stored wheel, so that it need not have the wheel
-# MERGED: itself.
-
-
 def installed_path(member: str) -> str:
+    """The path of a wheel's member after installation, relative to its install scheme."""
     return re.sub(r"^[^/]+\.data/((pure|plat)lib/)?", "", member)
 
 
 def summary_of(wheel: Path) -> dict[str, Any]:
+    """The facts that a build needs about a stored wheel, so that it need not download the wheel."""
     about = read(wheel)
     with open_wheel(wheel) as archive:
         tops = {installed_path(name).partition("/")[0] for name in archive.namelist()}
@@ -83,25 +84,18 @@ def summary_of(wheel: Path) -> dict[str, Any]:
     }
 
 
-def write_summary(outline: Mapping[str, Any], wheel: Path) -> Path:
-    """A wheel that holds nothing but its name, its version and its requirements."""
-    lines = [f"Name: {outline['name']}", f"Version: {outline['version']}"]
-    lines += [f"Requires-Dist: {text}" for text in outline["requires"]]
+def write_summary(summary: Mapping[str, Any], wheel: Path) -> Path:
+    """Write a wheel that holds only a summary's name, version and requirements."""
+    lines = [f"Name: {summary['name']}", f"Version: {summary['version']}"]
+    lines += [f"Requires-Dist: {text}" for text in summary["requires"]]
     wheel.parent.mkdir(parents=True, exist_ok=True)
     with ZipFile(wheel, "w") as archive:
         archive.writestr("outline.dist-info/METADATA", "\n".join(lines))
     return wheel
 
 
-# MERGED: (own_version) Finds a `__version__` that a wheel's Python states, and that its metadata
-# MERGED: contradicts.
-
-_STATED = re.compile(
-    rb"(?m)^(?:\w+ = )?__version__(?:: *str)? *= *(?:\w+ = )?[\"']([^\"'\s]+)[\"']"
-)
-
-
 def version_disagreement(wheel: Path) -> str | None:
+    """A sentence about a `__version__` in the wheel's Python that its metadata contradicts."""
     about = read(wheel)
     with open_wheel(wheel) as archive:
         modules = [name for name in archive.namelist() if name.endswith(".py")]
@@ -110,7 +104,7 @@ def version_disagreement(wheel: Path) -> str | None:
         tops = {top for top in tops if top.lower() == about.name.replace("-", "_")} or tops
         files = ("/__init__.py", "/_version.py", "/version.py", "/__about__.py", ".py")
         for name in sorted({top + file for top in tops for file in files} & {*modules}):
-            found = _STATED.search(archive.read(name))
+            found = _STATED_VERSION.search(archive.read(name))
             stated = found[1].decode(errors="replace") if found else ""
             try:
                 if Version(stated).public != about.version.public:

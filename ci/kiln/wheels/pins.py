@@ -1,4 +1,4 @@
-"""Turns requirements on a stack's wheels into exact ones."""
+"""Exact pins on a stack's wheels, in place of the looser requirements that projects declare."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,10 +13,17 @@ from packaging.version import Version
 from kiln.errors import InputError
 from kiln.wheels import metadata
 
-# MERGED: (pins)
+# Another platform's machine -> a wheel as this platform has it -> the same wheel on that platform.
+# A wheel is named by the end of its version, such as k0a1b2c3d, or by a pin, such as torch==2.9.
+# The last is empty if the other platform's version is unknown until it is built.
+OtherPlatformPins = Mapping[str, Mapping[str, str]]
+
+_MACHINE_MARKER = re.compile(r'platform_machine == "(\w+)"')
 
 
 class Pinner:
+    """Rewrites requirements so that they name the exact versions of a set of wheels."""
+
     def __init__(self, wheels: Iterable[Path], warn: Callable[[str], None], *, public: bool):
         """With `public`, a pin has no local part, and so the public release meets it too."""
         self.wheels: dict[str, Path] = {}
@@ -74,29 +81,9 @@ def parse(text: str) -> Requirement | None:
         return None
 
 
-def _allows(bounds: SpecifierSet, version: Version) -> bool:
-    """Kiln lengthens a local part, so a bound that names the shorter one is still met."""
-    parts = (version.local or "").split(".")
-    forms = [f"{version.public}+{'.'.join(parts[: n + 1])}".rstrip("+") for n in range(len(parts))]
-    return any(bounds.contains(form, prereleases=True) for form in forms)
-
-
-# MERGED: (platform_pins) Pins that name every platform's version of a wheel.  uv reads the
-# MERGED: requirements of one wheel of a version, and locks them for all platforms. So the
-# MERGED: engine's wheels must agree, though what they were built on has another version on each
-# MERGED: platform.
-
-# For each other machine, and each wheel that it has: how this platform knows that wheel, and what
-# differs there. Both are the end of a version, such as k0a1b2c3d, or a pin such as torch==2.9.
-# The second is empty if that version cannot be known before it is built.
-OtherPlatformPins = Mapping[str, Mapping[str, str]]
-
-_MARKER = re.compile(r'platform_machine == "(\w+)"')
-
-
 def machine_of(requirement: Requirement) -> str | None:
     """The machine that a requirement is for, if that is all that its marker says."""
-    found = _MARKER.fullmatch(str(requirement.marker))
+    found = _MACHINE_MARKER.fullmatch(str(requirement.marker))
     return found[1] if found else None
 
 
@@ -108,12 +95,18 @@ def spread(
     *,
     public: bool,
 ) -> list[str]:
-    """Split each pin that differs between machines into one for each."""
+    """Split each pin whose version differs between platforms into one pin for each platform.
+
+    uv reads the requirements of one wheel of a version, and locks them for all platforms. So the
+    engine's wheels must all have the same requirements, though their dependencies' versions differ.
+    """
     if not elsewhere:
         return list(requires)
     here = {(about := metadata.read(wheel)).name: about.version for wheel in pinned}
     versions: dict[str, dict[str, Version | None]] = {own: dict(here)}
-    versions |= {machine: dict(_there(here, known)) for machine, known in elsewhere.items()}
+    versions |= {
+        machine: dict(_versions_there(here, known)) for machine, known in elsewhere.items()
+    }
     bounds = {
         machine: {n: f"=={v.public if public else v}" if v else "" for n, v in held.items()}
         for machine, held in sorted(versions.items())
@@ -136,7 +129,14 @@ def spread(
     return kept + sorted(split)
 
 
-def _there(
+def _allows(bounds: SpecifierSet, version: Version) -> bool:
+    """Whether a version meets the bounds, also by its local part from before kiln extended it."""
+    parts = (version.local or "").split(".")
+    forms = [f"{version.public}+{'.'.join(parts[: n + 1])}".rstrip("+") for n in range(len(parts))]
+    return any(bounds.contains(form, prereleases=True) for form in forms)
+
+
+def _versions_there(
     here: Mapping[str, Version], known: Mapping[str, str]
 ) -> Iterator[tuple[str, Version | None]]:
     for ours, theirs in known.items():

@@ -1,4 +1,4 @@
-"""Pins a requirements file. Every line that is not about one of the wheels stays as it is."""
+"""Pins a requirements file and its includes to a set of wheels. Other lines stay as they are."""
 
 import codecs
 import os
@@ -11,14 +11,16 @@ from kiln.errors import InputError, KilnError
 from kiln.files import sha256_file
 from kiln.wheels.pins import Pinner, parse
 
-# MERGED: (requirements)
-
-# A line with those that continue it. pip does not continue a comment.
+# A line and its continuation lines. pip does not continue a comment.
 _ENTRY = re.compile(r"(?:(?![ \t]*#).*\\\n)*.*\n")
 _COMMENT = re.compile(r"(?:^|\s+)#.*")
 _URL = re.compile(r"(?:(?:-e|--editable)[\s=]*)?[a-z][a-z0-9+]*://", re.IGNORECASE)
 _WHEEL = re.compile(r"(?:^|/)([\w.]+)-[^/\s]+\.whl(?:[#?]\S*)?$")
 _EGG = re.compile(r"[#&]egg=([^&\s;]+)")
+
+
+_INCLUDE = re.compile(r"(?:-([rc])\s*|--(r)equirement[\s=]+|--(c)onstraint[\s=]+)(.+)")
+_MOST_FILES = 1000
 
 
 def read(path: Path) -> str:
@@ -32,28 +34,12 @@ def read(path: Path) -> str:
     return "".join(f"{line}\n" for line in text.splitlines())
 
 
-def requirement_lines(text: str) -> list[tuple[str, str, str, str]]:
-    """Each as it was written, and then its requirement, options and comment."""
-    found = [(entry, *_split(entry)) for entry in _ENTRY.findall(text.removesuffix("\\\n") + "\n")]
-    while found and not found[-1][0].strip():
-        found.pop()
-    return found
-
-
 def is_direct(wanted: str) -> bool:
     return bool(_URL.match(wanted) or getattr(parse(wanted), "url", None))
 
 
-def project_in(wanted: str) -> str:
-    """The requirement, with its project's name in place of an address that only implies one."""
-    place, *marker = wanted.split("; ", 1)
-    named = _EGG.search(place) or _WHEEL.search(place.rstrip())
-    is_implied = named and not getattr(parse(wanted), "url", None)
-    return "; ".join([named[1], *marker]) if named and is_implied else wanted
-
-
 def pin_file(text: str, pinner: Pinner, *, release: bool, hashed: bool = False) -> Iterator[str]:
-    listed = requirement_lines(text)
+    listed = _entries(text)
     # One hash in any file makes pip ask for a hash of everything.
     hashed = hashed or any("--hash" in options for _, _, options, _ in listed)
 
@@ -68,7 +54,7 @@ def pin_file(text: str, pinner: Pinner, *, release: bool, hashed: bool = False) 
         return f"{pin} --hash=sha256:{sha256_file(wheel)}" if hashed else pin
 
     for entry, wanted, _, comment in listed:
-        if pin := pinner.pin(project_in(wanted)):
+        if pin := pinner.pin(_project_in(wanted)):
             yield f"{line(pin)}{comment}\n"
         elif release and is_direct(wanted):
             raise KilnError(
@@ -80,6 +66,29 @@ def pin_file(text: str, pinner: Pinner, *, release: bool, hashed: bool = False) 
     yield from (f"{line(pin)}\n" for pin in pinner.others())
 
 
+def pin_with_includes(path: Path, pinner: Pinner, *, release: bool) -> str:
+    """The pinned text of a file. An included file that must change is inlined into it."""
+    reader = _Includes(pinner, release)
+    text = reader.text(path, ())
+    return "".join(pin_file(text, pinner, release=release, hashed=reader.hashed))
+
+
+def _entries(text: str) -> list[tuple[str, str, str, str]]:
+    """For each entry of a file: its text as written, its requirement, options and comment."""
+    found = [(entry, *_split(entry)) for entry in _ENTRY.findall(text.removesuffix("\\\n") + "\n")]
+    while found and not found[-1][0].strip():
+        found.pop()
+    return found
+
+
+def _project_in(wanted: str) -> str:
+    """The requirement, with its project's name in place of an address that only implies one."""
+    place, *marker = wanted.split("; ", 1)
+    named = _EGG.search(place) or _WHEEL.search(place.rstrip())
+    is_implied = named and not getattr(parse(wanted), "url", None)
+    return "; ".join([named[1], *marker]) if named and is_implied else wanted
+
+
 def _split(entry: str) -> tuple[str, str, str]:
     """The requirement, its options, and its comment."""
     joined = entry.replace("\\\n", "").rstrip()
@@ -88,21 +97,9 @@ def _split(entry: str) -> tuple[str, str, str]:
     return wanted, "".join(options), joined[len(code) :]
 
 
-# MERGED: (includes) Pins a requirements file together with those that it includes, as pip would
-# MERGED: read them.
+class _Includes:
+    """Reads a requirements file and follows its -r and -c lines, as pip would."""
 
-_INCLUDE = re.compile(r"(?:-([rc])\s*|--(r)equirement[\s=]+|--(c)onstraint[\s=]+)(.+)")
-_MOST_FILES = 1000
-
-
-def pin_with_includes(path: Path, pinner: Pinner, *, release: bool) -> str:
-    """An included file that must change takes the place of its line, as only one is printed."""
-    reader = _Reader(pinner, release)
-    text = reader.text(path, ())
-    return "".join(pin_file(text, pinner, release=release, hashed=reader.hashed))
-
-
-class _Reader:
     def __init__(self, pinner: Pinner, release: bool) -> None:
         self._pinner, self._release, self._files = pinner, release, 0
         self.hashed = False
@@ -113,10 +110,10 @@ class _Reader:
             raise InputError(
                 f"{path} includes itself, or is included too often", "Remove a -r line."
             )
-        return "".join(self._entries(path, (*above, path.resolve())))
+        return "".join(self._expand(path, (*above, path.resolve())))
 
-    def _entries(self, path: Path, above: tuple[Path, ...]) -> Iterator[str]:
-        entries = requirement_lines(read(path))
+    def _expand(self, path: Path, above: tuple[Path, ...]) -> Iterator[str]:
+        entries = _entries(read(path))
         self.hashed |= any("--hash" in options for _, _, options, _ in entries)
         for entry, wanted, _, _ in entries:
             if not (found := _INCLUDE.fullmatch(wanted)):
@@ -133,18 +130,18 @@ class _Reader:
             ):
                 yield inner
             else:
-                # The printed file takes the first one's place.
+                # The output replaces the top file, so the path must be relative to that.
                 moved = os.path.relpath(file, above[0].parent)
                 yield entry if len(above) == 1 else f"-{kind} {shlex.quote(moved)}\n"
 
     def _is_changed(self, text: str, file: Path, *, is_constraints: bool) -> bool:
         is_changed = False
-        for _, wanted, _, _ in requirement_lines(text):
+        for _, wanted, _, _ in _entries(text):
             if is_constraints and self._pinner.excludes(wanted):
                 raise KilnError(
                     f"{file} has the constraint {wanted}, which the built wheel does not meet",
                     "pip would refuse the two together. Change or remove that line.",
                 )
             is_url = self._release and is_direct(wanted)
-            is_changed |= is_url or self._pinner.has(project_in(wanted))
+            is_changed |= is_url or self._pinner.has(_project_in(wanted))
         return is_changed and not is_constraints

@@ -1,4 +1,8 @@
-"""Replaces and adds files in a wheel that kiln packed. The others are not compressed again."""
+"""Edits a wheel that kiln packed, without compressing its unchanged files again.
+
+Two edits follow a build. Verbatim files replace the placeholders that the build got for them, and
+the output of the kernels' step is added to the engine's wheel.
+"""
 
 import base64
 import csv
@@ -21,12 +25,13 @@ from kiln.errors import KilnError
 from kiln.files import HashingWriter, sha256_json
 from kiln.wheels import metadata
 
-# MERGED: (rewrite)
-
 _PIECE = 1 << 20
-# How far deflate looks back.
+# The size of deflate's window.
 _WINDOW = 1 << 15
 _CORES = os.cpu_count() or 1
+
+
+_PLACEHOLDER_MARK = "kiln: this file is verbatim, so the build cannot read it"
 
 
 def rewrite(
@@ -67,11 +72,11 @@ def rewrite(
                     rows[name] = _add_file(archive, info, added[name], pool)
                 elif name in replaced:
                     content = replaced[name]
-                    rows[name] = _row(hashlib.sha256(content).digest(), len(content))
+                    rows[name] = _record_row(hashlib.sha256(content).digest(), len(content))
                     _add_bytes(archive, info, content, packed[name])
                 else:
                     _copy_packed(source, members[name], archive, info)
-            content = _listing(rows, [*names, record] if added else rows, new_name)
+            content = _record_file(rows, [*names, record] if added else rows, new_name)
             _add_bytes(archive, _entry(new_name(record), members[record]), content, pack(content))
     return hashed.sha256
 
@@ -83,6 +88,70 @@ def data_offset(archive: ZipFile, member: ZipInfo) -> int:
     return member.header_offset + 30 + int(sum(struct.unpack("<HH", archive.fp.read(4))))
 
 
+def placeholder(name: str) -> bytes:
+    """What a build finds in place of a verbatim file. It names the file, and fails if imported."""
+    return f"raise RuntimeError({json.dumps(f'{_PLACEHOLDER_MARK}: {name}')})\n".encode()
+
+
+def check_placeholders(raw_wheel: Path, names: Collection[str]) -> None:
+    """Refuse a build that did anything with a placeholder but copy it."""
+    with ZipFile(raw_wheel) as archive:
+        copies = dict(_placeholder_copies(archive, names))
+        for member in archive.namelist():
+            if member not in copies and _has_placeholder_mark(archive, member):
+                raise KilnError(
+                    f"{member} of {raw_wheel.name} was made from a verbatim file, "
+                    "and is no plain copy",
+                    'Take that file out of the source\'s `verbatim`, with a pattern like "!FILE".',
+                )
+
+
+def fill_verbatim(raw_wheel: Path, folder: Path, names: Collection[str], target: Path) -> set[str]:
+    """Replace each placeholder with its file from `folder`. Returns the replaced members."""
+    with ZipFile(raw_wheel) as archive:
+        real = {
+            member: (folder / name).read_bytes()
+            for member, name in _placeholder_copies(archive, names)
+        }
+    rewrite(raw_wheel, real, target)
+    return set(real)
+
+
+def add_kernels(wheel: Path, kernels: Path, machine: str, folder: Path) -> tuple[Path, list[str]]:
+    """Write the wheel with the kernels, tagged for `machine`. Returns it and the added names."""
+    paths = sorted(path for path in kernels.rglob("*") if path.is_file())
+    files = {str(path.relative_to(kernels)): path for path in paths}
+    stem, _, platform = wheel.stem.rpartition("-")
+    replaced = {}
+    if platform == "any":
+        platform, name = f"linux_{machine}", f"{metadata.read(wheel).folder}/WHEEL"
+        with ZipFile(wheel) as archive:
+            text = archive.read(name).decode()
+        tags = [line[4:].strip() for line in text.splitlines() if line.startswith("Tag:")]
+        tags = [f"{tag.rpartition('-')[0]}-{platform}" for tag in tags]
+        replaced[name] = metadata.with_fields(text, {"Tag": tags, "Root-Is-Purelib": ["false"]})
+    rewrite(wheel, replaced, target := folder / f"{stem}-{platform}.whl", added=files)
+    return target, list(files)
+
+
+def kernels_in_package(wheel: Path, names: Collection[str]) -> list[str]:
+    """The members among `names` that are installed under their own name in site-packages."""
+    with ZipFile(wheel) as archive:
+        found = {*names} & {*archive.namelist()}
+    return sorted(n for n in found if not n.partition("/")[0].endswith((".data", ".dist-info")))
+
+
+def kernels_hash(wheel: Path, names: Collection[str]) -> str:
+    """A hash of these members of a wheel that kiln packed, made from RECORD and zip headers."""
+    with ZipFile(wheel) as archive:
+        listed = csv.reader(archive.read(archive.namelist()[-1]).decode().splitlines())
+        rows = {name: facts for name, *facts in listed}
+        members = [archive.getinfo(name) for name in sorted(names)]
+    return sha256_json(
+        [[m.filename, m.external_attr, m.CRC, rows.get(m.filename)] for m in members]
+    )
+
+
 def _entry(name: str, like: ZipInfo | None) -> ZipInfo:
     info = ZipInfo(name)
     if like:
@@ -90,11 +159,11 @@ def _entry(name: str, like: ZipInfo | None) -> ZipInfo:
     return info
 
 
-def _row(digest: bytes, size: int) -> list[str]:
+def _record_row(digest: bytes, size: int) -> list[str]:
     return [f"sha256={base64.urlsafe_b64encode(digest).rstrip(b'=').decode()}", str(size)]
 
 
-def _listing(
+def _record_file(
     rows: Mapping[str, list[str]], names: Iterable[str], new_name: Callable[[str], str]
 ) -> bytes:
     listing = io.StringIO()
@@ -121,7 +190,10 @@ def _add_bytes(archive: ZipFile, info: ZipInfo, content: bytes, packed: bytes | 
 
 
 def _add_file(archive: ZipFile, info: ZipInfo, file: Path, pool: ThreadPoolExecutor) -> list[str]:
-    """Pieces of one size are deflated side by side, so the bytes do not depend on the cores."""
+    """Add a file, and return its RECORD row.
+
+    Pieces of a fixed size are deflated in parallel, so the bytes do not depend on the core count.
+    """
     status, digest, before = file.stat(), hashlib.sha256(), b""
     info.external_attr = (stat.S_IFREG | (0o755 if status.st_mode & 0o100 else 0o644)) << 16
     info.compress_type, info.file_size, info.CRC = ZIP_DEFLATED, status.st_size, 0
@@ -137,7 +209,7 @@ def _add_file(archive: ZipFile, info: ZipInfo, file: Path, pool: ThreadPoolExecu
                 spool.write(due.pop(0).result())
         info.compress_size = spool.tell()
         _append(archive, info, _pieces(spool, 0, info.compress_size))
-    return _row(digest.digest(), status.st_size)
+    return _record_row(digest.digest(), status.st_size)
 
 
 def _copy_packed(source: ZipFile, member: ZipInfo, archive: ZipFile, info: ZipInfo) -> None:
@@ -163,39 +235,7 @@ def _append(archive: ZipFile, info: ZipInfo, data: Iterable[bytes]) -> None:
     archive.start_dir = archive.fp.tell()
 
 
-# MERGED: (verbatim) A build gets placeholders for its verbatim files. The real files replace them
-# MERGED: in the wheel.
-
-PLACEHOLDER_MARK = "kiln: this file is verbatim, so the build cannot read it"
-
-
-def placeholder(name: str) -> bytes:
-    """What a build finds in place of a verbatim file. It names the file, and fails if imported."""
-    return f"raise RuntimeError({json.dumps(f'{PLACEHOLDER_MARK}: {name}')})\n".encode()
-
-
-def check_placeholders(unstamped: Path, names: Collection[str]) -> None:
-    """Refuse a build that did anything with a placeholder but copy it."""
-    with ZipFile(unstamped) as archive:
-        copies = dict(_copies(archive, names))
-        for member in archive.namelist():
-            if member not in copies and _is_marked(archive, member):
-                raise KilnError(
-                    f"{member} of {unstamped.name} was made from a verbatim file, "
-                    "and is no plain copy",
-                    'Take that file out of the source\'s `verbatim`, with a pattern like "!FILE".',
-                )
-
-
-def fill_verbatim(unstamped: Path, folder: Path, names: Collection[str], target: Path) -> set[str]:
-    """Put the files of `folder` wherever the build put their placeholders, and return where."""
-    with ZipFile(unstamped) as archive:
-        real = {member: (folder / name).read_bytes() for member, name in _copies(archive, names)}
-    rewrite(unstamped, real, target)
-    return set(real)
-
-
-def _copies(archive: ZipFile, names: Collection[str]) -> Iterator[tuple[str, str]]:
+def _placeholder_copies(archive: ZipFile, names: Collection[str]) -> Iterator[tuple[str, str]]:
     by_content = {placeholder(name): name for name in names}
     sizes = {len(content) for content in by_content}
     for member in archive.infolist():
@@ -203,49 +243,11 @@ def _copies(archive: ZipFile, names: Collection[str]) -> Iterator[tuple[str, str
             yield member.filename, name
 
 
-def _is_marked(archive: ZipFile, member: str) -> bool:
-    mark, window = PLACEHOLDER_MARK.encode(), b""
+def _has_placeholder_mark(archive: ZipFile, member: str) -> bool:
+    mark, window = _PLACEHOLDER_MARK.encode(), b""
     with archive.open(member) as stream:
         while chunk := stream.read(1 << 20):
             window = window[-len(mark) :] + chunk
             if mark in window:
                 return True
     return False
-
-
-# MERGED: (kernels) Adds the output of the kernels' step to the engine's wheel.
-
-
-def add_kernels(wheel: Path, kernels: Path, machine: str, folder: Path) -> tuple[Path, list[str]]:
-    """Write a wheel for this machine only to `folder`. Returns it, and the names of the files."""
-    paths = sorted(path for path in kernels.rglob("*") if path.is_file())
-    files = {str(path.relative_to(kernels)): path for path in paths}
-    stem, _, platform = wheel.stem.rpartition("-")
-    replaced = {}
-    if platform == "any":
-        platform, name = f"linux_{machine}", f"{metadata.read(wheel).folder}/WHEEL"
-        with ZipFile(wheel) as archive:
-            text = archive.read(name).decode()
-        tags = [line[4:].strip() for line in text.splitlines() if line.startswith("Tag:")]
-        tags = [f"{tag.rpartition('-')[0]}-{platform}" for tag in tags]
-        replaced[name] = metadata.with_fields(text, {"Tag": tags, "Root-Is-Purelib": ["false"]})
-    rewrite(wheel, replaced, target := folder / f"{stem}-{platform}.whl", added=files)
-    return target, list(files)
-
-
-def kernels_in_package(wheel: Path, names: Collection[str]) -> list[str]:
-    """Those of the names that the wheel has, and that are installed under the same name."""
-    with ZipFile(wheel) as archive:
-        found = {*names} & {*archive.namelist()}
-    return sorted(n for n in found if not n.partition("/")[0].endswith((".data", ".dist-info")))
-
-
-def kernels_hash(wheel: Path, names: Collection[str]) -> str:
-    """A hash of these files of a wheel that kiln packed. It reads none of them."""
-    with ZipFile(wheel) as archive:
-        listed = csv.reader(archive.read(archive.namelist()[-1]).decode().splitlines())
-        rows = {name: facts for name, *facts in listed}
-        members = [archive.getinfo(name) for name in sorted(names)]
-    return sha256_json(
-        [[m.filename, m.external_attr, m.CRC, rows.get(m.filename)] for m in members]
-    )

@@ -27,14 +27,16 @@ TAG_WARNING = "its tag is"
 
 @dataclass(frozen=True)
 class Stamp:
+    """The settings that decide a wheel's version, pins and tag."""
+
     is_engine: bool
-    # Instead of the project's own. For the engine only.
+    # Replaces the project's own version. For the engine only.
     version: str | None
     # The variant's part of a version. The default variant's engine has none.
     local: str
     machine: str
     external_libraries: Sequence[str]
-    # The toolchain's, such as 3.12. Without it, the Python and ABI tags stay the project's.
+    # The toolchain's Python, such as 3.12. Without it, the Python and ABI tags stay the project's.
     python: str = ""
     # For the engine only.
     elsewhere: pins.OtherPlatformPins = field(default_factory=dict)
@@ -53,7 +55,7 @@ def stamp(
 ) -> Path:
     """Write the stamped wheel to `folder`, and note its hash in `hashes` under its name.
 
-    One that has this key's stamp gets only a new tag.
+    A wheel that already has this key's stamp gets only a new tag.
     """
     about = metadata.read(wheel)
     with ZipFile(wheel) as archive:

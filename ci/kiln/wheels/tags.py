@@ -1,4 +1,4 @@
-"""Measures a wheel's manylinux tag, by auditwheel's table of what each tag may need."""
+"""Wheel tags: measuring those of a built wheel, and matching a wheel to a Python and platform."""
 
 import json
 import re
@@ -16,14 +16,23 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from kiln.binaries.library import Library
 
-# MERGED: (tags)
-
 # The loader is part of glibc, though the table does not list it.
 _LOADERS = ("ld-linux*", "ld64.so.*")
 
 
+_FOR_ONE_PYTHON = re.compile(r"(.+)\.cpython-(3[0-9]+t?)-[\w-]+\.so")
+_ABI3 = ".abi3.so"
+_FIRST_STABLE = 2
+
+
+NEWEST_GLIBC = 40
+_MINORS = range(8, 21)
+
+
 @dataclass(frozen=True)
 class Policy:
+    """One manylinux tag of auditwheel's table: the libraries and symbol versions that it allows."""
+
     glibc: tuple[int, ...]
     libraries: frozenset[str]
     # A family, such as GLIBCXX -> its versions that every such system has.
@@ -37,8 +46,67 @@ class Policy:
                 yield library, version, symbol
 
 
+@dataclass(frozen=True)
+class Target:
+    """One Python on one platform, which decides the wheels that pip would take there."""
+
+    minor: int
+    # The CPU, as uname names it.
+    machine: str
+
+    @classmethod
+    def of(cls, python: str, machine: str) -> "Target":
+        """`python` is a version such as 3.12."""
+        return cls(int(python.partition(".")[2]), machine)
+
+    @classmethod
+    def all_on(cls, machine: str, first: int) -> list["Target"]:
+        """Every Python 3, starting from the one nearest to 3.`first`."""
+        return [cls(minor, machine) for minor in sorted(_MINORS, key=lambda n: abs(n - first))]
+
+    @property
+    def python(self) -> str:
+        return f"3.{self.minor}"
+
+    @property
+    def platforms(self) -> list[str]:
+        kinds = [f"manylinux_2_{glibc}" for glibc in range(NEWEST_GLIBC, 4, -1)]
+        kinds += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
+        return [f"{kind}_{self.machine}" for kind in kinds]
+
+    def takes(self, filename: str, requires_python: str | None) -> bool:
+        """Whether pip would install this file. A source release needs only a matching Python."""
+        try:
+            if not SpecifierSet(requires_python or "").contains(f"{self.python}.99"):
+                return False
+            return not filename.endswith(".whl") or bool(
+                parse_wheel_filename(filename)[3] & self._tags
+            )
+        except (InvalidSpecifier, InvalidWheelFilename):
+            return False
+
+    def needs(self, requirement: Requirement) -> bool:
+        """Whether a requirement's marker holds for this target, without extras."""
+        here = {"python_version": self.python, "python_full_version": f"{self.python}.0"}
+        here |= {"platform_machine": self.machine, "platform_system": "Linux"}
+        here |= {"sys_platform": "linux", "os_name": "posix", "extra": ""}
+        return requirement.marker is None or requirement.marker.evaluate(here)
+
+    @cached_property
+    def _tags(self) -> frozenset[tags.Tag]:
+        python, abi = (3, self.minor), f"cp3{self.minor}"
+        native = tags.cpython_tags(python, [abi], self.platforms)
+        return frozenset((*native, *tags.compatible_tags(python, abi, self.platforms)))
+
+    def __str__(self) -> str:
+        return f"Python {self.python} on {self.machine}"
+
+
 def table() -> Path:
-    """auditwheel itself resolves libraries on the machine it runs on, so only its table is read."""
+    """The path of auditwheel's policy table.
+
+    Only the table is used, because auditwheel itself resolves libraries on the host.
+    """
     spec = find_spec("auditwheel")
     assert spec is not None
     assert spec.submodule_search_locations
@@ -46,7 +114,7 @@ def table() -> Path:
 
 
 def policies(machine: str) -> list[Policy]:
-    """The oldest first."""
+    """The manylinux policies for a machine, the oldest first."""
     found = [
         Policy(
             tuple(map(int, entry["name"].split("_")[1:])),
@@ -73,7 +141,7 @@ def names_of(libraries: Sequence[Library]) -> set[str]:
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
-    """The last pattern that fits decides, and one that starts with ! says no."""
+    """Whether patterns select a name. The last one that matches decides, and ! negates it."""
     fitting = [each for each in patterns if fnmatchcase(name, each.removeprefix("!"))]
     return bool(fitting) and not fitting[-1].startswith("!")
 
@@ -104,16 +172,8 @@ def measure_platform_tag(
     return f"linux_{machine}", problem
 
 
-# MERGED: (python_tags) Measures which Pythons can load a wheel's extensions. A tag is narrowed,
-# MERGED: and never widened.
-
-_FOR_ONE = re.compile(r"(.+)\.cpython-(3[0-9]+t?)-[\w-]+\.so")
-_ABI3 = ".abi3.so"
-_FIRST_STABLE = 2
-
-
 def abi3_table_files() -> list[Path]:
-    """The package that lists Python's stable ABI."""
+    """The files of abi3info, the package that lists Python's stable ABI."""
     spec = find_spec("abi3info")
     assert spec is not None
     assert spec.origin
@@ -123,7 +183,10 @@ def abi3_table_files() -> list[Path]:
 def measure_python_tags(
     libraries: Sequence[Library], pythons: str, abis: str, built_with: str
 ) -> tuple[str, str, str | None]:
-    """The Python and ABI tags, and if the project claimed abi3 and cannot have it, why."""
+    """The Python and ABI tags, and why the project's claim to abi3 fails, if it does.
+
+    The project's own tags are narrowed, and never widened.
+    """
     own = built_with.replace(".", "")
     if abis not in ("none", "abi3"):
         return pythons, abis, None
@@ -131,7 +194,7 @@ def measure_python_tags(
     modules: dict[str, tuple[set[str], str]] = {}
     stable: dict[str, int] = {}
     for each in libraries:
-        if found := _FOR_ONE.fullmatch(each.path):
+        if found := _FOR_ONE_PYTHON.fullmatch(each.path):
             reason = f"{each.path} is for one Python"
             modules.setdefault(found[1], (set(), reason))[0].add(found[2])
         elif each.python_symbols or each.path.endswith(_ABI3):
@@ -159,8 +222,8 @@ def measure_python_tags(
 
 
 def _stable_since(library: Library, *, is_claimed: bool) -> tuple[int, str | None]:
-    """The minor version of Python 3 whose stable ABI has all that it needs, or why none has."""
-    # It takes long to import.
+    """The oldest Python 3 minor whose stable ABI serves the library, or why none does."""
+    # abi3info is slow to import.
     from abi3info import DATAS, FUNCTIONS
 
     if not (is_claimed or library.path.endswith(_ABI3)):
@@ -172,63 +235,3 @@ def _stable_since(library: Library, *, is_claimed: bool) -> tuple[int, str | Non
     if outside := [name for name in library.python_symbols if name not in added]:
         return 0, f"{library.path} uses {outside[0]}, which is not in the stable ABI"
     return max((added[name] for name in library.python_symbols), default=_FIRST_STABLE), None
-
-
-# MERGED: (target) Which wheels one Python on one platform would take, whatever this machine is.
-
-NEWEST_GLIBC = 40
-_MINORS = range(8, 21)
-
-
-@dataclass(frozen=True)
-class Target:
-    minor: int
-    # As uname names it.
-    machine: str
-
-    @classmethod
-    def of(cls, python: str, machine: str) -> "Target":
-        """`python` is a version such as 3.12."""
-        return cls(int(python.partition(".")[2]), machine)
-
-    @classmethod
-    def all_on(cls, machine: str, first: int) -> list["Target"]:
-        """Every Python 3, starting from the one nearest to 3.`first`."""
-        return [cls(minor, machine) for minor in sorted(_MINORS, key=lambda n: abs(n - first))]
-
-    @property
-    def python(self) -> str:
-        return f"3.{self.minor}"
-
-    @property
-    def platforms(self) -> list[str]:
-        kinds = [f"manylinux_2_{glibc}" for glibc in range(NEWEST_GLIBC, 4, -1)]
-        kinds += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
-        return [f"{kind}_{self.machine}" for kind in kinds]
-
-    def takes(self, filename: str, requires_python: str | None) -> bool:
-        """A source release needs only its Python."""
-        try:
-            if not SpecifierSet(requires_python or "").contains(f"{self.python}.99"):
-                return False
-            return not filename.endswith(".whl") or bool(
-                parse_wheel_filename(filename)[3] & self._tags
-            )
-        except (InvalidSpecifier, InvalidWheelFilename):
-            return False
-
-    def needs(self, requirement: Requirement) -> bool:
-        """Whether it applies here, without extras."""
-        here = {"python_version": self.python, "python_full_version": f"{self.python}.0"}
-        here |= {"platform_machine": self.machine, "platform_system": "Linux"}
-        here |= {"sys_platform": "linux", "os_name": "posix", "extra": ""}
-        return requirement.marker is None or requirement.marker.evaluate(here)
-
-    @cached_property
-    def _tags(self) -> frozenset[tags.Tag]:
-        python, abi = (3, self.minor), f"cp3{self.minor}"
-        native = tags.cpython_tags(python, [abi], self.platforms)
-        return frozenset((*native, *tags.compatible_tags(python, abi, self.platforms)))
-
-    def __str__(self) -> str:
-        return f"Python {self.python} on {self.machine}"
