@@ -39,14 +39,14 @@ async def lock_stack(
     """Pin all that any variant needs, move the pins of `update`, and write the stack's lock."""
     image_overrides, lock = fetcher.settings.image_overrides, read_locks(loaded)
     owners = all_wants(loaded, lock, image_overrides)
-    names = {name for want in owners for name in _names(want, owners)}
+    names = {name for query in owners for name in _names(query, owners)}
     update = names if EVERY_PIN in update else update
     for name in update:
         if name not in names:
             raise InputError(f'--update: nothing of "{name}" is locked', choices(name, names))
     # What a pinned source declares cannot change, and that source may be gone by now.
-    movable = [want for want in owners if want.section != "requirements"]
-    stale = {want for want in movable if _names(want, owners) & {*update}}
+    movable = [query for query in owners if query.section != "requirements"]
+    stale = {query for query in movable if _names(query, owners) & {*update}}
     selections = list(loaded.selections())
     before, said = lock.model_copy(deep=True), set[str]()
 
@@ -99,20 +99,20 @@ async def _stale_in_new_sources(
 async def drift(loaded: LoadedStack, fetcher: Fetcher) -> list[str]:
     """What the lock lacks, and each ref, tag and release that has changed since it was pinned."""
     lock, found = read_locks(loaded), []
-    for want in all_wants(loaded, lock, fetcher.settings.image_overrides):
-        if (pinned := lock.get(want)) is None:
-            found.append(f"{describe([want])} is not pinned")
-        elif want.section not in ("python", "requirements", "conda", "crates"):
+    for query in all_wants(loaded, lock, fetcher.settings.image_overrides):
+        if (pinned := lock.get(query)) is None:
+            found.append(f"{describe([query])} is not pinned")
+        elif query.section not in ("python", "requirements", "conda", "crates"):
             try:
-                now = await fetcher.resolve(want)
+                now = await fetcher.resolve(query)
             except InputError as error:
-                found.append(f"{describe([want])} is gone: {error.cause}")
+                found.append(f"{describe([query])} is gone: {error.cause}")
                 continue
             if isinstance(now, dict):
                 changed = [name for name in pinned if now.get(name) != pinned[name]]
-                found += [f"{describe([want])}: {name} has changed or is gone" for name in changed]
+                found += [f"{describe([query])}: {name} has changed or is gone" for name in changed]
             elif now != pinned:
-                found.append(f"{describe([want])} has moved: {pinned} -> {now}")
+                found.append(f"{describe([query])} has moved: {pinned} -> {now}")
     return found
 
 
@@ -139,14 +139,14 @@ async def replanned(
 ) -> Plan | None:
     """Lock what a build back end or a wheel has asked for. There is no plan if nothing is new."""
     is_to_run = isinstance(asked, DependenciesError)
-    want = required_by_wheel(loaded) if is_to_run else asked_by_back_end(loaded, asked.step or "")
-    known, lock = read_locks(loaded).get(want) or [], Lock.read(loaded.lock_file)
+    query = required_by_wheel(loaded) if is_to_run else asked_by_back_end(loaded, asked.step or "")
+    known, lock = read_locks(loaded).get(query) or [], Lock.read(loaded.lock_file)
     answer = _unlisted(loaded, asked.requirements) if is_to_run else {*known, *asked.requirements}
     if answer == {*known}:
         return None
     listed = ", ".join(sorted(answer)) or "nothing more"
     say(f'The {"wheel" if is_to_run else "build back end"} of "{asked.step}" asks for {listed}')
-    lock.set(want, sorted(answer))
+    lock.set(query, sorted(answer))
     lock.write(loaded.lock_file)
     return with_changes(loaded, await _pinned_plan(loaded, request, fetcher, say, frozen=False))
 
@@ -174,34 +174,34 @@ async def _pinned_plan(
             f"Run `{hints().lock()}`, and commit the result.",
         )
 
-    def wants() -> list[LockQuery]:
+    def queries() -> list[LockQuery]:
         nonlocal plan
         plan = make_plan(loaded, lock, request, image_overrides)
         return [*plan.lock.wants(), *plan.unlocked]
 
-    await _fill(loaded, lock, wants, fetcher, say, set())
+    await _fill(loaded, lock, queries, fetcher, say, set())
     return plan
 
 
 async def _fill(
     loaded: LoadedStack,
     lock: Lock,
-    wants: Callable[[], Iterable[LockQuery]],
+    queries: Callable[[], Iterable[LockQuery]],
     fetcher: Fetcher,
     say: Say,
     stale: set[LockQuery],
 ) -> None:
     """An answer can raise more questions: a commit has requirements, and those have hashes."""
     failures: dict[LockQuery, KilnError] = {}
-    asked, is_silent = list(wants()), False
+    asked, is_silent = list(queries()), False
     while todo := [w for w in asked if w not in failures and (w in stale or lock.get(w) is None)]:
-        for want in todo:
-            say(f"Locking {describe([want])}")
-            stale.discard(want)
+        for query in todo:
+            say(f"Locking {describe([query])}")
+            stale.discard(query)
             try:
-                lock.set(want, await fetcher.resolve(want))
+                lock.set(query, await fetcher.resolve(query))
             except KilnError as error:
-                failures[want] = _placed(error, want, loaded)
+                failures[query] = _placed(error, query, loaded)
                 # Each further question could wait as long again.
                 if is_silent := isinstance(error, NoAnswerError):
                     break
@@ -209,23 +209,23 @@ async def _fill(
         Lock.read(loaded.lock_file).updated(lock.only(asked)).write(loaded.lock_file)
         if is_silent:
             break
-        asked = list(wants())
+        asked = list(queries())
     if failures:
         raise min(failures.values(), key=lambda error: error.exit_code)
 
 
-def _names(want: LockQuery, owners: Mapping[LockQuery, set[str]]) -> set[str]:
+def _names(query: LockQuery, owners: Mapping[LockQuery, set[str]]) -> set[str]:
     """What `--update` knows a pin by: the steps that use it, or an image's name."""
-    return owners[want] | ({want.key} if want.section == "images" else set())
+    return owners[query] | ({query.key} if query.section == "images" else set())
 
 
-def _placed(error: KilnError, want: LockQuery, loaded: LoadedStack) -> KilnError:
+def _placed(error: KilnError, query: LockQuery, loaded: LoadedStack) -> KilnError:
     """Add the line of the wrong source, or a workaround for an image that cannot be pulled."""
-    if isinstance(error, ServiceError) and want.section == "images":
+    if isinstance(error, ServiceError) and query.section == "images":
         return ServiceError(error.cause, error.next_step + hints().bootstrap())
     if isinstance(error, InputError):
         for part in loaded.parts():
             for spec, node in part.sources():
-                if want.key in (git_key(name := spec.source.release), without_login(name)):
+                if query.key in (git_key(name := spec.source.release), without_login(name)):
                     return node.find("source").error(error.cause, error.next_step)
     return error

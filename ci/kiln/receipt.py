@@ -1,4 +1,4 @@
-"""receipt.json: what was built from what."""
+"""The model of receipt.json, which says what was built from what, and by which kiln."""
 
 import hashlib
 import json
@@ -17,15 +17,16 @@ from kiln.masking import without_logins
 from kiln.plan.revision import ResolvedStack
 from kiln.stack.lock import Commit, Lock, Sha256
 
-# MERGED: (own_revision) Which revision of kiln this is. Its files say so even where there is no
-# MERGED: git, as under Dagger.
-
 # The folders of kiln's repository that every installed kiln has.
 FOLDERS = ("ci/kiln", "ci/stacks", "docker", "bake")
 WATCHED = (*FOLDERS, "pyproject.toml", "requirements")
 
+RECEIPT = "receipt.json"
+
 
 class KilnRevision(BaseModel):
+    """A revision of kiln. Its files identify it even where there is no git, as under Dagger."""
+
     # The hash of kiln's own files, by which a revision is found in a history.
     files: Sha256
     # Known in a checkout, and in a wheel that was built from one.
@@ -39,67 +40,10 @@ class KilnRevision(BaseModel):
         return f"{changed}files {self.files[:12]}"
 
 
-# Release 0.1.0, whose receipts name no revision.
-UNNAMED_REVISION = KilnRevision(
-    files="6ee68d8b958abd824bce0ff21622f02a6a98122cb2899a0d7bc6e0c2b00d9403",
-    commit="ad4ea184a5494ea78f51bd75faae98c2d1cc96ae",
-    dirty=False,
-)
-
-
-@cache
-def current_revision() -> KilnRevision:
-    folders = {name: resources.ROOT / name for name in FOLDERS} | {"ci/kiln": resources.PACKAGE}
-    return KilnRevision(files=_hash_folders(folders), **_commit_of(resources.ROOT))
-
-
-def hash_checkout(root: Path) -> str:
-    return _hash_folders({name: root / name for name in FOLDERS})
-
-
-def hash_files(blobs: Mapping[str, str]) -> str:
-    """`blobs` maps paths in the repository to git's ids, so that a commit needs no checkout."""
-    return sha256_json({path: blob for path, blob in blobs.items() if _counts(PurePath(path))})
-
-
-def _counts(path: PurePath) -> bool:
-    """Not what Python, an editor or a file manager leaves, nor a wheel's copy of the others."""
-    stray = any(part[0] in ".#" or part == "__pycache__" or part[-1] == "~" for part in path.parts)
-    return not stray and not path.is_relative_to("ci/kiln/data")
-
-
-def _hash_folders(folders: Mapping[str, Path]) -> str:
-    blobs = {}
-    for name, folder in folders.items():
-        for file in folder.rglob("*"):
-            if _counts(path := PurePath(name, file.relative_to(folder))) and file.is_file():
-                content = file.read_bytes()
-                blob = hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False)
-                blobs[path.as_posix()] = blob.hexdigest()
-    return hash_files(blobs)
-
-
-def _commit_of(root: Path) -> dict[str, Any]:
-    if (root / ".git").exists():
-        git = ["git", "--no-optional-locks", f"--git-dir={root / '.git'}", f"--work-tree={root}"]
-        head = process.run([*git, "rev-parse", "--verify", "HEAD"], timeout=60)
-        status = process.run([*git, "status", "--short", "--", *WATCHED], cwd=root, timeout=60)
-        known = head.ok and status.ok
-        return {"commit": head.output.strip(), "dirty": bool(status.output)} if known else {}
-    # ci/hatch_build.py writes it.
-    written = root / "revision.json"
-    return dict(json.loads(written.read_bytes())) if written.exists() else {}
-
-
-# MERGED: (receipt)
-
-RECEIPT = "receipt.json"
-
-
 class StepReceipt(BaseModel):
     name: str
     key: str
-    # Of a wheel whose version holds another hash than `key`: that hash.
+    # The hash in the wheel's version, if that is not `key`.
     content_key: Sha256 | None = None
     needs: list[str]
     # Whether this build found the step in the store.
@@ -110,7 +54,7 @@ class StepReceipt(BaseModel):
     inputs: dict[str, Any]
     # The source, or the image that the step starts from.
     source: str | None = None
-    # From here on, of the build that made the output, which may be an earlier one.
+    # The remaining fields describe the build that made the output, which may be an earlier one.
     builder: str | None = None
     seconds: float | None = None
     # The digest of the toolchain image if an image store kept it, else that of its packages.
@@ -157,7 +101,7 @@ class ImageReceipt(BaseModel):
     loaded: str | None = None
     pushed: str | None = None
     staged: str | None = None
-    # Of the system image, on which the others are assembled.
+    # The configuration of the system image, on which the others are assembled.
     config: dict[str, Any] | None = None
 
 
@@ -177,13 +121,13 @@ class Receipt(BaseModel):
     stack: str
     variant: str
     platform: str
-    # Of its variant: every platform that the stack declares, and whether it is the default.
+    # Every platform that the stack declares for this variant, and whether it is the default.
     platforms: list[str] = []
     is_default: bool = False
     gpu_archs: list[str]
     target: str
     builder: str
-    # Of the checkout, where there is one.
+    # The checkout's commit and state, if there is a checkout.
     commit: str | None = None
     dirty: bool | None = None
     release: bool = False
@@ -202,15 +146,23 @@ class Receipt(BaseModel):
     kiln_revision: KilnRevision | None = None
     # Like `gpu_code`, for each library of the step. Release 0.1.0 lacks it too.
     gpu_libraries: dict[str, dict[str, dict[str, int]]] | None = None
-    # All that its variant lists. This build is for the toolchain's.
+    # Every Python that the variant lists. This build is for `toolchain.python`.
     pythons: list[str] = []
 
     def without_logins(self) -> "Receipt":
-        """A stack's sources, commands and variables can hold addresses with logins."""
+        """Returns a copy without the logins that a stack's sources and commands can hold."""
         return parse(self.text().encode(), RECEIPT)
 
     def text(self) -> str:
         return self.model_dump_json(indent=2) + "\n"
+
+
+# Release 0.1.0, whose receipts name no revision.
+UNNAMED_REVISION = KilnRevision(
+    files="6ee68d8b958abd824bce0ff21622f02a6a98122cb2899a0d7bc6e0c2b00d9403",
+    commit="ad4ea184a5494ea78f51bd75faae98c2d1cc96ae",
+    dirty=False,
+)
 
 
 def parse(content: bytes, where: str) -> Receipt:
@@ -229,15 +181,8 @@ def parse(content: bytes, where: str) -> Receipt:
     )
 
 
-def _without_logins(document: Any) -> Any:
-    """The lock cleans its own keys. An image's configuration must stay what its digest names."""
-    if not isinstance(document, dict):
-        return document
-    return {k: v if k in ("lock", "images") else without_logins(v) for k, v in document.items()}
-
-
 def read(path: Path) -> Receipt:
-    """`path` may also be the output folder that holds the receipt."""
+    """Reads a receipt from its file, or from the output folder that holds it."""
     file = path / RECEIPT if path.is_dir() else path
     try:
         return parse(file.read_bytes(), str(file))
@@ -246,3 +191,56 @@ def read(path: Path) -> Receipt:
             f"{file} cannot be read: {error.strerror}",
             "Name a receipt, or a build's output folder.",
         ) from None
+
+
+@cache
+def current_revision() -> KilnRevision:
+    folders = {name: resources.ROOT / name for name in FOLDERS} | {"ci/kiln": resources.PACKAGE}
+    return KilnRevision(files=_hash_folders(folders), **_commit_of(resources.ROOT))
+
+
+def hash_checkout(root: Path) -> str:
+    return _hash_folders({name: root / name for name in FOLDERS})
+
+
+def hash_files(blobs: Mapping[str, str]) -> str:
+    """Hashes kiln's files. `blobs` maps their paths to git's ids, so a commit needs no checkout."""
+    return sha256_json(
+        {path: blob for path, blob in blobs.items() if _is_kiln_file(PurePath(path))}
+    )
+
+
+def _is_kiln_file(path: PurePath) -> bool:
+    """Leaves out what Python, editors and file managers write, and a wheel's copy of the data."""
+    stray = any(part[0] in ".#" or part == "__pycache__" or part[-1] == "~" for part in path.parts)
+    return not stray and not path.is_relative_to("ci/kiln/data")
+
+
+def _hash_folders(folders: Mapping[str, Path]) -> str:
+    blobs = {}
+    for name, folder in folders.items():
+        for file in folder.rglob("*"):
+            if _is_kiln_file(path := PurePath(name, file.relative_to(folder))) and file.is_file():
+                content = file.read_bytes()
+                blob = hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False)
+                blobs[path.as_posix()] = blob.hexdigest()
+    return hash_files(blobs)
+
+
+def _commit_of(root: Path) -> dict[str, Any]:
+    if (root / ".git").exists():
+        git = ["git", "--no-optional-locks", f"--git-dir={root / '.git'}", f"--work-tree={root}"]
+        head = process.run([*git, "rev-parse", "--verify", "HEAD"], timeout=60)
+        status = process.run([*git, "status", "--short", "--", *WATCHED], cwd=root, timeout=60)
+        known = head.ok and status.ok
+        return {"commit": head.output.strip(), "dirty": bool(status.output)} if known else {}
+    # ci/hatch_build.py writes it.
+    written = root / "revision.json"
+    return dict(json.loads(written.read_bytes())) if written.exists() else {}
+
+
+def _without_logins(document: Any) -> Any:
+    """Skips the lock, which cleans its own keys, and the images, whose digests must still hold."""
+    if not isinstance(document, dict):
+        return document
+    return {k: v if k in ("lock", "images") else without_logins(v) for k, v in document.items()}

@@ -14,7 +14,7 @@ from kiln.execute.results import Results
 from kiln.plan.steps import AssemblyStep, Plan
 from kiln.receipt import Receipt
 from kiln.report.text import duration
-from kiln.sources.tree import OUTPUT_MARKER
+from kiln.sources.checkout import OUTPUT_MARKER
 from kiln.tasks import in_thread
 
 

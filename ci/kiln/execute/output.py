@@ -17,7 +17,7 @@ from kiln.execute.results import Results
 from kiln.files import LARGE, is_executable, link_or_copy, set_executable, writing_to
 from kiln.plan.steps import PREFIX_FILE
 from kiln.receipt import RECEIPT, Receipt
-from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
+from kiln.sources.checkout import OUTPUT_MARKER, written_by_kiln
 from kiln.wheels.folder import other_pythons
 
 _PARTIAL = ".partial-"

@@ -15,8 +15,8 @@ from kiln.plan.changes import checkouts_in, differs, without_history
 from kiln.plan.revision import NO_REVISION, Clone, Revision, version_after, version_of_ref
 from kiln.release.channel import commit_id
 from kiln.sources import checkout
+from kiln.sources.checkout import OUTPUT_MARKER, written_by_kiln
 from kiln.sources.timeouts import NoAnswerError
-from kiln.sources.tree import OUTPUT_MARKER, written_by_kiln
 from kiln.stack.load import load
 from kiln.stack.loaded import LoadedStack, is_shipped
 

@@ -14,7 +14,7 @@ from kiln.stack import document
 
 SCHEMA = ".kiln/schema.json"
 _GPU_ARCHS = {"rocm": "gfx90a gfx942 gfx1100", "cuda": "8.0 9.0+PTX"}
-# The first whose wheel on PyPI is for the CUDA of debian-cuda.
+# The first torch whose wheel on PyPI is for the CUDA of debian-cuda.
 _TORCH = "2.11.0"
 _CUDA_RUNTIME = """\
       runtime:
@@ -30,14 +30,10 @@ _HIP_BUILD = """\
         python -m build --wheel --no-isolation --outdir "$KILN_OUT\""""
 
 
-def stack_name(text: str) -> str:
-    return "-".join(re.findall("[a-z0-9]+", text.lower()))[:64].strip("-") or "project"
-
-
 def draft(
     found: Survey, backends: Sequence[str], gpu_archs: dict[str, str], pythons: Sequence[str] = ()
 ) -> str:
-    lines = [f"# yaml-language-server: $schema={SCHEMA}", f"name: {stack_name(found.name)}"]
+    lines = [f"# yaml-language-server: $schema={SCHEMA}", f"name: {_stack_name(found.name)}"]
     lines += ["", "variants:"]
     for backend in backends:
         listed = gpu_archs.get(backend) or _GPU_ARCHS.get(backend, "")
@@ -58,7 +54,7 @@ def draft(
         lines.append("    # The build only copies these, so editing one compiles nothing.")
         lines.append(f"    verbatim: {_list(found.verbatim)}")
     if found.tests and found.test_packages:
-        lines.append(f"  provides: {stack_name(found.name)}  # Its tests never get a public copy.")
+        lines.append(f"  provides: {_stack_name(found.name)}  # Its tests never get a public copy.")
     if found.crates:
         lines += ["  conda_environments: {rust: rust}", f"  crates: {_list(found.crates)}"]
     if found.gpu.has_kernels and {*backends} != {"cpu"}:
@@ -92,6 +88,10 @@ def draft(
         ]
         lines.append(f"    all: {{command: pytest {tests}}}")
     return "\n".join(lines) + "\n"
+
+
+def _stack_name(text: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", text.lower()))[:64].strip("-") or "project"
 
 
 def _from_index(requirements: Iterable[Requirement], found: Survey) -> list[str]:
@@ -128,7 +128,7 @@ def _debian_compiles(gpu_archs: Sequence[str]) -> bool:
 
 
 def _torch(found: Survey, backends: Sequence[str]) -> list[str]:
-    wheel = f"source: {{wheel: {json.dumps(f'torch=={found.torch_pin or _TORCH}')}}}"
+    wheel = f"source: {{wheel: {json.dumps(f'torch=={found.torch_version or _TORCH}')}}}"
     if "rocm" not in backends:
         return [f"    {wheel}"]
     lines = ["    # For ROCm it is compiled, which takes hours. A `wheel` source avoids that."]

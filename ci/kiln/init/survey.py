@@ -1,4 +1,4 @@
-"""What a project's files say about how it builds. None of its code is run."""
+"""Finds out how a project builds from its files, without running any of its code."""
 
 import ast
 import posixpath
@@ -19,41 +19,7 @@ from kiln.sources import declared, switches, tree
 from kiln.sources.switches import CUDA_LIBRARIES, cuda_extras_included
 from kiln.sources.tree import Listing, bringing_back
 
-# MERGED: (extras) Finds the packages that a project declares for its tests.
-
-_USUAL = ("test", "tests", "testing")
-
-
-def test_packages(project: str, extras: object, groups: object) -> list[Requirement]:
-    """From its extras and its dependency groups. Tests are optional, so a bad entry is left out."""
-    lists = {
-        (kind, canonicalize_name(str(name))): entries
-        for kind, table in (("extra", extras), ("group", groups))
-        if isinstance(table, Mapping)
-        for name, entries in table.items()
-        if isinstance(entries, list | tuple)
-    }
-
-    def take(kind: str, name: str) -> Iterator[Requirement]:
-        """Each list is read once, which also ends a cycle."""
-        entry: Any
-        for entry in lists.pop((kind, canonicalize_name(name)), ()):
-            if isinstance(entry, Mapping):
-                yield from take("group", str(entry.get("include-group")))
-                continue
-            with suppress(InvalidRequirement):
-                found = Requirement(str(entry))
-                found.name = canonicalize_name(found.name)
-                if found.name != canonicalize_name(project):
-                    yield found
-                else:
-                    yield from (r for extra in sorted(found.extras) for r in take("extra", extra))
-
-    return [each for kind in ("extra", "group") for name in _USUAL for each in take(kind, name)]
-
-
-# MERGED: (native) What a project's build scripts and native sources say about its GPU and Rust
-# MERGED: code.
+_TEST_GROUPS = ("test", "tests", "testing")
 
 _NATIVE = (".cu", ".cuh", ".hip", ".c", ".cc", ".cpp", ".cxx", ".h", ".hpp")
 _SCRIPT = re.compile(
@@ -69,12 +35,36 @@ _BUILT = re.compile(r"_?(sk)?build.*|dist|target|\..*")
 _CUDA_LIBRARY = re.compile(rf"""(?:CUDA::|-l|["'])({"|".join(CUDA_LIBRARIES)})""")
 _ROCM_LIBRARY = re.compile(r"(find_package\s*\(\s*|-l)(hip|roc)(blas|fft|rand|solver|sparse)")
 _FIXED_ARCH = re.compile(r"arch=compute_\d+,|--offload-arch=\S*(gfx\d|.*\bnative\b)")
-# It reads kiln's list, or has code that only one GPU can run.
+# Such a script reads kiln's list of GPUs, or has code that only one GPU can run.
 _CHOOSES_ARCHS = re.compile(r"CUDA_ARCH|CUDAARCHS|ROCM_ARCH|GPU_(ARCHS|TARGETS)|compute_\d+[af]\b")
+
+# These tools compile or rewrite Python files.
+_PYTHON_COMPILERS = {"cython", "mypy", "mypyc", "nuitka", "pythran"}
+_PACKAGE_PARENTS = {".", "src", "python", "lib", "py_src"}
+_NO_PACKAGES = {"tests", "test", "benchmarks", "examples", "docs", "tools", "scripts"}
+# A build that loads a file by its path may load anything through that file.
+_LOADS = re.compile(r"spec_from_file_location|runpy|\bexec\(")
+
+# What a setup.py often imports without declaring it.
+_BUILD_TOOLS = {"pybind11", "nanobind", "numpy", "cython", "ninja", "psutil"}
+# What a build back end asks for once it runs. A build locks anything else that it asks for.
+_ASKS = {"meson-python": ["patchelf"]}
+# Each file that may configure pytest, and the text that shows that it does.
+_PYTEST = {
+    "conftest.py": "",
+    "pytest.ini": "",
+    ".pytest.ini": "",
+    "pytest.toml": "",
+    "pyproject.toml": "[tool.pytest",
+    "tox.ini": "[pytest]",
+    "setup.cfg": "[tool:pytest]",
+}
 
 
 @dataclass(frozen=True)
 class GpuCode:
+    """What a project's build scripts and native sources say about its GPU code."""
+
     has_kernels: bool = False
     cuda_libraries: list[str] = field(default_factory=list)
     needs_rocm_libraries: bool = False
@@ -91,151 +81,18 @@ class GpuCode:
 
 
 @dataclass(frozen=True)
-class Sources:
-    folder: Path
-    files: Collection[str]
-    # The text of each build script.
-    scripts: dict[str, str]
-
-    @classmethod
-    def of(cls, folder: Path) -> "Sources":
-        files, read = tree.scan(folder, folder, (), ()).files, declared.in_folder(folder)
-        return cls(folder, files, {n: read(n) or "" for n in sorted(files) if _SCRIPT.fullmatch(n)})
-
-    def hidden(self) -> list[str]:
-        """Patterns that bring back the native sources that git ignores, but for a build's own."""
-        every = Listing(self.folder, self.folder, ["!*"], ()).untracked.difference(self.files)
-        native = (name for name in every if name.endswith(_NATIVE))
-        kept = (name for name in native if not any(map(_BUILT.fullmatch, name.split("/")[:-1])))
-        return bringing_back(kept, self.files)
-
-    def backends(self) -> list[str]:
-        found = set()
-        # A build that names no GPU compiler only ships a package's kernels, to compile at run time.
-        compiles = any(_COMPILES_KERNELS.search(t) for n, t in self.scripts.items() if is_own(n))
-        for name in filter(is_own, self.files):
-            if not name.endswith(_NATIVE) or not (self.folder / name).is_file():
-                continue
-            if compiles or not self._is_in_package(name):
-                content = (self.folder / name).read_bytes()
-                is_hip = name.endswith(".hip") or b"hip/hip_runtime" in content
-                found |= {"rocm"} if is_hip else set()
-                if b"cuda_runtime" in content or (name.endswith(".cu") and not is_hip):
-                    found.add("cuda")
-        return sorted(found) or ["cpu"]
-
-    def gpu_code(self) -> GpuCode:
-        text, scripts = "\n".join(self.scripts.values()), self.scripts.items()
-        kernels = [name for name in self.files if name.endswith((".cu", ".hip"))]
-        from_source = switches.for_source_build(scripts, {})
-        libraries, included = set(_CUDA_LIBRARY.findall(text)), set[str]()
-        for name in self.files:
-            if name.endswith((".cu", ".cuh")) and (self.folder / name).is_file():
-                included |= cuda_extras_included((self.folder / name).read_text(errors="replace"))
-        return GpuCode(
-            has_kernels=bool(kernels and _COMPILES_KERNELS.search(text)),
-            cuda_libraries=sorted(libraries),
-            cuda_headers=sorted(included - libraries),
-            needs_rocm_libraries=bool(_ROCM_LIBRARY.search(text)),
-            switches={
-                "cpu": from_source,
-                **{b: from_source + switches.for_gpu(scripts, b, {}) for b in ("cuda", "rocm")},
-            },
-            read_epoch=[n for n, t in scripts if re.search(r"\bif\b.*SOURCE_DATE_EPOCH", t)],
-            fixes_archs=bool(_FIXED_ARCH.search(text) and not _CHOOSES_ARCHS.search(text)),
-        )
-
-    def manifests(self) -> list[str]:
-        read = declared.in_folder(self.folder)
-        text = f"{read('pyproject.toml')}\n{read('setup.py')}"
-        named = map(posixpath.normpath, re.findall(r"""["']([\w./-]*Cargo\.toml)["']""", text))
-        return sorted({*named} & {*self.files} or {"Cargo.toml"} & {*self.files})
-
-    def _is_in_package(self, name: str) -> bool:
-        return any(f"{parent}/__init__.py" in self.files for parent in Path(name).parents)
-
-
-def is_own(name: str) -> bool:
-    return _VENDORED.isdisjoint(name.split("/")[:-1])
-
-
-# MERGED: (verbatim) Chooses the Python files that a project's build only copies. In doubt, a file
-# MERGED: is not one.
-
-# These compile or rewrite Python files.
-_READERS = {"cython", "mypy", "mypyc", "nuitka", "pythran"}
-_PLACES = {".", "src", "python", "lib", "py_src"}
-_NO_PACKAGES = {"tests", "test", "benchmarks", "examples", "docs", "tools", "scripts"}
-# A build that loads a file by its path may load anything through that file.
-_LOADS = re.compile(r"spec_from_file_location|runpy|\bexec\(")
-
-
-def verbatim_patterns(sources: Sources, tools: Collection[str]) -> list[str]:
-    """`tools` holds what the build requires, and the modules that its setup.py imports."""
-    read = declared.in_folder(sources.folder)
-    scripts = [t for n, t in sources.scripts.items() if is_own(n) and "meson.build" not in n]
-    text = "\n".join([*scripts, read("pyproject.toml") or "", read("setup.cfg") or ""])
-    if _READERS & {*tools} or _LOADS.search(text):
-        return []
-    found = []
-    for package in sorted(p.parent for p in map(PurePosixPath, sources.files) if _is_top(p)):
-        name = package.name
-        if name in tools or re.search(rf"(-m|import|from)\W+{name}\b", text):
-            continue
-        own = [n for n in sources.files if n.startswith(f"{package}/") and n.endswith(".py")]
-        kept = sorted(each for each in own if _is_read(PurePosixPath(each), package, text))
-        if len(kept) < len(own):
-            found += [f"/{package}/**/*.py", *(f"!/{each}" for each in kept)]
-    return found
-
-
-def _is_top(file: PurePosixPath) -> bool:
-    package = file.parent
-    is_named = package.name.isidentifier() and package.name not in _NO_PACKAGES
-    is_placed = str(package.parent) in _PLACES and not package.name.startswith("setup")
-    return file.name == "__init__.py" and is_named and is_placed
-
-
-def _is_read(file: PurePosixPath, package: PurePosixPath, scripts: str) -> bool:
-    """Back ends look for a version in a package's own files, and scripts name what they read."""
-    if file.name == "__init__.py":
-        return file.parent == package or str(file) in scripts
-    module = re.escape(str(file.relative_to(package.parent).with_suffix("")).replace("/", "."))
-    is_version = re.search("version|about", file.stem) and file.parent == package
-    return bool(is_version or re.search(rf"\b{re.escape(file.name)}|attr.*{module}\.", scripts))
-
-
-# MERGED: (survey)
-
-# What a setup.py often imports without declaring it.
-_BUILD_TOOLS = {"pybind11", "nanobind", "numpy", "cython", "ninja", "psutil"}
-# What a build back end asks for once it runs. A build locks anything else that it asks for.
-_ASKS = {"meson-python": ["patchelf"]}
-# Each file, and what it must hold to count.
-_PYTEST = {
-    "conftest.py": "",
-    "pytest.ini": "",
-    ".pytest.ini": "",
-    "pytest.toml": "",
-    "pyproject.toml": "[tool.pytest",
-    "tox.ini": "[pytest]",
-    "setup.cfg": "[tool:pytest]",
-}
-
-
-@dataclass(frozen=True)
 class Survey:
     name: str
     backends: list[str]
     uses_cmake: bool
     # Whether it compiles against torch, and the release that it insists on.
     needs_torch: bool
-    torch_pin: str | None
+    torch_version: str | None
     build_tools: list[str]
     dependencies: list[Requirement]
     requirements_file: str | None
     tests: str | None
-    # The files beside it that tell pytest what to run.
+    # The files beside the tests' folder that tell pytest what to run.
     test_settings: list[str]
     gpu: GpuCode = field(default_factory=GpuCode)
     # The manifests of its Rust code.
@@ -278,7 +135,7 @@ def survey(folder: Path) -> Survey:
     if is_dynamic and (recorded := _recorded(read)):
         listed, is_dynamic = recorded, False
     to_run = _parsed(listed if isinstance(listed, list | tuple) else ())
-    pins = (
+    exact = (
         s.version
         for r in (*to_build, *to_run)
         if r.name == "torch"
@@ -286,7 +143,7 @@ def survey(folder: Path) -> Survey:
         if s.operator == "=="
     )
     cmake, building = read("CMakeLists.txt"), {each.name for each in to_build}
-    sources, early = Sources.of(folder), arguments.get("setup_requires")
+    sources, early = _ProjectFiles.of(folder), arguments.get("setup_requires")
     tools = imports & _BUILD_TOOLS | {tool for each in building for tool in _ASKS.get(each, ())}
     tools |= {str(each) for each in _parsed(early if isinstance(early, list | tuple) else ())}
     uses_rust = bool({"maturin", "setuptools-rust", "setuptools_rust"} & (building | imports))
@@ -298,7 +155,7 @@ def survey(folder: Path) -> Survey:
         uses_cmake=cmake is not None,
         needs_torch="torch" in imports | building
         or bool(re.search(r"find_package\(\s*Torch", cmake or "")),
-        torch_pin=next((pin for pin in pins if "*" not in pin), None),
+        torch_version=next((version for version in exact if "*" not in version), None),
         build_tools=sorted(tools - building - {"torch"}),
         dependencies=to_run,
         requirements_file="requirements.txt" if is_dynamic and read("requirements.txt") else None,
@@ -308,12 +165,155 @@ def survey(folder: Path) -> Survey:
         ],
         gpu=sources.gpu_code(),
         crates=sources.manifests() if uses_rust else [],
-        verbatim=verbatim_patterns(sources, imports | building),
-        test_packages=test_packages(own_name, optional, tables.get("dependency-groups")),
+        verbatim=_verbatim_patterns(sources, imports | building),
+        test_packages=_test_packages(own_name, optional, tables.get("dependency-groups")),
         requires_python=requires_python,
         dynamic_dependencies=is_computed and (bool(project) or "install_requires" in (setup or "")),
         hidden_sources=sources.hidden() if read("PKG-INFO") else [],
     )
+
+
+@dataclass(frozen=True)
+class _ProjectFiles:
+    folder: Path
+    files: Collection[str]
+    # The text of each build script.
+    scripts: dict[str, str]
+
+    @classmethod
+    def of(cls, folder: Path) -> "_ProjectFiles":
+        files, read = tree.scan(folder, folder, (), ()).files, declared.in_folder(folder)
+        return cls(folder, files, {n: read(n) or "" for n in sorted(files) if _SCRIPT.fullmatch(n)})
+
+    def hidden(self) -> list[str]:
+        """Returns patterns that bring back ignored native sources, except a build's output."""
+        every = Listing(self.folder, self.folder, ["!*"], ()).untracked.difference(self.files)
+        native = (name for name in every if name.endswith(_NATIVE))
+        kept = (name for name in native if not any(map(_BUILT.fullmatch, name.split("/")[:-1])))
+        return bringing_back(kept, self.files)
+
+    def backends(self) -> list[str]:
+        found = set()
+        # A build that names no GPU compiler only ships a package's kernels, to compile at run time.
+        compiles = any(_COMPILES_KERNELS.search(t) for n, t in self.scripts.items() if _is_own(n))
+        for name in filter(_is_own, self.files):
+            if not name.endswith(_NATIVE) or not (self.folder / name).is_file():
+                continue
+            if compiles or not self._is_in_package(name):
+                content = (self.folder / name).read_bytes()
+                is_hip = name.endswith(".hip") or b"hip/hip_runtime" in content
+                found |= {"rocm"} if is_hip else set()
+                if b"cuda_runtime" in content or (name.endswith(".cu") and not is_hip):
+                    found.add("cuda")
+        return sorted(found) or ["cpu"]
+
+    def gpu_code(self) -> GpuCode:
+        text, scripts = "\n".join(self.scripts.values()), self.scripts.items()
+        kernels = [name for name in self.files if name.endswith((".cu", ".hip"))]
+        from_source = switches.for_source_build(scripts, {})
+        libraries, included = set(_CUDA_LIBRARY.findall(text)), set[str]()
+        for name in self.files:
+            if name.endswith((".cu", ".cuh")) and (self.folder / name).is_file():
+                included |= cuda_extras_included((self.folder / name).read_text(errors="replace"))
+        return GpuCode(
+            has_kernels=bool(kernels and _COMPILES_KERNELS.search(text)),
+            cuda_libraries=sorted(libraries),
+            cuda_headers=sorted(included - libraries),
+            needs_rocm_libraries=bool(_ROCM_LIBRARY.search(text)),
+            switches={
+                "cpu": from_source,
+                **{b: from_source + switches.for_gpu(scripts, b, {}) for b in ("cuda", "rocm")},
+            },
+            read_epoch=[n for n, t in scripts if re.search(r"\bif\b.*SOURCE_DATE_EPOCH", t)],
+            fixes_archs=bool(_FIXED_ARCH.search(text) and not _CHOOSES_ARCHS.search(text)),
+        )
+
+    def manifests(self) -> list[str]:
+        read = declared.in_folder(self.folder)
+        text = f"{read('pyproject.toml')}\n{read('setup.py')}"
+        named = map(posixpath.normpath, re.findall(r"""["']([\w./-]*Cargo\.toml)["']""", text))
+        return sorted({*named} & {*self.files} or {"Cargo.toml"} & {*self.files})
+
+    def _is_in_package(self, name: str) -> bool:
+        return any(f"{parent}/__init__.py" in self.files for parent in Path(name).parents)
+
+
+def _test_packages(project: str, extras: object, groups: object) -> list[Requirement]:
+    """Returns the test packages of a project's extras and dependency groups.
+
+    Tests are optional, so a bad entry is left out.
+    """
+    lists = {
+        (kind, canonicalize_name(str(name))): entries
+        for kind, table in (("extra", extras), ("group", groups))
+        if isinstance(table, Mapping)
+        for name, entries in table.items()
+        if isinstance(entries, list | tuple)
+    }
+
+    def take(kind: str, name: str) -> Iterator[Requirement]:
+        """Reads each list once, which also ends a cycle."""
+        entry: Any
+        for entry in lists.pop((kind, canonicalize_name(name)), ()):
+            if isinstance(entry, Mapping):
+                yield from take("group", str(entry.get("include-group")))
+                continue
+            with suppress(InvalidRequirement):
+                found = Requirement(str(entry))
+                found.name = canonicalize_name(found.name)
+                if found.name != canonicalize_name(project):
+                    yield found
+                else:
+                    yield from (r for extra in sorted(found.extras) for r in take("extra", extra))
+
+    return [
+        each for kind in ("extra", "group") for name in _TEST_GROUPS for each in take(kind, name)
+    ]
+
+
+def _is_own(name: str) -> bool:
+    return _VENDORED.isdisjoint(name.split("/")[:-1])
+
+
+def _verbatim_patterns(sources: _ProjectFiles, tools: Collection[str]) -> list[str]:
+    """Returns patterns of the Python files that the build only copies. In doubt, a file is left
+    out.
+
+    `tools` holds what the build requires, and the modules that its setup.py imports.
+    """
+    read = declared.in_folder(sources.folder)
+    scripts = [t for n, t in sources.scripts.items() if _is_own(n) and "meson.build" not in n]
+    text = "\n".join([*scripts, read("pyproject.toml") or "", read("setup.cfg") or ""])
+    if _PYTHON_COMPILERS & {*tools} or _LOADS.search(text):
+        return []
+    found = []
+    for package in sorted(
+        p.parent for p in map(PurePosixPath, sources.files) if _is_top_package(p)
+    ):
+        name = package.name
+        if name in tools or re.search(rf"(-m|import|from)\W+{name}\b", text):
+            continue
+        own = [n for n in sources.files if n.startswith(f"{package}/") and n.endswith(".py")]
+        kept = sorted(each for each in own if _is_read(PurePosixPath(each), package, text))
+        if len(kept) < len(own):
+            found += [f"/{package}/**/*.py", *(f"!/{each}" for each in kept)]
+    return found
+
+
+def _is_top_package(file: PurePosixPath) -> bool:
+    package = file.parent
+    is_named = package.name.isidentifier() and package.name not in _NO_PACKAGES
+    is_placed = str(package.parent) in _PACKAGE_PARENTS and not package.name.startswith("setup")
+    return file.name == "__init__.py" and is_named and is_placed
+
+
+def _is_read(file: PurePosixPath, package: PurePosixPath, scripts: str) -> bool:
+    """Whether a build may read a file: back ends look for a version, and scripts name files."""
+    if file.name == "__init__.py":
+        return file.parent == package or str(file) in scripts
+    module = re.escape(str(file.relative_to(package.parent).with_suffix("")).replace("/", "."))
+    is_version = re.search("version|about", file.stem) and file.parent == package
+    return bool(is_version or re.search(rf"\b{re.escape(file.name)}|attr.*{module}\.", scripts))
 
 
 def _recorded(read: declared.Read) -> list[str]:
@@ -321,7 +321,7 @@ def _recorded(read: declared.Read) -> list[str]:
 
 
 def _read_setup(text: str) -> tuple[set[str], dict[str, Any]]:
-    """The modules that it imports, and those of setup()'s arguments that are written out."""
+    """Returns the modules that a setup.py imports, and the literal arguments of its setup()."""
     imports: set[str] = set()
     arguments: dict[str, Any] = {}
     with suppress(SyntaxError, ValueError):

@@ -1,6 +1,7 @@
-"""Finds what a build takes from outside its commit, by the content and mode of the files.
+"""Compares a build's files with its commit: what is missing, uncommitted or edited.
 
-`git status` goes by size and time, and by settings that hide a change. A Dagger module has no git.
+Files are compared by content and mode. `git status` goes by size and time, and by settings that
+hide a change, and a Dagger module has no git.
 """
 
 import hashlib
@@ -24,107 +25,12 @@ from kiln.sources.tree import Gap, describe_gaps, gaps_named, unexpected_gaps
 from kiln.stack.document import shown
 from kiln.stack.loaded import LoadedStack, is_shipped
 
-# MERGED: (source_checks) Refuses a checkout that lacks part of its commit, and a release that
-# MERGED: adds to it.
-
-# What one command of git mends. Anything else is as the commit has it, and gets a warning.
+# The gaps that one git command fills. Any other gap is in the commit itself, and gets a warning.
 _COMMANDS = {
     Gap.EMPTY_SUBMODULE: "git submodule update --init --recursive",
     Gap.LFS_POINTER: "git lfs pull",
     Gap.SPARSE: "git sparse-checkout disable",
 }
-
-
-def source_warnings(plan: Plan) -> list[str]:
-    """The plan's own, and every gap in its folders."""
-    found = (describe_gaps(step, gap, names) for step, _, gap, names in _gaps(plan))
-    return [*plan.warnings, *found]
-
-
-def require_whole(plan: Plan) -> None:
-    for step, source, gap, names in _gaps(plan):
-        # Outside a checkout, no command of git would help.
-        if gap in _COMMANDS and (gap is not Gap.LFS_POINTER or source.tree.tracked & {*names}):
-            raise InputError(
-                describe_gaps(step, gap, names),
-                f"Run `{_COMMANDS[gap]}` in {shown(source.tree.folder)}. If the build can do "
-                f"without, write `unchecked: [/{names[0]}]` beside its `source`.",
-            )
-
-
-def require_committed(loaded: LoadedStack, plan: Plan) -> None:
-    """git calls a tree clean whatever it ignores, but a release must come from its commit alone."""
-    for file in uncommitted_stack_files(loaded, plan):
-        raise KilnError(
-            f"a release is built from its commit, which does not hold {shown(file)}",
-            f"Run `git add --force {shown(file)}`, and commit it.",
-        )
-    for step, _, names in uncommitted_sources(loaded, plan):
-        raise KilnError(
-            f"a release is built from its commit, which does not hold these files of {step}: "
-            f"{gaps_named(names)}",
-            "Commit them, or leave them out with `exclude`. To release them all the same, "
-            "list them in `unchecked` beside its `source`.",
-        )
-
-
-def uncommitted_stack_files(loaded: LoadedStack, plan: Plan) -> Iterator[Path]:
-    tops = _tops(loaded, plan)
-    for file in sorted(stack_files(loaded, plan)):
-        if (
-            (top := checkout.top_of(file.parent)) in tops
-            and top
-            and not checkout.tracked_files(top, file)
-        ):
-            yield file
-
-
-def uncommitted_sources(
-    loaded: LoadedStack, plan: Plan
-) -> Iterator[tuple[str, FolderSource, list[str]]]:
-    """The files that a step sees and git does not track, also in a folder outside any checkout."""
-    for step, source in folder_sources(plan) if _tops(loaded, plan) else ():
-        tree, spec = source.tree, GitIgnoreSpec.from_lines(source.unchecked)
-        if names := sorted(n for n in tree.files.keys() - tree.tracked if not spec.match_file(n)):
-            yield step, source, names
-
-
-def _tops(loaded: LoadedStack, plan: Plan) -> set[Path]:
-    """A project that merely lies inside another's checkout has no commit there."""
-    own = {loaded.project, *(source.tree.folder for _, source in folder_sources(plan))}
-    return {
-        top for each in own if (top := checkout.top_of(each)) and checkout.tracked_files(top, each)
-    }
-
-
-def stack_files(loaded: LoadedStack, plan: Plan) -> set[Path]:
-    """The stack's files, their locks, the patches and what `runtime.files` names."""
-    patches = {
-        part.node.find("patches", index).file.parent / name
-        for part in loaded.parts()
-        if part.name in plan.steps and not part.spec.source.wheel
-        for index, name in enumerate(part.spec.patches)
-    }
-    copies = [c for s in plan.steps.values() if isinstance(s, AssemblyStep) for c in s.copies]
-    copied = {c.tree.folder / name for c in copies for name in c.tree.files.keys() - c.tree.tracked}
-    files = (file.resolve() for file in loaded.own_files | patches | copied if file.is_file())
-    return {file for file in files if not is_shipped(file)}
-
-
-def folder_sources(plan: Plan) -> Iterator[tuple[str, FolderSource]]:
-    """Each with what to call it."""
-    for step in plan.build_steps:
-        name = f'the source of "{step.name}"'
-        yield from ((name, s) for s in step.sources.values() if isinstance(s, FolderSource))
-
-
-def _gaps(plan: Plan) -> Iterator[tuple[str, FolderSource, Gap, list[str]]]:
-    for step, source in folder_sources(plan):
-        found = unexpected_gaps(source.tree.gaps, source.submodules, source.unchecked)
-        yield from ((step, source, gap, names) for gap, names in found.items())
-
-
-# MERGED: (changes)
 
 _SUBMODULE = 0o160000
 _CONVERTED = re.compile(
@@ -143,23 +49,41 @@ class IndexEntry:
     size: int | None = None
 
 
+def source_warnings(plan: Plan) -> list[str]:
+    """Returns the plan's warnings, and one for each gap in its folders."""
+    found = (describe_gaps(step, gap, names) for step, _, gap, names in _gaps(plan))
+    return [*plan.warnings, *found]
+
+
+def require_whole(plan: Plan) -> None:
+    """Refuses a checkout that lacks part of its commit."""
+    for step, source, gap, names in _gaps(plan):
+        # Outside a checkout, no command of git would help.
+        if gap in _COMMANDS and (gap is not Gap.LFS_POINTER or source.tree.tracked & {*names}):
+            raise InputError(
+                describe_gaps(step, gap, names),
+                f"Run `{_COMMANDS[gap]}` in {shown(source.tree.folder)}. If the build can do "
+                f"without, write `unchecked: [/{names[0]}]` beside its `source`.",
+            )
+
+
 def with_changes(loaded: LoadedStack, plan: Plan) -> Plan:
-    """The plan, with each file that it has hashed and its commit does not hold in its revision."""
+    """Adds to the plan's revision each hashed file that differs from the commit."""
     revision, loaded = plan.revision, loaded.seen_by(plan.variant, plan.platform)
     if plan.release:
-        require_committed(loaded, plan)
+        _require_committed(loaded, plan)
     if revision.changes:
         return plan
-    trees = [source.tree for _, source in folder_sources(plan)]
+    trees = [source.tree for _, source in _folder_sources(plan)]
     trees += [c.tree for s in plan.steps.values() if isinstance(s, AssemblyStep) for c in s.copies]
     # The build itself may have completed the lock.
-    own = stack_files(loaded, plan) - {loaded.lock_file.resolve()}
+    own = _stack_files(loaded, plan) - {loaded.lock_file.resolve()}
     found = [*edited([*own, *(tree.folder / name for tree in trees for name in tree.files)])]
     if revision.changes is not None:
-        found += own.intersection(uncommitted_stack_files(loaded, plan))
+        found += own.intersection(_uncommitted_stack_files(loaded, plan))
         found += [
             source.tree.folder / name
-            for _, source, names in uncommitted_sources(loaded, plan)
+            for _, source, names in _uncommitted_sources(loaded, plan)
             for name in names
         ]
     if not found:
@@ -179,44 +103,21 @@ def with_changes(loaded: LoadedStack, plan: Plan) -> Plan:
 
 
 def edited(paths: Iterable[Path]) -> Iterator[Path]:
-    """Those that git tracks, and whose content or mode is not what its index says."""
+    """Yields the tracked paths whose content or mode differs from git's index."""
     top_of, by_top = cache(checkout.top_of), defaultdict(list)
     for path in paths:
         by_top[top_of(path.parent)].append(path)
     for top, own in by_top.items():
-        if top and (entries := index_of(top)):
+        if top and (entries := _index_of(top)):
             for path in own:
                 name = path.relative_to(top).as_posix()
                 if name in entries and differs(top, name, entries[name]):
                     yield path
 
 
-def index_of(top: Path) -> dict[str, IndexEntry] | None:
-    """None if there is no index that can be read."""
-    if not os.path.lexists(top / ".git"):
-        return None
-    only = {"GIT_CEILING_DIRECTORIES": str(top.parent)}
-    if (listed := checkout.run_git(top, "ls-files", "-z", "-v", "--stage", env=only)).ok:
-        rows = re.findall(r"(\w) (\d+) (\w+) \d\t([^\0]*)\0", listed.output)
-        return {
-            name: IndexEntry(int(mode, 8), blob, flag.islower(), flag in "Ss")
-            for flag, mode, blob, name in rows
-        }
-    if not (readable := checkout.read_git_index(top)):
-        return None if readable is None else {}
-    from dulwich.index import read_index
-
-    with (checkout.git_dir(top) / "index").open("rb") as stream:
-        pairs = zip(readable, read_index(stream), strict=True)
-        return {
-            name: IndexEntry(mode, entry.sha.decode(), False, skipped, entry.size)
-            for (name, mode, skipped), entry in pairs
-        }
-
-
 def checkouts_in(top: Path) -> Iterator[tuple[Path, dict[str, IndexEntry] | None]]:
-    """A checkout and its submodules at any depth, each with its index."""
-    yield top, (entries := index_of(top))
+    """Yields a checkout and its submodules at any depth, each with its index."""
+    yield top, (entries := _index_of(top))
     for name, entry in (entries or {}).items():
         is_inside = (top / name).resolve() == top.resolve() / name
         if entry.mode == _SUBMODULE and is_inside and os.path.lexists(top / name / ".git"):
@@ -224,7 +125,7 @@ def checkouts_in(top: Path) -> Iterator[tuple[Path, dict[str, IndexEntry] | None
 
 
 def differs(top: Path, name: str, entry: IndexEntry) -> bool:
-    """A file that a sparse checkout leaves out does not. Nor does a submodule."""
+    """Whether a file differs from its index entry. A submodule or a sparse file never does."""
     path = top / name
     if stat.S_ISDIR(entry.mode) or entry.mode == _SUBMODULE:
         return False
@@ -251,6 +152,128 @@ def differs(top: Path, name: str, entry: IndexEntry) -> bool:
     )
 
 
+def without_history(
+    top: Path, own_files: Collection[Path], absent: Sequence[str], *, is_described: bool
+) -> list[str]:
+    """Returns a checkout's changes from its files and indexes alone, where git cannot be asked.
+
+    `absent` matches the files that were not copied. With `is_described`, `git describe --dirty` has
+    already answered what the indexes leave open.
+    """
+    found, left_out = [], GitIgnoreSpec.from_lines(absent)
+    for inner, entries in checkouts_in(top):
+        where = os.path.relpath(inner / ".git", top)
+        if entries is None:
+            found += [] if is_described else [f"a checkout without a readable index ({where})"]
+            continue
+        for name, entry in entries.items():
+            shown = os.path.relpath(inner / name, top)
+            is_left_out = not os.path.lexists(inner / name) and left_out.match_file(shown)
+            found += [shown] if not is_left_out and differs(inner, name, entry) else []
+        is_committed = _is_index_committed(inner) if entries else True
+        if is_committed is False or (is_committed is None and not is_described):
+            found.append(f"the index in {where} (`git reset` renews it)")
+    for file in sorted(file for file in own_files if file.is_file() and top in file.parents):
+        known = checkout.tracked_files(checkout.top_of(file.parent) or top, file)
+        found += [os.path.relpath(file, top)] if known is not None and not known else []
+    return found
+
+
+def _require_committed(loaded: LoadedStack, plan: Plan) -> None:
+    """Refuses a release with files outside its commit, which git may ignore and call clean."""
+    for file in _uncommitted_stack_files(loaded, plan):
+        raise KilnError(
+            f"a release is built from its commit, which does not hold {shown(file)}",
+            f"Run `git add --force {shown(file)}`, and commit it.",
+        )
+    for step, _, names in _uncommitted_sources(loaded, plan):
+        raise KilnError(
+            f"a release is built from its commit, which does not hold these files of {step}: "
+            f"{gaps_named(names)}",
+            "Commit them, or leave them out with `exclude`. To release them all the same, "
+            "list them in `unchecked` beside its `source`.",
+        )
+
+
+def _uncommitted_stack_files(loaded: LoadedStack, plan: Plan) -> Iterator[Path]:
+    tops = _checkout_tops(loaded, plan)
+    for file in sorted(_stack_files(loaded, plan)):
+        if (
+            (top := checkout.top_of(file.parent)) in tops
+            and top
+            and not checkout.tracked_files(top, file)
+        ):
+            yield file
+
+
+def _uncommitted_sources(
+    loaded: LoadedStack, plan: Plan
+) -> Iterator[tuple[str, FolderSource, list[str]]]:
+    """Yields the files that a step gets and git does not track, also outside any checkout."""
+    for step, source in _folder_sources(plan) if _checkout_tops(loaded, plan) else ():
+        tree, spec = source.tree, GitIgnoreSpec.from_lines(source.unchecked)
+        if names := sorted(n for n in tree.files.keys() - tree.tracked if not spec.match_file(n)):
+            yield step, source, names
+
+
+def _checkout_tops(loaded: LoadedStack, plan: Plan) -> set[Path]:
+    """Returns the checkouts that track the project or a source. Lying inside one is not enough."""
+    own = {loaded.project, *(source.tree.folder for _, source in _folder_sources(plan))}
+    return {
+        top for each in own if (top := checkout.top_of(each)) and checkout.tracked_files(top, each)
+    }
+
+
+def _stack_files(loaded: LoadedStack, plan: Plan) -> set[Path]:
+    """Returns the stack's files, their locks, the patches and what `runtime.files` names."""
+    patches = {
+        part.node.find("patches", index).file.parent / name
+        for part in loaded.parts()
+        if part.name in plan.steps and not part.spec.source.wheel
+        for index, name in enumerate(part.spec.patches)
+    }
+    copies = [c for s in plan.steps.values() if isinstance(s, AssemblyStep) for c in s.copies]
+    copied = {c.tree.folder / name for c in copies for name in c.tree.files.keys() - c.tree.tracked}
+    files = (file.resolve() for file in loaded.own_files | patches | copied if file.is_file())
+    return {file for file in files if not is_shipped(file)}
+
+
+def _folder_sources(plan: Plan) -> Iterator[tuple[str, FolderSource]]:
+    """Yields each folder source, with its name for messages."""
+    for step in plan.build_steps:
+        name = f'the source of "{step.name}"'
+        yield from ((name, s) for s in step.sources.values() if isinstance(s, FolderSource))
+
+
+def _gaps(plan: Plan) -> Iterator[tuple[str, FolderSource, Gap, list[str]]]:
+    for step, source in _folder_sources(plan):
+        found = unexpected_gaps(source.tree.gaps, source.submodules, source.unchecked)
+        yield from ((step, source, gap, names) for gap, names in found.items())
+
+
+def _index_of(top: Path) -> dict[str, IndexEntry] | None:
+    """Returns a checkout's index, or None if it cannot be read."""
+    if not os.path.lexists(top / ".git"):
+        return None
+    only = {"GIT_CEILING_DIRECTORIES": str(top.parent)}
+    if (listed := checkout.run_git(top, "ls-files", "-z", "-v", "--stage", env=only)).ok:
+        rows = re.findall(r"(\w) (\d+) (\w+) \d\t([^\0]*)\0", listed.output)
+        return {
+            name: IndexEntry(int(mode, 8), blob, flag.islower(), flag in "Ss")
+            for flag, mode, blob, name in rows
+        }
+    if not (readable := checkout.read_git_index(top)):
+        return None if readable is None else {}
+    from dulwich.index import read_index
+
+    with (checkout.git_dir(top) / "index").open("rb") as stream:
+        pairs = zip(readable, read_index(stream), strict=True)
+        return {
+            name: IndexEntry(mode, entry.sha.decode(), False, skipped, entry.size)
+            for (name, mode, skipped), entry in pairs
+        }
+
+
 def _blob_hash(size: int, entry: IndexEntry) -> "hashlib._Hash":
     return hashlib.new("sha1" if len(entry.blob) == 40 else "sha256", b"blob %d\0" % size)
 
@@ -270,37 +293,10 @@ def _is_converted(top: Path, name: str) -> bool:
     return False
 
 
-def without_history(
-    top: Path, own_files: Collection[Path], absent: Sequence[str], *, is_described: bool
-) -> list[str]:
-    """What a checkout's files and indexes show of its changes, where git cannot be asked.
+def _is_index_committed(top: Path) -> bool | None:
+    """Whether nothing was staged since the last commit or checkout. None if that is unknown.
 
-    `absent` matches the files that were not copied. With `is_described`, `git describe --dirty`
-    has already spoken for what the indexes leave open.
-    """
-    found, left_out = [], GitIgnoreSpec.from_lines(absent)
-    for inner, entries in checkouts_in(top):
-        where = os.path.relpath(inner / ".git", top)
-        if entries is None:
-            found += [] if is_described else [f"a checkout without a readable index ({where})"]
-            continue
-        for name, entry in entries.items():
-            shown = os.path.relpath(inner / name, top)
-            is_left_out = not os.path.lexists(inner / name) and left_out.match_file(shown)
-            found += [shown] if not is_left_out and differs(inner, name, entry) else []
-        is_tree = _is_a_tree(inner) if entries else True
-        if is_tree is False or (is_tree is None and not is_described):
-            found.append(f"the index in {where} (`git reset` renews it)")
-    for file in sorted(file for file in own_files if file.is_file() and top in file.parents):
-        known = checkout.tracked_files(checkout.top_of(file.parent) or top, file)
-        found += [os.path.relpath(file, top)] if known is not None and not known else []
-    return found
-
-
-def _is_a_tree(top: Path) -> bool | None:
-    """Whether nothing was staged since the last commit or checkout. None if the index does not say.
-
-    Those two note the id of the index's tree in it, and `git add` voids that note.
+    A commit or checkout records the tree's id in the index, and `git add` voids that record.
     """
     from dulwich.index import read_index
 

@@ -1,4 +1,7 @@
-"""What is installed for a step and in the system image: what the stack and the sources ask for."""
+"""Plans the layers of packages for a step, the system image and the test image.
+
+They hold what the stack lists, and what the sources' own files require.
+"""
 
 import posixpath
 import re
@@ -19,12 +22,9 @@ from kiln.stack.model import Component, Engine, Installed, Tests
 from kiln.stack.validation import TEST_TOOLS
 from kiln.wheels.tags import Target
 
-# MERGED: (crates) The layer that holds a step's Rust crates, so that cargo needs no network to
-# MERGED: build.
-
-# Cargo fetches them for an empty project that depends on each, and checks them against its lock.
-# So an edit to the real project fetches nothing.
-_VENDOR = """\
+# Cargo fetches the crates for an empty project that depends on each, and checks them against its
+# lock. So an edit to the real project fetches nothing.
+_VENDOR_CRATES = """\
 if ! command -v cargo >/dev/null; then
     echo "error: crates need cargo: add conda_environments: {{rust: rust}} beside them" >&2
     exit 1
@@ -56,30 +56,8 @@ build.rustc-wrapper = "$(command -v sccache)"
 END
 """
 
-
-def crate_layers(pins: Pins, part: Part, source: PinnedSource) -> tuple[Layer, ...]:
-    crates: dict[str, str] = {}
-    for manifest in part.spec.crates:
-        path = posixpath.normpath(posixpath.join(part.spec.subdirectory, manifest))
-        crates |= pins.crates(part.name, source, path)
-    if not part.spec.crates:
-        return ()
-    dependencies, packages = "", ""
-    for number, (crate, sha256) in enumerate(sorted(crates.items())):
-        name, version = crate.split()
-        exact = f'version = "={version.partition("+")[0]}", default-features = false'
-        dependencies += f'c{number} = {{package = "{name}", {exact}}}\n'
-        packages += f'[[package]]\nname = "{name}"\nversion = "{version}"\n'
-        packages += f'source = "{DEFAULT_REGISTRY}"\nchecksum = "{sha256}"\n'
-    script = _VENDOR.format(dependencies=dependencies, packages=packages)
-    return (Layer(pins.loaded.toolchain.python, (), "", (script,)),)
-
-
-# MERGED: (provided) Lets kiln's virtual environment see the Python packages that an existing
-# MERGED: image provides.
-
 # Run by the image's own Python, which may be a virtual environment of its own, or conda's.
-_LINK = """\
+_LINK_PROVIDED = """\
 import site, sys
 from importlib import metadata
 ours, *names = sys.argv[1:]
@@ -93,18 +71,6 @@ with open(f"{ours}/_kiln_provided.pth", "w") as file:
 """
 
 
-def provided_layers(toolchain: ResolvedToolchain) -> tuple[Layer, ...]:
-    if not toolchain.provides:
-        return ()
-    python = f"python{toolchain.python}"
-    words = [python, "-c", _LINK, f"{VENV}/lib/{python}/site-packages", *toolchain.provides]
-    command = f'PATH="${{PATH#{VENV}/bin:}}"\n{shlex.join(words)}'
-    return (Layer(toolchain.python, (), "", (command,)),)
-
-
-# MERGED: (installs)
-
-
 @dataclass(frozen=True)
 class Installs:
     pins: Pins
@@ -112,21 +78,23 @@ class Installs:
     sources: dict[str, PinnedSource]
 
     def for_step(
-        self, part: Part, sees: Collection[str], below: Sequence[Layer]
+        self, part: Part, dependencies: Collection[str], below: Sequence[Layer]
     ) -> tuple[Layer, ...]:
-        """A layer for the steps that it sees, which others may share, and then its own."""
-        spec, seen = part.spec, [self.parts[name] for name in sees]
+        """Returns a layer for what its dependencies need, which steps may share, and its own."""
+        spec, seen = part.spec, [self.parts[name] for name in dependencies]
         provided = self._provided(seen)
         chain = self.pins.loaded.toolchain.chain
         limits = [text for link in chain for text in link.python_packages if _is_capped(text)]
         wanted, complete = self._to_run(seen, provided)
         packages = [name for each in _installed(seen) for name in each.runtime.packages]
-        theirs = Additions.model_construct(packages=_set(packages), python_packages=_set(wanted))
+        theirs = Additions.model_construct(
+            packages=_sorted_set(packages), python_packages=_sorted_set(wanted)
+        )
         shared = self.pins.layer(
             part.name, theirs, bounds=limits, provided=provided, complete=complete
         )
 
-        named = [*provided, *_wheel_makers(seen), *_names(spec.python_packages)]
+        named = [*provided, *_wheel_components(seen), *_names(spec.python_packages)]
         lists = [self._declared(part, f, named) for f in (declared.PYPROJECT, *spec.requirements)]
         lists.append(self._wanted(part, self.pins.asked_by_back_end(part.name), named))
         building = [text for listed in lists for text in listed or () if self._applies(text)]
@@ -138,15 +106,17 @@ class Installs:
         asked = _names([*spec.python_packages, *(t for t in missing if Requirement(t).specifier)])
         own = self.pins.layer(
             part.name,
-            spec.model_copy(update={"python_packages": _set([*spec.python_packages, *missing])}),
-            bounds=_set(text for text in limits if Requirement(text).name not in asked),
+            spec.model_copy(
+                update={"python_packages": _sorted_set([*spec.python_packages, *missing])}
+            ),
+            bounds=_sorted_set(text for text in limits if Requirement(text).name not in asked),
             provided=provided,
             complete=complete and None not in lists and present is not None,
         )
-        return shared + own + crate_layers(self.pins, part, self.sources[part.name])
+        return shared + own + _crate_layers(self.pins, part, self.sources[part.name])
 
     def for_system(self, stack: Additions) -> tuple[Layer, ...]:
-        """One layer, so that all these Python packages are resolved together."""
+        """Returns one layer, so that all the image's Python packages are resolved together."""
         parts = list(self.parts.values())
         provided = self._provided(parts)
         wanted, complete = self._to_run(parts, provided)
@@ -156,15 +126,15 @@ class Installs:
         runtimes: list[Additions] = [*(each.runtime for each in _installed(parts)), stack]
         merged = Additions.model_construct(
             before_packages=tuple(text for each in runtimes for text in each.before_packages),
-            packages=_set(name for each in runtimes for name in each.packages),
+            packages=_sorted_set(name for each in runtimes for name in each.packages),
             conda_environments={k: v for e in runtimes for k, v in e.conda_environments.items()},
-            python_packages=_set([*wanted, *stack.python_packages]),
+            python_packages=_sorted_set([*wanted, *stack.python_packages]),
             setup=tuple(text for each in runtimes for text in each.setup),
         )
         return self.pins.layer("system", merged, provided=provided, complete=complete)
 
     def for_tests(self, tests: Tests, below: Sequence[Layer]) -> tuple[Layer, ...]:
-        """What the image has keeps its version, unless `tests.python_packages` names another."""
+        """Returns the tests' layer. A package of the image moves only if the tests ask for it."""
         project, provided = self.pins.loaded.project, self._provided(self.parts.values())
         wanted = list(tests.python_packages)
         for file in tests.requirements:
@@ -175,14 +145,14 @@ class Installs:
                         f"{file} asks for {requirement.name} by URL", "Make that a component."
                     )
                 wanted.append(str(requirement))
-        built = (*provided, *_wheel_makers(self.parts.values()))
+        built = (*provided, *_wheel_components(self.parts.values()))
         present = self._versions(below)
         moved = _names(text for text in tests.python_packages if Requirement(text).specifier)
-        kept = _set(t for t in wanted if Requirement(t).name not in built)
+        kept = _sorted_set(t for t in wanted if Requirement(t).name not in built)
         return self.pins.layer(
             TEST_TOOLS,
             tests.model_copy(update={"python_packages": kept}),
-            bounds=_set(f"{n}=={v}" for n, v in (present or {}).items() if n not in moved),
+            bounds=_sorted_set(f"{n}=={v}" for n, v in (present or {}).items() if n not in moved),
             provided=provided,
             complete=present is not None,
         )
@@ -191,10 +161,10 @@ class Installs:
         specs = _installed(parts)
         prebuilt = _names(spec.source.wheel for spec in specs if spec.source.wheel)
         built = (name for spec in specs for name in spec.provides)
-        return _set([*prebuilt, *built, *self.pins.loaded.toolchain.provides])
+        return _sorted_set([*prebuilt, *built, *self.pins.loaded.toolchain.provides])
 
     def _to_run(self, parts: Sequence[Part], provided: Sequence[str]) -> tuple[list[str], bool]:
-        """The Python packages that these need, and whether the lock knows them all."""
+        """Returns the Python packages that these parts need, and whether the lock knows them all."""
         wanted: list[str] = []
         complete = True
         for part in parts:
@@ -203,7 +173,7 @@ class Installs:
             wanted += spec.runtime.python_packages
             for file in [declared.METADATA] if spec.source.wheel else spec.runtime.requirements:
                 listed = self._declared(
-                    part, file, [*provided, *_wheel_makers(self.parts.values())]
+                    part, file, [*provided, *_wheel_components(self.parts.values())]
                 )
                 complete &= listed is not None
                 wanted += filter(self._applies, listed or ())
@@ -228,7 +198,7 @@ class Installs:
         return [t for t in listed if Requirement(t).name not in (*left_out, *part.spec.without)]
 
     def _versions(self, layers: Sequence[Layer]) -> dict[str, str] | None:
-        """The Python packages that these layers install, unless the lock lacks them."""
+        """Returns the Python packages that these layers install, or None if the lock lacks them."""
         lines = [
             line.partition(" --hash=") for each in layers for line in each.requirements.splitlines()
         ]
@@ -244,12 +214,47 @@ class Installs:
         return ";" not in text or target.needs(Requirement(text))
 
 
+def provided_layers(toolchain: ResolvedToolchain) -> tuple[Layer, ...]:
+    """Returns the layer that lets kiln's virtual environment see the image's own packages."""
+    if not toolchain.provides:
+        return ()
+    python = f"python{toolchain.python}"
+    words = [
+        python,
+        "-c",
+        _LINK_PROVIDED,
+        f"{VENV}/lib/{python}/site-packages",
+        *toolchain.provides,
+    ]
+    command = f'PATH="${{PATH#{VENV}/bin:}}"\n{shlex.join(words)}'
+    return (Layer(toolchain.python, (), "", (command,)),)
+
+
+def _crate_layers(pins: Pins, part: Part, source: PinnedSource) -> tuple[Layer, ...]:
+    """Returns the layer of a step's Rust crates, with which cargo builds offline."""
+    crates: dict[str, str] = {}
+    for manifest in part.spec.crates:
+        path = posixpath.normpath(posixpath.join(part.spec.subdirectory, manifest))
+        crates |= pins.crates(part.name, source, path)
+    if not part.spec.crates:
+        return ()
+    dependencies, packages = "", ""
+    for number, (crate, sha256) in enumerate(sorted(crates.items())):
+        name, version = crate.split()
+        exact = f'version = "={version.partition("+")[0]}", default-features = false'
+        dependencies += f'c{number} = {{package = "{name}", {exact}}}\n'
+        packages += f'[[package]]\nname = "{name}"\nversion = "{version}"\n'
+        packages += f'source = "{DEFAULT_REGISTRY}"\nchecksum = "{sha256}"\n'
+    script = _VENDOR_CRATES.format(dependencies=dependencies, packages=packages)
+    return (Layer(pins.loaded.toolchain.python, (), "", (script,)),)
+
+
 def _installed(parts: Iterable[Part]) -> list[Installed]:
     return [part.spec for part in parts if isinstance(part.spec, Installed)]
 
 
-def _wheel_makers(parts: Iterable[Part]) -> list[str]:
-    """A requirement of such a name is taken to mean the stack's wheel."""
+def _wheel_components(parts: Iterable[Part]) -> list[str]:
+    """Returns the components that make a wheel. A requirement of that name means the wheel."""
     return [
         part.name for part in parts if isinstance(part.spec, Component) and not part.spec.prefix
     ]
@@ -259,7 +264,7 @@ def _names(requirements: Iterable[str]) -> list[str]:
     return [Requirement(text).name for text in requirements]
 
 
-def _set(texts: Iterable[str]) -> tuple[str, ...]:
+def _sorted_set(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set(texts)))
 
 

@@ -25,16 +25,16 @@ def build_step(
     installs: Installs,
     part: Part,
     toolchain: ImageRecipe,
-    wanted: Sequence[str],
+    direct: Sequence[str],
     built: Mapping[str, BuildStep],
     gpu_archs: tuple[str, ...],
     revision: Revision,
 ) -> BuildStep:
-    """`built` holds the steps that it names in `wanted`, and all that those see."""
+    """Returns a part's step. `built` holds its `direct` dependencies, and all of theirs."""
     loaded, spec, source = installs.pins.loaded, part.spec, installs.sources[part.name]
     if installs.pins.hashing:
         _require_project(part, source)
-    sees = sorted({name for need in wanted for name in (need, *built[need].sees)})
+    transitive = sorted({name for need in direct for name in (need, *built[need].sees)})
     specs: list[Toolchain | Compiled] = [*loaded.toolchain.chain, spec]
     env = archs.environment(loaded.toolchain.backend, gpu_archs)
     if spec.force_gpu_archs and gpu_archs:
@@ -53,7 +53,7 @@ def build_step(
     prefix = spec.prefix if isinstance(spec, Component) else None
     stamp = None if prefix else _stamp(loaded, part, revision, external)
     prebuilt = bool(spec.source.wheel)
-    own = () if prebuilt else installs.for_step(part, sees, toolchain.layers)
+    own = () if prebuilt else installs.for_step(part, transitive, toolchain.layers)
     machine = loaded.platform.partition("/")[2]
     return BuildStep(
         name=part.name,
@@ -63,20 +63,20 @@ def build_step(
         env=_version_variables(loaded, part, stamp) | env,
         command=spec.build,
         secrets=() if prebuilt else spec.secrets,
-        wanted=tuple(wanted),
-        sees={name: built[name].content_key for name in sees},
+        wanted=tuple(direct),
+        sees={name: built[name].content_key for name in transitive},
         memory_per_job=memory or None,
         cache=f"kiln-{loaded.stack.name}-{loaded.variant}-{machine}-{part.name}",
         shared_layers=len(toolchain.layers),
         stamp=stamp,
-        pins={name: built[name].content_key for name in sees if built[name].is_public},
+        pins={name: built[name].content_key for name in transitive if built[name].is_public},
         subdirectory=spec.subdirectory,
         patches=tuple(patterns.read_patches(part)),
         unpatched=_unpatched(part, source),
         extras={} if prebuilt else dict(_extras(installs, part)),
         network=spec.network,
         prefix=prefix,
-        prefixes={name: folder for name in sees if (folder := built[name].prefix)},
+        prefixes={name: folder for name in transitive if (folder := built[name].prefix)},
         image_only=isinstance(spec, Component) and spec.image_only,
         gpu_archs=gpu_archs,
         missing_gpu_archs=excused,
@@ -127,7 +127,7 @@ def _stamp(
 
 
 def _version_variables(loaded: LoadedStack, part: Part, stamp: Stamp | None) -> dict[str, str]:
-    """A source comes without .git, so a build cannot ask git for its version."""
+    """Returns the variables that tell a build its version, as its source has no .git to ask."""
     if stamp and stamp.is_engine:
         version = stamp.version if reads_version(loaded, part) else None
     else:
@@ -136,7 +136,7 @@ def _version_variables(loaded: LoadedStack, part: Part, stamp: Stamp | None) -> 
 
 
 def _unpatched(part: Part, source: PinnedSource) -> tuple[str, ...]:
-    """The files that its patches change, but that are excluded from its folder."""
+    """Returns the files that the part's patches change, but that its source excludes."""
     if not isinstance(source, FolderSource):
         return ()
     changed, tree = patterns.patched_files(patterns.read_patches(part)), source.tree

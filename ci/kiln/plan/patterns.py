@@ -1,6 +1,8 @@
-"""Finds the patterns of a user's own stack that match nothing, which is mostly a typing mistake.
+"""Reads a part's patches, and finds the patterns in a stack that match nothing.
 
-Shipped recipes serve many versions of their projects, so theirs are left alone."""
+Such a pattern is mostly a typing mistake. Shipped recipes serve many versions of their projects, so
+their patterns are not checked.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -15,11 +17,21 @@ from kiln.sources.kinds import FolderSource, PinnedSource
 from kiln.stack.document import Node, shown
 from kiln.stack.loaded import LoadedStack, Part, is_shipped
 
-# MERGED: (patches) Reads a part's patches, and finds the files that they change.
+_IN_WHEEL = ("missing_gpu_archs", "optional_libraries", "external_libraries")
+
+
+@dataclass(frozen=True)
+class Pattern:
+    key: str
+    text: str
+    place: str
+
+    def unmatched(self, what: str) -> str:
+        return f'{self.place}: "{self.text}" in {self.key} matches {what}'
 
 
 def read_patches(part: Part) -> Iterator[tuple[str, bytes]]:
-    """The name and content of each. A prebuilt wheel takes none."""
+    """Yields the name and content of each patch. A prebuilt wheel takes none."""
     for index, name in enumerate(() if part.spec.source.wheel else part.spec.patches):
         node = part.node.find("patches", index)
         file = node.file.parent / name
@@ -37,23 +49,8 @@ def patched_files(patches: Iterable[tuple[str, bytes]]) -> list[str]:
     return sorted(set(re.findall(r"(?m)^--- [^/\s]+/([^\t\r\n]+)", text)))
 
 
-# MERGED: (patterns)
-
-_IN_WHEEL = ("missing_gpu_archs", "optional_libraries", "external_libraries")
-
-
-@dataclass(frozen=True)
-class Pattern:
-    key: str
-    text: str
-    place: str
-
-    def unmatched(self, what: str) -> str:
-        return f'{self.place}: "{self.text}" in {self.key} matches {what}'
-
-
 def own(node: Node, *keys: str) -> Iterator[Pattern]:
-    """The patterns at these keys, which are a text, a list, or the keys of a mapping."""
+    """Yields the user's own patterns at these keys: a text, a list, or the keys of a mapping."""
     for key in keys:
         node = node.entries.get(key) or Node(None, node.file, 0)
     items = node.value if isinstance(node.value, list) else [node]
@@ -63,11 +60,12 @@ def own(node: Node, *keys: str) -> Iterator[Pattern]:
 
 
 def of_output(part: Part) -> tuple[Pattern, ...]:
-    """Those that only the step's output can tell about."""
+    """Returns the patterns that can only be checked against the step's output."""
     return tuple(pattern for key in _IN_WHEEL for pattern in own(part.node, key))
 
 
 def in_stack(loaded: LoadedStack) -> Iterator[str]:
+    """Yields a warning for each unmatched pattern outside the parts."""
     for key in ("checks", "shared_files"), ("release", "dropped_kernels"):
         yield from (p.unmatched(why) for p in own(loaded.root, *key) if (why := _in_wheel(p.text)))
     for each in own(loaded.root, "checks", "foreign_binaries"):
@@ -87,6 +85,7 @@ def in_stack(loaded: LoadedStack) -> Iterator[str]:
 
 
 def in_part(part: Part, source: PinnedSource) -> Iterator[str]:
+    """Yields a warning for each unmatched pattern of a part."""
     for each in own(part.node, "supported_gpu_archs"):
         names = [n for gpu in hardware().products.values() for n in _spellings(gpu)]
         is_plain = re.fullmatch(r"gfx[\w:+-]+|[0-9]+\.[0-9][af]?(\+PTX)?", each.text)
@@ -102,7 +101,7 @@ def in_part(part: Part, source: PinnedSource) -> Iterator[str]:
         for each in own(part.node, holder, "verbatim"):
             if not _matches(each.text, files):
                 yield each.unmatched(f"no file of {source.path}. It starts at that folder")
-        # What is excluded need not exist today, so only a pattern that cannot be meant counts.
+        # An excluded file need not exist today, so only a well-known mistake is reported.
         for each in own(part.node, holder, "exclude"):
             if (better := _corrected(each.text, source)) and not _exists(each.text, source):
                 yield each.unmatched(f'nothing in {source.path}: write "{better}"')
@@ -128,13 +127,13 @@ def _matches(text: str, files: Collection[str]) -> bool:
 
 
 def _exists(text: str, source: FolderSource) -> bool:
-    """Whether its first folder is there, as with engine/engine."""
+    """Whether the pattern's first folder exists, as it does with engine/engine."""
     first = text.lstrip("!/").partition("/")[0]
     return first not in (".", "..") and "\\" not in text and (source.tree.folder / first).exists()
 
 
 def _corrected(text: str, source: FolderSource) -> str | None:
-    """The pattern that was probably meant, where this one has a well-known mistake."""
+    """Returns the pattern that was probably meant, if this one has a well-known mistake."""
     sign, rest = ("!", text[1:]) if text.startswith("!") else ("", text)
     folder = re.escape(source.path.removeprefix("./").strip("/"))
     words, lower = rest.replace(",", " ").split(), rest.lower()

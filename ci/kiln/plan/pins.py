@@ -1,4 +1,4 @@
-"""Applies a lock to the parts of a stack, and notes each question that it asks of it."""
+"""Looks up the lock's pins for a stack's parts, and records each query."""
 
 import glob
 import json
@@ -35,12 +35,12 @@ _CONDA_SUBDIRS = {"linux/amd64": "linux-64", "linux/arm64": "linux-aarch64"}
 
 
 def asked_by_back_end(loaded: LoadedStack, step: str) -> LockQuery:
-    """Only the step's container can answer this, as it runs the project's code."""
+    """The query for a back end's extra requirements. Only the step's container can answer it."""
     return LockQuery("requirements", f"the build back end of {step} in {loaded.variant}")
 
 
 def required_by_wheel(loaded: LoadedStack) -> LockQuery:
-    """A build works these out, and they may differ by platform and by Python."""
+    """The query for the engine's dynamic dependencies, which may differ by platform and Python."""
     where = f"{loaded.variant} on {loaded.platform}, Python {loaded.toolchain.python}"
     return LockQuery("requirements", f"the wheel of engine in {where}")
 
@@ -50,20 +50,22 @@ class Pins:
     loaded: LoadedStack
     lock: Lock
     image_overrides: dict[str, str]
-    # Each question, and the steps that ask it.
+    # Each query, and the steps that make it.
     asked: dict[LockQuery, set[str]] = field(default_factory=dict)
-    # Whether a folder's files are hashed. What the lock is asked depends on them only for crates.
+    # Whether folders are hashed. Only the queries for crates depend on their files.
     hashing: bool = True
     warnings: list[str] = field(default_factory=list)
     # Each folder is hashed once, however many platforms are planned.
     trees: dict[tuple[Path, tuple[str, ...]], tree.Tree] = field(default_factory=dict)
 
-    def _ask(self, step: str, want: LockQuery) -> Any:
-        self.asked.setdefault(want, set()).add(step)
-        return self.lock.get(want)
+    def _ask(self, step: str, query: LockQuery) -> Any:
+        self.asked.setdefault(query, set()).add(step)
+        return self.lock.get(query)
 
     def image(self, step: str, name: str) -> str:
-        """An override belongs to this machine. It wins over the lock, and is never locked."""
+        """Returns an image by digest. This machine's override wins over the lock, and is never
+        locked.
+        """
         if name in self.image_overrides or "@" in name:
             return self.image_overrides.get(name, name)
         digest = self._ask(step, LockQuery("images", name))
@@ -78,14 +80,17 @@ class Pins:
         provided: Sequence[str] = (),
         complete: bool = True,
     ) -> tuple[Layer, ...]:
-        """One layer, or none if it would add nothing. Only a `complete` list is asked about."""
+        """Returns one layer, or none if it would add nothing.
+
+        The lock is asked only if the list of Python packages is `complete`.
+        """
         python, wanted = self.loaded.toolchain.python, additions.python_packages
         text = "\n".join(wanted)
         if wanted and complete:
             clauses = {f"{python}:": wanted, "within": bounds, "without": provided}
             key = " ".join(f"{word} {', '.join(texts)}" for word, texts in clauses.items() if texts)
-            want = LockQuery("python", key, (python, *wanted), None, (*bounds,), (*provided,))
-            if (pins := self._ask(step, want)) is not None:
+            query = LockQuery("python", key, (python, *wanted), None, (*bounds,), (*provided,))
+            if (pins := self._ask(step, query)) is not None:
                 lines = ([name, *hashes] for name, hashes in sorted(pins.items()))
                 text = "".join(" --hash=sha256:".join(line) + "\n" for line in lines)
         packages, conda = additions.packages, self._conda(step, additions)
@@ -98,34 +103,34 @@ class Pins:
         subdir, environments = _CONDA_SUBDIRS[self.loaded.platform], {}
         for name, listed in additions.conda_environments.items():
             specs = [spec.replace("{python}", self.loaded.toolchain.python) for spec in listed]
-            want = LockQuery("conda", f"{subdir}: {', '.join(specs)}", (subdir, *specs))
+            query = LockQuery("conda", f"{subdir}: {', '.join(specs)}", (subdir, *specs))
             named = [re.split("[=<>!~]", spec)[0] for spec in specs]
-            environments[name] = {"named": named, "files": self._ask(step, want) or specs}
+            environments[name] = {"named": named, "files": self._ask(step, query) or specs}
         return json.dumps(environments, sort_keys=True) if environments else ""
 
     def asked_by_back_end(self, step: str) -> list[str]:
-        """A lock is complete without it, as most back ends ask for nothing."""
+        """Returns what the back end asked for. Most ask for nothing, so the lock may lack this."""
         return self._if_locked(step, asked_by_back_end(self.loaded, step))
 
     def required_by_wheel(self) -> list[str]:
         return self._if_locked("system", required_by_wheel(self.loaded))
 
-    def _if_locked(self, step: str, want: LockQuery) -> list[str]:
-        return list(self._ask(step, want)) if self.lock.get(want) else []
+    def _if_locked(self, step: str, query: LockQuery) -> list[str]:
+        return list(self._ask(step, query)) if self.lock.get(query) else []
 
     def crates(self, step: str, source: PinnedSource, manifest: str) -> dict[str, str]:
-        """Empty while the lock lacks them."""
+        """Returns a source's crates, or none while the lock lacks them."""
         if isinstance(source, FolderSource):
             if (found := crates.locked(crates.in_tree(source.tree), manifest, source)) is not None:
                 return found
             name = crates.dependencies_digest(source.tree)
         else:
             name = source.filename if isinstance(source, ReleaseSource) else source.pin
-        want = LockQuery("crates", f"{name}: {manifest}", (manifest,), source)
-        return dict(self._ask(step, want) or {}) if name else {}
+        query = LockQuery("crates", f"{name}: {manifest}", (manifest,), source)
+        return dict(self._ask(step, query) or {}) if name else {}
 
     def declared(self, step: str, source: PinnedSource, file: str) -> list[str] | None:
-        """The requirements in a file of a source, unless the lock lacks them."""
+        """Returns the requirements in a file of a source, or None while the lock lacks them."""
         if isinstance(source, FolderSource):
             return declared.requirements(declared.in_folder(source.tree.folder), file, source)
         if isinstance(source, NoSource):

@@ -1,4 +1,4 @@
-"""Stack + lock + source hashes -> steps."""
+"""Turns a stack, its lock and the hashes of its sources into steps."""
 
 import shlex
 from collections.abc import Iterable, Mapping
@@ -39,43 +39,6 @@ from kiln.stack.lock import Lock
 from kiln.stack.model import Installed, Runtime, StackRuntime
 from kiln.stack.validation import TEST, TEST_TOOLS, arch_problem
 
-# MERGED: (other_platforms) What the engine's wheel says of the wheels that its variant has on
-# MERGED: other platforms.
-
-
-def platform_differences(
-    here: Mapping[str, BuildStep], there: Mapping[str, BuildStep]
-) -> dict[str, str]:
-    """One machine's entry of `kiln.wheels.platform_pins.Elsewhere`."""
-    found = {}
-    for name, theirs in there.items():
-        ours = here.get(name)
-        if not theirs.is_public:
-            continue
-        if theirs.prebuilt:
-            found[_mark(ours or theirs)] = _mark(theirs)
-        elif ours and ours.is_public:
-            is_alike = (str(ours.source), ours.source.pin) == (
-                str(theirs.source),
-                theirs.source.pin,
-            )
-            found[_mark(ours)] = _mark(theirs) if is_alike else ""
-    return found
-
-
-def _mark(step: BuildStep) -> str:
-    if not step.prebuilt:
-        return f"k{step.content_key[:8]}"
-    assert isinstance(step.source, ReleaseSource)
-    if not step.source.filename:
-        return step.source.release
-    name, version, *_ = parse_wheel_filename(step.source.filename)
-    return f"{name}=={version}"
-
-
-# MERGED: (deployment) What the keys of `runtime` add to a plan: an account, a way to start, and
-# MERGED: files.
-
 # Adds what is missing of $user, $group and $workdir. A slim image may have no useradd.
 _ACCOUNT = """
 free() { n=1000; while getent "$1" $n >/dev/null; do n=$((n + 1)); done; echo $n; }
@@ -94,83 +57,8 @@ uid=$(getent passwd "$user" | cut -d: -f3)
 [ -d "$workdir" ] || install -d -m 775 -o "$uid" -g "$gid" "$workdir"
 """
 
-
-def account_layers(runtime: StackRuntime, python: str) -> tuple[Layer, ...]:
-    """The system image's last layer, so that it sees a user whom `setup` has created."""
-    if not (runtime.user or runtime.workdir):
-        return ()
-    user, _, group = (runtime.user or "0").partition(":")
-    values = {"user": user, "group": group, "workdir": runtime.workdir or "/"}
-    script = " ".join(f"{name}={shlex.quote(value)}" for name, value in values.items()) + _ACCOUNT
-    return (Layer(python, (), "", (script,)),)
-
-
-def launch_of(runtime: StackRuntime) -> Launch:
-    return Launch(runtime.cmd, runtime.user, runtime.workdir, runtime.ports, runtime.healthcheck)
-
-
-def runtime_copies(loaded: LoadedStack) -> tuple[Copy, ...]:
-    """In the order of their targets, so that a file wins over the folder that it lies in."""
-    found = []
-    for target in sorted(loaded.stack.runtime.files):
-        node = loaded.root.find("runtime", "files", target)
-        if not (path := loaded.path_of(node)).exists():
-            raise node.error(
-                f"runtime.files names {shown(path)}, which does not exist",
-                "Write each entry as PATH_IN_IMAGE: PATH, with the second from the stack file.",
-            )
-        if not (files := scan_path(path, loaded.project, ())).files:
-            raise node.error(
-                f"runtime.files names {shown(path)}, which has no files but those that git ignores",
-                "Commit them, or name each file in an entry of its own.",
-            )
-        found.append(Copy(target, files, not path.is_dir()))
-    return tuple(found)
-
-
-# MERGED: (test_image) The steps of the test image.
-
 # Marks an image that has the tests' packages and files.
 TEST_LABEL = "kiln.tests"
-
-
-def test_image_steps(installs: Installs, system: ImageStep, runtime: AssemblyStep) -> list[Step]:
-    """The packages lie beneath the wheels, so that a new commit does not install them again."""
-    loaded = installs.pins.loaded
-    if (tests := loaded.stack.tests) is None:
-        return []
-    tools = [
-        ImageStep(TEST_TOOLS, replace(system.image, layers=(*system.image.layers, layer)), "system")
-        for layer in installs.for_tests(tests, system.image.layers)
-    ]
-    image = replace(
-        runtime,
-        name=TEST,
-        entrypoint=(),
-        launch=Launch(),
-        labels=runtime.labels | {TEST_LABEL: "1"},
-        tools={step.name: step.key for step in tools},
-        files=test_files(loaded) if installs.pins.hashing else None,
-    )
-    return [*tools, image]
-
-
-def test_files(loaded: LoadedStack) -> tree.Tree:
-    found: dict[str, str] = {}
-    for name in loaded.stack.tests.files if loaded.stack.tests else ():
-        path = loaded.project / name
-        if not path.exists():
-            raise loaded.root.find("tests", "files").error(
-                f"the project has no {name}", "Name what the tests need in tests.files."
-            )
-        scanned = scan_path(path, loaded.project, loaded.own_files)
-        below = scanned.folder.relative_to(loaded.project)
-        for file, entry in scanned.files.items():
-            found[Path(below, file).as_posix()] = entry
-    return tree.Tree(loaded.project, dict(sorted(found.items())))
-
-
-# MERGED: (planner)
 
 # The library through which docker/project.py calls a project's build back end.
 _FRONT_END = "build"
@@ -239,7 +127,7 @@ def make_plan(
         target=target,
         steps={name: step for name, step in steps.items() if name in wanted},
         lock=lock.only(asked),
-        unlocked=[want for want in asked if lock.get(want) is None],
+        unlocked=[query for query in asked if lock.get(query) is None],
         checks=loaded.stack.checks_of(request.variant),
         revision=request.revision,
         release=request.release,
@@ -247,7 +135,7 @@ def make_plan(
         platforms=loaded.stack.variants[request.variant].platforms,
         is_default=request.variant == loaded.stack.default_variant,
         resolved_stack=resolve_stack(
-            loaded, planner.gpu_archs, request.revision, planner.elsewhere
+            loaded, planner.gpu_archs, request.revision, planner.other_platforms
         ),
         toolchain=loaded.toolchain,
         dynamic_dependencies=bool(loaded.stack.engine and loaded.stack.engine.dynamic_dependencies),
@@ -259,7 +147,7 @@ def make_plan(
 def all_wants(
     loaded: LoadedStack, lock: Lock, image_overrides: Mapping[str, str]
 ) -> dict[LockQuery, set[str]]:
-    """Every question that a variant asks of the lock on a platform, and the steps that ask it."""
+    """Returns every query that any variant makes on any platform, with the steps that make it."""
     asked: dict[LockQuery, set[str]] = {}
     for each in loaded.selections():
         pins = Pins(each, lock, dict(image_overrides), asked, hashing=False)
@@ -267,8 +155,19 @@ def all_wants(
     return asked
 
 
-def _optional_libraries(steps: Mapping[str, BuildStep]) -> dict[str, tuple[str, ...]]:
-    return {name: s.optional_libraries for name, s in steps.items() if s.optional_libraries}
+def test_files(loaded: LoadedStack) -> tree.Tree:
+    found: dict[str, str] = {}
+    for name in loaded.stack.tests.files if loaded.stack.tests else ():
+        path = loaded.project / name
+        if not path.exists():
+            raise loaded.root.find("tests", "files").error(
+                f"the project has no {name}", "Name what the tests need in tests.files."
+            )
+        scanned = scan_path(path, loaded.project, loaded.own_files)
+        below = scanned.folder.relative_to(loaded.project)
+        for file, entry in scanned.files.items():
+            found[Path(below, file).as_posix()] = entry
+    return tree.Tree(loaded.project, dict(sorted(found.items())))
 
 
 class _Planner:
@@ -282,7 +181,7 @@ class _Planner:
         self.toolchain = self.loaded.toolchain
         self.gpu_archs = self._gpu_archs(request.gpu_archs)
         self.skipped: dict[str, str] = {}
-        self.elsewhere: dict[str, dict[str, str]] = {}
+        self.other_platforms: dict[str, dict[str, str]] = {}
         parts = sorted(self.loaded.parts(), key=lambda part: part.name)
         self.parts = {part.name: part for part in parts if self._supports_a_gpu(part)}
         # Skipped parts count here, so that every list of GPUs has one lock and one system image.
@@ -331,8 +230,11 @@ class _Planner:
             )
         return built
 
-    def _elsewhere(self, components: Mapping[str, BuildStep]) -> dict[str, dict[str, str]]:
-        """A platform that cannot be planned here is left out, and its own build says why."""
+    def _other_platforms(self, components: Mapping[str, BuildStep]) -> dict[str, dict[str, str]]:
+        """Returns the base wheels of the variant's other platforms, for the engine's metadata.
+
+        A platform that cannot be planned here is left out, and its own build says why.
+        """
         loaded, found = self.loaded, {}
         if loaded.stack.engine and loaded.stack.engine.other_platforms is not None:
             return loaded.stack.engine.other_platforms
@@ -344,12 +246,12 @@ class _Planner:
                 planner = _Planner(pins, replace(self.request, platform=platform))
                 parts = {n: p for n, p in planner.parts.items() if n not in ("kernels", "engine")}
                 there = planner._build_steps(planner._toolchain(), parts)
-                asked = (want for want, by in pins.asked.items() if by & {"toolchain", *parts})
-                # What this platform asks too is pinned before the build starts.
+                asked = (query for query, by in pins.asked.items() if by & {"toolchain", *parts})
+                # A query that this platform makes too is resolved before the build starts.
                 if all(
-                    want in self.pins.asked or pins.lock.get(want) is not None for want in asked
+                    query in self.pins.asked or pins.lock.get(query) is not None for query in asked
                 ):
-                    found[PLATFORMS[platform]] = platform_differences(components, there)
+                    found[PLATFORMS[platform]] = _platform_differences(components, there)
                 elif there:
                     self.pins.warnings.append(
                         f"the lock lacks pins for {platform}, so the engine's wheel cannot name "
@@ -364,8 +266,8 @@ class _Planner:
         base = self._base(system, built)
         if engine:
             public = {name: step.content_key for name, step in built.items() if step.is_public}
-            stamp, self.elsewhere = engine["engine"].stamp, self._elsewhere(built)
-            stamp = stamp and replace(stamp, elsewhere=self.elsewhere)
+            stamp, self.other_platforms = engine["engine"].stamp, self._other_platforms(built)
+            stamp = stamp and replace(stamp, elsewhere=self.other_platforms)
             engine["engine"] = replace(engine["engine"], pins=public, stamp=stamp)
         wheels = base.wheels | ({"engine": engine["engine"].key} if engine else {})
         spec = self.loaded.stack.runtime
@@ -376,12 +278,12 @@ class _Planner:
             runtime,
             imports=self._imports(wheels),
             optional_libraries=_optional_libraries(built | engine),
-            launch=launch_of(spec),
-            copies=runtime_copies(self.loaded) if self.pins.hashing else (),
+            launch=_launch_of(spec),
+            copies=_runtime_copies(self.loaded) if self.pins.hashing else (),
         )
         ordered: list[Step] = [toolchain, system, *built.values(), base, *engine.values(), runtime]
         if self.with_tests:
-            ordered += test_image_steps(self.installs, system, runtime)
+            ordered += _test_image_steps(self.installs, system, runtime)
         return {step.name: step for step in ordered}
 
     def _image(
@@ -415,7 +317,7 @@ class _Planner:
     def _system(self) -> ImageStep:
         runtimes: list[Additions] = [link.runtime for link in self.toolchain.chain]
         own = self.installs.for_system(self.loaded.stack.runtime)
-        own += account_layers(self.loaded.stack.runtime, self.toolchain.python)
+        own += _account_layers(self.loaded.stack.runtime, self.toolchain.python)
         return self._image("system", self.toolchain.runtime_image, runtimes, own)
 
     def _base(self, system: ImageStep, components: dict[str, BuildStep]) -> AssemblyStep:
@@ -449,3 +351,97 @@ class _Planner:
             for name, spec in specs.items()
             if isinstance(spec, Installed) and spec.imports is not None
         }
+
+
+def _platform_differences(
+    here: Mapping[str, BuildStep], there: Mapping[str, BuildStep]
+) -> dict[str, str]:
+    """Returns one machine's entry of `OtherPlatformPins`: how its base wheels differ from ours."""
+    found = {}
+    for name, theirs in there.items():
+        ours = here.get(name)
+        if not theirs.is_public:
+            continue
+        if theirs.prebuilt:
+            found[_version_mark(ours or theirs)] = _version_mark(theirs)
+        elif ours and ours.is_public:
+            is_alike = (str(ours.source), ours.source.pin) == (
+                str(theirs.source),
+                theirs.source.pin,
+            )
+            found[_version_mark(ours)] = _version_mark(theirs) if is_alike else ""
+    return found
+
+
+def _version_mark(step: BuildStep) -> str:
+    if not step.prebuilt:
+        return f"k{step.content_key[:8]}"
+    assert isinstance(step.source, ReleaseSource)
+    if not step.source.filename:
+        return step.source.release
+    name, version, *_ = parse_wheel_filename(step.source.filename)
+    return f"{name}=={version}"
+
+
+def _account_layers(runtime: StackRuntime, python: str) -> tuple[Layer, ...]:
+    """Returns the layer that adds `runtime.user` and `runtime.workdir`.
+
+    It is the system image's last, so that it sees a user whom `setup` has created.
+    """
+    if not (runtime.user or runtime.workdir):
+        return ()
+    user, _, group = (runtime.user or "0").partition(":")
+    values = {"user": user, "group": group, "workdir": runtime.workdir or "/"}
+    script = " ".join(f"{name}={shlex.quote(value)}" for name, value in values.items()) + _ACCOUNT
+    return (Layer(python, (), "", (script,)),)
+
+
+def _launch_of(runtime: StackRuntime) -> Launch:
+    return Launch(runtime.cmd, runtime.user, runtime.workdir, runtime.ports, runtime.healthcheck)
+
+
+def _runtime_copies(loaded: LoadedStack) -> tuple[Copy, ...]:
+    """Returns `runtime.files` sorted by target, so that a file wins over the folder around it."""
+    found = []
+    for target in sorted(loaded.stack.runtime.files):
+        node = loaded.root.find("runtime", "files", target)
+        if not (path := loaded.path_of(node)).exists():
+            raise node.error(
+                f"runtime.files names {shown(path)}, which does not exist",
+                "Write each entry as PATH_IN_IMAGE: PATH, with the second from the stack file.",
+            )
+        if not (files := scan_path(path, loaded.project, ())).files:
+            raise node.error(
+                f"runtime.files names {shown(path)}, which has no files but those that git ignores",
+                "Commit them, or name each file in an entry of its own.",
+            )
+        found.append(Copy(target, files, not path.is_dir()))
+    return tuple(found)
+
+
+def _test_image_steps(installs: Installs, system: ImageStep, runtime: AssemblyStep) -> list[Step]:
+    """Returns the test image's steps.
+
+    The tests' packages lie beneath the wheels, so that a new commit does not install them again.
+    """
+    loaded = installs.pins.loaded
+    if (tests := loaded.stack.tests) is None:
+        return []
+    tools = [
+        ImageStep(TEST_TOOLS, replace(system.image, layers=(*system.image.layers, layer)), "system")
+        for layer in installs.for_tests(tests, system.image.layers)
+    ]
+    image = replace(
+        runtime,
+        name=TEST,
+        entrypoint=(),
+        launch=Launch(),
+        labels=runtime.labels | {TEST_LABEL: "1"},
+        tools={step.name: step.key for step in tools},
+        files=test_files(loaded) if installs.pins.hashing else None,
+    )
+    return [*tools, image]
+
+
+def _optional_libraries(steps: Mapping[str, BuildStep]) -> dict[str, tuple[str, ...]]:
+    return {name: s.optional_libraries for name, s in steps.items() if s.optional_libraries}

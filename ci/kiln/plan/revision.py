@@ -1,4 +1,7 @@
-"""The engine's version and commit, from what `git describe` says or the user gives."""
+"""The engine's version and commit, and the resolved stack that a receipt records.
+
+The version comes from `git describe` or from the user.
+"""
 
 import base64
 import glob
@@ -20,10 +23,18 @@ from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.lock import Commit
 from kiln.wheels.pins import OtherPlatformPins
 
-# MERGED: (revision)
-
 _DESCRIBED = re.compile(r"(?P<tag>.+?)(?:-(?P<distance>[0-9]+)-g(?P<commit>[0-9a-f]+))?(-dirty)?")
 _SCM = re.compile(rb"(?i)setuptools.(scm|git)|hatch.vcs|versioneer|versioningit|dunamai|\bpbr\b")
+
+# The folder of the checkouts, beside the stack, and the name of the one that holds the project.
+SOURCES = "sources"
+PROJECT = "project"
+# Keys that mean nothing more once a variant is chosen, and `timeout`, which would be too short for
+# a reproduction without sccache.
+_SETTLED = ("recipe", "variants", "backends", "platforms", "optional", "patches", "timeout")
+_KEPT = ("format", "name", "indexes", "runtime", "checks")
+
+PatchPath = Annotated[str, Field(pattern=r"^patches/[0-9]+/[^/\x00]*[^/\x00.]$")]
 
 
 @dataclass(frozen=True)
@@ -77,18 +88,41 @@ class Revision:
             )
 
 
+class Origin(BaseModel):
+    """Where a checkout came from, as far as the build could tell."""
+
+    url: GitUrl | None = None
+    commit: Commit | None = None
+    dirty: bool | None = None
+
+
+class ResolvedStack(BaseModel):
+    """What another machine needs, beside the lock, to plan a build again. It names no host path."""
+
+    # A whole stack of one variant, with no `extends`, `recipe` or `when`.
+    stack: dict[str, Any]
+    # Each patch that it names, in base64.
+    patches: dict[PatchPath, str] = {}
+    checkouts: dict[Name, Origin] = {}
+    # The version that the engine was given.
+    version: Annotated[str, Field(pattern=r"^[0-9][0-9a-z.!]*$")] | None = None
+
+
 NO_REVISION = Revision()
 
 
 def version_of_ref(ref: str | None) -> str | None:
-    """The version that a tag such as v1.2 stands for. A commit's id is none, even if all digits."""
+    """Returns the version of a tag such as v1.2. A commit id is none, even if it is all digits."""
     version = _public(ref) if ref and ("." in ref or ref.startswith("v")) else None
     return str(version) if version else None
 
 
 def reads_version(loaded: LoadedStack, part: Part) -> bool:
-    """Whether a build must be told its version. One that is written in pyproject.toml is replaced
-    in the wheel instead, so that a new commit needs no container."""
+    """Whether a build must be told its version.
+
+    A version that is written in pyproject.toml is replaced in the wheel instead, so that a new
+    commit needs no container.
+    """
     if not part.spec.source.path:
         return True
     try:
@@ -101,7 +135,7 @@ def reads_version(loaded: LoadedStack, part: Part) -> bool:
 
 
 def check_history(loaded: LoadedStack, revision: Revision, *, release: bool) -> list[str]:
-    """Returns the warnings. A project that takes its version from git cannot be released so."""
+    """Warns of a shallow checkout without tags, and refuses a release that needs git's version."""
     engine = next((part for part in loaded.parts() if part.name == "engine"), None)
     if not (revision.tags_cut_off and engine):
         return []
@@ -115,16 +149,8 @@ def check_history(loaded: LoadedStack, revision: Revision, *, release: bool) -> 
     return [f"{cause}. {advice}"]
 
 
-def _public(text: str) -> Version | None:
-    try:
-        version = Version(text)
-    except InvalidVersion:
-        return None
-    return None if version.local else version
-
-
 def version_after(tag: Version, distance: int) -> str:
-    """The version of a commit this far after a tag: one that sorts between it and the next."""
+    """Returns the version of a commit `distance` after a tag. It sorts before the next tag's."""
     if not distance:
         return str(tag)
     if tag.dev is not None:
@@ -132,43 +158,11 @@ def version_after(tag: Version, distance: int) -> str:
     return re.sub("[0-9]+$", lambda last: str(int(last[0]) + 1), str(tag)) + f".dev{distance}"
 
 
-# MERGED: (resolved_stack) What another machine needs, beside the lock, to plan a build again. It
-# MERGED: names no host path.
-
-# The folder of the checkouts, beside the stack, and the name of the one that holds the project.
-SOURCES = "sources"
-PROJECT = "project"
-# Keys that have done their work once a variant is chosen. A timeout would be too short for a
-# reproduction, which has no sccache.
-_SETTLED = ("recipe", "variants", "backends", "platforms", "optional", "patches", "timeout")
-_KEPT = ("format", "name", "indexes", "runtime", "checks")
-
-PatchPath = Annotated[str, Field(pattern=r"^patches/[0-9]+/[^/\x00]*[^/\x00.]$")]
-
-
-class Origin(BaseModel):
-    """Where a checkout came from, as far as the build could tell."""
-
-    url: GitUrl | None = None
-    commit: Commit | None = None
-    dirty: bool | None = None
-
-
-class ResolvedStack(BaseModel):
-    # A whole stack of one variant, with no `extends`, `recipe` or `when`.
-    stack: dict[str, Any]
-    # Each patch that it names, in base64.
-    patches: dict[PatchPath, str] = {}
-    checkouts: dict[Name, Origin] = {}
-    # The version that the engine was given.
-    version: Annotated[str, Field(pattern=r"^[0-9][0-9a-z.!]*$")] | None = None
-
-
 def resolve_stack(
     loaded: LoadedStack,
     gpu_archs: Sequence[str],
     revision: Revision,
-    elsewhere: OtherPlatformPins | None = None,
+    other_platforms: OtherPlatformPins | None = None,
 ) -> ResolvedStack:
     whole, parts = loaded.root.plain(), list(loaded.parts())
     variant = whole["variants"][loaded.variant]
@@ -187,12 +181,12 @@ def resolve_stack(
     if engine:
         stack["engine"] = engine | ({"kernels": kernels} if kernels else {})
         # This stack has one platform, so it could not work them out again.
-        stack["engine"] |= {"other_platforms": elsewhere} if elsewhere else {}
+        stack["engine"] |= {"other_platforms": other_platforms} if other_platforms else {}
     return resolver.made.model_copy(update={"stack": stack})
 
 
 def public_url(remote: str) -> str | None:
-    """A remote's address without its login. A folder has none."""
+    """Returns a remote's address without its login, or None if the remote is a folder."""
     address = re.sub("[?#].*", "", without_login(remote, literal=True))
     is_remote = re.fullmatch(r"[\w.-]+@[\w.-]+:\S+|(?i:https?|git|ssh)://[^\s/]+/\S*", address)
     return address if is_remote else None
@@ -227,7 +221,7 @@ class _Resolver:
         return {k: v for k, v in plain.items() if v or k not in ("needs", "patches")}
 
     def file(self, target: str) -> str:
-        """The source of an entry of `runtime.files`."""
+        """Returns the source path of an entry of `runtime.files`."""
         path = self.loaded.path_of(self.loaded.root.find("runtime", "files", target))
         if path.is_dir():
             return self._path(path, "files")
@@ -252,3 +246,11 @@ class _Resolver:
     def _clone_of(self, folder: Path) -> Clone:
         candidates = (*self.clones, Clone(self.loaded.project), Clone(folder))
         return next(clone for clone in candidates if folder.is_relative_to(clone.folder))
+
+
+def _public(text: str) -> Version | None:
+    try:
+        version = Version(text)
+    except InvalidVersion:
+        return None
+    return None if version.local else version

@@ -1,4 +1,4 @@
-"""Keeps a stack in step with the checkout that it builds: its inputs' refs, and its bases."""
+"""Checks a stack against the checkout that it builds: its inputs' refs, and its bases' versions."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -38,7 +38,7 @@ class NamedInput:
 
     @property
     def followed(self) -> Input:
-        """At the ref that a checkout names. Planning cannot read any other source."""
+        """The input at the ref that a `path` source names. Planning can read no other source."""
         if not (self.part.spec.source.path and self.named_ref):
             return self.spec
         source = self.spec.source.model_copy(update={"ref": self.named_ref})
@@ -55,7 +55,7 @@ class NamedInput:
         return f'"{self.part.name}": the input {self.variable} {state}{instead}{gone}'
 
     def move(self, lock: Lock) -> str | None:
-        """How the checkout has moved it, until the lock has the new ref."""
+        """Says that the checkout has moved the input's ref, until the lock has the new one."""
         source, written = self.followed.source, self.spec.source
         if git_key(source.release) in lock.git or not self.named_ref or self.problem:
             return None
@@ -69,7 +69,7 @@ class NamedInput:
 
 
 def named_inputs(part: Part, read: declared.Read) -> Iterator[NamedInput]:
-    """What a patch makes of a file shows only in the step's container, which checks it too."""
+    """Yields the inputs that have `named_in`. A patched file is left to the step's container."""
     patched = patterns.patched_files(patterns.read_patches(part))
     for variable, spec in {} if part.spec.source.wheel else part.spec.inputs.items():
         if spec.named_in and spec.source.git and spec.named_in not in patched:
@@ -82,7 +82,7 @@ def in_checkout(loaded: LoadedStack, part: Part) -> Iterator[NamedInput]:
 
 
 def findings(loaded: LoadedStack, lock: Lock, steps: Collection[str] | None = None) -> list[str]:
-    """Each input of these steps that moved or went, and each base that the engine contradicts."""
+    """Returns a message for each stale input, and for each base that the engine excludes."""
     parts = [part for part in loaded.parts() if steps is None or part.name in steps]
     inputs = (each for part in parts for each in in_checkout(loaded, part))
     pins = Pins(loaded, lock, {}, hashing=False)
@@ -95,7 +95,7 @@ def findings(loaded: LoadedStack, lock: Lock, steps: Collection[str] | None = No
 
 
 def require_inputs(loaded: LoadedStack, steps: Collection[str]) -> None:
-    """Their step would fail, but only once all that it needs has been compiled."""
+    """Refuses a stale input now. Its step would fail only after its dependencies were compiled."""
     inputs = (each for p in loaded.parts() if p.name in steps for each in in_checkout(loaded, p))
     if problems := [each.problem for each in inputs if each.problem]:
         raise KilnError("\n    ".join(problems), _NEXT_STEP)

@@ -13,7 +13,7 @@ from kiln.receipt import RECEIPT, Receipt, StepReceipt
 from kiln.report import text
 from kiln.report.progress import Span
 from kiln.report.text import duration, size
-from kiln.sources.tree import written_by_kiln
+from kiln.sources.checkout import written_by_kiln
 from kiln.wheels.folder import other_pythons
 
 # MERGED: (build_report)

@@ -20,7 +20,7 @@ CRATE = r"[A-Za-z0-9_-]+ [0-9][A-Za-z0-9.+-]*"
 
 
 def locked(read: declared.Read, manifest: str, subject: object) -> dict[str, str] | None:
-    """Those of the Cargo.lock beside the manifest or above it, if there is one."""
+    """Returns the crates of the Cargo.lock beside or above the manifest, or None without one."""
     if read(manifest) is None:
         raise InputError(
             f"{subject} has no {manifest}", "Correct `crates`. It names Cargo.toml files."
@@ -29,6 +29,47 @@ def locked(read: declared.Read, manifest: str, subject: object) -> dict[str, str
         if (text := read(file := str(folder / "Cargo.lock"))) is not None:
             return _listed(text, f"{file} of {subject}")
     return None
+
+
+def in_tree(tree: Tree) -> declared.Read:
+    """Reads a tree's own files. An ignored Cargo.lock does not reach the build, so it is absent."""
+    read = declared.in_folder(tree.folder)
+    return lambda name: read(name) if name in tree.files else None
+
+
+def dependencies_digest(tree: Tree) -> str:
+    """Hashes the Cargo.toml files' dependencies, for a folder that has no Cargo.lock."""
+    read, tables = in_tree(tree), list[Any]()
+    for name in sorted(n for n in tree.files if PurePosixPath(n).name == "Cargo.toml"):
+        try:
+            manifest = tomllib.loads(read(name) or "")
+        except ValueError as error:
+            raise InputError(f"{name} cannot be read: {error}", "Fix it.") from None
+        tables.append(repr([item for item in manifest.items() if item[0] != "package"]))
+    return sha256_json(tables)[:12]
+
+
+def resolve(fetched: Path, manifest: str, subject: object, *, is_archive: bool) -> dict[str, str]:
+    """Returns the crates of a source's copy. Without a Cargo.lock, the host's cargo chooses."""
+    folder = _unpacked(fetched) if is_archive else fetched
+    if (found := locked(declared.in_folder(folder), manifest, subject)) is not None:
+        return found
+    if not shutil.which("cargo"):
+        raise InputError(
+            f"{subject} has no Cargo.lock, and there is no cargo to choose its crates",
+            "Commit a Cargo.lock, or install cargo and lock again.",
+        )
+    command = ["cargo", "generate-lockfile", f"--manifest-path={folder / manifest}"]
+    # Cargo obeys the settings in its working folder, and those can name programs to run.
+    with tempfile.TemporaryDirectory() as empty, timeouts.waiting_for("cargo's registry"):
+        done = process.run(command, cwd=Path(empty), timeout=timeouts.TOTAL_SECONDS)
+    if not done.ok:
+        is_outage = done.code == 124 or re.search("network error|download of", done.errors)
+        raise (ServiceError if is_outage else InputError)(
+            f"cargo cannot choose the crates of {subject}: {done.complaint}",
+            "Check that `cargo generate-lockfile` works on this machine.",
+        )
+    return locked(declared.in_folder(folder), manifest, subject) or {}
 
 
 def _listed(text: str, where: str) -> dict[str, str]:
@@ -50,47 +91,6 @@ def _listed(text: str, where: str) -> dict[str, str]:
             f"{where} cannot be read: {error}", "Write it again with `cargo generate-lockfile`."
         ) from None
     return found
-
-
-def in_tree(tree: Tree) -> declared.Read:
-    """A Cargo.lock that git ignores does not reach the build, and so does not count."""
-    read = declared.in_folder(tree.folder)
-    return lambda name: read(name) if name in tree.files else None
-
-
-def dependencies_digest(tree: Tree) -> str:
-    """Changes when a folder without a Cargo.lock asks for other crates."""
-    read, tables = in_tree(tree), list[Any]()
-    for name in sorted(n for n in tree.files if PurePosixPath(n).name == "Cargo.toml"):
-        try:
-            manifest = tomllib.loads(read(name) or "")
-        except ValueError as error:
-            raise InputError(f"{name} cannot be read: {error}", "Fix it.") from None
-        tables.append(repr([item for item in manifest.items() if item[0] != "package"]))
-    return sha256_json(tables)[:12]
-
-
-def resolve(fetched: Path, manifest: str, subject: object, *, is_archive: bool) -> dict[str, str]:
-    """`fetched` is a copy of the source. Without a Cargo.lock, this machine's cargo chooses."""
-    folder = _unpacked(fetched) if is_archive else fetched
-    if (found := locked(declared.in_folder(folder), manifest, subject)) is not None:
-        return found
-    if not shutil.which("cargo"):
-        raise InputError(
-            f"{subject} has no Cargo.lock, and there is no cargo to choose its crates",
-            "Commit a Cargo.lock, or install cargo and lock again.",
-        )
-    command = ["cargo", "generate-lockfile", f"--manifest-path={folder / manifest}"]
-    # Cargo obeys the settings in its working folder, and those can name programs to run.
-    with tempfile.TemporaryDirectory() as empty, timeouts.waiting_for("cargo's registry"):
-        done = process.run(command, cwd=Path(empty), timeout=timeouts.TOTAL_SECONDS)
-    if not done.ok:
-        is_outage = done.code == 124 or re.search("network error|download of", done.errors)
-        raise (ServiceError if is_outage else InputError)(
-            f"cargo cannot choose the crates of {subject}: {done.complaint}",
-            "Check that `cargo generate-lockfile` works on this machine.",
-        )
-    return locked(declared.in_folder(folder), manifest, subject) or {}
 
 
 def _unpacked(fetched: Path) -> Path:

@@ -27,7 +27,7 @@ Read = Callable[[str], str | None]
 
 
 def requirements(read: Read, file: str, subject: object) -> list[str]:
-    """Those of a pyproject.toml's build system, of a wheel's METADATA or of a requirements file."""
+    """Returns the build requirements of a pyproject.toml, or those of a METADATA or text file."""
     try:
         if posixpath.basename(file) == PYPROJECT:
             lines = tomllib.loads(read(file) or "").get("build-system", {}).get("requires", [])
@@ -46,7 +46,7 @@ def requirements(read: Read, file: str, subject: object) -> list[str]:
 
 
 def dependencies(read: Read, file: str, subject: object) -> list[str]:
-    """Those that a pyproject.toml writes out for its project."""
+    """Returns a pyproject.toml's `project.dependencies`."""
     try:
         lines = tomllib.loads(read(file) or "").get("project", {}).get("dependencies", [])
         return sorted(map(_normal, lines))
@@ -65,7 +65,10 @@ def in_folder(folder: Path) -> Read:
 
 
 def in_archive(archive: Path, name: str) -> Read:
-    """Paths start in an archive's top folder if it has just one, and in a wheel's .dist-info."""
+    """Reads an archive's lists of requirements.
+
+    Paths start in its top folder if it has just one, and in a wheel's .dist-info.
+    """
     try:
         files = dict(_members(archive))
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
@@ -81,7 +84,7 @@ def in_archive(archive: Path, name: str) -> Read:
 
 
 def file_in_archive(archive: Path, file: str) -> str | None:
-    """One file of any kind, at the archive's top or in its top folder."""
+    """Reads one file of any kind, at the archive's top or in its top folder."""
 
     def is_wanted(name: str) -> bool:
         return Path(file).parts in (Path(name).parts, Path(name).parts[1:])
@@ -99,7 +102,7 @@ def file_in_archive(archive: Path, file: str) -> str | None:
 
 
 def _members(archive: Path) -> Iterator[tuple[str, bytes]]:
-    """Every path, with the content of those that may list requirements."""
+    """Yields every path, with the content of the files that may list requirements."""
     if not tarfile.is_tarfile(archive):
         with zipfile.ZipFile(archive) as zipped:
             for entry in zipped.namelist():

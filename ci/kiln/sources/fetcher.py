@@ -1,4 +1,4 @@
-"""Brings a pinned source into a folder, and resolves what a lock lacks."""
+"""Copies or downloads a pinned source into a folder, and resolves the pins that a lock lacks."""
 
 import re
 import shutil
@@ -12,15 +12,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import requests
 from anyio import to_thread
 
-from kiln.errors import InputError, KilnError, ServiceError, hints
+from kiln.errors import InputError, KilnError, hints
 from kiln.files import link_or_copy, sha256_file
 from kiln.oci.reference import Logins, Reference
 from kiln.oci.registry import Registries, Tunnel
 from kiln.settings import Settings
-from kiln.sources import crates, declared, index, tree
+from kiln.sources import crates, declared, tree
 from kiln.sources.git import Git
 from kiln.sources.kinds import (
     ArchiveSource,
@@ -30,66 +29,10 @@ from kiln.sources.kinds import (
     LockQuery,
     PinnedSource,
 )
-from kiln.sources.tree import date_by_content
 
+# The index client is slow to import, and most builds download nothing.
 if TYPE_CHECKING:
     from kiln.sources.index import Index
-
-
-# MERGED: (archives) Fetches the archive of a `url` source.
-
-
-def fetch_archive(source: ArchiveSource, settings: Settings, downloads: Path) -> Path:
-    """Put the archive in `downloads` under its hash, which must be its pin if it has one."""
-    downloads.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=downloads) as folder:
-        file = Path(folder, "archive")
-        if source.is_local:
-            sha256 = sha256_file(shutil.copyfile(_local_file(source), file))
-        else:
-            sha256 = _download(source, settings, file)
-        _require_pin(source, sha256)
-        if not (tarfile.is_tarfile(file) or zipfile.is_zipfile(file)):
-            raise InputError(
-                f"{source.name} is not an archive that kiln can unpack",
-                "Name a zip file, or a tar file that is plain or compressed by gzip, bzip2 or xz.",
-            )
-        return file.replace(downloads / sha256)
-
-
-def require_archive_unchanged(source: ArchiveSource) -> None:
-    _require_pin(source, sha256_file(_local_file(source)))
-
-
-def _require_pin(source: ArchiveSource, sha256: str) -> None:
-    if source.pin not in ("", sha256):
-        raise KilnError(
-            f"{source.name} has the hash {sha256}, but the lock says {source.pin}",
-            f"Find out why it changed. To accept it, run `{hints().update_pin()}` with the step.",
-        )
-
-
-def _local_file(source: ArchiveSource) -> Path:
-    if not Path(source.url).is_file():
-        raise InputError(
-            f"there is no file {source.name}", "Correct it. A path starts from the stack file."
-        )
-    return Path(source.url)
-
-
-def _download(source: ArchiveSource, settings: Settings, target: Path) -> str:
-    try:
-        with index.http_session(settings) as session:
-            return index.download(session, source.url, target)
-    except requests.RequestException as error:
-        status = error.response.status_code if error.response is not None else 0
-        cause = f"{source.name} cannot be downloaded: {error}"
-        if isinstance(error, ValueError) or (400 <= status < 500 and status not in (408, 429)):
-            raise InputError(cause, "Correct the address. A login belongs in ~/.netrc.") from None
-        raise ServiceError(cause, "Check your network and proxy, then try again.") from None
-
-
-# MERGED: (fetcher)
 
 
 @dataclass(frozen=True)
@@ -99,11 +42,11 @@ class Fetcher:
     logins: Logins
     # Downloaded releases, by hash.
     downloads: Path
-    # The way to a registry on the user's loopback, from where that is not this process's.
+    # Reaches a registry on the user's loopback when kiln runs elsewhere, as in a Dagger module.
     tunnel: Tunnel | None = None
 
     async def fetch(self, source: PinnedSource, target: Path) -> None:
-        """Create `target`, holding the source's files or, for a download, its one file."""
+        """Creates `target` with the source's files, or with the one file of a download."""
         if isinstance(source, FolderSource):
             await to_thread.run_sync(source.tree.copy_to, target)
         elif isinstance(source, GitSource):
@@ -118,7 +61,10 @@ class Fetcher:
             target.mkdir(parents=True)
 
     async def fetch_all(self, sources: Mapping[str, PinnedSource], target: Path) -> list[str]:
-        """Returns a warning for each kind of gap in a commit. The plan has a folder's."""
+        """Fetches each source, and returns a warning for each kind of gap in a commit.
+
+        The gaps of a folder are reported with the plan.
+        """
         warnings = []
         for name, source in sources.items():
             await self.fetch(source, target / name)
@@ -131,40 +77,40 @@ class Fetcher:
         return warnings
 
     async def require_unchanged(self, source: PinnedSource) -> None:
-        """Hold an archive on this machine to its pin, though a cache may have the pinned one."""
+        """Checks a local archive against its pin, even if the download cache has that pin."""
         if isinstance(source, ArchiveSource) and source.is_local:
-            await to_thread.run_sync(require_archive_unchanged, source)
+            await to_thread.run_sync(_require_archive_unchanged, source)
 
-    async def resolve(self, want: LockQuery) -> object:
-        """Today's answer to one of the lock's questions."""
-        if want.section == "images":
-            return await self._digest(Reference.parse(want.key))
-        if want.section == "git":
-            url, ref = want.arguments
+    async def resolve(self, query: LockQuery) -> object:
+        """Returns the pin that a query would get today."""
+        if query.section == "images":
+            return await self._digest(Reference.parse(query.key))
+        if query.section == "git":
+            url, ref = query.arguments
             return ref if re.fullmatch("[0-9a-f]{40}", ref) else await self.git.resolve(url, ref)
-        if want.section == "archives":
-            unpinned = ArchiveSource(want.key, want.arguments[0], "")
+        if query.section == "archives":
+            unpinned = ArchiveSource(query.key, query.arguments[0], "")
             return (await to_thread.run_sync(self._download, unpinned, abandon_on_cancel=True)).name
-        if want.section == "requirements":
-            return await self._declared(want.source, *want.arguments)
-        if want.section == "crates":
-            return await self._crates(want.source, *want.arguments)
-        if want.section == "conda":
-            from kiln.sources import index
+        if query.section == "requirements":
+            return await self._declared(query.source, *query.arguments)
+        if query.section == "crates":
+            return await self._crates(query.source, *query.arguments)
+        if query.section == "conda":
+            from kiln.sources.index import resolve_conda
 
-            subdir, *specs = want.arguments
+            subdir, *specs = query.arguments
             return await to_thread.run_sync(
-                index.resolve_conda, self.settings, subdir, specs, abandon_on_cancel=True
+                resolve_conda, self.settings, subdir, specs, abandon_on_cancel=True
             )
-        if want.section == "python":
-            python, *wanted = want.arguments
+        if query.section == "python":
+            python, *wanted = query.arguments
             resolve = self._index().resolve
             return await to_thread.run_sync(
-                resolve, python, wanted, want.bounds, want.provided, abandon_on_cancel=True
+                resolve, python, wanted, query.bounds, query.provided, abandon_on_cancel=True
             )
-        release, kind = want.key.partition(" ")[0], want.section.removesuffix("s")
+        release, kind = query.key.partition(" ")[0], query.section.removesuffix("s")
         return await to_thread.run_sync(
-            self._index(*want.arguments).files, release, kind, abandon_on_cancel=True
+            self._index(*query.arguments).files, release, kind, abandon_on_cancel=True
         )
 
     async def _declared(self, source: PinnedSource | None, file: str) -> list[str]:
@@ -186,7 +132,7 @@ class Fetcher:
 
     @asynccontextmanager
     async def opened(self, source: PinnedSource) -> AsyncIterator[declared.Read]:
-        """Reads any file of a source, but for those of a commit's submodules."""
+        """Yields a reader of the source's files, without a commit's submodules."""
         if isinstance(source, Download):
             archive = await to_thread.run_sync(self._download, source, abandon_on_cancel=True)
             yield cache(partial(declared.file_in_archive, archive))
@@ -203,7 +149,7 @@ class Fetcher:
         if cached.is_file() and sha256_file(cached) == source.pin:
             return cached
         if isinstance(source, ArchiveSource):
-            return fetch_archive(source, self.settings, self.downloads)
+            return _fetch_archive(source, self.settings, self.downloads)
         self._index(*source.index).download(source.release, source.filename, source.pin, cached)
         return cached
 
@@ -215,13 +161,52 @@ class Fetcher:
         return digest
 
     def _index(self, *named: str) -> "Index":
-        # Its libraries take long to import, and most builds download no release.
         from kiln.sources.index import Index
 
         return Index(self.settings, *named)
 
 
+def _fetch_archive(source: ArchiveSource, settings: Settings, downloads: Path) -> Path:
+    """Stores the archive in `downloads` under its hash, which must match its pin if it has one."""
+    downloads.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=downloads) as folder:
+        file = Path(folder, "archive")
+        if source.is_local:
+            sha256 = sha256_file(shutil.copyfile(_local_file(source), file))
+        else:
+            from kiln.sources.index import download_archive
+
+            sha256 = download_archive(settings, source.url, source.name, file)
+        _require_pin(source, sha256)
+        if not (tarfile.is_tarfile(file) or zipfile.is_zipfile(file)):
+            raise InputError(
+                f"{source.name} is not an archive that kiln can unpack",
+                "Name a zip file, or a tar file that is plain or compressed by gzip, bzip2 or xz.",
+            )
+        return file.replace(downloads / sha256)
+
+
+def _require_archive_unchanged(source: ArchiveSource) -> None:
+    _require_pin(source, sha256_file(_local_file(source)))
+
+
+def _require_pin(source: ArchiveSource, sha256: str) -> None:
+    if source.pin not in ("", sha256):
+        raise KilnError(
+            f"{source.name} has the hash {sha256}, but the lock says {source.pin}",
+            f"Find out why it changed. To accept it, run `{hints().update_pin()}` with the step.",
+        )
+
+
+def _local_file(source: ArchiveSource) -> Path:
+    if not Path(source.url).is_file():
+        raise InputError(
+            f"there is no file {source.name}", "Correct it. A path starts from the stack file."
+        )
+    return Path(source.url)
+
+
 def _date_by_pin(folder: Path, pin: str) -> None:
-    """A commit or a download's hash stands for the content of all its files."""
+    """Dates every file by the source's pin, which stands for the content of them all."""
     for path in folder.rglob("*"):
-        date_by_content(path, pin)
+        tree.date_by_content(path, pin)

@@ -19,7 +19,7 @@ UNREACHABLE = re.compile(
     r"Could not resolve|Failed to connect|Connection (refused|reset|timed out|closed)"
     r"|Network is unreachable|Empty reply|early EOF|unexpected disconnect|error: (429|5\d\d)"
 )
-# With a pack on the disk, and none of its objects loose, kiln can watch a transfer grow.
+# --keep writes a pack in place of loose objects, so that kiln can watch the transfer grow.
 _FETCH = ("fetch", "--progress", "--keep", "--no-recurse-submodules", "--no-auto-gc")
 _NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}")
 # As for `git submodule`: an address that a repository names may not be a file or a command.
@@ -37,15 +37,15 @@ _ANONYMOUS = {
 
 class Git(Protocol):
     async def resolve(self, url: str, ref: str) -> str:
-        """The commit that a branch or tag points to."""
+        """Returns the commit that a branch or tag points to."""
 
     async def checkout(self, source: GitSource, target: Path) -> None:
-        """Write the files of a commit and its submodules, without git's own."""
+        """Writes the files of a commit and its submodules, without .git."""
 
 
 @dataclass(frozen=True)
 class HostGit:
-    # For addresses that someone else chose: no login, no ssh and no repository on this machine.
+    # For untrusted URLs: uses no login, no ssh and no repository on this machine.
     anonymous: bool = False
 
     async def resolve(self, url: str, ref: str) -> str:
@@ -58,21 +58,21 @@ class HostGit:
             if commit := commits.get(f"{name}^{{}}") or commits.get(name):
                 return commit
         if re.fullmatch("[0-9a-f]{7,39}", ref):
-            return await self._in_full(url, ref)
+            return await self._complete_commit(url, ref)
         raise InputError(f'{url} has no branch or tag "{ref}"', "Correct the ref.")
 
     async def clone_history(self, url: str, target: Path, *options: str) -> None:
-        """Write a bare repository with all the branches and tags."""
+        """Writes a bare repository with all the branches and tags."""
         target.mkdir(parents=True, exist_ok=True)
         url = str(Path(url).resolve()) if Path(url).is_dir() else url
         clone = ("clone", "--progress", "--bare", "--template=", *options)
         await self._remote(url, target.resolve(), *clone, "--", url, ".")
 
-    async def _in_full(self, url: str, start: str) -> str:
-        """No server completes a commit's id, so this takes the history, without the files."""
+    async def _complete_commit(self, url: str, start: str) -> str:
+        """Completes a short commit id. No server does that, so this clones the history alone."""
         with tempfile.TemporaryDirectory() as folder:
             await self.clone_history(url, Path(folder), "--filter=tree:0")
-            commits = (await _local(url, Path(folder), "rev-list", "--all")).split()
+            commits = (await _run_local(url, Path(folder), "rev-list", "--all")).split()
         found = [commit for commit in commits if commit.startswith(start)]
         if len(found) != 1:
             raise InputError(
@@ -98,15 +98,15 @@ class HostGit:
         submodules: Sequence[str] | None,
         env: Mapping[str, str],
     ) -> None:
-        """The user's settings decide how objects are fetched, and nothing of what is written."""
-        await _local(url, folder, "init", "--quiet", "--template=")
-        await _local(url, folder, "remote", "add", "--", "origin", url)
+        """Checks out a commit. The user's settings affect the fetch, and not the written files."""
+        await _run_local(url, folder, "init", "--quiet", "--template=")
+        await _run_local(url, folder, "remote", "add", "--", "origin", url)
         try:
             await self._remote(url, folder, *_FETCH, "--depth=1", "origin", commit, env=env)
         except InputError:
             # Some servers hand out only what a ref points to.
             await self._remote(url, folder, *_FETCH, "--tags", "origin", env=env)
-        await _local(url, folder, "checkout", "--quiet", "--detach", commit)
+        await _run_local(url, folder, "checkout", "--quiet", "--detach", commit)
         if submodules != ():
             for inner in await _submodules(url, folder, submodules or ()):
                 await self._write(*inner, None, _NAMED_BY_A_REPOSITORY)
@@ -130,18 +130,24 @@ class HostGit:
         )
 
 
+def over_https(url: str) -> str:
+    """Rewrites an ssh URL to the https one at which hosts such as GitHub serve it to anyone."""
+    found = re.fullmatch(r"ssh://(?:[^/@]+@)?([^/:]+)(?::\d+)?/(.*)|[\w.-]+@([\w.-]+):/?(.*)", url)
+    return f"https://{'/'.join(filter(None, found.groups()))}" if found else url
+
+
 async def _submodules(url: str, folder: Path, wanted: Sequence[str]) -> list[tuple[str, str, Path]]:
-    """The address, commit and folder of each that `git submodule update --init` would fetch."""
-    listed = (await _local(url, folder, "ls-files", "-z", "--stage")).split("\0")
+    """Returns the URL, commit and folder of each submodule that `git submodule update` fetches."""
+    listed = (await _run_local(url, folder, "ls-files", "-z", "--stage")).split("\0")
     commits = {e.partition("\t")[2]: e.split()[1] for e in listed if e.startswith("160000 ")}
     if not (commits or wanted):
         return []
     # This checks the entries, and completes relative addresses.
-    await _local(url, folder, "submodule", "init", "--", *wanted)
+    await _run_local(url, folder, "submodule", "init", "--", *wanted)
     if not commits:
         return []
-    declared = await _settings(url, folder, ".gitmodules")
-    own = await _settings(url, folder, ".git/config")
+    declared = await _read_config(url, folder, ".gitmodules")
+    own = await _read_config(url, folder, ".git/config")
     found = []
     for key in (key for key in own if re.fullmatch(r"submodule\..+\.url", key)):
         name = key.removesuffix(".url")
@@ -153,12 +159,12 @@ async def _submodules(url: str, folder: Path, wanted: Sequence[str]) -> list[tup
     return found
 
 
-async def _settings(url: str, folder: Path, file: str) -> dict[str, str]:
-    entries = (await _local(url, folder, "config", "-z", "--list", "--file", file)).split("\0")
+async def _read_config(url: str, folder: Path, file: str) -> dict[str, str]:
+    entries = (await _run_local(url, folder, "config", "-z", "--list", "--file", file)).split("\0")
     return dict(entry.partition("\n")[::2] for entry in entries)
 
 
-async def _local(url: str, folder: Path, *arguments: str) -> str:
+async def _run_local(url: str, folder: Path, *arguments: str) -> str:
     result = await to_thread.run_sync(checkout.run_git_isolated, folder, *arguments)
     if not result.ok:
         advice = (
@@ -166,9 +172,3 @@ async def _local(url: str, folder: Path, *arguments: str) -> str:
         )
         raise InputError(f"git {arguments[0]} failed for {url}: {result.complaint}", advice)
     return result.output
-
-
-def over_https(url: str) -> str:
-    """Where hosts such as GitHub serve anyone the repository of an ssh address."""
-    found = re.fullmatch(r"ssh://(?:[^/@]+@)?([^/:]+)(?::\d+)?/(.*)|[\w.-]+@([\w.-]+):/?(.*)", url)
-    return f"https://{'/'.join(filter(None, found.groups()))}" if found else url

@@ -1,4 +1,7 @@
-"""Looks up and downloads releases on the package index that the settings name."""
+"""The client of package indexes and of conda-forge.
+
+Every request goes through the proxies and the CA bundle of the settings.
+"""
 
 import hashlib
 import json
@@ -28,67 +31,14 @@ from kiln.files import replacing
 from kiln.settings import CONDA_CHANNEL, INDEX_VARIABLE, Settings
 from kiln.sources import timeouts
 
-# MERGED: (http) Downloads through the proxies and the CA bundle of the settings.
-
-
-def proxies(settings: Settings) -> dict[str, str]:
-    return {name: url for name, url in settings.env.items() if name.endswith("_proxy")}
-
-
-@contextmanager
-def ca_bundle_file(settings: Settings) -> Iterator[str | None]:
-    with tempfile.NamedTemporaryFile("w", suffix=".pem", encoding="utf-8") as file:
-        file.write(settings.ca_bundle)
-        file.flush()
-        yield file.name if settings.ca_bundle else None
-
-
-@contextmanager
-def http_session(settings: Settings) -> Iterator[requests.Session]:
-    with ca_bundle_file(settings) as file, requests.Session() as opened:
-        opened.verify = file or True
-        opened.proxies = {name.removesuffix("_proxy"): v for name, v in proxies(settings).items()}
-        yield opened
-
-
-@contextmanager
-def limited(what: str) -> Iterator[float]:
-    """Yields the timeout for a request, which counts from the last byte that came."""
-    try:
-        with timeouts.waiting_for(what):
-            yield timeouts.SILENCE_SECONDS
-    except requests.RequestException as error:
-        # In the middle of a body, requests reports a timeout as a lost connection.
-        if isinstance(error, requests.Timeout) or isinstance(error.__context__, ReadTimeoutError):
-            raise timeouts.NoAnswerError(what, timeouts.SILENCE_SECONDS) from None
-        raise
-
-
-def download(session: requests.Session, url: str, target: Path) -> str:
-    """Returns the file's hash."""
-    # Some servers would otherwise send a .tar.gz as a compressed .tar, which has another hash.
-    headers, digest = {"Accept-Encoding": "identity"}, hashlib.sha256()
-    # A query may hold a token.
-    with (
-        limited(url.partition("?")[0]) as timeout,
-        session.get(url, headers=headers, stream=True, timeout=timeout) as response,
-    ):
-        response.raise_for_status()
-        with target.open("wb") as stream:
-            for chunk in response.iter_content(1 << 20):
-                digest.update(chunk)
-                stream.write(chunk)
-    return digest.hexdigest()
-
-
-# MERGED: (index)
-
 _CHECK_MIRROR = "Check pip's index-url, your proxy and your CA bundle, then try again."
+
+_UNSOLVABLE = 2
 
 
 class Index:
     def __init__(self, settings: Settings, name: str = "", address: str = "") -> None:
-        """Without a name, it is this machine's own."""
+        """Without a name, this is the index that the machine's pip uses, with its extra ones."""
         self._settings = settings
         self._main = settings.env.get("PIP_INDEX_URL", PYPI_SIMPLE_ENDPOINT)
         self._extra = settings.env.get("PIP_EXTRA_INDEX_URL", "").split()
@@ -148,7 +98,7 @@ class Index:
                     Path(work, option).write_text("\n".join(lines), encoding="utf-8")
                     command += [f"--{option}", option]
             command += [f"--no-emit-package={name}" for name in provided]
-            # Its four tries share the limit.
+            # uv makes four tries, which share the timeout.
             env |= {
                 "UV_HTTP_TIMEOUT": str(math.ceil(timeouts.SILENCE_SECONDS / 4)),
                 "UV_HTTP_RETRIES": "3",
@@ -179,7 +129,7 @@ class Index:
         found = []
         with self.session() as session:
             for url in (self._main, *self._extra):
-                with suppress(NoSuchProjectError), limited(_named(url)) as timeout:
+                with suppress(NoSuchProjectError), _request_timeout(_named(url)) as timeout:
                     client = PyPISimple(url, session=session)
                     found += client.get_project_page(name, timeout=timeout).packages
         return found
@@ -192,12 +142,12 @@ class Index:
 
     @contextmanager
     def variables(self) -> Iterator[dict[str, str]]:
-        """What points pip and uv to this index, and has them and twine trust the CA bundle."""
+        """Yields the variables that give pip, uv and twine this index and the CA bundle."""
         env = proxies(self._settings)
         env |= {"UV_DEFAULT_INDEX": self._main, "PIP_INDEX_URL": self._main}
         if extra := " ".join(self._extra):
             env |= {"UV_INDEX": extra, "PIP_EXTRA_INDEX_URL": extra}
-        with ca_bundle_file(self._settings) as ca_file:
+        with _ca_bundle_file(self._settings) as ca_file:
             trust = ("SSL_CERT_FILE", "PIP_CERT", "TWINE_CERT")
             yield env | (dict.fromkeys(trust, ca_file) if ca_file else {})
 
@@ -214,8 +164,46 @@ class Index:
         return [p for p in self.project(name) if version_of(p.version) == Version(version)]
 
 
-def _named(url: str) -> str:
-    return f"the package index {url}"
+def proxies(settings: Settings) -> dict[str, str]:
+    return {name: url for name, url in settings.env.items() if name.endswith("_proxy")}
+
+
+@contextmanager
+def http_session(settings: Settings) -> Iterator[requests.Session]:
+    with _ca_bundle_file(settings) as file, requests.Session() as opened:
+        opened.verify = file or True
+        opened.proxies = {name.removesuffix("_proxy"): v for name, v in proxies(settings).items()}
+        yield opened
+
+
+def download_archive(settings: Settings, url: str, name: str, target: Path) -> str:
+    """Downloads the archive of a `url` source, and returns its SHA-256."""
+    try:
+        with http_session(settings) as session:
+            return download(session, url, target)
+    except requests.RequestException as error:
+        status = error.response.status_code if error.response is not None else 0
+        cause = f"{name} cannot be downloaded: {error}"
+        if isinstance(error, ValueError) or (400 <= status < 500 and status not in (408, 429)):
+            raise InputError(cause, "Correct the address. A login belongs in ~/.netrc.") from None
+        raise ServiceError(cause, "Check your network and proxy, then try again.") from None
+
+
+def download(session: requests.Session, url: str, target: Path) -> str:
+    """Downloads a file, and returns its SHA-256."""
+    # Some servers would otherwise send a .tar.gz as a compressed .tar, which has another hash.
+    headers, digest = {"Accept-Encoding": "identity"}, hashlib.sha256()
+    # A query may hold a token.
+    with (
+        _request_timeout(url.partition("?")[0]) as timeout,
+        session.get(url, headers=headers, stream=True, timeout=timeout) as response,
+    ):
+        response.raise_for_status()
+        with target.open("wb") as stream:
+            for chunk in response.iter_content(1 << 20):
+                digest.update(chunk)
+                stream.write(chunk)
+    return digest.hexdigest()
 
 
 def find_uv() -> str:
@@ -234,14 +222,11 @@ def version_of(text: str | None) -> Version | None:
         return None
 
 
-# MERGED: (conda) Pins a conda-forge environment. The solver is large, so it is installed only
-# MERGED: when needed.
-
-_UNSOLVABLE = 2
-
-
 def resolve_conda(settings: Settings, subdir: str, specs: Sequence[str]) -> dict[str, str]:
-    """The hash of each file, by its path in the channel."""
+    """Pins a conda-forge environment, as the hash of each file by its path in the channel.
+
+    The solver is large, so it is installed only for this call.
+    """
     with Index(settings).variables() as env, tempfile.TemporaryDirectory() as work:
         install = [find_uv(), "pip", "install", "--no-config", "--quiet", "--require-hashes"]
         install += ["--python", sys.executable, "--target", work, "--only-binary", ":all:"]
@@ -259,3 +244,28 @@ def resolve_conda(settings: Settings, subdir: str, specs: Sequence[str]) -> dict
     if done.code == _UNSOLVABLE and command is not install:
         raise InputError(cause, "Correct these packages in conda_environments.")
     raise ServiceError(cause, f"Check ${CONDA_CHANNEL}, your proxy and your CA bundle.")
+
+
+@contextmanager
+def _ca_bundle_file(settings: Settings) -> Iterator[str | None]:
+    with tempfile.NamedTemporaryFile("w", suffix=".pem", encoding="utf-8") as file:
+        file.write(settings.ca_bundle)
+        file.flush()
+        yield file.name if settings.ca_bundle else None
+
+
+@contextmanager
+def _request_timeout(what: str) -> Iterator[float]:
+    """Yields a request's timeout, which counts from the last byte that was received."""
+    try:
+        with timeouts.waiting_for(what):
+            yield timeouts.SILENCE_SECONDS
+    except requests.RequestException as error:
+        # In the middle of a body, requests reports a timeout as a lost connection.
+        if isinstance(error, requests.Timeout) or isinstance(error.__context__, ReadTimeoutError):
+            raise timeouts.NoAnswerError(what, timeouts.SILENCE_SECONDS) from None
+        raise
+
+
+def _named(url: str) -> str:
+    return f"the package index {url}"

@@ -1,4 +1,4 @@
-"""A step's source, pinned: a folder, a commit, an archive, or a file on the package index."""
+"""The kinds of pinned source, and the queries that a lock answers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,8 +9,6 @@ from typing import Literal
 from kiln.files import sha256_json
 from kiln.sources.tree import Tree
 
-# MERGED: (kinds)
-
 
 @dataclass(frozen=True)
 class FolderSource:
@@ -18,7 +16,7 @@ class FolderSource:
     tree: Tree
     # Patterns for the files that reach the wheel unchanged, and that the build does not read.
     verbatim: tuple[str, ...] = ()
-    # The stack's keys of these names, which say what the folder may lack.
+    # The stack's `submodules` and `unchecked`, which say what the folder may lack.
     submodules: tuple[str, ...] | None = None
     unchecked: tuple[str, ...] = ()
 
@@ -40,7 +38,7 @@ class GitSource:
     url: str
     # The commit. It is empty, like a release's hash, while the lock lacks it.
     pin: str
-    # None stands for all.
+    # None means every submodule.
     submodules: tuple[str, ...] | None = None
     unchecked: tuple[str, ...] = ()
 
@@ -54,7 +52,7 @@ class ReleaseSource:
     release: str
     filename: str
     pin: str
-    # The name of its index, and the address that the stack gives, unless it is this machine's own.
+    # The name and the stack's address of a named index. Empty for the machine's own index.
     index: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -63,7 +61,7 @@ class ReleaseSource:
 
 @dataclass(frozen=True)
 class ArchiveSource:
-    # As the stack writes it, and resolved: an address, or a file's absolute path.
+    # `name` is as the stack writes it. `url` is an address, or a file's absolute path.
     name: str
     url: str
     pin: str
@@ -80,7 +78,7 @@ class ArchiveSource:
 
 @dataclass(frozen=True)
 class NoSource:
-    """For a build that takes all it needs from the toolchain."""
+    """The source of a build that takes all it needs from the toolchain."""
 
     pin: str = "none"
 
@@ -93,8 +91,6 @@ Download = ReleaseSource | ArchiveSource
 PinnedSource = FolderSource | GitSource | Download | NoSource
 
 
-# MERGED: (wants) The questions that a lock answers, such as the commit of a ref.
-
 Section = Literal[
     "images", "git", "archives", "sdists", "wheels", "requirements", "python", "conda", "crates"
 ]
@@ -102,7 +98,10 @@ Section = Literal[
 
 @dataclass(frozen=True)
 class LockQuery:
-    """One question that the lock answers. Its text is the key, so an edited one is a new one."""
+    """One thing that the lock pins, such as the commit of a ref.
+
+    The key is made of what the stack says, so an edit there is a new query.
+    """
 
     section: Section
     key: str
@@ -117,8 +116,8 @@ class LockQuery:
     provided: tuple[str, ...] = ()
 
 
-def describe(wants: Iterable[LockQuery]) -> str:
+def describe(queries: Iterable[LockQuery]) -> str:
     return "; ".join(
-        shorten(f"{want.section.removesuffix('s')} {want.key}", 200, placeholder=" ...")
-        for want in wants
+        shorten(f"{query.section.removesuffix('s')} {query.key}", 200, placeholder=" ...")
+        for query in queries
     )

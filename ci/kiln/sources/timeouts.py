@@ -1,4 +1,4 @@
-"""How long kiln waits for a source, and how it says so."""
+"""The timeouts for fetching a source, and the messages about a long wait."""
 
 import sys
 import threading

@@ -1,4 +1,7 @@
-"""Hashes and copies the files of a source folder."""
+"""Lists, hashes and copies the files of a source folder, and finds its gaps.
+
+In a checkout, git says which files the folder has. Elsewhere the .gitignore files do.
+"""
 
 import glob
 import hashlib
@@ -17,19 +20,19 @@ from kiln.errors import InputError
 from kiln.files import EPOCH, sha256_file
 from kiln.masking import hide_login
 from kiln.sources import checkout
-from kiln.sources.checkout import OUTPUT_MARKER as OUTPUT_MARKER
-from kiln.sources.checkout import written_by_kiln as written_by_kiln
 from kiln.wheels.rewrite import placeholder
-
-# MERGED: (gaps) Finds what a source seems to hold and does not, such as the files of an empty
-# MERGED: submodule.
 
 _POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 _LARGEST_POINTER = 1024
 _MOST_NAMED = 5
 
+# `date_by_content` picks a time within about 32 years of the epoch, so every such time is past.
+_DATED_NANOSECONDS = 10**18
+
 
 class Gap(Enum):
+    """Something that a source seems to hold and does not, such as an empty submodule's files."""
+
     EMPTY_SUBMODULE = "an empty submodule"
     LFS_POINTER = "a Git LFS pointer in place of a file"
     SPARSE = "a file that the sparse checkout leaves out"
@@ -37,74 +40,57 @@ class Gap(Enum):
     NO_INDEX = "a git index that cannot be read, so .gitignore also hides tracked files"
 
 
-def of_files(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Gap]]:
-    """`names` are all the files and links that a build gets of the folder."""
-    held: set[str] = set()
-    for name in names:
-        path = folder / name
-        if not path.is_symlink():
-            if _is_pointer(path):
-                yield name, Gap.LFS_POINTER
-            continue
-        held = held or {".", *names, *(str(up) for each in names for up in Path(each).parents)}
-        written = posixpath.normpath(Path(name).parent / path.readlink())
-        real = os.path.relpath(os.path.realpath(path), folder.resolve())
-        # A link that leads nowhere here may lead to what the build makes.
-        is_left_out = os.path.exists(path) and real not in held  # noqa: PTH110
-        if is_left_out or written.partition("/")[0] in ("", "..") or real.partition("/")[0] == "..":
-            yield name, Gap.LINK
+@dataclass(frozen=True)
+class Tree:
+    """The hashed files of a folder."""
 
+    folder: Path
+    # Relative path -> "file:SHA256", "program:SHA256", "link:TARGET", or for a placeholder
+    # "stand-in:". These words are hashed into keys.
+    files: dict[str, str]
+    # The files that git tracks, and the folder's gaps. Neither is in a key.
+    tracked: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    gaps: dict[str, Gap] = field(default_factory=dict, compare=False)
 
-def gaps_of_commit(folder: Path) -> dict[str, Gap]:
-    """Of a fetched commit, in which only a submodule can be an empty folder."""
-    names, found = [], {}
-    for path in folder.rglob("*"):
-        name = path.relative_to(folder).as_posix()
-        if path.is_symlink() or path.is_file():
-            names.append(name)
-        elif not any(path.iterdir()):
-            found[name] = Gap.EMPTY_SUBMODULE
-    return found | dict(of_files(folder, names))
+    def matching(self, patterns: Sequence[str]) -> "Tree":
+        """Returns a tree of only the plain files that these patterns match."""
+        names = GitIgnoreSpec.from_lines(patterns).match_files(self.files) if patterns else ()
+        files = {name: self.files[name] for name in map(str, names)}
+        return Tree(self.folder, {n: e for n, e in files.items() if e.startswith("file:")})
 
+    def with_placeholders(self, names: Collection[str]) -> "Tree":
+        """The same tree, with placeholders for these files, so that only their names count."""
+        return Tree(self.folder, self.files | dict.fromkeys(names, "stand-in:"))
 
-def unexpected_gaps(
-    gaps: Mapping[str, Gap], submodules: Sequence[str] | None, unchecked: Sequence[str]
-) -> dict[Gap, list[str]]:
-    """The names of each kind, but for those that the stack's two keys account for."""
-    spec, found = GitIgnoreSpec.from_lines(unchecked), dict[Gap, list[str]]()
-    for name, gap in sorted(gaps.items()):
-        if gap is Gap.EMPTY_SUBMODULE:
-            is_wanted = submodules is None or any(map(Path(name).is_relative_to, submodules))
-            if not (is_wanted or name == ".") or spec.match_file(f"{name}/"):
+    @property
+    def placeholders(self) -> list[str]:
+        return [name for name, entry in self.files.items() if entry == "stand-in:"]
+
+    def copy_to(self, target: Path) -> None:
+        """Copy exactly what was hashed, with modes that do not depend on the checkout's."""
+        target.mkdir(parents=True)
+        for name, entry in self.files.items():
+            kind, _, value = entry.partition(":")
+            path = target / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if kind == "link":
+                path.symlink_to(value)
                 continue
-        if not spec.match_file(name):
-            found.setdefault(gap, []).append(name)
-    return found
-
-
-def describe_gaps(source: str, gap: Gap, names: Iterable[str]) -> str:
-    return f"{hide_login(source)} has {gap.value}: {gaps_named(names)}"
-
-
-def gaps_named(names: Iterable[str]) -> str:
-    names = sorted(names)
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
-
-
-def _is_pointer(file: Path) -> bool:
-    if not len(_POINTER) < file.stat().st_size < _LARGEST_POINTER:
-        return False
-    content = file.read_bytes().replace(b"\r\n", b"\n")
-    return content.startswith(_POINTER) and b"\noid sha256:" in content
-
-
-# MERGED: (listing) Which files a source folder has: in a checkout what git says, and else what is
-# MERGED: not ignored.
+            if kind == "stand-in":
+                path.write_bytes(placeholder(name))
+            elif _copy(self.folder / name, path) != value:
+                raise InputError(
+                    f"{self.folder / name} changed after the build was planned",
+                    "Run the build again.",
+                )
+            path.chmod(0o755 if kind == "program" else 0o644)
+            date_by_content(path, value or sha256_file(path))
+        for folder in {parent for name in self.files for parent in Path(name).parents}:
+            (target / folder).chmod(0o755)
 
 
 class Listing:
-    """All names start at the folder."""
+    """The tracked and untracked files of a folder, and its gaps. Names start at the folder."""
 
     def __init__(
         self, folder: Path, project: Path, exclude: Sequence[str], skip: Collection[Path]
@@ -127,7 +113,7 @@ class Listing:
             self.untracked.update(self._let_back_in(project))
 
     def _add_checkout(self, top: Path, folder: Path) -> bool:
-        """Returns whether git has anything to say of the folder."""
+        """Adds the folder's files by git. Returns whether git lists any."""
         if (found := checkout.tracked_files(top, folder)) is None:
             self.gaps[os.path.relpath(top / ".git", self._folder)] = Gap.NO_INDEX
             return False
@@ -152,7 +138,7 @@ class Listing:
         return bool(found or found.others)
 
     def _add_inner(self, folder: Path) -> None:
-        """A submodule or a nested clone, which the ignore rules around it do not reach."""
+        """Adds a submodule or a nested clone. The ignore rules around it do not apply inside."""
         if folder.is_symlink() or folder.is_file():
             self.untracked.add(self._name(str(folder)))
         elif not folder.exists() or not {*os.listdir(folder)} - {".git"}:  # noqa: PTH208
@@ -190,7 +176,7 @@ class Listing:
         return f"{path}/".removeprefix(self._base)[:-1]
 
     def _admits(self, path: str) -> bool:
-        """Whether `exclude` and `skip` leave a file in, or with a slash a folder."""
+        """Whether `exclude` and `skip` keep a path. A folder's path ends in a slash."""
         if path == self._base:
             return True
         if path in self._skip or checkout.is_ignored(path, self._own):
@@ -213,78 +199,29 @@ class Listing:
         return folder == str(self._folder) or self._is_new_source(folder)
 
 
-def bringing_back(ignored: Iterable[str], listed: Iterable[str]) -> list[str]:
-    """Patterns for `exclude`. As in git, a file comes back only with the folder that hides it."""
-    folders = {parent for name in listed for parent in _parents(name)}
-    tops = ([name, *(f"{up}/" for up in _parents(name) if up not in folders)] for name in ignored)
-    return sorted({f"!/{each[-1]}" for each in tops})
+def scan(folder: Path, project: Path, exclude: Sequence[str], skip: Collection[Path]) -> Tree:
+    """Hashes the folder's files, except `exclude` and `skip`.
 
-
-def _parents(name: str) -> Iterator[str]:
-    while name := posixpath.dirname(name):
-        yield name
-
-
-def _is_file_or_link(path: str) -> bool:
-    """Raises for one that cannot be read, which `isfile` would take for deleted."""
+    Outside a checkout, the .gitignore files from `project` down decide which files it has.
+    """
     try:
-        mode = os.lstat(path).st_mode
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return stat.S_ISREG(mode) or stat.S_ISLNK(mode)
+        listing = Listing(folder, project, exclude, skip)
+        names = sorted(listing.tracked | listing.untracked)
+        files = {name: _entry_of(folder / name) for name in names}
+        gaps = listing.gaps | dict(_gaps_of_files(folder, names))
+        return Tree(folder, files, frozenset(listing.tracked), gaps)
+    except OSError as error:
+        raise InputError(
+            f"{error.filename} cannot be read: {error.strerror}",
+            "Fix its permissions, or leave it out with the source's `exclude`.",
+        ) from error
 
 
-# MERGED: (tree)
-
-# The span of the times that stand for a content: about 32 years from the epoch, so all are past.
-_DATED_NANOSECONDS = 10**18
-
-
-@dataclass(frozen=True)
-class Tree:
-    folder: Path
-    # Relative path -> "file:SHA256", "program:SHA256", "link:TARGET", or for a placeholder
-    # "stand-in:". These words are hashed into keys.
-    files: dict[str, str]
-    # The files that git tracks, and what the folder only seems to hold. Neither is in a key.
-    tracked: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    gaps: dict[str, Gap] = field(default_factory=dict, compare=False)
-
-    def matching(self, patterns: Sequence[str]) -> "Tree":
-        """Only the plain files that these patterns match."""
-        names = GitIgnoreSpec.from_lines(patterns).match_files(self.files) if patterns else ()
-        files = {name: self.files[name] for name in map(str, names)}
-        return Tree(self.folder, {n: e for n, e in files.items() if e.startswith("file:")})
-
-    def with_placeholders(self, names: Collection[str]) -> "Tree":
-        """The same tree, with placeholders for these files, so that only their names count."""
-        return Tree(self.folder, self.files | dict.fromkeys(names, "stand-in:"))
-
-    @property
-    def placeholders(self) -> list[str]:
-        return [name for name, entry in self.files.items() if entry == "stand-in:"]
-
-    def copy_to(self, target: Path) -> None:
-        """Copy exactly what was hashed, with modes that do not depend on the checkout's."""
-        target.mkdir(parents=True)
-        for name, entry in self.files.items():
-            kind, _, value = entry.partition(":")
-            path = target / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if kind == "link":
-                path.symlink_to(value)
-                continue
-            if kind == "stand-in":
-                path.write_bytes(placeholder(name))
-            elif _copy(self.folder / name, path) != value:
-                raise InputError(
-                    f"{self.folder / name} changed after the build was planned",
-                    "Run the build again.",
-                )
-            path.chmod(0o755 if kind == "program" else 0o644)
-            date_by_content(path, value or sha256_file(path))
-        for folder in {parent for name in self.files for parent in Path(name).parents}:
-            (target / folder).chmod(0o755)
+def scan_path(path: Path, project: Path, skip: Collection[Path]) -> Tree:
+    """Hashes a folder or one file. A file gives the tree of its folder, with that file alone."""
+    if path.is_dir():
+        return scan(path, project, (), skip)
+    return scan(path.parent, project, ["/*", f"!/{glob.escape(path.name)}"], skip)
 
 
 def date_by_content(path: Path, digest: str) -> None:
@@ -297,25 +234,93 @@ def date_by_content(path: Path, digest: str) -> None:
     os.utime(path, ns=(time, time), follow_symlinks=False)
 
 
-def scan(folder: Path, project: Path, exclude: Sequence[str], skip: Collection[Path]) -> Tree:
-    """Hash the folder's files, but for `exclude` and `skip`.
+def gaps_of_commit(folder: Path) -> dict[str, Gap]:
+    """Returns the gaps of a fetched commit, in which only a submodule can be an empty folder."""
+    names, found = [], {}
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder).as_posix()
+        if path.is_symlink() or path.is_file():
+            names.append(name)
+        elif not any(path.iterdir()):
+            found[name] = Gap.EMPTY_SUBMODULE
+    return found | dict(_gaps_of_files(folder, names))
 
-    Outside a checkout, the .gitignore files from `project` down say which those are.
+
+def unexpected_gaps(
+    gaps: Mapping[str, Gap], submodules: Sequence[str] | None, unchecked: Sequence[str]
+) -> dict[Gap, list[str]]:
+    """Groups by kind the gaps that the stack's `submodules` and `unchecked` do not excuse."""
+    spec, found = GitIgnoreSpec.from_lines(unchecked), dict[Gap, list[str]]()
+    for name, gap in sorted(gaps.items()):
+        if gap is Gap.EMPTY_SUBMODULE:
+            is_wanted = submodules is None or any(map(Path(name).is_relative_to, submodules))
+            if not (is_wanted or name == ".") or spec.match_file(f"{name}/"):
+                continue
+        if not spec.match_file(name):
+            found.setdefault(gap, []).append(name)
+    return found
+
+
+def describe_gaps(source: str, gap: Gap, names: Iterable[str]) -> str:
+    return f"{hide_login(source)} has {gap.value}: {gaps_named(names)}"
+
+
+def gaps_named(names: Iterable[str]) -> str:
+    names = sorted(names)
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def bringing_back(ignored: Iterable[str], listed: Iterable[str]) -> list[str]:
+    """Returns the `exclude` patterns that bring back these ignored files.
+
+    As in git, a file comes back only with the folder that hides it.
     """
+    folders = {parent for name in listed for parent in _parents(name)}
+    tops = ([name, *(f"{up}/" for up in _parents(name) if up not in folders)] for name in ignored)
+    return sorted({f"!/{each[-1]}" for each in tops})
+
+
+def _gaps_of_files(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Gap]]:
+    """Yields LFS pointers and links that leave the source. `names` are all that a build gets."""
+    held: set[str] = set()
+    for name in names:
+        path = folder / name
+        if not path.is_symlink():
+            if _is_pointer(path):
+                yield name, Gap.LFS_POINTER
+            continue
+        held = held or {".", *names, *(str(up) for each in names for up in Path(each).parents)}
+        written = posixpath.normpath(Path(name).parent / path.readlink())
+        real = os.path.relpath(os.path.realpath(path), folder.resolve())
+        # A link that leads nowhere here may lead to what the build makes.
+        is_left_out = os.path.exists(path) and real not in held  # noqa: PTH110
+        if is_left_out or written.partition("/")[0] in ("", "..") or real.partition("/")[0] == "..":
+            yield name, Gap.LINK
+
+
+def _is_pointer(file: Path) -> bool:
+    if not len(_POINTER) < file.stat().st_size < _LARGEST_POINTER:
+        return False
+    content = file.read_bytes().replace(b"\r\n", b"\n")
+    return content.startswith(_POINTER) and b"\noid sha256:" in content
+
+
+def _parents(name: str) -> Iterator[str]:
+    while name := posixpath.dirname(name):
+        yield name
+
+
+def _is_file_or_link(path: str) -> bool:
+    """Like `isfile` or `islink`, but raises for an unreadable path, which is not a deleted one."""
     try:
-        listing = Listing(folder, project, exclude, skip)
-        names = sorted(listing.tracked | listing.untracked)
-        files = {name: _describe(folder / name) for name in names}
-        gaps = listing.gaps | dict(of_files(folder, names))
-        return Tree(folder, files, frozenset(listing.tracked), gaps)
-    except OSError as error:
-        raise InputError(
-            f"{error.filename} cannot be read: {error.strerror}",
-            "Fix its permissions, or leave it out with the source's `exclude`.",
-        ) from error
+        mode = os.lstat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return stat.S_ISREG(mode) or stat.S_ISLNK(mode)
 
 
-def _describe(path: Path) -> str:
+def _entry_of(path: Path) -> str:
     if path.is_symlink():
         return f"link:{path.readlink()}"
     return f"{'program' if path.stat().st_mode & 0o100 else 'file'}:{sha256_file(path)}"
@@ -331,13 +336,3 @@ def _copy(source: Path, target: Path) -> str | None:
     except FileNotFoundError:
         return None
     return digest.hexdigest()
-
-
-# MERGED: (paths) Hashes what a path of the stack names, which is a folder or one file.
-
-
-def scan_path(path: Path, project: Path, skip: Collection[Path]) -> Tree:
-    """For a file, the tree is that of its folder, with that file alone."""
-    if path.is_dir():
-        return scan(path, project, (), skip)
-    return scan(path.parent, project, ["/*", f"!/{glob.escape(path.name)}"], skip)

@@ -1,4 +1,7 @@
-"""Reads YAML into a tree in which every value is the text that was typed, and knows its line."""
+"""Reads a YAML file into a tree of nodes, and validates that tree against a model.
+
+Every value stays the text that was typed and knows its line, so an error can name both.
+"""
 
 import codecs
 from collections.abc import Iterator
@@ -13,22 +16,24 @@ from pydantic_core import ErrorDetails
 from kiln.errors import InputError, hints
 from kiln.stack.fields import Model, UnknownKeyError
 
-# MERGED: (document)
-
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
-# These two count an alias as everything that it stands for.
+# These two limits count an alias at its expanded size.
 MAX_VALUES = 20_000
 MAX_CHARACTERS = 1024 * 1024
-
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 
+_M = TypeVar("M", bound=Model)
 
-def shown(path: Path) -> str:
-    """A path as the user would type it."""
-    return hints().path(path)
+_SHAPES = {
+    "string_type": "one value",
+    "tuple_type": "a list",
+    "dict_type": "a mapping of keys to values",
+    "model_type": "a mapping of keys to values",
+}
+_SEE = "docs/stack-reference.md lists every key."
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Node:
         return self.value if isinstance(self.value, dict) else {}
 
     def find(self, *keys: str | int) -> "Node":
-        """The node at these keys, or the last one on the way that exists."""
+        """Returns the node at these keys, or the last one on the way that exists."""
         node = self
         for key in keys:
             if isinstance(node.value, list) and isinstance(key, int) and key < len(node.value):
@@ -61,7 +66,7 @@ class Node:
         return node
 
     def error(self, cause: str, next_step: str) -> InputError:
-        # What came from an option has no line, and the option's name for a file.
+        # A node that came from an option has no line, and its file is the option's name.
         place = f"{shown(self.file)}:{self.line}" if self.line else self.file.name
         return InputError(f"{place}: {cause}", next_step)
 
@@ -82,7 +87,7 @@ def read(path: Path) -> Node:
         )
     text = _decode(content, start)
     try:
-        return _Reader(path, yaml.parse(text, _LOADER)).document()
+        return _TreeBuilder(path, yaml.parse(text, _LOADER)).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         context = f" ({error.context})" if error.context else ""
@@ -98,19 +103,20 @@ def read(path: Path) -> Node:
         ) from error
 
 
-def _decode(content: bytes, start: Node) -> str:
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def validate(model: type[_M], root: Node) -> _M:
     try:
-        return content.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content[: error.start].count(b"\n") + 1
-        raise replace(start, line=line).error(
-            "the text is not UTF-8", "Save the file as UTF-8."
-        ) from error
+        return model.model_validate(root.plain())
+    except ValidationError as error:
+        raise _explain(error.errors()[0], root) from None
+
+
+def shown(path: Path) -> str:
+    """Returns a path as the user would type it."""
+    return hints().path(path)
 
 
 @dataclass
-class _Reader:
+class _TreeBuilder:
     file: Path
     events: Iterator[Any]
     values: int = 0
@@ -196,33 +202,24 @@ class _Reader:
             )
 
 
+def _decode(content: bytes, start: Node) -> str:
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise replace(start, line=line).error(
+            "the text is not UTF-8", "Save the file as UTF-8."
+        ) from error
+
+
 def _height(node: Node) -> int:
     children = node.value if isinstance(node.value, list) else node.entries.values()
     return max((1 + _height(child) for child in children), default=0)
 
 
-# MERGED: (validate) Turns a document into a model, and the schema's complaints into errors with a
-# MERGED: file and line.
-
-M = TypeVar("M", bound=Model)
-
-_SHAPES = {
-    "string_type": "one value",
-    "tuple_type": "a list",
-    "dict_type": "a mapping of keys to values",
-    "model_type": "a mapping of keys to values",
-}
-_SEE = "docs/stack-reference.md lists every key."
-
-
-def validate(model: type[M], root: Node) -> M:
-    try:
-        return model.model_validate(root.plain())
-    except ValidationError as error:
-        raise _explain(error.errors()[0], root) from None
-
-
 def _explain(problem: ErrorDetails, root: Node) -> InputError:
+    """Turns pydantic's complaint into an error with a file and a line."""
     keys = [key for key in problem["loc"] if key != "[key]"]
     node = root.find(*keys)
     where = ".".join(key for key in keys if isinstance(key, str))

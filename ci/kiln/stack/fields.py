@@ -1,4 +1,7 @@
-"""The kinds of value that a stack holds. A validator's second line is the next step."""
+"""The types of a stack's values, and the base classes of its sections.
+
+A validator's message has two lines: the cause, and the next step.
+"""
 
 import posixpath
 import re
@@ -23,8 +26,6 @@ from kiln.binaries import archs
 from kiln.errors import choices
 from kiln.masking import find_logins
 from kiln.oci.reference import Reference
-
-# MERGED: (fields)
 
 PLATFORMS = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
 GIT_REF = r"\w[\w./+@-]*"
@@ -185,7 +186,7 @@ def _repository(text: str) -> str:
 
 
 def _template(needed: str | None, *others: str) -> AfterValidator:
-    """A part of a tag, which holds the placeholder `needed` once, and may hold the others."""
+    """Validates a part of a tag. It holds the placeholder `needed` once, and may hold `others`."""
     piece = "|".join([r"[A-Za-z0-9_.-]", *(re.escape(f"{{{name}}}") for name in others)])
     advice = "Use letters, digits and _ . -" + "".join(f" {{{name}}}" for name in others)
     if needed is None:
@@ -350,9 +351,6 @@ GpuArchsOrAny = Annotated[
 GpuArchs = Annotated[
     tuple[str, ...], BeforeValidator(_one_or_many), AfterValidator(archs.normalise)
 ]
-
-
-# MERGED: (base) What the sections of a stack are made from.
 
 
 class UnknownKeyError(ValueError):

@@ -1,4 +1,4 @@
-"""Lays documents over each other, and works out their `matrix`, `when` and `KEY+`."""
+"""Merges a stack's documents: `extends`, recipes and `--use`, with `matrix`, `when` and `KEY+`."""
 
 import math
 import re
@@ -14,29 +14,33 @@ from kiln.errors import InputError, choices
 from kiln.stack import document
 from kiln.stack.document import Node, shown
 
-# MERGED: (layering)
-
 MAX_VARIANTS = 256
 _APPENDS = re.compile(r"[a-z_]+\+")
-_ONLY_FROM_SOURCE = ("build", "kernels")
-# The keys of a source that say something of its ref, and so go with it.
-_OF_A_REF = {"version", "former_ref"}
+_COMPILE_KEYS = ("build", "kernels")
+# The keys of a source that describe its ref. A new ref drops them.
+_REF_KEYS = {"version", "former_ref"}
 
 # A variant's name with its placeholders -> each combination of their values.
 Matrices = dict[str, list[dict[str, str]]]
 
+_SOURCE_KEYS = ("patches", "subdirectory", "submodules", "unchecked")
+_read_shipped = cache(document.read)
 
-class _Removed(Node):
-    """A null that has removed something. It stays, to do the same to the layers further down."""
+_FORMS = (
+    "ref:REF, path:DIR, git:URL[#REF], url:ARCHIVE, sdist:NAME==VERSION or "
+    "wheel:NAME==VERSION[@INDEX]"
+)
+# For each kind of source, the character that starts its second part, and that part's key.
+_KINDS = {"ref": "", "path": "", "url": "", "sdist": "", "git": "#ref", "wheel": "@index"}
 
 
 def over(top: Node, base: Node) -> Node:
-    """Mappings merge, null removes, `KEY+` appends, and the rest replaces."""
+    """Lays `top` over `base`: mappings merge, null removes, `KEY+` appends, the rest replaces."""
     if not (isinstance(top.value, dict) and isinstance(base.value, dict)):
         return top
     merged = dict(base.value)
     if "wheel" in top.entries.get("source", _removed(top)).entries:
-        merged |= {key: _removed(top) for key in _ONLY_FROM_SOURCE if key in merged}
+        merged |= {key: _removed(top) for key in _COMPILE_KEYS if key in merged}
     for key, node in top.value.items():
         if _APPENDS.fullmatch(key):
             merged[key] = _joined(merged.get(key), node)
@@ -47,11 +51,11 @@ def over(top: Node, base: Node) -> Node:
             merged[key] = node
         elif node.value is None:
             merged[key] = _removed(node)
-        # Half of one source and half of another is no source, but another ref is one.
-        elif key == "source" and node.entries.keys() - _OF_A_REF != {"ref"}:
+        # A source replaces the inherited one whole, unless it only names another ref.
+        elif key == "source" and node.entries.keys() - _REF_KEYS != {"ref"}:
             merged[key] = node
         elif key == "source":
-            outdated = dict.fromkeys(_OF_A_REF & merged[key].entries.keys(), _removed(node))
+            outdated = dict.fromkeys(_REF_KEYS & merged[key].entries.keys(), _removed(node))
             merged[key] = over(replace(node, value=outdated | node.entries), merged[key])
         else:
             merged[key] = over(node, merged[key])
@@ -59,7 +63,7 @@ def over(top: Node, base: Node) -> Node:
 
 
 def settled(node: Node) -> Node:
-    """The node once nothing more is laid beneath it."""
+    """Drops the removed keys and applies each `KEY+`, once no further layer lies beneath."""
     if not isinstance(node.value, dict):
         return node
     entries = {k: settled(v) for k, v in node.value.items() if not isinstance(v, _Removed)}
@@ -124,10 +128,62 @@ def with_matrices(root: Node, matrices: Matrices | None = None) -> Node:
                     "Put each key of the matrix in the name, as in cuda{version}.",
                 )
             variants[name] = _filled(node, values) if matrix else node
-    # What is said of one variant wins over what is said of its matrix.
+    # A variant's own keys win over those of its matrix.
     for name, node in inherited.items():
         variants[name] = over(variants[name], node) if name in variants else node
     return replace(root, value=root.entries | {"variants": replace(listed, value=variants)})
+
+
+def with_recipes(root: Node, choose: Callable[[Node], Node]) -> tuple[Node, list[Path]]:
+    """Lays each component and the engine over its recipe.
+
+    Returns the settled stack and the recipes' files. `choose` applies a recipe's `when`.
+    """
+    files: list[Path] = []
+
+    def expanded(part: Node, above: tuple[Path, ...] = ()) -> Node:
+        named = part.entries.get("recipe")
+        if named is None or not isinstance(named.value, str):
+            return part
+        file = _locate_recipe(named, named.value)
+        if file in above:
+            raise named.error(f"{shown(file)} is its own recipe", "Remove one `recipe`.")
+        files.append(file)
+        read = _read_shipped if file.is_relative_to(resources.STACKS) else document.read
+        return over(part, expanded(choose(read(file)), (*above, file)))
+
+    entries = dict(root.entries)
+    if (listed := entries.get("components")) and listed.entries:
+        components = {name: expanded(part) for name, part in listed.entries.items()}
+        entries["components"] = replace(listed, value=components)
+    if "engine" in entries:
+        entries["engine"] = _sharing_its_source(settled(expanded(entries["engine"])))
+    return settled(replace(root, value=entries)), files
+
+
+def use_document(arguments: Sequence[str], parts: Collection[str], workdir: Path) -> Node:
+    """Turns each `--use NAME[=KIND:VALUE]` into a document to lay over the stack.
+
+    `parts` are the names of the stack's components, and `engine` if it has one.
+    """
+    changes: dict[str, Any] = {}
+    for argument in arguments:
+        name, has_source, source = argument.partition("=")
+        if name not in parts:
+            raise InputError(f'--use: the stack has no component "{name}"', choices(name, parts))
+        change = changes.setdefault(name, {} if name == "engine" else {"optional": "false"})
+        if has_source:
+            change["source"] = _use_source(name, source)
+    top = {"engine": changes.pop("engine")} if "engine" in changes else {}
+    return as_document(top | ({"components": changes} if changes else {}), workdir)
+
+
+def as_document(changes: dict[str, Any], workdir: Path) -> Node:
+    return _node(changes, workdir / "--use")
+
+
+class _Removed(Node):
+    """A null that has removed a key. It stays, to remove that key from lower layers too."""
 
 
 def _combinations(matrix: Node) -> list[dict[str, str]]:
@@ -169,37 +225,7 @@ def _removed(node: Node) -> Node:
     return _Removed(None, node.file, node.line)
 
 
-# MERGED: (recipes) Lays each component and the engine over the recipe that it names.
-
-_OF_A_SOURCE = ("patches", "subdirectory", "submodules", "unchecked")
-_read_shipped = cache(document.read)
-
-
-def with_recipes(root: Node, choose: Callable[[Node], Node]) -> tuple[Node, list[Path]]:
-    """The settled stack, and the recipes' files. `choose` works out a recipe's `when`."""
-    files: list[Path] = []
-
-    def expanded(part: Node, above: tuple[Path, ...] = ()) -> Node:
-        named = part.entries.get("recipe")
-        if named is None or not isinstance(named.value, str):
-            return part
-        file = _locate(named, named.value)
-        if file in above:
-            raise named.error(f"{shown(file)} is its own recipe", "Remove one `recipe`.")
-        files.append(file)
-        read = _read_shipped if file.is_relative_to(resources.STACKS) else document.read
-        return over(part, expanded(choose(read(file)), (*above, file)))
-
-    entries = dict(root.entries)
-    if (listed := entries.get("components")) and listed.entries:
-        components = {name: expanded(part) for name, part in listed.entries.items()}
-        entries["components"] = replace(listed, value=components)
-    if "engine" in entries:
-        entries["engine"] = _sharing_its_source(settled(expanded(entries["engine"])))
-    return settled(replace(root, value=entries)), files
-
-
-def _locate(node: Node, name: str) -> Path:
+def _locate_recipe(node: Node, name: str) -> Path:
     shipped = resources.shipped(resources.RECIPES)
     if "\0" not in name and (path := node.file.parent / name).is_file():
         return path.resolve()
@@ -212,11 +238,11 @@ def _locate(node: Node, name: str) -> Path:
 
 
 def _sharing_its_source(engine: Node) -> Node:
-    """Kernels that name no source have the engine's, with its patches before their own."""
+    """Gives kernels without a source the engine's, with its patches before their own."""
     kernels, source = engine.entries.get("kernels"), engine.entries.get("source")
     if not (kernels and source and kernels.entries) or "source" in kernels.entries:
         return engine
-    shared = {key: engine.entries[key] for key in _OF_A_SOURCE if key in engine.entries}
+    shared = {key: engine.entries[key] for key in _SOURCE_KEYS if key in engine.entries}
     plain = {key: node for key, node in source.entries.items() if key != "verbatim"}
     shared["source"] = replace(source, value=plain)
     own = {"patches+" if key == "patches" else key: node for key, node in kernels.entries.items()}
@@ -224,35 +250,7 @@ def _sharing_its_source(engine: Node) -> Node:
     return replace(engine, value=engine.entries | {"kernels": kernels})
 
 
-# MERGED: (use) Turns `--use NAME[=KIND:VALUE]` into a document that is laid over the stack.
-
-_FORMS = (
-    "ref:REF, path:DIR, git:URL[#REF], url:ARCHIVE, sdist:NAME==VERSION or "
-    "wheel:NAME==VERSION[@INDEX]"
-)
-# For each kind of source, the character that starts its second part, and that part's key.
-_KINDS = {"ref": "", "path": "", "url": "", "sdist": "", "git": "#ref", "wheel": "@index"}
-
-
-def use_document(arguments: Sequence[str], parts: Collection[str], workdir: Path) -> Node:
-    """`parts` are the names of the stack's components, and `engine` if it has one."""
-    changes: dict[str, Any] = {}
-    for argument in arguments:
-        name, has_source, source = argument.partition("=")
-        if name not in parts:
-            raise InputError(f'--use: the stack has no component "{name}"', choices(name, parts))
-        change = changes.setdefault(name, {} if name == "engine" else {"optional": "false"})
-        if has_source:
-            change["source"] = _source(name, source)
-    top = {"engine": changes.pop("engine")} if "engine" in changes else {}
-    return as_document(top | ({"components": changes} if changes else {}), workdir)
-
-
-def as_document(changes: dict[str, Any], workdir: Path) -> Node:
-    return _node(changes, workdir / "--use")
-
-
-def _source(name: str, text: str) -> dict[str, str]:
+def _use_source(name: str, text: str) -> dict[str, str]:
     kind, _, value = text.partition(":")
     if kind not in _KINDS or not value:
         raise InputError(f'--use: what follows "{name}=" is no source', f"Write {_FORMS}.")

@@ -51,8 +51,8 @@ class _Chain:
     python: str | None = None
 
     @cached_property
-    def outline(self) -> tuple[Node, Stack]:
-        """Only the variants, which each `when` is then matched against."""
+    def skeleton(self) -> tuple[Node, Stack]:
+        """The stack with only its variants, which each `when` is then matched against."""
         root = self._laid((), None)
         # Keep a mistyped key: an error about it helps more than one about the missing key.
         later = Stack.model_fields.keys() - {"format", "name", "variants"}
@@ -61,10 +61,10 @@ class _Chain:
         return root, validate(Stack, root)
 
     def select(self, variant: str | None, platform: str | None) -> LoadedStack:
-        outline, variants = self.outline[0], self.outline[1].variants
+        skeleton, variants = self.skeleton[0], self.skeleton[1].variants
         variant = next(iter(variants)) if variant is None else variant
         if variant not in variants:
-            raise outline.find("variants").error(
+            raise skeleton.find("variants").error(
                 f'the stack has no variant "{variant}"', choices(variant, variants)
             )
         platforms = variants[variant].platforms
@@ -75,7 +75,7 @@ class _Chain:
                 f"{shown(self.documents[0].file)}.",
             )
         platform = platform or next(iter(platforms), "")
-        toolchain = _toolchains(*self.outline)[variant]
+        toolchain = _toolchains(*self.skeleton)[variant]
         listed = variants[variant].pythons
         if self.python not in (None, *(listed or [toolchain.python])):
             raise InputError(
@@ -108,7 +108,7 @@ class _Chain:
         root, recipes = with_recipes(root, partial(layering.chosen, words=words, known=known))
         stack = validate(Stack, root)
         if variant not in stack.variants:
-            raise outline.find("variants", variant).error(
+            raise skeleton.find("variants", variant).error(
                 f'a `when` removes the variant "{variant}"',
                 "Limit the variant's `platforms` instead.",
             )
@@ -139,7 +139,7 @@ class _Chain:
 
 
 def _at(place: Node, node: Node) -> Node:
-    """`node`, with the file and line of `place` wherever both have a mapping that is no source."""
+    """Gives `node` the file and line of `place`, wherever both have a mapping but `source`."""
     entries = {
         key: _at(place.entries[key], each) if key in place.entries and key != "source" else each
         for key, each in node.entries.items()

@@ -1,4 +1,4 @@
-"""A stack as one variant sees it on one platform."""
+"""A stack as one variant sees it on one platform, with its toolchains resolved."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ from kiln.stack.document import Node, validate
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.model import Compiled, Component, Sourced, Stack, Toolchain
 
-# MERGED: (toolchains) Resolves a variant's toolchain, with the shipped ones that it extends.
-
 
 @dataclass(frozen=True)
 class ResolvedToolchain:
+    """A variant's toolchain, merged with the toolchains that it extends."""
+
     name: str
     description: str | None
     backend: Backend
@@ -34,14 +34,16 @@ class ResolvedToolchain:
 
     @property
     def pythons(self) -> tuple[str, ...]:
-        """Those that a variant may choose."""
+        """The Python versions that a variant may choose."""
         links = self.chain[::-1]
         own = next(link.python for link in links if link.python)
         return next((link.pythons for link in links if link.pythons), (own,))
 
     @property
     def links_without_python(self) -> int:
-        """How many definitions lie beneath the first that has several Pythons. They share those."""
+        """How many definitions lie beneath the first with `pythons`. All Pythons share their
+        layers.
+        """
         first = next((n for n, link in enumerate(self.chain) if link.pythons), 0)
         beneath = self.chain[:first]
         has_python = any(
@@ -67,13 +69,109 @@ class ResolvedToolchain:
         return f'toolchain "{self.name}"' + (f" ({self.description})" if self.description else "")
 
 
-@cache
-def _shipped(file: Path) -> Toolchain:
-    return validate(Toolchain, document.read(file))
+@dataclass(frozen=True)
+class Part:
+    """A component, the kernels or the engine, with its place in the file."""
+
+    name: str
+    spec: Compiled
+    node: Node
+
+    def sources(self) -> Iterator[tuple[Sourced, Node]]:
+        """Yields the part's own source and its inputs' sources. A prebuilt wheel has no inputs."""
+        yield self.spec, self.node
+        for variable, each in {} if self.spec.source.wheel else self.spec.inputs.items():
+            yield each, self.node.find("inputs", variable)
+
+
+@dataclass(frozen=True)
+class LoadedStack:
+    stack: Stack
+    root: Node
+    # The stack file, each that it extends, and then the recipes.
+    files: tuple[Path, ...]
+    # The folder that the paths of a shipped stack start from.
+    project: Path
+    lock_file: Path
+    toolchains: dict[str, ResolvedToolchain]
+    variant: str
+    platform: str
+    # The parts that `--use` names.
+    used: frozenset[str]
+    # Loads the stack for another variant, on the given platform or on that variant's first.
+    select: Callable[[str, str | None], "LoadedStack"]
+    # Loads the stack for one Python. `is_one_python` says that this stack was loaded so.
+    with_python: Callable[[str], "LoadedStack"] | None = None
+    is_one_python: bool = False
+
+    @property
+    def pythons(self) -> tuple[str, ...]:
+        """The Python versions that the variant lists."""
+        return self.stack.variants[self.variant].pythons
+
+    def other_pythons(self) -> Iterator["LoadedStack"]:
+        """The stack for each further Python of the variant, unless one was asked for."""
+        if self.with_python and not self.is_one_python:
+            yield from map(self.with_python, self.pythons[1:])
+
+    @property
+    def toolchain(self) -> ResolvedToolchain:
+        return self.toolchains[self.variant]
+
+    @property
+    def index(self) -> str | None:
+        """The address of the stack's wheel index."""
+        address = self.stack.release.index
+        is_folder = address and "://" not in address
+        return str(self.path_of(self.root.find("release", "index"))) if is_folder else address
+
+    @property
+    def own_files(self) -> set[Path]:
+        """The stack's files and their locks. They never count as source."""
+        return {self.lock_file, *self.files, *(file.with_suffix(".lock") for file in self.files)}
+
+    def seen_by(self, variant: str, platform: str | None) -> "LoadedStack":
+        """Like `select`, but returns this stack if it already is that variant and platform."""
+        is_same = (variant, platform or self.platform) == (self.variant, self.platform)
+        return self if is_same else self.select(variant, platform)
+
+    def selections(self) -> Iterator["LoadedStack"]:
+        """The stack for each variant, on each of its platforms and for each of its Pythons."""
+        for name, variant in self.stack.variants.items():
+            for first in (self.select(name, platform) for platform in variant.platforms):
+                yield from (first, *first.other_pythons())
+
+    def parts(self) -> Iterator[Part]:
+        for name, component in self.stack.components.items():
+            if self._has(component):
+                yield Part(name, component, self.root.find("components", name))
+        if engine := self.stack.engine:
+            if engine.kernels:
+                yield Part("kernels", engine.kernels, self.root.find("engine", "kernels"))
+            yield Part("engine", engine, self.root.find("engine"))
+
+    def _has(self, component: Component) -> bool:
+        backend = self.toolchain.backend
+        return (
+            not component.optional
+            and self.variant in (component.variants or [self.variant])
+            and backend in (component.backends or [backend])
+            and self.platform in (component.platforms or [self.platform])
+        )
+
+    def folder_of(self, node: Node) -> Path:
+        """The folder that a relative path in this node starts from."""
+        return self.project if is_shipped(node.file) else node.file.parent
+
+    def source_folder(self, part: Part) -> Path:
+        return self.path_of(part.node.find("source", "path"))
+
+    def path_of(self, node: Node) -> Path:
+        return (self.folder_of(node) / str(node.value)).resolve()
 
 
 def definition(toolchain: Toolchain) -> dict[str, Any]:
-    """As a stack would write it, without the toolchain beneath it."""
+    """Returns a toolchain as a stack would write it, without its parent."""
     return toolchain.model_dump(mode="json", exclude_defaults=True, exclude={"parent"})
 
 
@@ -120,109 +218,10 @@ def resolve_toolchain(toolchain: Toolchain, node: Node) -> ResolvedToolchain:
     )
 
 
-# MERGED: (loaded)
-
-
-@dataclass(frozen=True)
-class Part:
-    """A component, the kernels or the engine, with its place in the file."""
-
-    name: str
-    spec: Compiled
-    node: Node
-
-    def sources(self) -> Iterator[tuple[Sourced, Node]]:
-        """Its own and those of its inputs. A prebuilt wheel has no use for inputs."""
-        yield self.spec, self.node
-        for variable, each in {} if self.spec.source.wheel else self.spec.inputs.items():
-            yield each, self.node.find("inputs", variable)
-
-
-@dataclass(frozen=True)
-class LoadedStack:
-    stack: Stack
-    root: Node
-    # The stack file, each that it extends, and then the recipes.
-    files: tuple[Path, ...]
-    # The folder that the paths of a shipped stack start from.
-    project: Path
-    lock_file: Path
-    toolchains: dict[str, ResolvedToolchain]
-    variant: str
-    platform: str
-    # The parts that `--use` names.
-    used: frozenset[str]
-    # The same stack for another variant, on a platform or on its first.
-    select: Callable[[str, str | None], "LoadedStack"]
-    # The same for one Python, and whether this one was asked for by name.
-    with_python: Callable[[str], "LoadedStack"] | None = None
-    is_one_python: bool = False
-
-    @property
-    def pythons(self) -> tuple[str, ...]:
-        """All that the variant lists."""
-        return self.stack.variants[self.variant].pythons
-
-    def other_pythons(self) -> Iterator["LoadedStack"]:
-        """The stack for each further Python of the variant, unless one was asked for."""
-        if self.with_python and not self.is_one_python:
-            yield from map(self.with_python, self.pythons[1:])
-
-    @property
-    def toolchain(self) -> ResolvedToolchain:
-        return self.toolchains[self.variant]
-
-    @property
-    def index(self) -> str | None:
-        """The address of the stack's wheel index."""
-        address = self.stack.release.index
-        is_folder = address and "://" not in address
-        return str(self.path_of(self.root.find("release", "index"))) if is_folder else address
-
-    @property
-    def own_files(self) -> set[Path]:
-        """The stack's files and their locks. They are no source, wherever they lie."""
-        return {self.lock_file, *self.files, *(file.with_suffix(".lock") for file in self.files)}
-
-    def seen_by(self, variant: str, platform: str | None) -> "LoadedStack":
-        """As `select`, but it loads nothing again if this is that variant and platform."""
-        is_same = (variant, platform or self.platform) == (self.variant, self.platform)
-        return self if is_same else self.select(variant, platform)
-
-    def selections(self) -> Iterator["LoadedStack"]:
-        """The stack for each variant, on each of its platforms and for each of its Pythons."""
-        for name, variant in self.stack.variants.items():
-            for first in (self.select(name, platform) for platform in variant.platforms):
-                yield from (first, *first.other_pythons())
-
-    def parts(self) -> Iterator[Part]:
-        for name, component in self.stack.components.items():
-            if self._has(component):
-                yield Part(name, component, self.root.find("components", name))
-        if engine := self.stack.engine:
-            if engine.kernels:
-                yield Part("kernels", engine.kernels, self.root.find("engine", "kernels"))
-            yield Part("engine", engine, self.root.find("engine"))
-
-    def _has(self, component: Component) -> bool:
-        backend = self.toolchain.backend
-        return (
-            not component.optional
-            and self.variant in (component.variants or [self.variant])
-            and backend in (component.backends or [backend])
-            and self.platform in (component.platforms or [self.platform])
-        )
-
-    def folder_of(self, node: Node) -> Path:
-        """The folder that a relative path in this node starts from."""
-        return self.project if is_shipped(node.file) else node.file.parent
-
-    def source_folder(self, part: Part) -> Path:
-        return self.path_of(part.node.find("source", "path"))
-
-    def path_of(self, node: Node) -> Path:
-        return (self.folder_of(node) / str(node.value)).resolve()
-
-
 def is_shipped(file: Path) -> bool:
     return file.is_relative_to(resources.STACKS)
+
+
+@cache
+def _shipped(file: Path) -> Toolchain:
+    return validate(Toolchain, document.read(file))

@@ -1,4 +1,4 @@
-"""The lock file: an answer for everything in a stack that could move."""
+"""The lock file, which pins everything in a stack that could move."""
 
 import json
 from collections.abc import Iterable
@@ -38,7 +38,7 @@ Declared = Annotated[str, AfterValidator(lambda text: str(Requirement(text)))]
 
 
 def git_key(release: str) -> str:
-    """What the lock knows URL@REF by. It holds no login, so a new token moves no pin."""
+    """Returns the lock's key for URL@REF. It holds no login, so a new token moves no pin."""
     url, at, ref = release.rpartition("@")
     return without_login(url) + at + ref
 
@@ -56,26 +56,26 @@ class Lock(BaseModel):
     requirements: dict[str, list[Declared]] = {}
     python: dict[str, dict[Pinned, list[Sha256]]] = {}
     conda: dict[str, dict[CondaFile, Sha256]] = {}
-    # Those of a pinned source, and of a folder that has no Cargo.lock.
+    # The crates of a pinned source, and of a folder that has no Cargo.lock.
     crates: dict[str, dict[Crate, Sha256]] = {}
 
     @model_serializer(mode="wrap")
     def _without_unused_sections(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A kiln that does not know one of these refuses its key, even an empty one."""
+        """Leaves out the newer sections if empty, as an older kiln refuses an unknown key."""
         newer = ("archives", "conda", "crates")
         return {key: value for key, value in dump(self).items() if value or key not in newer}
 
-    def get(self, want: LockQuery) -> Any:
-        return getattr(self, want.section).get(want.key)
+    def get(self, query: LockQuery) -> Any:
+        return getattr(self, query.section).get(query.key)
 
-    def set(self, want: LockQuery, answer: object) -> None:
-        getattr(self, want.section)[want.key] = answer
+    def set(self, query: LockQuery, answer: object) -> None:
+        getattr(self, query.section)[query.key] = answer
 
-    def only(self, wants: Iterable[LockQuery]) -> "Lock":
+    def only(self, queries: Iterable[LockQuery]) -> "Lock":
         subset = Lock()
-        for want in wants:
-            if (answer := self.get(want)) is not None:
-                subset.set(want, answer)
+        for query in queries:
+            if (answer := self.get(query)) is not None:
+                subset.set(query, answer)
         return subset
 
     def wants(self) -> list[LockQuery]:
@@ -116,7 +116,7 @@ class Lock(BaseModel):
 
 
 def read_locks(loaded: LoadedStack) -> Lock:
-    """The stack's own pins, over those of the stacks and shipped toolchains that it builds on."""
+    """Returns the stack's own pins, over those of the stacks and toolchains that it extends."""
     merged = Lock()
     for path in resources.shipped(resources.STACKS).values():
         merged.python |= Lock.read(path.with_suffix(".lock")).python

@@ -1,4 +1,7 @@
-"""The JSON Schema of a stack file as it is typed, before any layer is laid over another."""
+"""Renders the stack's models as a JSON Schema and as docs/stack-reference.md.
+
+The JSON Schema describes one file as it is typed, before any layer is laid over another.
+"""
 
 import inspect
 import json
@@ -11,17 +14,34 @@ from kiln.stack import model
 from kiln.stack.fields import Model
 from kiln.stack.model import Stack
 
-# MERGED: (schema)
-
 Schema = dict[str, Any]
 # An editor reads 3.12 as a number and `no` as anything, where kiln reads text.
 _SCALAR = ["string", "number", "boolean", "null"]
 _WHEN = "Keys for a variant, back end, platform, toolchain or python3.N. All words must hold."
 
-
-class _WithoutDefaults(GenerateJsonSchema):
-    def default_schema(self, schema: Any) -> Schema:
-        return self.generate_inner(schema["schema"])
+_SECTIONS: dict[str, type[Model]] = {
+    "The top level": model.Stack,
+    "`variants.NAME`": model.Variant,
+    "`variants.NAME.toolchain`": model.Toolchain,
+    "`variants.NAME.toolchain.runtime`": model.ToolchainRuntime,
+    "`components.NAME`": model.Component,
+    "`engine`": model.Engine,
+    "`engine.kernels`": model.Kernels,
+    "`source`": model.Source,
+    "`inputs.VARIABLE`": model.Input,
+    "`checkout`": model.Checkout,
+    "`components.NAME.runtime`, `engine.runtime`": model.PartRuntime,
+    "`runtime`": model.StackRuntime,
+    "`runtime.healthcheck`": model.Healthcheck,
+    "`checks`, `variants.NAME.checks`": model.Checks,
+    "`release`": model.Release,
+    "`release.names`": model.Names,
+    "`tests`": model.Tests,
+    "`tests.areas.NAME`": model.Area,
+    "`tests.benchmarks.NAME`": model.Benchmark,
+    "`ci`": model.Ci,
+    "`ci.pull_requests`": model.Untrusted,
+}
 
 
 def render() -> str:
@@ -50,8 +70,30 @@ def render() -> str:
     return _text(document, "") + "\n"
 
 
+def render_reference() -> str:
+    lines = [
+        "# Stack reference",
+        "",
+        "Every key of a stack file. [Write a stack](stacks.md) shows how they fit together.",
+        "`make reference` writes this page from the schema.",
+    ]
+    for title, section in _SECTIONS.items():
+        lines += ["", f"## {title}", "", inspect.getdoc(section) or "", ""]
+        lines += ["| Key | Meaning |", "| --- | --- |"]
+        fields = sorted(section.model_fields.items(), key=lambda item: not item[1].is_required())
+        for name, field in fields:
+            required = " (required)" if field.is_required() else ""
+            lines.append(f"| `{name}`{required} | {field.description} |")
+    return "\n".join(lines) + "\n"
+
+
+class _WithoutDefaults(GenerateJsonSchema):
+    def default_schema(self, schema: Any) -> Schema:
+        return self.generate_inner(schema["schema"])
+
+
 def _text(value: object, indent: str) -> str:
-    """JSON with one line for each key of a stack."""
+    """Formats JSON with one line for each key of a stack."""
     if not isinstance(value, dict) or len(indent) == 8:
         return json.dumps(value)
     inner = f"{indent}  "
@@ -60,7 +102,9 @@ def _text(value: object, indent: str) -> str:
 
 
 def _section(name: str, model: Schema) -> Schema:
-    """No key is required, as another layer may have it, and null takes any away."""
+    """Returns a section's schema. No key is required, as another layer may have it, and null
+    removes any.
+    """
     keys = {}
     for key, raw in model["properties"].items():
         keys[key] = {"description": raw["description"], **_value(raw)}
@@ -90,50 +134,6 @@ def _value(raw: Schema) -> Schema:
     if raw["type"] == "boolean":
         return {"enum": [True, False, "yes", "no", "on", "off", None]}
     return {"type": _SCALAR}
-
-
-# MERGED: (reference) Prints docs/stack-reference.md from the schema.
-
-_SECTIONS: dict[str, type[Model]] = {
-    "The top level": model.Stack,
-    "`variants.NAME`": model.Variant,
-    "`variants.NAME.toolchain`": model.Toolchain,
-    "`variants.NAME.toolchain.runtime`": model.ToolchainRuntime,
-    "`components.NAME`": model.Component,
-    "`engine`": model.Engine,
-    "`engine.kernels`": model.Kernels,
-    "`source`": model.Source,
-    "`inputs.VARIABLE`": model.Input,
-    "`checkout`": model.Checkout,
-    "`components.NAME.runtime`, `engine.runtime`": model.PartRuntime,
-    "`runtime`": model.StackRuntime,
-    "`runtime.healthcheck`": model.Healthcheck,
-    "`checks`, `variants.NAME.checks`": model.Checks,
-    "`release`": model.Release,
-    "`release.names`": model.Names,
-    "`tests`": model.Tests,
-    "`tests.areas.NAME`": model.Area,
-    "`tests.benchmarks.NAME`": model.Benchmark,
-    "`ci`": model.Ci,
-    "`ci.pull_requests`": model.Untrusted,
-}
-
-
-def render_reference() -> str:
-    lines = [
-        "# Stack reference",
-        "",
-        "Every key of a stack file. [Write a stack](stacks.md) shows how they fit together.",
-        "`make reference` writes this page from the schema.",
-    ]
-    for title, section in _SECTIONS.items():
-        lines += ["", f"## {title}", "", inspect.getdoc(section) or "", ""]
-        lines += ["| Key | Meaning |", "| --- | --- |"]
-        fields = sorted(section.model_fields.items(), key=lambda item: not item[1].is_required())
-        for name, field in fields:
-            required = " (required)" if field.is_required() else ""
-            lines.append(f"| `{name}`{required} | {field.description} |")
-    return "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":

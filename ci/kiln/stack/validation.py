@@ -10,7 +10,7 @@ from kiln.stack.model import NO_SOURCE, Component, Source
 
 # The steps and targets that are not components.
 RESERVED = ("toolchain", "system", "kernels", "engine", "base", "runtime", "wheels", "check")
-# And those of a stack that has tests.
+# These two are reserved as well in a stack that has tests.
 TEST, TEST_TOOLS = "test", "test-tools"
 
 
@@ -28,7 +28,7 @@ def validate(loaded: LoadedStack) -> None:
 
 
 def arch_problem(toolchain: ResolvedToolchain, gpu_archs: Sequence[str]) -> tuple[str, str] | None:
-    """Why the toolchain cannot compile this list, and what to do about it."""
+    """Returns why the toolchain cannot compile these GPUs and the next step, or None."""
     if not gpu_archs and toolchain.backend != "cpu":
         example = " ".join(toolchain.gpu_archs[-2:]) or "the GPUs that you build for"
         return "names no GPU architecture", f"Set gpu_archs, for example to {example}."
