@@ -18,7 +18,7 @@ from kiln.masking import without_login
 from kiln.plan import changes, upstream
 from kiln.plan.changes import with_changes
 from kiln.plan.pins import Pins, asked_by_back_end, required_by_wheel
-from kiln.plan.planner import Request, all_wants, make_plan
+from kiln.plan.planner import Request, all_queries, make_plan
 from kiln.plan.steps import Plan
 from kiln.sources import declared
 from kiln.sources.fetcher import Fetcher
@@ -38,7 +38,7 @@ async def lock_stack(
 ) -> Lock:
     """Pin all that any variant needs, move the pins of `update`, and write the stack's lock."""
     image_overrides, lock = fetcher.settings.image_overrides, read_locks(loaded)
-    owners = all_wants(loaded, lock, image_overrides)
+    owners = all_queries(loaded, lock, image_overrides)
     names = {name for query in owners for name in _names(query, owners)}
     update = names if EVERY_PIN in update else update
     for name in update:
@@ -59,13 +59,13 @@ async def lock_stack(
     warn(line for each in selections for line in upstream.findings(each, lock))
     try:
         await _fill(
-            loaded, lock, lambda: all_wants(loaded, lock, image_overrides), fetcher, say, stale
+            loaded, lock, lambda: all_queries(loaded, lock, image_overrides), fetcher, say, stale
         )
     finally:
         warn(line for each in selections for line in upstream.findings(each, lock))
     warn(await _stale_in_new_sources(selections, before, lock, fetcher))
     # Asked with no overrides, so that a digest pinned on another machine is kept.
-    lock = lock.only(all_wants(loaded, lock, {}))
+    lock = lock.only(all_queries(loaded, lock, {}))
     if loaded.used:
         # The sources that --use replaces are still the stack's, and keep their pins.
         lock = Lock.read(loaded.lock_file).updated(lock)
@@ -99,7 +99,7 @@ async def _stale_in_new_sources(
 async def drift(loaded: LoadedStack, fetcher: Fetcher) -> list[str]:
     """What the lock lacks, and each ref, tag and release that has changed since it was pinned."""
     lock, found = read_locks(loaded), []
-    for query in all_wants(loaded, lock, fetcher.settings.image_overrides):
+    for query in all_queries(loaded, lock, fetcher.settings.image_overrides):
         if (pinned := lock.get(query)) is None:
             found.append(f"{describe([query])} is not pinned")
         elif query.section not in ("python", "requirements", "conda", "crates"):
@@ -177,7 +177,7 @@ async def _pinned_plan(
     def queries() -> list[LockQuery]:
         nonlocal plan
         plan = make_plan(loaded, lock, request, image_overrides)
-        return [*plan.lock.wants(), *plan.unlocked]
+        return [*plan.lock.queries(), *plan.unlocked]
 
     await _fill(loaded, lock, queries, fetcher, say, set())
     return plan

@@ -28,16 +28,16 @@ class KeptPins:
     def restore(cls, volume: Volume, loaded: LoadedStack) -> "KeptPins":
         """Add the pins of earlier calls to the module's copy of the lock."""
         pins = cls(volume, loaded, read_locks(loaded))
-        if (kept := pins.uncommitted(pins._read())).wants():
+        if (kept := pins.uncommitted(pins._read())).queries():
             kept.updated(Lock.read(loaded.lock_file)).write(loaded.lock_file)
         return pins
 
     def uncommitted(self, lock: Lock) -> Lock:
-        return lock.only(want for want in lock.wants() if self.committed.get(want) is None)
+        return lock.only(want for want in lock.queries() if self.committed.get(want) is None)
 
     def save(self) -> None:
         loose, kept = self.uncommitted(Lock.read(self.loaded.lock_file)), self._read()
-        if kept.only(loose.wants()) != loose:
+        if kept.only(loose.queries()) != loose:
             self.volume.write(self._name, kept.updated(loose).model_dump_json().encode())
 
     def _read(self) -> Lock:
@@ -61,7 +61,7 @@ async def planned(
             plan = await locked_plan(loaded, request, fetcher, say)
     finally:
         await in_thread(pins.save)
-    if loose := pins.uncommitted(plan.lock).wants():
+    if loose := pins.uncommitted(plan.lock).queries():
         say(
             f"note: this engine keeps {len(loose)} pins that your lock lacks. To commit them: "
             + COMMANDS.lock()

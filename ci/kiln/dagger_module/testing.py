@@ -17,7 +17,7 @@ from kiln.execute.context import Context
 from kiln.plan.steps import WORKSPACE
 from kiln.settings import Settings
 from kiln.stack.loaded import LoadedStack
-from kiln.stack.model import Run, Tests
+from kiln.stack.model import Runnable, Tests
 from kiln.testing.areas import Changes, Choice, Shard, choose_areas, named_areas, run_shards
 from kiln.testing.sandbox import LOG, OUT, PRELUDE, Finished
 from kiln.testing.verdict import Verdict
@@ -66,7 +66,7 @@ class _Runner:
     image: dagger.Container
     settings: Settings
 
-    async def run(self, spec: Run, env: Mapping[str, str], folder: Path) -> Finished:
+    async def run(self, spec: Runnable, env: Mapping[str, str], folder: Path) -> Finished:
         folder.mkdir(parents=True)
         container = self.image.with_directory(OUT, dag.directory(), permissions=0o777)
         for name, value in {**spec.env, **env, "KILN_OUT": OUT}.items():

@@ -18,7 +18,7 @@ from kiln.sources.crates import DEFAULT_REGISTRY
 from kiln.sources.kinds import PinnedSource
 from kiln.stack.fields import PLATFORMS, Additions
 from kiln.stack.loaded import Part, ResolvedToolchain
-from kiln.stack.model import Component, Engine, Installed, Tests
+from kiln.stack.model import Component, Engine, Installable, Tests
 from kiln.stack.validation import TEST_TOOLS
 from kiln.wheels.tags import Target
 
@@ -164,11 +164,11 @@ class Installs:
         return _sorted_set([*prebuilt, *built, *self.pins.loaded.toolchain.provides])
 
     def _to_run(self, parts: Sequence[Part], provided: Sequence[str]) -> tuple[list[str], bool]:
-        """Returns the Python packages that these parts need, and whether the lock knows them all."""
+        """Returns the Python packages that these need, and whether the lock knows them all."""
         wanted: list[str] = []
         complete = True
         for part in parts:
-            if not isinstance(spec := part.spec, Installed):
+            if not isinstance(spec := part.spec, Installable):
                 continue
             wanted += spec.runtime.python_packages
             for file in [declared.METADATA] if spec.source.wheel else spec.runtime.requirements:
@@ -249,8 +249,8 @@ def _crate_layers(pins: Pins, part: Part, source: PinnedSource) -> tuple[Layer, 
     return (Layer(pins.loaded.toolchain.python, (), "", (script,)),)
 
 
-def _installed(parts: Iterable[Part]) -> list[Installed]:
-    return [part.spec for part in parts if isinstance(part.spec, Installed)]
+def _installed(parts: Iterable[Part]) -> list[Installable]:
+    return [part.spec for part in parts if isinstance(part.spec, Installable)]
 
 
 def _wheel_components(parts: Iterable[Part]) -> list[str]:

@@ -36,7 +36,7 @@ from kiln.stack.document import shown
 from kiln.stack.fields import PLATFORMS, Additions
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.lock import Lock
-from kiln.stack.model import Installed, Runtime, StackRuntime
+from kiln.stack.model import Installable, Runtime, StackRuntime
 from kiln.stack.validation import TEST, TEST_TOOLS, arch_problem
 
 # Adds what is missing of $user, $group and $workdir. A slim image may have no useradd.
@@ -144,7 +144,7 @@ def make_plan(
     )
 
 
-def all_wants(
+def all_queries(
     loaded: LoadedStack, lock: Lock, image_overrides: Mapping[str, str]
 ) -> dict[LockQuery, set[str]]:
     """Returns every query that any variant makes on any platform, with the steps that make it."""
@@ -323,7 +323,7 @@ class _Planner:
     def _base(self, system: ImageStep, components: dict[str, BuildStep]) -> AssemblyStep:
         stack, variant = self.loaded.stack, self.loaded.variant
         runtimes: list[Runtime] = [link.runtime for link in self.toolchain.chain]
-        runtimes += [p.spec.runtime for p in self.parts.values() if isinstance(p.spec, Installed)]
+        runtimes += [p.spec.runtime for p in self.parts.values() if isinstance(p.spec, Installable)]
         labels = {
             "org.opencontainers.image.title": stack.name,
             "kiln.variant": variant,
@@ -349,7 +349,7 @@ class _Planner:
         return {
             name: spec.imports
             for name, spec in specs.items()
-            if isinstance(spec, Installed) and spec.imports is not None
+            if isinstance(spec, Installable) and spec.imports is not None
         }
 
 

@@ -88,7 +88,7 @@ class Revision:
             )
 
 
-class Origin(BaseModel):
+class CheckoutOrigin(BaseModel):
     """Where a checkout came from, as far as the build could tell."""
 
     url: GitUrl | None = None
@@ -103,7 +103,7 @@ class ResolvedStack(BaseModel):
     stack: dict[str, Any]
     # Each patch that it names, in base64.
     patches: dict[PatchPath, str] = {}
-    checkouts: dict[Name, Origin] = {}
+    checkouts: dict[Name, CheckoutOrigin] = {}
     # The version that the engine was given.
     version: Annotated[str, Field(pattern=r"^[0-9][0-9a-z.!]*$")] | None = None
 
@@ -238,7 +238,7 @@ class _Resolver:
             taken = user in self.names.values()
             self.names[clone.folder] = f"checkout-{len(self.names)}" if taken else user
         name = self.names[clone.folder]
-        self.made.checkouts[name] = Origin(
+        self.made.checkouts[name] = CheckoutOrigin(
             url=public_url(clone.url), commit=clone.commit, dirty=clone.dirty
         )
         return Path(SOURCES, name, folder.relative_to(clone.folder)).as_posix()

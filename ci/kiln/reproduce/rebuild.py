@@ -26,7 +26,7 @@ from kiln.oci.image import Image, Layer
 from kiln.oci.reference import Reference
 from kiln.plan.actions import force
 from kiln.plan.planner import Request, make_plan
-from kiln.plan.revision import SOURCES, Origin, ResolvedStack, Revision, public_url
+from kiln.plan.revision import SOURCES, CheckoutOrigin, ResolvedStack, Revision, public_url
 from kiln.plan.steps import BuildStep, Plan
 from kiln.receipt import Receipt
 from kiln.reproduce import original
@@ -145,7 +145,7 @@ async def write_project(
 
 async def _fetch(
     name: str,
-    origin: Origin,
+    origin: CheckoutOrigin,
     folder: Path | None,
     target: Path,
     git: Git,

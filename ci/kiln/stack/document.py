@@ -25,7 +25,7 @@ MAX_CHARACTERS = 1024 * 1024
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 
-_M = TypeVar("M", bound=Model)
+_M = TypeVar("_M", bound=Model)
 
 _SHAPES = {
     "string_type": "one value",

@@ -208,7 +208,7 @@ Name = Annotated[
     ),
 ]
 Text = Annotated[str, _matching(r"[^\0]*", "text", "Remove the NUL character.")]
-PinPart = Annotated[
+VersionMark = Annotated[
     str, _matching(r"\w*|[\w.-]+==[0-9][\w.+!]*", "a part of a pin", "Leave this key to kiln.")
 ]
 Line = Annotated[str, _matching(r"[^\0\r\n]*", "a single line", "Remove the line break.")]

@@ -78,7 +78,7 @@ class Lock(BaseModel):
                 subset.set(query, answer)
         return subset
 
-    def wants(self) -> list[LockQuery]:
+    def queries(self) -> list[LockQuery]:
         return [
             LockQuery(section, key)
             for section in get_args(Section)

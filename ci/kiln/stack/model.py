@@ -156,7 +156,7 @@ class Compiled(Sourced, Additions):
     """Whether the variant's GPUs replace those that its build gives to nvcc or to HIP's clang."""
 
 
-class Installed(Compiled):
+class Installable(Compiled):
     runtime: PartRuntime = PartRuntime()
     """The packages and variables that it needs in the image."""
     provides: f.Distributions = ()
@@ -165,7 +165,7 @@ class Installed(Compiled):
     """Modules that must import in the image, without a GPU. By default kiln tries its packages."""
 
 
-class Component(Installed):
+class Component(Installable):
     """A base wheel or an install prefix. By default it is built as a standard Python project."""
 
     variants: f.Names = ()
@@ -186,14 +186,14 @@ class Kernels(Compiled):
     """The engine's native code. By default it has the engine's source, and is built by CMake."""
 
 
-class Engine(Installed):
+class Engine(Installable):
     """The project that is built last, and that the runtime image is for."""
 
     kernels: Kernels | None = None
     """Native code that is compiled in a step of its own. Its output is added to the wheel."""
     dynamic_dependencies: bool = False
     """Whether a build locks what the built wheel requires, and adds that to the image."""
-    other_platforms: dict[f.PinPart, dict[f.PinPart, f.PinPart]] | None = None
+    other_platforms: dict[f.VersionMark, dict[f.VersionMark, f.VersionMark]] | None = None
     """Only for `kiln reproduce`: the versions of base wheels on the original's other platforms."""
 
 
@@ -394,7 +394,7 @@ class Variant(Model):
         return data
 
 
-class Run(Model):
+class Runnable(Model):
     command: f.Text
     """**A shell command**, run in `/workspace` of the test image."""
     env: dict[f.Variable, f.Text] = Field(default_factory=dict)
@@ -409,7 +409,7 @@ class Run(Model):
     """The names of secrets that the command gets as environment variables."""
 
 
-class Area(Run):
+class Area(Runnable):
     """Tests that run together. Kiln collects the JUnit files that they write to `$KILN_OUT`."""
 
     paths: f.Patterns = ()
@@ -420,7 +420,7 @@ class Area(Run):
     """Whether a failure is only reported, and does not fail the run."""
 
 
-class Benchmark(Run):
+class Benchmark(Runnable):
     """A command that prints a JSON document of numbers, for `kiln test --against`."""
 
     lower: f.Texts = ()

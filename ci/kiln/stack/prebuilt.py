@@ -17,7 +17,7 @@ from kiln.errors import InputError
 from kiln.sources import declared
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack, Part
-from kiln.stack.model import Component, Installed
+from kiln.stack.model import Component, Installable
 from kiln.wheels.tags import Target
 
 # Returns the requirements in a file of a part's pinned source, as far as the lock has them.
@@ -92,7 +92,7 @@ def _wheel_components(loaded: LoadedStack) -> Iterator[Part]:
 
 def _package_of(part: Part) -> str:
     """Returns the package name of a component's wheel."""
-    assert isinstance(part.spec, Installed)
+    assert isinstance(part.spec, Installable)
     if release := part.spec.source.wheel or part.spec.source.sdist:
         return canonicalize_name(Requirement(release).name)
     return canonicalize_name(next(iter(part.spec.provides), part.name))
@@ -124,7 +124,7 @@ def _engine_demands(loaded: LoadedStack, locked: Locked = lambda *_: ()) -> dict
 
 def _listed(loaded: LoadedStack, part: Part, locked: Locked) -> Iterator[tuple[str, str]]:
     spec = part.spec
-    to_run = spec.runtime.requirements if isinstance(spec, Installed) else ()
+    to_run = spec.runtime.requirements if isinstance(spec, Installable) else ()
     for name in () if spec.source.wheel else (*to_run, *spec.requirements, declared.PYPROJECT):
         file = posixpath.normpath(posixpath.join(spec.subdirectory, name))
         if not spec.source.path:

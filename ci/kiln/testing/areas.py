@@ -14,7 +14,7 @@ from pathspec import GitIgnoreSpec
 
 from kiln.errors import InputError, choices
 from kiln.report.text import duration
-from kiln.stack.model import Area, Run, Tests
+from kiln.stack.model import Area, Runnable, Tests
 from kiln.testing.sandbox import LOG, Finished
 
 _NOT_XML = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
@@ -69,7 +69,7 @@ class Case:
 
 
 class Runner(Protocol):
-    async def run(self, spec: Run, env: Mapping[str, str], folder: Path) -> Finished:
+    async def run(self, spec: Runnable, env: Mapping[str, str], folder: Path) -> Finished:
         """Runs a command. `folder` gets its log, and the files that it leaves in $KILN_OUT."""
 
 

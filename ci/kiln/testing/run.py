@@ -37,7 +37,7 @@ from kiln.plan.planner import TEST_LABEL
 from kiln.plan.steps import AssemblyStep, ImageStep, Plan
 from kiln.report import failure
 from kiln.stack.loaded import LoadedStack
-from kiln.stack.model import Benchmark, Run, Tests
+from kiln.stack.model import Benchmark, Runnable, Tests
 from kiln.stack.validation import TEST, TEST_TOOLS
 from kiln.store.images import ImageStore
 from kiln.testing.against import ImageComparison
@@ -123,7 +123,7 @@ class TestRun:
             )
         return [shards[only]]
 
-    def _require(self, name: str, spec: Run) -> None:
+    def _require(self, name: str, spec: Runnable) -> None:
         if self.gpus:
             self.gpus.require(name, spec.gpus)
         for secret in spec.secrets:

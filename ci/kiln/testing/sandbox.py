@@ -24,7 +24,7 @@ from kiln.errors import InputError, ServiceError
 from kiln.oci import daemon
 from kiln.plan.steps import WORKSPACE
 from kiln.settings import Settings
-from kiln.stack.model import Run
+from kiln.stack.model import Runnable
 
 OUT, LOG = "/kiln-out", "output.log"
 # Docker's 64 MB are too few for torch's workers and NCCL. This is a limit, and reserves nothing.
@@ -110,7 +110,7 @@ class Sandbox:
     workspace: Path | None = None
     env: Mapping[str, str] = field(default_factory=dict)
 
-    async def run(self, spec: Run, env: Mapping[str, str], folder: Path) -> Finished:
+    async def run(self, spec: Runnable, env: Mapping[str, str], folder: Path) -> Finished:
         """Runs a command. `folder` gets its log, and the files that it leaves in $KILN_OUT."""
         folder.mkdir(parents=True)
         files = {

@@ -20,7 +20,7 @@ from kiln.execute.receipt import make_receipt
 from kiln.execute.results import Results
 from kiln.files import sha256_file
 from kiln.host import kiln_source
-from kiln.plan.planner import Request, all_wants, make_plan
+from kiln.plan.planner import Request, all_queries, make_plan
 from kiln.receipt import KilnRevision, current_revision, hash_checkout
 from kiln.stack.load import load
 from kiln.stack.lock import Lock, read_locks
@@ -36,7 +36,7 @@ def test_a_released_lock_pins_all_of_a_shipped_stack_but_what_the_changelog_name
     # A user's lock leans on the one that ships with the stack `debian`.
     locks = [Lock.read(loaded.lock_file)]
     locks += [Lock.read(resources.STACKS / "debian.lock")] if stack == "debian" else []
-    wants = all_wants(loaded, locks[0], OVERRIDES)
+    wants = all_queries(loaded, locks[0], OVERRIDES)
     missing = [want.key for want in wants if all(lock.get(want) is None for lock in locks)]
     unnamed = [key for key in missing if "sccache==0.16.0" not in key]
     assert unnamed == [], "a change to a recipe or toolchain has broken --locked for its users"

@@ -5,7 +5,7 @@ from indices import listed, publish_command, put, sha, wheels, with_receipt
 from support import kiln, kiln_json, make_wheel, python_project, write
 
 from kiln.errors import InputError, KilnError
-from kiln.plan.planner import Request, all_wants, make_plan
+from kiln.plan.planner import Request, all_queries, make_plan
 from kiln.release.channel import Channel
 from kiln.release.index import wheel_set
 from kiln.release.index.wheel_set import WheelSet
@@ -55,7 +55,7 @@ def test_the_pythons_share_the_compilers_layer_and_the_compiler_cache(stack):
     assert a.steps["engine"].cache == b.steps["engine"].cache
     assert ("NEW" in a.steps["engine"].env, "NEW" in b.steps["engine"].env) == (False, True)
     assert b.resolved_stack.stack["variants"]["cpu"]["pythons"] == ["3.13"]
-    asked = {want.key for want in all_wants(first, Lock(), {})}
+    asked = {want.key for want in all_queries(first, Lock(), {})}
     assert {"linux-64: python=3.12", "linux-64: python=3.13"} <= asked
 
 
