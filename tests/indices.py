@@ -11,8 +11,8 @@ from support import kiln_json, make_wheel
 from kiln.files import sha256_file
 from kiln.receipt import Receipt, WheelReceipt
 from kiln.release.channel import Channel
+from kiln.release.index import open_storage
 from kiln.release.index.publish import PublishOptions, publish
-from kiln.release.index.storage import open_storage
 from kiln.release.index.wheel_set import WheelSet
 from kiln.stack.lock import Lock
 

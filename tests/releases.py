@@ -19,7 +19,7 @@ from kiln.oci.reference import Logins, Reference
 from kiln.oci.registry import Registries
 from kiln.release.channel import Channel
 from kiln.release.images import promotion, staging
-from kiln.release.images.layout import Origin, layouts
+from kiln.release.images.layout import BuildOrigin, layouts
 from kiln.stack.load import load
 
 BOTH = ["linux/amd64", "linux/arm64"]
@@ -123,4 +123,4 @@ class Project:
     def shown(self, alias):
         """The versions that an alias stands for, over all variants, platforms and bases."""
         tags = [tag for tag in self.tags() if alias in tag and len(tag) < 40]
-        return {str(Origin.of(self.manifest(tag)).version) for tag in tags}
+        return {str(BuildOrigin.of(self.manifest(tag)).version) for tag in tags}

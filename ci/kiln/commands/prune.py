@@ -14,8 +14,8 @@ from kiln.oci.catalogue import Catalogue
 from kiln.release.channel import commit_id, refuse_pull_request, retention_of
 from kiln.release.images.layout import layouts
 from kiln.release.images.prune import prune_images
+from kiln.release.index import open_storage
 from kiln.release.index.prune import prune_wheels
-from kiln.release.index.storage import open_storage
 from kiln.stack.load import DEFAULT_STACK, load
 
 

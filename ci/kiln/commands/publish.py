@@ -9,9 +9,9 @@ from kiln.errors import InputError
 from kiln.host.checkout import home_in, tags_of
 from kiln.host.mirrors import host_settings
 from kiln.release.channel import Channel, refuse_pull_request
+from kiln.release.index import open_storage
 from kiln.release.index.publish import Published, PublishOptions, publish
 from kiln.release.index.rehearsal import Rehearsal
-from kiln.release.index.storage import open_storage
 from kiln.release.index.wheel_set import WheelSet
 from kiln.release.pypi import Pypi, Uploaded
 from kiln.stack.load import load

@@ -1,4 +1,4 @@
-"""HTTP to one repository of a registry: requests that are retried, and blobs."""
+"""A connection to one repository: retried requests, and blob transfers that can resume."""
 
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -11,24 +11,84 @@ import httpx
 from kiln.errors import ServiceError
 from kiln.oci.ecr import Ecr
 from kiln.oci.reference import GHCR, Account, Login, Reference
-from kiln.oci.session import Body, DeniedError, Parts, RefusedError, Session, reaching, retrying
-
-# MERGED: (downloads) Reads a blob, and after a break goes on from the byte that it had reached.
+from kiln.oci.session import (
+    Body,
+    DeniedError,
+    Parts,
+    RefusedError,
+    RepositorySession,
+    reaching,
+    retrying,
+)
 
 _PIECE = 1 << 18
+CHUNK = 32 << 20
+_BINARY = {"Content-Type": "application/octet-stream"}
 
 
-class Download:
-    def __init__(self, session: Session, digest: str) -> None:
+class Connection:
+    def __init__(
+        self,
+        client: httpx.AsyncClient,
+        origin: str,
+        reference: Reference,
+        login: Login | Account | None,
+    ) -> None:
+        self._session = RepositorySession(
+            client, origin, reference, Account.of(reference.registry, login)
+        )
+
+    @retrying
+    async def request(
+        self,
+        method: str,
+        path: str | httpx.URL,
+        *,
+        headers: dict[str, str] | None = None,
+        body: Body = b"",
+        save_as: Path | None = None,
+        or_missing: bool = False,
+    ) -> httpx.Response:
+        """Sends a request with retries. A file `body` and a `save_as` response are streamed."""
+        response = await self._session.send(
+            method, path, headers=headers, body=body, or_missing=or_missing, stream=bool(save_as)
+        )
+        if save_as and response.is_success:
+            with reaching(self._session.reference.registry):
+                async with aclosing(response), await anyio.open_file(save_as, "wb") as file:
+                    async for piece in response.aiter_bytes():
+                        await file.write(piece)
+        return response
+
+    async def has_blob(self, digest: str) -> bool:
+        return (await self.request("HEAD", f"blobs/{digest}", or_missing=True)).is_success
+
+    async def add_blob(
+        self, digest: str, origin: Reference | None, body: Callable[[], Awaitable[Body]]
+    ) -> None:
+        """Adds a blob. `body` is called only if it is missing and no mount from `origin` works."""
+        if not await self.has_blob(digest):
+            await _Upload(self._session, digest, origin, body).run()
+
+    async def read_blob(self, digest: str) -> AsyncGenerator[bytes, None]:
+        async with aclosing(_Download(self._session, digest)) as download:
+            while piece := await download.read():
+                yield piece
+
+
+class _Download:
+    """Reads a blob, and after a break resumes at the byte that it had reached."""
+
+    def __init__(self, session: RepositorySession, digest: str) -> None:
         self._session = session
         self._digest = digest
         self._open: tuple[httpx.Response, AsyncIterator[bytes]] | None = None
-        # The bytes that were handed out, and where in the blob the open answer stands.
+        # The number of bytes returned so far, and the open response's position in the blob.
         self._offset = self._position = 0
 
     @retrying
     async def read(self) -> bytes:
-        """The next piece, or none at the end. Each piece has its own tries."""
+        """The next piece, or no bytes at the end. Each piece has its own retries."""
         try:
             pieces = self._open[1] if self._open else await self._request()
             with reaching(self._session.reference.registry):
@@ -47,7 +107,7 @@ class Download:
         headers |= {"Range": f"bytes={self._offset}-"} if self._offset else {}
         path = f"blobs/{self._digest}"
         response = await self._session.send("GET", path, headers=headers, stream=True)
-        # A registry that knows no ranges sends it all again.
+        # A registry without range requests sends the whole blob again.
         self._position = self._offset if response.status_code == 206 else 0
         self._open = response, response.aiter_bytes(_PIECE)
         return self._open[1]
@@ -58,27 +118,12 @@ class Download:
             await response.aclose()
 
 
-# MERGED: (uploads) Uploads a blob. A large one goes in chunks, and after a break goes on from the
-# MERGED: last of them.
+class _Upload:
+    """Uploads a blob. A large one goes in chunks, and after a break resumes at the last chunk."""
 
-CHUNK = 32 << 20
-_BINARY = {"Content-Type": "application/octet-stream"}
-
-
-def chunk_size(reference: Reference) -> int | None:
-    """None where a blob must come in one request."""
-    if reference.is_googles:
-        return None
-    # The most that GHCR and ECR take at once.
-    if reference.registry == GHCR:
-        return 4 << 20
-    return 10 << 20 if Ecr.of(reference.registry) else CHUNK
-
-
-class Upload:
     def __init__(
         self,
-        session: Session,
+        session: RepositorySession,
         digest: str,
         origin: Reference | None,
         body: Callable[[], Awaitable[Body]],
@@ -107,7 +152,7 @@ class Upload:
 
     @retrying
     async def _get_beyond(self, offset: int) -> None:
-        """Only tries that get no further count, so a long upload outlasts any number of breaks."""
+        """Uploads past `offset`. Progress resets the retry counter."""
         while not self._done and self._offset <= offset:
             try:
                 if self._is_broken:
@@ -161,11 +206,12 @@ class Upload:
             self._offset = end
         except RefusedError:
             if unanswered > start:
-                # It may have arrived, with only the answer lost. The digest will tell.
+                # The chunk may have arrived, with only the response lost. The digest check will
+                # tell.
                 self._offset = self._sent = unanswered
                 return
             if not self._was_resumed:
-                # Nothing went wrong on the way, so this registry takes no chunks.
+                # No request broke off, so the refusal means that this registry takes no chunks.
                 self._chunk = None
             self._start_again()
 
@@ -182,7 +228,7 @@ class Upload:
             self._start_again()
         elif not self._done:
             self._was_resumed = True
-            # Not every registry says. Then the chunk is sent again.
+            # Some registries do not report an upload's status. Then the chunk is sent again.
             with suppress(DeniedError, RefusedError):
                 self._take(await self._session.send("GET", self._location, or_missing=True))
         self._is_broken = False
@@ -205,52 +251,11 @@ class Upload:
         self._location, self._offset, self._sent, self._was_resumed = None, 0, 0, False
 
 
-# MERGED: (connection)
-
-
-class Connection:
-    def __init__(
-        self,
-        client: httpx.AsyncClient,
-        origin: str,
-        reference: Reference,
-        login: Login | Account | None,
-    ) -> None:
-        self._session = Session(client, origin, reference, Account.of(reference.registry, login))
-
-    @retrying
-    async def request(
-        self,
-        method: str,
-        path: str | httpx.URL,
-        *,
-        headers: dict[str, str] | None = None,
-        body: Body = b"",
-        save_as: Path | None = None,
-        or_missing: bool = False,
-    ) -> httpx.Response:
-        """A file as `body` is streamed from the disk, and with `save_as` so is the answer to it."""
-        response = await self._session.send(
-            method, path, headers=headers, body=body, or_missing=or_missing, stream=bool(save_as)
-        )
-        if save_as and response.is_success:
-            with reaching(self._session.reference.registry):
-                async with aclosing(response), await anyio.open_file(save_as, "wb") as file:
-                    async for piece in response.aiter_bytes():
-                        await file.write(piece)
-        return response
-
-    async def has_blob(self, digest: str) -> bool:
-        return (await self.request("HEAD", f"blobs/{digest}", or_missing=True)).is_success
-
-    async def add_blob(
-        self, digest: str, origin: Reference | None, body: Callable[[], Awaitable[Body]]
-    ) -> None:
-        """`body` is asked for only if the blob is missing and cannot be mounted from `origin`."""
-        if not await self.has_blob(digest):
-            await Upload(self._session, digest, origin, body).run()
-
-    async def read_blob(self, digest: str) -> AsyncGenerator[bytes, None]:
-        async with aclosing(Download(self._session, digest)) as download:
-            while piece := await download.read():
-                yield piece
+def chunk_size(reference: Reference) -> int | None:
+    """The size of an upload's chunks, or None if the registry needs a blob in one request."""
+    if reference.is_googles:
+        return None
+    # The most that GHCR and ECR take at once.
+    if reference.registry == GHCR:
+        return 4 << 20
+    return 10 << 20 if Ecr.of(reference.registry) else CHUNK

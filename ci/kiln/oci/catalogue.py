@@ -27,110 +27,28 @@ from kiln.oci.session import (
 )
 from kiln.tasks import each
 
-# MERGED: (ghcr) GitHub's packages API, since its registry answers every DELETE with 405.
-
-_API = "https://api.github.com"
-
-
-class _Version(BaseModel):
-    id: int
-    # The manifest's digest.
-    name: str
+_GITHUB_API = "https://api.github.com"
+_HUB_API = "https://hub.docker.com"
+# The most that ECR allows.
+_TAGS_PER_PAGE = 1000
+# The words in which Artifact Registry and Harbor say that an index or a rule holds a manifest.
+_HELD = re.compile("referenced by|referenced parents|immutable")
 
 
-_GhcrPage = RootModel[list[_Version]]
-
-
-@dataclass
-class GhcrPackages:
-    client: httpx.AsyncClient
-    account: Account
-    # Repository -> digest -> the path of that version.
-    _versions: dict[str, dict[str, str]] = field(default_factory=dict)
-
-    async def delete(self, repository: Reference, digest: str) -> None:
-        if repository.name not in self._versions:
-            self._versions[repository.name] = await self._list(repository)
-        if (path := self._versions[repository.name].get(digest)) is None:
-            return
-        answer = await self._request(repository, "DELETE", path)
-        # A version with over 5,000 downloads stays, and so does the last one with a tag.
-        if answer.status_code == 400:
-            raise KeptError(repository.name, digest, answer.text[:200])
-        # 404 also stands for a right that the token lacks.
-        if answer.status_code == 404 and (await self._request(repository, "GET", path)).is_success:
-            raise _lacks_rights(repository)
-
-    async def _list(self, repository: Reference) -> dict[str, str]:
-        owner, _, name = repository.repository.partition("/")
-        for kind in ("orgs", "users"):
-            path = f"/{kind}/{owner}/packages/container/{quote(name, safe='')}/versions"
-            answer = await self._request(repository, "GET", f"{path}?per_page=100")
-            found: dict[str, str] = {}
-            while answer.is_success:
-                found |= {each.name: f"{path}/{each.id}" for each in parsed(_GhcrPage, answer).root}
-                if "next" not in answer.links:
-                    return found
-                query = httpx.URL(answer.links["next"]["url"]).query.decode()
-                answer = await self._request(repository, "GET", f"{path}?{query}")
-        raise _lacks_rights(repository)
-
-    @retrying
-    async def _request(self, repository: Reference, method: str, path: str) -> httpx.Response:
-        for may_renew in (True, False):
-            if (login := await self.account.login()) is None:
-                raise _lacks_rights(repository)
-            headers = {"Authorization": f"Bearer {login.password}"}
-            headers["Accept"] = "application/vnd.github+json"
-            with reaching(GHCR):
-                answer = await self.client.request(method, _API + path, headers=headers)
-            if not (may_renew and answer.status_code == 401 and await self.account.renew(login)):
-                break
-        if answer.status_code == 403 and "rate limit" in answer.text:
-            raise BusyError(f"{repository.name}: GitHub's API is at its rate limit", answer)
-        if is_denial(answer):
-            raise _lacks_rights(repository)
-        if not (answer.is_success or answer.status_code in (400, 404)):
-            raise refusal(repository, answer)
-        return answer
-
-
-def _lacks_rights(repository: Reference) -> InputError:
-    return InputError(
-        f"GitHub does not let this login delete from {repository.name}",
-        "Use a token with read:packages and delete:packages, or give the workflow's "
-        "repository the Admin role in the package's settings.",
-    )
-
-
-# MERGED: (hub) Docker Hub's own API, which deletes tags, and lists images without counting a
-# MERGED: pull.
-
-HUB_API = "https://hub.docker.com"
-
-
-class _Token(BaseModel):
-    access_token: str
-
-
-class _Image(BaseModel):
-    digest: str | None = None
-
-
-class _Tag(_Image):
-    images: list[_Image] | None = None
-
-
-class _HubPage(BaseModel):
-    results: list[_Tag] = []
-    next: str | None = None
+@dataclass(frozen=True)
+class Tagged:
+    digest: str
+    # The digests of the manifests that it refers to, at any depth. An index precedes its children.
+    parts: tuple[str, ...]
 
 
 @dataclass
 class Hub:
+    """Docker Hub's own API, which deletes tags, and lists images without counting a pull."""
+
     client: httpx.AsyncClient
     login: Login | Account | None
-    api: str = HUB_API
+    api: str = _HUB_API
     _token: str = ""
 
     async def delete_tag(self, reference: Reference) -> None:
@@ -183,7 +101,7 @@ class Hub:
             grant = {"identifier": login.username, "secret": login.password}
             response = await self.client.post(f"{self.api}/v2/auth/token", json=grant)
             if response.is_success:
-                self._token = parsed(_Token, response).access_token
+                self._token = parsed(_HubToken, response).access_token
                 return
             if not (may_renew and response.status_code == 401 and await self._account.renew(login)):
                 raise refusal(reference, response)
@@ -193,36 +111,73 @@ class Hub:
         return Account.of(DOCKER_HUB, self.login)
 
 
-# MERGED: (catalogue)
+@dataclass
+class GhcrPackages:
+    """GitHub's packages API. It is needed because GHCR answers every DELETE with 405."""
 
-# The most that ECR allows.
-_PAGE = 1000
-# How Artifact Registry and Harbor say that an index, or a rule, holds a manifest.
-_HELD = re.compile("referenced by|referenced parents|immutable")
+    client: httpx.AsyncClient
+    account: Account
+    # Repository -> digest -> the path of that version.
+    _versions: dict[str, dict[str, str]] = field(default_factory=dict)
 
+    async def delete(self, repository: Reference, digest: str) -> None:
+        if repository.name not in self._versions:
+            self._versions[repository.name] = await self._list(repository)
+        if (path := self._versions[repository.name].get(digest)) is None:
+            return
+        answer = await self._request(repository, "DELETE", path)
+        # A version with over 5,000 downloads stays, and so does the last one with a tag.
+        if answer.status_code == 400:
+            raise KeptError(repository.name, digest, answer.text[:200])
+        # GitHub also answers 404 if the token lacks the permission.
+        if answer.status_code == 404 and (await self._request(repository, "GET", path)).is_success:
+            raise _lacks_rights(repository)
 
-class _Tags(BaseModel):
-    tags: list[str] | None = None
+    async def _list(self, repository: Reference) -> dict[str, str]:
+        owner, _, name = repository.repository.partition("/")
+        for kind in ("orgs", "users"):
+            path = f"/{kind}/{owner}/packages/container/{quote(name, safe='')}/versions"
+            answer = await self._request(repository, "GET", f"{path}?per_page=100")
+            found: dict[str, str] = {}
+            while answer.is_success:
+                found |= {each.name: f"{path}/{each.id}" for each in parsed(_GhcrPage, answer).root}
+                if "next" not in answer.links:
+                    return found
+                query = httpx.URL(answer.links["next"]["url"]).query.decode()
+                answer = await self._request(repository, "GET", f"{path}?{query}")
+        raise _lacks_rights(repository)
 
-
-@dataclass(frozen=True)
-class Tagged:
-    digest: str
-    # The digests of the manifests that it refers to, at any depth. An index precedes its own.
-    parts: tuple[str, ...]
+    @retrying
+    async def _request(self, repository: Reference, method: str, path: str) -> httpx.Response:
+        for may_renew in (True, False):
+            if (login := await self.account.login()) is None:
+                raise _lacks_rights(repository)
+            headers = {"Authorization": f"Bearer {login.password}"}
+            headers["Accept"] = "application/vnd.github+json"
+            with reaching(GHCR):
+                answer = await self.client.request(method, _GITHUB_API + path, headers=headers)
+            if not (may_renew and answer.status_code == 401 and await self.account.renew(login)):
+                break
+        if answer.status_code == 403 and "rate limit" in answer.text:
+            raise BusyError(f"{repository.name}: GitHub's API is at its rate limit", answer)
+        if is_denial(answer):
+            raise _lacks_rights(repository)
+        if not (answer.is_success or answer.status_code in (400, 404)):
+            raise refusal(repository, answer)
+        return answer
 
 
 @dataclass
 class Catalogue:
     registries: Registries
-    hub_api: str = HUB_API
+    hub_api: str = _HUB_API
 
     async def tags(self, repository: Reference) -> list[str]:
         if (ecr := Ecr.of(repository.registry)) and not ecr.account:
             name = repository.repository
             return await to_thread.run_sync(ecr.public_tags, name, abandon_on_cancel=True)
         connection, found = await self.registries.connection(repository), list[str]()
-        answer = await connection.request("GET", f"tags/list?n={_PAGE}", or_missing=True)
+        answer = await connection.request("GET", f"tags/list?n={_TAGS_PER_PAGE}", or_missing=True)
         while answer.is_success:
             found += parsed(_Tags, answer).tags or []
             if "next" not in answer.links:
@@ -231,7 +186,7 @@ class Catalogue:
         return found
 
     async def contents(self, repository: Reference, tags: Iterable[str]) -> dict[Reference, Tagged]:
-        """What these tags stand for. On Docker Hub, only what its API lacks costs a pull."""
+        """The manifests behind these tags. On Docker Hub, its API saves most of the pulls."""
         listed = await self._hub.images(repository) if repository.registry == DOCKER_HUB else {}
 
         async def read(place: Reference) -> Tagged | None:
@@ -250,7 +205,7 @@ class Catalogue:
         return {place: found for place, found in pairs if found}
 
     async def delete(self, repository: Reference, digest: str, tags: Iterable[str]) -> None:
-        """Remove a manifest. `tags` must be all of its tags, as they all go with it."""
+        """Deletes a manifest. `tags` must list all of its tags, because they are deleted too."""
         if repository.registry == DOCKER_HUB:
             for tag in tags:
                 await self._hub.delete_tag(repository.tagged(tag))
@@ -280,3 +235,41 @@ class Catalogue:
     def _packages(self) -> GhcrPackages:
         registries = self.registries
         return GhcrPackages(registries.client(local=False), registries.account(GHCR))
+
+
+class _GhcrVersion(BaseModel):
+    id: int
+    # The manifest's digest.
+    name: str
+
+
+_GhcrPage = RootModel[list[_GhcrVersion]]
+
+
+class _HubToken(BaseModel):
+    access_token: str
+
+
+class _HubImage(BaseModel):
+    digest: str | None = None
+
+
+class _HubTag(_HubImage):
+    images: list[_HubImage] | None = None
+
+
+class _HubPage(BaseModel):
+    results: list[_HubTag] = []
+    next: str | None = None
+
+
+class _Tags(BaseModel):
+    tags: list[str] | None = None
+
+
+def _lacks_rights(repository: Reference) -> InputError:
+    return InputError(
+        f"GitHub does not let this login delete from {repository.name}",
+        "Use a token with read:packages and delete:packages, or give the workflow's "
+        "repository the Admin role in the package's settings.",
+    )

@@ -1,4 +1,7 @@
-"""Moves images into and out of a Docker engine, and runs a command in one."""
+"""Moves images into and out of Docker, and runs a command in one.
+
+Temporary images and containers are marked with their run, so that a killed run's can be removed.
+"""
 
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,40 +20,84 @@ from kiln.oci.image import SYSTEM_LABEL, Image, digest_of
 from kiln.oci.registry import Registries
 from kiln.tasks import in_thread
 
-# MERGED: (ownership) Marks temporary images and containers with their run, so that a killed run's
-# MERGED: can be found.
-
 TEMPORARY_REPOSITORY = "localhost/kiln-unfinished"
 OWNER_LABEL = "kiln.run"
-# In a work folder: its run has made something in Docker.
+# This file in a work folder says that its run has created something in Docker.
 MARKER = ".docker"
-
 WORK_FOLDER = ContextVar[Path | None]("work_folder", default=None)
-
-
-def run_id() -> str:
-    """The run's name, for something that it is about to make in Docker."""
-    if (folder := WORK_FOLDER.get()) is None:
-        return "none"
-    (folder / MARKER).touch()
-    return folder.name
-
-
-def temporary_name() -> str:
-    return f"{TEMPORARY_REPOSITORY}:{run_id()}-{uuid.uuid4().hex}"
-
-
-def owner_labels() -> dict[str, str]:
-    return {OWNER_LABEL: run_id()}
-
-
-# MERGED: (daemon)
-
 T = TypeVar("T")
-
 PING_SECONDS = 15.0
 SILENT_SECONDS = 120.0
 _MOST_COMPARED = 100
+
+
+async def load(
+    client: DockerClient,
+    registries: Registries,
+    image: Image,
+    system: Image | None,
+    name: str,
+    work: Path,
+) -> None:
+    """Load an image. The layers that the engine holds already are neither fetched nor sent."""
+
+    async def send(omit: Sequence[str]) -> None:
+        here = await registries.download(image, work, omit=omit)
+        await in_thread(_send, client, here, name, omit)
+
+    if await in_thread(name_if_held, client, image, name):
+        return
+    if system and (held := await in_thread(_layers_held, client, image, system)):
+        later = {layer.digest for layer in image.layers[held:]}
+        with suppress(APIError, ImageLoadError):
+            await send([each.digest for each in image.layers[:held] if each.digest not in later])
+            return
+    await send([])
+
+
+def take(client: DockerClient, name: str, work: Path) -> Image:
+    """Move an image out of the engine, into `work`."""
+    archive = work / "saved.tar"
+    try:
+        with archive.open("wb") as stream:
+            stream.writelines(client.api.get_image(name))
+    finally:
+        untag(client, name)
+    return Image.read_archive(archive, work / "saved")
+
+
+def name_if_held(client: DockerClient, image: Image, name: str) -> bool:
+    """Give this name to an image that the engine has, and say whether it has it."""
+    repository, _, tag = name.rpartition(":")
+    # The containerd store knows an image by its manifest, and the classic one by its config.
+    for identity in (image.digest, digest_of(image.config_bytes)):
+        with suppress(APIError):
+            return bool(client.api.tag(identity, repository, tag))
+    return False
+
+
+def untag(client: DockerClient, name: str) -> None:
+    with suppress(DockerException, OSError):
+        client.api.remove_image(name)
+
+
+async def run(client: DockerClient, name: str, command: Sequence[str]) -> tuple[int, str]:
+    """The exit code and output of a command, run without a network."""
+    labels = owner_labels()
+    container = await in_thread(
+        lambda: client.containers.create(
+            name, entrypoint=list(command), network_mode="none", labels=labels
+        )
+    )
+    try:
+        await in_thread(container.start)
+        status = await in_thread(container.wait)
+        return status["StatusCode"], (await in_thread(container.logs)).decode(errors="replace")
+    except APIError as error:
+        return 127, f"error: {error.explanation}"
+    finally:
+        with anyio.move_on_after(SILENT_SECONDS, shield=True):
+            await in_thread(lambda: container.remove(force=True))
 
 
 async def while_answering(client: DockerClient, action: Callable[[], Awaitable[T]]) -> T:
@@ -78,32 +125,36 @@ async def while_answering(client: DockerClient, action: Callable[[], Awaitable[T
     return result
 
 
-async def load(
-    client: DockerClient,
-    registries: Registries,
-    image: Image,
-    system: Image | None,
-    name: str,
-    work: Path,
-) -> None:
-    """Load an image. The layers that the engine holds already are neither fetched nor sent."""
+def run_id() -> str:
+    """This run's name, for something that it is about to create in Docker."""
+    if (folder := WORK_FOLDER.get()) is None:
+        return "none"
+    (folder / MARKER).touch()
+    return folder.name
 
-    async def send(omit: Sequence[str]) -> None:
-        here = await registries.download(image, work, omit=omit)
-        await in_thread(_send, client, here, name, omit)
 
-    if await in_thread(name_if_held, client, image, name):
-        return
-    if system and (held := await in_thread(_layers_held, client, image, system)):
-        later = {layer.digest for layer in image.layers[held:]}
-        with suppress(APIError, ImageLoadError):
-            await send([each.digest for each in image.layers[:held] if each.digest not in later])
-            return
-    await send([])
+def temporary_name() -> str:
+    return f"{TEMPORARY_REPOSITORY}:{run_id()}-{uuid.uuid4().hex}"
+
+
+def owner_labels() -> dict[str, str]:
+    return {OWNER_LABEL: run_id()}
+
+
+def remove_leftovers(client: DockerClient, run: str) -> None:
+    """Remove the containers and temporary images of a run that has ended."""
+    for container in client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={run}"}):
+        with suppress(APIError):
+            client.api.remove_container(container["Id"], v=True, force=True)
+    prefix = f"{TEMPORARY_REPOSITORY}:{run}-"
+    for image in client.api.images(f"{prefix}*"):
+        for name in image["RepoTags"]:
+            if name.startswith(prefix):
+                untag(client, name)
 
 
 def _layers_held(client: DockerClient, image: Image, system: Image) -> int:
-    """Docker keeps a layer together with those beneath it, so only a common start counts."""
+    """How many of the image's first layers Docker has. It keeps each with those beneath it."""
     wanted, most = image.config["rootfs"]["diff_ids"], 0
     found = client.api.images(filters={"label": f"{SYSTEM_LABEL}={system.digest}"}, quiet=True)
     for name in found[:_MOST_COMPARED]:
@@ -119,60 +170,3 @@ def _send(client: DockerClient, image: Image, name: str, omit: Sequence[str]) ->
     for event in client.api.load_image(pieces):  # type: ignore[no-untyped-call]
         if "error" in event or "Error unpacking" in event.get("stream", ""):
             raise ImageLoadError(event.get("error") or event["stream"])
-
-
-def name_if_held(client: DockerClient, image: Image, name: str) -> bool:
-    """Give this name to an image that the engine has, and say whether it has it."""
-    repository, _, tag = name.rpartition(":")
-    # The containerd store knows an image by its manifest, and the classic one by its config.
-    for identity in (image.digest, digest_of(image.config_bytes)):
-        with suppress(APIError):
-            return bool(client.api.tag(identity, repository, tag))
-    return False
-
-
-def take(client: DockerClient, name: str, work: Path) -> Image:
-    """Move an image out of the engine, into `work`."""
-    archive = work / "saved.tar"
-    try:
-        with archive.open("wb") as stream:
-            stream.writelines(client.api.get_image(name))
-    finally:
-        untag(client, name)
-    return Image.read_archive(archive, work / "saved")
-
-
-def untag(client: DockerClient, name: str) -> None:
-    with suppress(DockerException, OSError):
-        client.api.remove_image(name)
-
-
-async def run(client: DockerClient, name: str, command: Sequence[str]) -> tuple[int, str]:
-    """The exit code and output of a command, run without a network."""
-    labels = owner_labels()
-    container = await in_thread(
-        lambda: client.containers.create(
-            name, entrypoint=list(command), network_mode="none", labels=labels
-        )
-    )
-    try:
-        await in_thread(container.start)
-        status = await in_thread(container.wait)
-        return status["StatusCode"], (await in_thread(container.logs)).decode(errors="replace")
-    except APIError as error:
-        return 127, f"error: {error.explanation}"
-    finally:
-        with anyio.move_on_after(SILENT_SECONDS, shield=True):
-            await in_thread(lambda: container.remove(force=True))
-
-
-def remove_leftovers(client: DockerClient, run: str) -> None:
-    """Remove the containers and temporary images of a run that has ended."""
-    for container in client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={run}"}):
-        with suppress(APIError):
-            client.api.remove_container(container["Id"], v=True, force=True)
-    prefix = f"{TEMPORARY_REPOSITORY}:{run}-"
-    for image in client.api.images(f"{prefix}*"):
-        for name in image["RepoTags"]:
-            if name.startswith(prefix):
-                untag(client, name)

@@ -1,4 +1,4 @@
-"""What Amazon's registries do through their own API: logins, deletes and public listings."""
+"""Logins, deletes and public listings for Amazon's registries, which need Amazon's own API."""
 
 import base64
 import json
@@ -24,7 +24,7 @@ _REFUSED = ("AccessDenied", "UnrecognizedClient", "ExpiredToken", "RepositoryNot
 class Ecr:
     registry: str
     region: str
-    # The public registry has none in its name.
+    # The AWS account. The public registry's name has none.
     account: str | None
 
     @classmethod
@@ -38,14 +38,14 @@ class Ecr:
             with self._client() as client:
                 grant = client.get_authorization_token()["authorizationData"]
         except KilnError:
-            # Anyone may pull from the public one.
+            # The public registry needs no login for pulls.
             if self.account:
                 raise
             return None
         return Login.decode((grant[0] if self.account else grant)["authorizationToken"])
 
     def public_tags(self, repository: str) -> list[str]:
-        """The public registry does not promise the distribution API's listing."""
+        """The tags of a public repository, where the distribution API may not list them."""
         with self._client() as client:
             pages = client.get_paginator("describe_image_tags").paginate(**self._name(repository))
             return [each["imageTag"] for page in pages for each in page["imageTagDetails"]]
@@ -54,7 +54,7 @@ class Ecr:
         with self._client() as client:
             images = [{"imageDigest": digest}]
             answer = client.batch_delete_image(**self._name(repository), imageIds=images)
-        # A refusal comes inside an answer of 200.
+        # ECR reports a refusal inside a response of status 200.
         for failure in answer.get("failures", []):
             if failure["failureCode"] != "ImageNotFound":
                 raise KeptError(f"{self.registry}/{repository}", digest, failure["failureReason"])
@@ -94,7 +94,7 @@ def private_registries(text: str) -> set[str]:
 
 
 def ecr_login(registry: str, stored: Login | None = None) -> Login | None:
-    """The stored login, unless this is ECR and that is missing or past its twelve hours."""
+    """The stored login, or for ECR a new one if that is missing or has expired."""
     if (ecr := Ecr.of(registry)) is None or (stored and not _has_expired(stored)):
         return stored
     return ecr.login()

@@ -1,4 +1,4 @@
-"""An OCI image, and its forms on disk: a layout and an archive."""
+"""OCI images and manifests, and an image's forms on disk: a layout and an archive."""
 
 import hashlib
 import json
@@ -17,38 +17,23 @@ from pydantic import BaseModel, ConfigDict, Field
 from kiln.files import HashingWriter, canonical_json, link_or_copy, replacing
 from kiln.oci.reference import Reference
 
-# MERGED: (labels) What kiln adds to an image's configuration.
-
 # The digest of the system image that an image was assembled on.
 SYSTEM_LABEL = "kiln.system"
-# The key of a system image's config that lists its packages. It would not fit in a label.
+# The key in a system image's config that lists its packages. They would not fit in a label.
 PACKAGES = "kiln.packages"
-# The key that lists its binaries for another CPU, if it has any that need an excuse.
+# The key that lists its binaries for another CPU, if it has any.
 FOREIGN = "kiln.foreign"
-# The key that describes its folders, for a layer that puts files into them: see oci/folders.py.
+# The key that holds its `layers.Folders`, for a layer that puts files into them.
 FOLDERS = "kiln.folders"
-
-
-# MERGED: (image)
-
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 INDEX = "application/vnd.oci.image.index.v1+json"
 CONFIG = "application/vnd.oci.image.config.v1+json"
 LAYER = "application/vnd.oci.image.layer.v1.tar"
-
 _COMPRESSIONS = {b"\x1f\x8b": "+gzip", b"\x28\xb5\x2f\xfd": "+zstd"}
-
-
-def digest_of(content: bytes) -> str:
-    return f"sha256:{hashlib.sha256(content).hexdigest()}"
-
-
-def _blob_name(digest: str) -> str:
-    return f"blobs/sha256/{digest.removeprefix('sha256:')}"
-
-
-def _describe(media_type: str, content: bytes) -> dict[str, Any]:
-    return {"mediaType": media_type, "digest": digest_of(content), "size": len(content)}
+INDEX_TYPES = (INDEX, "application/vnd.docker.distribution.manifest.list.v2+json")
+MANIFEST_TYPES = (*INDEX_TYPES, MANIFEST, "application/vnd.docker.distribution.manifest.v2+json")
+# BuildKit marks an attestation with the digest of the image that it is about.
+_ATTESTS = "vnd.docker.reference.digest"
 
 
 @dataclass(frozen=True)
@@ -56,10 +41,10 @@ class Layer:
     digest: str
     media_type: str
     size: int
-    # Where its bytes are: in a file, in an image of a registry, or in both.
+    # The layer's bytes are in a file, in an image of a registry, or in both.
     path: Path | None = None
     origin: Reference | None = None
-    # Or what downloads them from a store. It blocks.
+    # Or else this function downloads them from a store. It blocks.
     fetch: Callable[[], Path] | None = field(default=None, compare=False)
 
     @classmethod
@@ -88,26 +73,13 @@ class Layer:
         return self.path
 
 
-def parse_manifest(content: bytes) -> tuple[str, tuple[Layer, ...]]:
-    """The digest of an image's config, and its layers. Anything else raises ValueError."""
-    try:
-        manifest = json.loads(content)
-        config, *layers = (
-            Layer(str(each["digest"]), str(each["mediaType"]), int(each["size"]))
-            for each in (manifest["config"], *manifest["layers"])
-        )
-    except (KeyError, TypeError) as error:
-        raise ValueError("it is not the manifest of one image") from error
-    if not all(re.fullmatch("sha256:[0-9a-f]{64}", each.digest) for each in (config, *layers)):
-        raise ValueError("a digest is malformed")
-    return config.digest, tuple(layers)
-
-
 @dataclass(frozen=True)
 class Image:
+    """An image that kiln assembles, as its config and layers."""
+
     config: dict[str, Any]
     layers: tuple[Layer, ...]
-    # Where a registry holds it.
+    # The repository that holds the image, if one does.
     origin: Reference | None = None
 
     def held_by(self, reference: Reference) -> "Image":
@@ -212,34 +184,6 @@ class Image:
         yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _header(name: str, size: int) -> bytes:
-    member = tarfile.TarInfo(name)
-    member.size = size
-    return member.tobuf()
-
-
-def _padding(size: int) -> bytes:
-    return bytes(-size % tarfile.BLOCKSIZE)
-
-
-def _read_layer(folder: Path, digest: str) -> Layer:
-    path = folder / _blob_name(digest)
-    with path.open("rb") as stream:
-        start = stream.read(4)
-    for magic, suffix in _COMPRESSIONS.items():
-        if start.startswith(magic):
-            return Layer(digest, LAYER + suffix, path.stat().st_size, path)
-    return Layer.compress(path)
-
-
-# MERGED: (manifests) Any image's manifest or index, kept as the bytes that its digest is of.
-
-INDEX_TYPES = (INDEX, "application/vnd.docker.distribution.manifest.list.v2+json")
-MANIFEST_TYPES = (*INDEX_TYPES, MANIFEST, "application/vnd.docker.distribution.manifest.v2+json")
-# BuildKit marks an attestation with the digest of the image that it is about.
-_ATTESTS = "vnd.docker.reference.digest"
-
-
 class Descriptor(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -264,6 +208,8 @@ class _Document(BaseModel):
 
 @dataclass(frozen=True)
 class Manifest:
+    """Any image's manifest or index. It keeps the exact bytes, which its digest hashes."""
+
     content: bytes
     media_type: str
     # An index has children. An image has blobs, of which its config is the first.
@@ -273,7 +219,7 @@ class Manifest:
 
     @classmethod
     def parse(cls, content: bytes, served_as: str) -> "Manifest":
-        """Anything else raises ValueError."""
+        """Raises ValueError if `content` is not a manifest or an index."""
         found = _Document.model_validate_json(content)
         blobs = tuple(filter(None, (found.config, *(found.layers or ()))))
         media_type = found.mediaType or served_as
@@ -290,17 +236,64 @@ class Manifest:
         return digest_of(self.content)
 
     def described(self, config: Mapping[str, Any]) -> Descriptor:
-        """This image as an index lists it."""
+        """The descriptor under which an index lists this image."""
         platform = {key: config[key] for key in ("architecture", "os", "variant") if key in config}
         return Descriptor(
             mediaType=self.media_type, digest=self.digest, size=len(self.content), platform=platform
         )
 
     def children_for(self, platform: str) -> tuple[Descriptor, ...]:
-        """That platform's images, and the attestations about them."""
+        """One platform's images, and the attestations about them."""
         images = {child.digest for child in self.children if child.runs_on == platform}
         return tuple(
             child
             for child in self.children
             if child.digest in images or (child.annotations or {}).get(_ATTESTS) in images
         )
+
+
+def digest_of(content: bytes) -> str:
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+def parse_manifest(content: bytes) -> tuple[str, tuple[Layer, ...]]:
+    """The digest of an image's config, and its layers. Raises ValueError for other documents."""
+    try:
+        manifest = json.loads(content)
+        config, *layers = (
+            Layer(str(each["digest"]), str(each["mediaType"]), int(each["size"]))
+            for each in (manifest["config"], *manifest["layers"])
+        )
+    except (KeyError, TypeError) as error:
+        raise ValueError("it is not the manifest of one image") from error
+    if not all(re.fullmatch("sha256:[0-9a-f]{64}", each.digest) for each in (config, *layers)):
+        raise ValueError("a digest is malformed")
+    return config.digest, tuple(layers)
+
+
+def _blob_name(digest: str) -> str:
+    return f"blobs/sha256/{digest.removeprefix('sha256:')}"
+
+
+def _describe(media_type: str, content: bytes) -> dict[str, Any]:
+    return {"mediaType": media_type, "digest": digest_of(content), "size": len(content)}
+
+
+def _header(name: str, size: int) -> bytes:
+    member = tarfile.TarInfo(name)
+    member.size = size
+    return member.tobuf()
+
+
+def _padding(size: int) -> bytes:
+    return bytes(-size % tarfile.BLOCKSIZE)
+
+
+def _read_layer(folder: Path, digest: str) -> Layer:
+    path = folder / _blob_name(digest)
+    with path.open("rb") as stream:
+        start = stream.read(4)
+    for magic, suffix in _COMPRESSIONS.items():
+        if start.startswith(magic):
+            return Layer(digest, LAYER + suffix, path.stat().st_size, path)
+    return Layer.compress(path)

@@ -1,4 +1,4 @@
-"""Lists an image's system and Python packages, from the files of its layers in their order."""
+"""Reads an image's layers without unpacking them: their files, folders and packages."""
 
 import gzip
 import posixpath
@@ -14,42 +14,21 @@ from pydantic import BaseModel
 
 from kiln.oci.image import Layer
 
-# MERGED: (files) Walks the files of a layer, without unpacking it to a disk.
-
-
-def files_of(layer: Layer) -> Iterator[tuple[str, int, IO[bytes]]]:
-    """Each plain file's path, size and content, which can be read until the next is asked for."""
-    with opened(layer) as archive:
-        for member in archive:
-            if member.isfile() and (content := archive.extractfile(member)):
-                yield path_of(member), member.size, content
-
-
-def path_of(member: tarfile.TarInfo) -> str:
-    return f"/{member.name.removeprefix('./').lstrip('/')}"
-
-
-@contextmanager
-def opened(layer: Layer) -> Iterator[tarfile.TarFile]:
-    with ExitStack() as stack:
-        stream: IO[bytes] = stack.enter_context(layer.file.open("rb"))
-        if layer.media_type.endswith("zstd"):
-            stream = zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True)
-        elif layer.media_type.endswith("gzip"):
-            stream = cast(IO[bytes], gzip.GzipFile(fileobj=stream))
-        # Both can seek forward, and tarfile is much quicker with that than with its stream mode.
-        yield stack.enter_context(tarfile.open(fileobj=stream, mode="r:"))
-
-
-# MERGED: (folders) What a layer must know of the folders beneath it.  A layer's folder hides a
-# MERGED: link of the same name, such as /bin or /usr/local/cuda, and replaces a folder's mode and
-# MERGED: owner.
-
 _USUAL = (0o755, 0, 0)
 _MOST_LINKS = 40
+STATUS = "/var/lib/dpkg/status"
+_DIST_INFO = re.compile(
+    r"(.*/(?:site|dist)-packages/)(\.wh\.)?([^/-]+)-([^/]+)\.dist-info(/METADATA)?"
+)
 
 
 class Folders(BaseModel):
+    """What a new layer must know of the folders beneath it.
+
+    A folder in a layer hides a link of the same name, such as /bin or /usr/local/cuda, and replaces
+    the mode and owner of an existing folder.
+    """
+
     # Each link to a folder, and its target.
     links: dict[str, str] = {}
     # The mode, user and group of each folder that differs from the usual.
@@ -88,21 +67,15 @@ class Folders(BaseModel):
         return member
 
 
-# MERGED: (inventory)
-
-STATUS = "/var/lib/dpkg/status"
-_PYTHON = re.compile(
-    r"(.*/(?:site|dist)-packages/)(\.wh\.)?([^/-]+)-([^/]+)\.dist-info(/METADATA)?"
-)
-
-
 @dataclass
 class Inventory:
+    """An image's system and Python packages, from the files of its layers in their order."""
+
     _system: list[str] = field(default_factory=list)
     _python: set[tuple[str, str, str]] = field(default_factory=set)
 
     def note(self, path: str, content: bytes) -> None:
-        """Only dpkg's status needs its whole content."""
+        """Takes note of one file. Only dpkg's status file needs its whole content."""
         if path == STATUS:
             paragraphs = content.decode(errors="replace").split("\n\n")
             entries = [dict(re.findall(r"(?m)^(\w+): (.*)", each)) for each in paragraphs]
@@ -111,10 +84,34 @@ class Inventory:
                 for entry in entries
                 if entry.get("Status", "").endswith(" installed")
             ]
-        elif found := _PYTHON.fullmatch(path):
+        elif found := _DIST_INFO.fullmatch(path):
             change = self._python.discard if found[2] else self._python.add
             change((found[1], found[3], found[4]))
 
     def packages(self) -> list[str]:
         python = {f"{name}=={version}" for _, name, version in self._python}
         return [*sorted(self._system), *sorted(python)]
+
+
+def files_of(layer: Layer) -> Iterator[tuple[str, int, IO[bytes]]]:
+    """Each regular file's path, size and content. The content is valid until the next file."""
+    with opened(layer) as archive:
+        for member in archive:
+            if member.isfile() and (content := archive.extractfile(member)):
+                yield path_of(member), member.size, content
+
+
+def path_of(member: tarfile.TarInfo) -> str:
+    return f"/{member.name.removeprefix('./').lstrip('/')}"
+
+
+@contextmanager
+def opened(layer: Layer) -> Iterator[tarfile.TarFile]:
+    with ExitStack() as stack:
+        stream: IO[bytes] = stack.enter_context(layer.file.open("rb"))
+        if layer.media_type.endswith("zstd"):
+            stream = zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True)
+        elif layer.media_type.endswith("gzip"):
+            stream = cast(IO[bytes], gzip.GzipFile(fileobj=stream))
+        # Both decompressors can seek forward, which is much quicker than tarfile's stream mode.
+        yield stack.enter_context(tarfile.open(fileobj=stream, mode="r:"))

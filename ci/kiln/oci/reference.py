@@ -1,4 +1,4 @@
-"""Image names: registry, repository, tag and digest."""
+"""Image names (registry, repository, tag and digest), and the logins for registries."""
 
 import base64
 import re
@@ -12,11 +12,8 @@ from anyio import to_thread
 
 from kiln.errors import InputError, ServiceError
 
-# MERGED: (reference)
-
 DOCKER_HUB = "docker.io"
 GHCR = "ghcr.io"
-
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _HOST = re.compile(r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-f:]+\])(?::[0-9]{1,5})?")
@@ -25,13 +22,8 @@ _REST = re.compile(
     rf"(?::(?P<tag>{_TAG}))?"
     r"(?:@(?P<digest>sha256:[0-9a-f]{64}))?"
 )
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+# The user name under which Docker keeps a refresh token.
+REFRESH_TOKEN = "<token>"
 
 
 @dataclass(frozen=True)
@@ -59,6 +51,7 @@ class Reference:
 
     @classmethod
     def to_read(cls, text: str, option: str) -> "Reference":
+        """Parses an option that names an image to read."""
         try:
             return cls.parse(text)
         except ValueError as error:
@@ -66,7 +59,7 @@ class Reference:
 
     @classmethod
     def to_write(cls, text: str, option: str) -> "Reference":
-        """The value of an option that says where an image is to go."""
+        """Parses an option that names where an image is pushed."""
         reference = cls.to_read(text, option)
         if reference.digest:
             raise InputError(f"{option} names a digest", "Remove it: the build decides the digest.")
@@ -104,7 +97,7 @@ class Reference:
 
     @property
     def is_googles(self) -> bool:
-        """Whether Artifact Registry serves it."""
+        """Whether Google's Artifact Registry serves this image."""
         return bool(re.fullmatch(r".+\.pkg\.dev|(.+\.)?gcr\.io", self.registry))
 
     def at(self, digest: str) -> "Reference":
@@ -114,12 +107,6 @@ class Reference:
         tag = f":{self.tag}" if self.tag else ""
         digest = f"@{self.digest}" if self.digest else ""
         return f"{self.name}{tag}{digest}"
-
-
-# MERGED: (logins) A registry's login, which is asked for again whenever the registry refuses it.
-
-# The user name under which Docker keeps a refresh token.
-REFRESH_TOKEN = "<token>"
 
 
 @dataclass(frozen=True)
@@ -140,7 +127,7 @@ Logins = Callable[[str], Login | None]
 
 
 class Account:
-    """The current login for one registry. Its repositories share it."""
+    """The current login for one registry. It is looked up again when the registry refuses it."""
 
     def __init__(self, registry: str, logins: Logins) -> None:
         self._registry = registry
@@ -159,7 +146,7 @@ class Account:
             return self._known[0]
 
     async def renew(self, refused: Login | None) -> bool:
-        """Whether there is another login to try."""
+        """Looks the login up again after a refusal. Returns whether it is a different one."""
         async with self._asking:
             if self._known == [refused]:
                 fresh = await self._ask()
@@ -175,6 +162,13 @@ class Account:
         return await to_thread.run_sync(self._logins, self._registry, abandon_on_cancel=True)
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def server_of(registry: str) -> str:
-    """What Docker's configuration knows a registry by."""
+    """A registry's key in Docker's configuration file."""
     return f"https://index.{DOCKER_HUB}/v1/" if registry == DOCKER_HUB else registry

@@ -1,4 +1,4 @@
-"""The part of the OCI distribution API that kiln uses."""
+"""The registry client: the part of the OCI distribution API that kiln uses, and image copies."""
 
 import hashlib
 import json
@@ -39,8 +39,6 @@ from kiln.oci.session import (
 )
 from kiln.tasks import each
 
-# MERGED: (registry)
-
 _BLOBS_AT_ONCE = 8
 
 # The address at which this process reaches a registry that is on the user's loopback.
@@ -69,7 +67,7 @@ class Registries:
         # By repository and digest, the manifests that Docker Hub has counted a pull for.
         self._pulled: dict[tuple[str, str], httpx.Response] = {}
         self._tunnel = tunnel
-        # One for the loopback, which no proxy serves, and one for the rest.
+        # One client for the loopback, which needs no proxy, and one for all other hosts.
         self._clients: dict[bool, httpx.AsyncClient] = {}
         self._connections: dict[str, Connection] = {}
         self._connecting = anyio.Lock()
@@ -140,7 +138,7 @@ class Registries:
         return reference.at(image.digest)
 
     async def fetch(self, reference: Reference) -> Manifest | None:
-        """Anyone's manifest or index, or None if the registry does not have it."""
+        """Any tool's manifest or index, or None if the registry does not have it."""
         if (answer := await self._manifest(reference)) is None:
             return None
         try:
@@ -152,7 +150,7 @@ class Registries:
         return manifest
 
     async def fetch_as_index(self, reference: Reference) -> Manifest:
-        """A single image comes as an index of one, which names its platform."""
+        """An image's index. A single image is wrapped in an index that names its platform."""
         if (manifest := await self.fetch(reference)) is None:
             raise InputError(f"there is no image {reference}", "Push it, or correct the name.")
         if not manifest.blobs:
@@ -165,7 +163,7 @@ class Registries:
             raise DamagedImageError(reference, "its config cannot be read") from None
 
     async def put(self, reference: Reference, manifest: Manifest) -> None:
-        """The repository must already hold all that the manifest refers to."""
+        """Writes a manifest. The repository must already hold everything that it refers to."""
         try:
             await (await self.connection(reference)).request(
                 "PUT",
@@ -267,13 +265,9 @@ class Registries:
         return self._clients[local]
 
 
-# MERGED: (copying) Copies manifests between repositories by digest. No layer is stored on this
-# MERGED: machine.
-
-
 @dataclass
 class ImageCopy:
-    """All that some indices refer to, and where it lies."""
+    """Copies manifests and their blobs between repositories. No layer is stored on this machine."""
 
     registries: Registries
     # By digest. A manifest comes after its children.
@@ -297,7 +291,7 @@ class ImageCopy:
             self.manifests[child.digest] = manifest
 
     async def unload(self, target: Reference) -> None:
-        """Within a registry a blob is mounted, and between two it is streamed."""
+        """Writes everything to `target`. A blob is mounted within a registry, and else streamed."""
         registries, connection = self.registries, await self.registries.connection(target)
 
         async def stream(blob: Descriptor, source: Reference) -> Stream:

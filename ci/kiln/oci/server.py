@@ -1,6 +1,6 @@
-"""Serves a folder of blobs, each named by its hash, as a registry that can only be pulled from.
+"""A read-only registry that serves a folder of blobs, each named by its hash.
 
-It needs nothing but Python, as it also runs in a container of its own.
+This module imports only the standard library, because it also runs in a container of its own.
 """
 
 import re
@@ -53,4 +53,4 @@ class Pulls(BaseHTTPRequestHandler):
         self.end_headers()
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A line for each request would fill the trace."""
+        """Logs nothing, because a line for each request would fill the trace."""

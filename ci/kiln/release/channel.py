@@ -1,4 +1,4 @@
-"""The two channels, and what a build must be to enter them."""
+"""The nightly and release channels: what a build needs to enter one, and what is pruned."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -9,12 +9,26 @@ from kiln.errors import InputError, KilnError
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.model import Release
 
-# MERGED: (channel)
-
 
 class Channel(StrEnum):
     nightly = "nightly"
     release = "release"
+
+
+@dataclass(frozen=True)
+class Retention:
+    keep: int
+    pinned: Collection[str] = ()
+
+    def old(self, oldest_first: Sequence[str], unfinished: Collection[str] = ()) -> list[str]:
+        """The nightlies to prune. An unfinished one does not count towards `keep`."""
+        counted = [index for index, each in enumerate(oldest_first) if each not in unfinished]
+        before = counted[-self.keep] if len(counted) >= self.keep else 0
+        return [each for each in oldest_first[:before] if not is_among(each, self.pinned)]
+
+
+# Gives a variant's retention.
+Retentions = Callable[[str], Retention]
 
 
 def commit_id(text: str, option: str = "--commit") -> str:
@@ -26,19 +40,19 @@ def commit_id(text: str, option: str = "--commit") -> str:
 
 
 def whole_commit_id(text: str) -> str:
-    """For where git cannot complete one, and every job must spell it alike."""
+    """A full commit ID, for where git cannot complete one and all jobs must spell it alike."""
     if len(commit_id(text)) < 40:
         raise InputError(f"--commit {text} is shortened", "Pass what `git rev-parse HEAD` prints.")
     return text
 
 
 def is_among(commit: str, others: Iterable[str]) -> bool:
-    """Any of them may be shortened."""
+    """Whether `commit` is one of `others`. Any of the IDs may be shortened."""
     return any(commit.startswith(other) or other.startswith(commit) for other in others)
 
 
 def require_tag(tags: Sequence[str], versions: Iterable[str], commit: str | None) -> str:
-    """Of these versions, the one that a tag of the commit names."""
+    """The one of these versions that a git tag of the commit names."""
     from kiln.plan.revision import version_of_ref
 
     versions, subject = list(versions), f"commit {commit[:12]}" if commit else "this commit"
@@ -68,29 +82,10 @@ def refuse_pull_request(env: Mapping[str, str], action: str) -> None:
         )
 
 
-# MERGED: (retention) Which nightlies are old.
-
-
-@dataclass(frozen=True)
-class Retention:
-    keep: int
-    pinned: Collection[str] = ()
-
-    def old(self, oldest_first: Sequence[str], unfinished: Collection[str] = ()) -> list[str]:
-        """An unfinished nightly takes no kept one's place."""
-        counted = [index for index, each in enumerate(oldest_first) if each not in unfinished]
-        before = counted[-self.keep] if len(counted) >= self.keep else 0
-        return [each for each in oldest_first[:before] if not is_among(each, self.pinned)]
-
-
-# By variant.
-Retentions = Callable[[str], Retention]
-
-
 def retention_of(
     loaded: LoadedStack | None, keep: int | None, pins: Sequence[str], variant: str
 ) -> Retention:
-    """What the stack says of a variant, unless `keep` is given."""
+    """A variant's retention from the stack. `keep` overrides the stack's number."""
     spec = loaded.stack.release if loaded else Release()
     if loaded and variant in loaded.stack.variants:
         spec = loaded.select(variant, None).stack.release

@@ -9,12 +9,12 @@ from fnmatch import fnmatchcase
 from kiln.binaries.archs import gpu_of, is_amd
 from kiln.errors import KilnError
 
-# A library's path -> a GPU target -> the pieces of code for it.
-Counts = Mapping[str, Mapping[str, int]]
-
 _MOST_SHOWN = 10
 # What changes in a library's name from one build to the next.
 _VARYING = re.compile(r"\.(cpython-[\w-]+|abi3)(?=\.so)|-[0-9a-f]{8}(?=\.)|(?<=\.so)[.0-9]+$")
+
+# A library's path -> a GPU target -> the number of code objects for it.
+Counts = Mapping[str, Mapping[str, int]]
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class AllowedKernelLoss:
         return any(arch == "*" or _gpu(gpu_of(arch)) == number for arch in listed)
 
 
-def check(before: Counts, after: Counts, release: str, meant: AllowedKernelLoss) -> None:
-    if meant.everything or not (lost := list(_losses(before, after, meant))):
+def check(before: Counts, after: Counts, release: str, allowed: AllowedKernelLoss) -> None:
+    if allowed.everything or not (lost := list(_losses(before, after, allowed))):
         return
     more = [f"and {len(lost) - _MOST_SHOWN} more"] if len(lost) > _MOST_SHOWN else []
     raise KilnError(
@@ -41,17 +41,17 @@ def check(before: Counts, after: Counts, release: str, meant: AllowedKernelLoss)
     )
 
 
-def _losses(before: Counts, after: Counts, meant: AllowedKernelLoss) -> Iterator[str]:
+def _losses(before: Counts, after: Counts, allowed: AllowedKernelLoss) -> Iterator[str]:
     now = {_VARYING.sub("", path): _by_gpu(counts) for path, counts in after.items()}
     known = {_VARYING.sub("", path) for path in before}
-    # What a library has lost may have moved to a new one, as when it is renamed or split.
+    # A library's kernels may have moved to a new library, as when it is renamed or split.
     moved = sum((counts for path, counts in now.items() if path not in known), Counter[str]())
     for path, counts in sorted(before.items()):
         for gpu, count in _by_gpu(counts).items():
             left = now.get(_VARYING.sub("", path), Counter())[gpu]
             taken = max(0, min(moved[gpu], count - left))
             moved[gpu] -= taken
-            if left + taken < count and not meant.covers(path, gpu):
+            if left + taken < count and not allowed.covers(path, gpu):
                 yield f"{path} had {count} code objects for {gpu}, and has {left}"
 
 

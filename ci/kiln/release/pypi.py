@@ -1,4 +1,4 @@
-"""Uploads a release's engine wheels to PyPI, once it is sure that they install from there."""
+"""Uploads a release's engine wheels to PyPI, after checking that they will install from there."""
 
 import sys
 from collections.abc import Sequence
@@ -112,7 +112,7 @@ class Pypi:
 
     def _twine(self, *arguments: str) -> None:
         with self._index.variables() as env:
-            # Another name would send the upload past the index that was checked.
+            # Another repository name would send the upload to an index that was not checked.
             env["TWINE_REPOSITORY"] = "pypi"
             done = process.run([sys.executable, "-m", "twine", "--no-color", *arguments], env=env)
         if not done.ok:

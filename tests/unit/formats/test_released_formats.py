@@ -10,7 +10,7 @@ from support import ROOT, kiln, kiln_json, make_wheel
 
 from kiln import read_receipt
 from kiln.host.state import HostState, host_dir
-from kiln.release.index.storage import open_storage
+from kiln.release.index import open_storage
 from kiln.release.index.view import Place
 from kiln.stack.lock import Lock
 from kiln.store.layered import Stores, open_store

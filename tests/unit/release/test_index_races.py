@@ -14,9 +14,9 @@ from indices import sha
 from support import make_wheel
 
 from kiln.release.channel import Channel, Retention
+from kiln.release.index import open_storage
 from kiln.release.index.prune import prune_wheels
 from kiln.release.index.publish import PublishOptions, publish
-from kiln.release.index.storage import open_storage
 from kiln.release.index.wheel_set import WheelSet
 
 

@@ -15,8 +15,8 @@ from support import KILN, kiln_json
 
 from kiln.errors import KilnError
 from kiln.release.channel import Channel, Retention
+from kiln.release.index import open_storage
 from kiln.release.index.prune import prune_wheels
-from kiln.release.index.storage import open_storage
 from kiln.release.index.view import Place
 
 pytestmark = pytest.mark.usefixtures("public")

@@ -17,7 +17,7 @@ from stores import KEY, WHEELS, contents, make_entry, refusal, relayed
 from support import KILN, kiln
 
 from kiln.errors import ServiceError
-from kiln.release.index.storage import open_storage
+from kiln.release.index import open_storage
 from kiln.s3 import client as aws
 from kiln.s3 import client as silence
 from kiln.s3.location import S3Location

@@ -16,8 +16,6 @@ from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.model import Names
 
-# MERGED: (origin) What a staged or public index says of the build that it came from.
-
 _FORMAT = "kiln.format"
 _KEYS = (
     "org.opencontainers.image.version",
@@ -25,73 +23,20 @@ _KEYS = (
     "org.opencontainers.image.revision",
     "kiln.variant",
 )
-
-
-@dataclass(frozen=True, order=True)
-class Origin:
-    """Builds are in the order of their versions, and within one, of when they were staged."""
-
-    version: Version
-    staged: str
-    commit: str
-    variant: str
-
-    @classmethod
-    def of(cls, manifest: Manifest | None) -> "Origin | None":
-        """None for an image that kiln did not stage."""
-        if manifest is None or _FORMAT not in manifest.annotations:
-            return None
-        if manifest.annotations[_FORMAT] != "1":
-            raise InputError(f"a newer kiln wrote {manifest.digest}", "Upgrade kiln.")
-        try:
-            version, *rest = (manifest.annotations[key] for key in _KEYS)
-            return cls(Version(version), *rest)
-        except (KeyError, InvalidVersion):
-            return None
-
-    @property
-    def annotations(self) -> dict[str, str]:
-        values = (str(self.version), self.staged, self.commit, self.variant)
-        return {_FORMAT: "1", **dict(zip(_KEYS, values, strict=True))}
-
-
-# MERGED: (report) Writes tags, or on a dry run does not, and says which.
-
-
-@dataclass
-class Report:
-    dry_run: bool
-    # Name -> digest.
-    written: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-    async def write(self, registries: Registries, target: Reference, manifest: Manifest) -> None:
-        if not self.dry_run:
-            await registries.put(target, manifest)
-        self.written[str(target)] = manifest.digest
-
-    def __str__(self) -> str:
-        verb = "would write" if self.dry_run else "wrote"
-        lines = [f"{verb} {name}@{digest}" for name, digest in self.written.items()]
-        return "".join(f"{line}\n" for line in (*(lines or ["Nothing to write."]), *self.notes))
-
-
-# MERGED: (layout)
-
 _KINDS = ("base", "runtime")
 
 
 @dataclass(frozen=True)
 class TagTemplate:
-    """One public image, which has a tag for each of its names."""
+    """The tags of one public image: one for its commit, its version and each alias."""
 
     repository: Reference
-    # With only {name} left to fill.
+    # The tag, with only {name} left to fill in.
     template: str
     kind: str
-    # None for all of them together.
+    # None for the index of all platforms.
     platform: str | None
-    # Of the default variant: this slot as it was named before the variant became the default.
+    # For the default variant: this template as it was before the variant became the default.
     former: "TagTemplate | None" = field(default=None, compare=False)
 
     def at(self, name: str) -> Reference:
@@ -104,21 +49,23 @@ class TagTemplate:
         return found[1] if found else None
 
     def commit_in(self, names: Names, tag: str) -> str | None:
-        """Of the nightly that has this tag. Another slot's tags only start alike."""
+        """The commit of the nightly with this tag, or None for another template's similar tag."""
         text = self.find(names.commit, tag)
         return text if text and re.fullmatch("[0-9a-f]{4,64}", text) else None
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The staged and public names of one variant's images."""
+
     variant: str
     platforms: tuple[str, ...]
     given_staging: Reference | None
-    # The first is written last, so its name stands for all.
+    # `slots[0]` is pushed last, and marks the promotion as complete.
     slots: tuple[TagTemplate, ...]
     names: Names
     dropped_kernels: AllowedKernelLoss = field(default_factory=AllowedKernelLoss, compare=False)
-    # Those of every variant of the stack, with their former names.
+    # The slots of every variant of the stack, with their former names.
     every_slot: tuple[TagTemplate, ...] = field(default=(), compare=False)
 
     @property
@@ -139,13 +86,64 @@ class Layout:
         return [self.staged(commit, kind, each) for each in platforms for kind in _KINDS]
 
 
+@dataclass(frozen=True, order=True)
+class BuildOrigin:
+    """The build that a staged or public index came from, as its annotations record it.
+
+    Origins sort by version, and then by the time at which they were staged.
+    """
+
+    version: Version
+    staged: str
+    commit: str
+    variant: str
+
+    @classmethod
+    def of(cls, manifest: Manifest | None) -> "BuildOrigin | None":
+        """Reads an index's annotations. Returns None for an image that kiln did not stage."""
+        if manifest is None or _FORMAT not in manifest.annotations:
+            return None
+        if manifest.annotations[_FORMAT] != "1":
+            raise InputError(f"a newer kiln wrote {manifest.digest}", "Upgrade kiln.")
+        try:
+            version, *rest = (manifest.annotations[key] for key in _KEYS)
+            return cls(Version(version), *rest)
+        except (KeyError, InvalidVersion):
+            return None
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        values = (str(self.version), self.staged, self.commit, self.variant)
+        return {_FORMAT: "1", **dict(zip(_KEYS, values, strict=True))}
+
+
+@dataclass
+class Report:
+    """Writes tags, unless this is a dry run, and records them."""
+
+    dry_run: bool
+    # Name -> digest.
+    written: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    async def write(self, registries: Registries, target: Reference, manifest: Manifest) -> None:
+        if not self.dry_run:
+            await registries.put(target, manifest)
+        self.written[str(target)] = manifest.digest
+
+    def __str__(self) -> str:
+        verb = "would write" if self.dry_run else "wrote"
+        lines = [f"{verb} {name}@{digest}" for name, digest in self.written.items()]
+        return "".join(f"{line}\n" for line in (*(lines or ["Nothing to write."]), *self.notes))
+
+
 def layouts(
     loaded: LoadedStack,
     variants: Sequence[str] = (),
     staging: str | None = None,
     to: Sequence[str] = (),
 ) -> list[Layout]:
-    """Of these variants, or of all. `staging` and `to` replace the stack's repositories."""
+    """The layouts of these variants, or of all. `staging` and `to` override the stack's."""
     every = {
         name: _layout(loaded.select(name, None), staging, to)
         for name in dict.fromkeys((*loaded.stack.variants, *variants))

@@ -1,4 +1,7 @@
-"""Gives a commit's staged images their public names: those that never move, and then aliases."""
+"""Gives a commit's staged images their public names: first the fixed ones, and then the aliases.
+
+A channel's history is read from the public tags themselves. Kiln keeps no other record of it.
+"""
 
 import re
 from collections import defaultdict
@@ -19,23 +22,26 @@ from kiln.oci.session import RefusedError
 from kiln.plan.revision import version_of_ref
 from kiln.release import kernel_loss
 from kiln.release.channel import Channel, is_among, require_tag
-from kiln.release.images.layout import Layout, Origin, Report
+from kiln.release.images.layout import BuildOrigin, Layout, Report
 from kiln.release.images.staging import joined, restore
 from kiln.release.kernel_loss import Counts
 from kiln.tasks import each
 
-# MERGED: (history) What a channel has been given so far, read from the public tags themselves.
+_COMMIT = re.compile("[0-9a-f]{12}")
+_CHANNEL = "kiln.channel"
 
 
 @dataclass(frozen=True, order=True)
 class Promoted:
+    """One nightly or release in a channel's history."""
+
     version: Version
-    # It tells nightlies of one version apart. Releases go by their version alone.
+    # The staging time orders nightlies of one version. It is empty for a release.
     staged: str
     name: str
 
     @classmethod
-    def of(cls, origin: Origin, layout: Layout, channel: Channel) -> "Promoted":
+    def of(cls, origin: BuildOrigin, layout: Layout, channel: Channel) -> "Promoted":
         if channel is Channel.release:
             return cls.release(origin.version, layout)
         name = layout.names.commit.replace("{commit}", origin.commit)
@@ -46,50 +52,21 @@ class Promoted:
         return cls(version, "", layout.names.version.replace("{version}", str(version)))
 
 
-def alias_of(layout: Layout, channel: Channel) -> str:
-    return layout.names.latest if channel is Channel.release else layout.names.nightly
-
-
-async def history(catalogue: Catalogue, layout: Layout, channel: Channel) -> list[Promoted]:
-    """All that the aliases could point to, oldest first."""
-    slot = layout.slots[0]
-    tags = await catalogue.tags(slot.repository)
-    if channel is Channel.nightly:
-        named = [slot.repository.tagged(t) for t in tags if slot.commit_in(layout.names, t)]
-        origins = map(Origin.of, await each(catalogue.registries.fetch, named))
-        found = [
-            Promoted.of(origin, layout, channel)
-            for origin in origins
-            if origin and origin.variant == layout.variant
-        ]
-    else:
-        # The tag alone says the version, so releases from before kiln count too.
-        found = []
-        for text in filter(None, (slot.find(layout.names.version, tag) for tag in tags)):
-            with suppress(InvalidVersion):
-                if not (version := Version(text)).is_prerelease:
-                    found.append(Promoted.release(version, layout))
-    return sorted({entry for entry in found if slot.at(entry.name).tag in tags})
-
-
-# MERGED: (aliases) Moves `nightly` and `latest`: forward by a promotion, and back when asked.
-
-_COMMIT = re.compile("[0-9a-f]{12}")
-
-
 @dataclass
-class Aliases:
+class _Aliases:
+    """Moves `nightly` and `latest`: forward in a promotion, and back in a rollback."""
+
     catalogue: Catalogue
     channel: Channel
     report: Report
 
     async def may_advance(self, layout: Layout, entry: Promoted) -> bool:
-        first = layout.slots[0].at(alias_of(layout, self.channel))
+        first = layout.slots[0].at(_alias_of(layout, self.channel))
         if self.channel is Channel.release and entry.version.is_prerelease:
             self.report.notes.append(f"{first} stays, as {entry.version} is a pre-release.")
             return False
         shown = await self._shown(layout)
-        newest = max([*await history(self.catalogue, layout, self.channel), *shown, entry])
+        newest = max([*await _history(self.catalogue, layout, self.channel), *shown, entry])
         if newest.name != entry.name:
             self.report.notes.append(f"{first} stays, as {newest.name} is newer.")
             if any(each.name != newest.name for each in shown):
@@ -100,11 +77,14 @@ class Aliases:
         return True
 
     async def advance(self, layout: Layout, entry: Promoted, manifests: Sequence[Manifest]) -> None:
-        """A registry has no conditional write. So whoever may have overwritten the aliases of a
-        newer promotion looks again afterwards, and puts them back."""
+        """Points the aliases at `entry`.
+
+        A registry has no conditional write, so this may overwrite the aliases of a newer promotion.
+        It therefore reads the history again afterwards, and puts them back.
+        """
         await self._point(layout, manifests)
         while not self.report.dry_run:
-            newest = max(await history(self.catalogue, layout, self.channel), default=entry)
+            newest = max(await _history(self.catalogue, layout, self.channel), default=entry)
             if newest <= entry:
                 break
             entry = newest
@@ -114,7 +94,7 @@ class Aliases:
     async def roll_back(
         self, layouts: Sequence[Layout], commit: str | None, version: str | None
     ) -> None:
-        """Go to that nightly or release, or else to the one before the newest that is shown."""
+        """Points the aliases at that nightly or release, or else at the one before the current."""
         if commit or version:
             moves = [(each, await self._named(each, commit, version)) for each in layouts]
         else:
@@ -135,7 +115,7 @@ class Aliases:
 
     async def name_leftovers(self, layout: Layout) -> None:
         """Notes the aliases that the stack no longer gives, as after a change of its templates."""
-        alias = alias_of(layout, self.channel)
+        alias = _alias_of(layout, self.channel)
         current = {slot.at(alias) for slot in layout.every_slot}
         for repository in dict.fromkeys(slot.repository for slot in layout.slots):
             tags = await self.catalogue.tags(repository)
@@ -144,7 +124,7 @@ class Aliases:
                 is_release = any(text and text[0].isdigit() for text in versions)
                 if (place := repository.tagged(tag)) in current or is_release:
                     continue
-                origin = Origin.of(await self.catalogue.registries.fetch(place))
+                origin = BuildOrigin.of(await self.catalogue.registries.fetch(place))
                 if origin and origin.commit not in tag:
                     note = (
                         f"{place} stays at {origin.version}, as the stack no longer gives that "
@@ -156,8 +136,8 @@ class Aliases:
         if version:
             return Promoted.release(Version(version), layout)
         first = layout.slots[0]
-        for entry in await history(self.catalogue, layout, self.channel):
-            origin = Origin.of(await self.catalogue.registries.fetch(first.at(entry.name)))
+        for entry in await _history(self.catalogue, layout, self.channel):
+            origin = BuildOrigin.of(await self.catalogue.registries.fetch(first.at(entry.name)))
             if origin and is_among(origin.commit, [str(commit)]):
                 return entry
         raise InputError(
@@ -166,7 +146,8 @@ class Aliases:
         )
 
     async def _one_back(self, layouts: Sequence[Layout]) -> list[tuple[Layout, Promoted]]:
-        # A rollback that was killed has left some alias behind, so it finds the same target again.
+        # After a killed rollback some alias still shows the newest, so a rerun finds the same
+        # target.
         shown = {layout: await self._shown(layout) for layout in layouts}
         newest = max((entry for entries in shown.values() for entry in entries), default=None)
         if newest is None:
@@ -177,7 +158,7 @@ class Aliases:
         moves = []
         for layout, entries in shown.items():
             if own := [entry for entry in entries if entry.name == newest.name]:
-                past = await history(self.catalogue, layout, self.channel)
+                past = await _history(self.catalogue, layout, self.channel)
                 if not (older := [e for e in past if e < own[0] and e.name != newest.name]):
                     raise KilnError(
                         f'"{layout.variant}" has no {self.channel} before {newest.name}',
@@ -187,8 +168,8 @@ class Aliases:
         return moves
 
     async def _shown(self, layout: Layout) -> list[Promoted]:
-        places = [slot.at(alias_of(layout, self.channel)) for slot in layout.slots]
-        origins = map(Origin.of, await each(self.catalogue.registries.fetch, places))
+        places = [slot.at(_alias_of(layout, self.channel)) for slot in layout.slots]
+        origins = map(BuildOrigin.of, await each(self.catalogue.registries.fetch, places))
         return [Promoted.of(origin, layout, self.channel) for origin in origins if origin]
 
     async def _manifests(self, layout: Layout, entry: Promoted) -> list[Manifest]:
@@ -202,71 +183,22 @@ class Aliases:
         return list(filter(None, found))
 
     async def _point(self, layout: Layout, manifests: Sequence[Manifest]) -> None:
-        registries, alias = self.catalogue.registries, alias_of(layout, self.channel)
+        registries, alias = self.catalogue.registries, _alias_of(layout, self.channel)
         for slot, manifest in reversed(list(zip(layout.slots, manifests, strict=True))):
             targets = [slot.at(alias)]
             if (former := slot.former) and former not in layout.slots:
-                origin = Origin.of(await registries.fetch(former.at(alias)))
+                origin = BuildOrigin.of(await registries.fetch(former.at(alias)))
                 targets += [former.at(alias)] if origin and origin.variant == layout.variant else []
             for target in reversed(targets):
                 if await registries.resolve(target) != manifest.digest:
                     await self.report.write(registries, target, manifest)
 
 
-# MERGED: (last_release) Compares staged images with the newest release, by the receipts that lie
-# MERGED: beside both.
-
-
-async def require_kernels(registries: Registries, layout: Layout, staged: Manifest) -> None:
-    """An image that another tool built has no receipt, and is not compared."""
-    if layout.dropped_kernels.everything:
-        return
-    for slot in (slot for slot in layout.slots if slot.kind == "runtime"):
-        released = await registries.fetch(slot.at(alias_of(layout, Channel.release)))
-        old, new = Origin.of(released), Origin.of(staged)
-        if not (released and old and new and old.version < new.version):
-            continue
-        before = await _receipts(registries, slot.repository, released)
-        after = await _receipts(registries, layout.staging, staged)
-        for platform in sorted(before.keys() & after.keys()):
-            counts = _comparable(before[platform], after[platform])
-            kernel_loss.check(*counts, f"{layout.variant} {old.version}", layout.dropped_kernels)
-        if slot.platform is None:
-            return
-
-
-def _comparable(old: receipt.Receipt, new: receipt.Receipt) -> tuple[Counts, Counts]:
-    """By library where both receipts have that, and otherwise by step."""
-    if old.gpu_libraries is None or new.gpu_libraries is None:
-        return old.gpu_code, new.gpu_code
-    return _by_library(old), _by_library(new)
-
-
-def _by_library(of: receipt.Receipt) -> Counts:
-    return {path: n for held in (of.gpu_libraries or {}).values() for path, n in held.items()}
-
-
-async def _receipts(
-    registries: Registries, repository: Reference, index: Manifest
-) -> dict[str, receipt.Receipt]:
-    found = {}
-    for image in (repository.at(child.digest) for child in index.children):
-        if content := await attachments.read_file(registries, image, "receipt"):
-            parsed = receipt.parse(content, f"the receipt of {image}")
-            found[parsed.platform] = parsed
-    return found
-
-
-# MERGED: (promotion)
-
-_CHANNEL = "kiln.channel"
-
-
 @dataclass
 class _Variant:
     layout: Layout
     entry: Promoted
-    # What each slot shows, in the slots' order, and those of the names that are not there yet.
+    # Each slot's manifest, in the slots' order, and the names that are still to be written.
     manifests: list[Manifest] = field(default_factory=list)
     due: dict[Reference, Manifest] = field(default_factory=dict)
 
@@ -281,20 +213,20 @@ async def promote(
     dry_run: bool = False,
     sign: Callable[[Reference], Awaitable[None]] | None = None,
 ) -> Report:
-    """`tags` are the commit's in git. All is checked before the first write.
+    """Promotes a commit's staged images. Everything is checked before the first write.
 
-    `sign` is given each index that a name is about to show.
+    `tags` are the commit's git tags. `sign` is called for each index before a name points to it.
     """
     _require_public(layouts)
     registries, report = catalogue.registries, Report(dry_run)
-    cargoes: dict[Reference, ImageCopy] = {}
-    variants = [await _read(catalogue, each, channel, commit, tags, cargoes) for each in layouts]
-    aliases = Aliases(catalogue, channel, report)
+    copies: dict[Reference, ImageCopy] = {}
+    variants = [await _prepare(catalogue, each, channel, commit, tags, copies) for each in layouts]
+    aliases = _Aliases(catalogue, channel, report)
     moving = [each for each in variants if await aliases.may_advance(each.layout, each.entry)]
     if not dry_run:
-        for repository in cargoes:
+        for repository in copies:
             await registries.check_push(repository)
-        for repository, copying in cargoes.items():
+        for repository, copying in copies.items():
             await copying.unload(repository)
         for variant in variants:
             await _attach(registries, variant, sign)
@@ -309,7 +241,7 @@ async def promote(
             if str(target) not in report.written:
                 await report.write(registries, target, manifest)
 
-    # Until it has a name, a prune can take an image that an old nightly shares.
+    # Until an index has a name, a prune can delete an image that it shares with an old nightly.
     with suppress(RefusedError):
         await write_names()
     for variant in () if dry_run else variants:
@@ -335,8 +267,65 @@ async def roll_back(
     if tag and not version_of_ref(tag):
         raise InputError(f"the tag {tag} names no version", "Write it as v1.2.0.")
     report = Report(dry_run)
-    await Aliases(catalogue, channel, report).roll_back(layouts, commit, version_of_ref(tag))
+    await _Aliases(catalogue, channel, report).roll_back(layouts, commit, version_of_ref(tag))
     return report
+
+
+def _require_public(layouts: Sequence[Layout]) -> None:
+    for layout in layouts:
+        if not layout.slots:
+            raise InputError(
+                f'"{layout.variant}" has no public repository',
+                "Set release.repositories in the stack, or --to.",
+            )
+
+
+async def _prepare(
+    catalogue: Catalogue,
+    layout: Layout,
+    channel: Channel,
+    commit: str,
+    tags: Sequence[str],
+    copies: dict[Reference, ImageCopy],
+) -> _Variant:
+    registries, wholes = catalogue.registries, {}
+    for kind in dict.fromkeys(slot.kind for slot in layout.slots):
+        wholes[kind] = await joined(registries, layout, commit, kind)
+        # The published image must be the one that was tested under the joined tag.
+        tested = await registries.fetch(layout.staged(commit, kind))
+        if tested and tested.children != wholes[kind].children:
+            raise KilnError(
+                f"a platform was staged again after {layout.staged(commit, kind)} was joined",
+                f"Run kiln manifest {layout.variant} again.",
+            )
+    origin = BuildOrigin.of(wholes["runtime"])
+    assert origin is not None
+    if channel is Channel.release:
+        require_tag(tags, [str(origin.version)], commit)
+        await _require_kernels(registries, layout, wholes["runtime"])
+    variant = _Variant(layout, Promoted.of(origin, layout, channel))
+    for slot in layout.slots:
+        whole, target = wholes[slot.kind], slot.at(variant.entry.name)
+        children = whole.children_for(slot.platform) if slot.platform else whole.children
+        manifest = await registries.fetch(target)
+        if manifest is None:
+            manifest = Manifest.index(children, origin.annotations)
+            nightly = slot.at(Promoted.of(origin, layout, Channel.nightly).name)
+            if channel is Channel.release and await registries.resolve(nightly) == manifest.digest:
+                # Deleting the nightly's index would delete every tag that has its digest.
+                manifest = Manifest.index(children, origin.annotations | {_CHANNEL: channel.value})
+            variant.due[target] = manifest
+            copying = copies.setdefault(slot.repository, ImageCopy(registries))
+            await copying.load(layout.staging, children)
+        elif manifest.children != children:
+            raise KilnError(
+                f"{target} exists, and is another image than the one that is staged",
+                "A published name never changes. Promote a new commit or version.",
+            )
+        variant.manifests.append(manifest)
+    # An earlier run may have written that name from an earlier staging.
+    variant.entry = Promoted.of(BuildOrigin.of(variant.manifests[0]) or origin, layout, channel)
+    return variant
 
 
 async def _attach(
@@ -356,58 +345,70 @@ async def _attach(
             await sign(repository.at(digest))
 
 
-def _require_public(layouts: Sequence[Layout]) -> None:
-    for layout in layouts:
-        if not layout.slots:
-            raise InputError(
-                f'"{layout.variant}" has no public repository',
-                "Set release.repositories in the stack, or --to.",
-            )
+async def _require_kernels(registries: Registries, layout: Layout, staged: Manifest) -> None:
+    """Refuses staged images with fewer kernels than the newest release, by their receipts.
+
+    An image that another tool built has no receipt, and is not compared.
+    """
+    if layout.dropped_kernels.everything:
+        return
+    for slot in (slot for slot in layout.slots if slot.kind == "runtime"):
+        released = await registries.fetch(slot.at(_alias_of(layout, Channel.release)))
+        old, new = BuildOrigin.of(released), BuildOrigin.of(staged)
+        if not (released and old and new and old.version < new.version):
+            continue
+        before = await _receipts(registries, slot.repository, released)
+        after = await _receipts(registries, layout.staging, staged)
+        for platform in sorted(before.keys() & after.keys()):
+            counts = _comparable(before[platform], after[platform])
+            kernel_loss.check(*counts, f"{layout.variant} {old.version}", layout.dropped_kernels)
+        if slot.platform is None:
+            return
 
 
-async def _read(
-    catalogue: Catalogue,
-    layout: Layout,
-    channel: Channel,
-    commit: str,
-    tags: Sequence[str],
-    cargoes: dict[Reference, ImageCopy],
-) -> _Variant:
-    registries, wholes = catalogue.registries, {}
-    for kind in dict.fromkeys(slot.kind for slot in layout.slots):
-        wholes[kind] = await joined(registries, layout, commit, kind)
-        # What was tested under the joined tag must be what goes out.
-        tested = await registries.fetch(layout.staged(commit, kind))
-        if tested and tested.children != wholes[kind].children:
-            raise KilnError(
-                f"a platform was staged again after {layout.staged(commit, kind)} was joined",
-                f"Run kiln manifest {layout.variant} again.",
-            )
-    origin = Origin.of(wholes["runtime"])
-    assert origin is not None
-    if channel is Channel.release:
-        require_tag(tags, [str(origin.version)], commit)
-        await require_kernels(registries, layout, wholes["runtime"])
-    variant = _Variant(layout, Promoted.of(origin, layout, channel))
-    for slot in layout.slots:
-        whole, target = wholes[slot.kind], slot.at(variant.entry.name)
-        children = whole.children_for(slot.platform) if slot.platform else whole.children
-        manifest = await registries.fetch(target)
-        if manifest is None:
-            manifest = Manifest.index(children, origin.annotations)
-            nightly = slot.at(Promoted.of(origin, layout, Channel.nightly).name)
-            if channel is Channel.release and await registries.resolve(nightly) == manifest.digest:
-                # Deleting the nightly's index would delete every tag that has its digest.
-                manifest = Manifest.index(children, origin.annotations | {_CHANNEL: channel.value})
-            variant.due[target] = manifest
-            copying = cargoes.setdefault(slot.repository, ImageCopy(registries))
-            await copying.load(layout.staging, children)
-        elif manifest.children != children:
-            raise KilnError(
-                f"{target} exists, and is another image than the one that is staged",
-                "A published name never changes. Promote a new commit or version.",
-            )
-        variant.manifests.append(manifest)
-    # An earlier run may have written that name from an earlier staging.
-    variant.entry = Promoted.of(Origin.of(variant.manifests[0]) or origin, layout, channel)
-    return variant
+async def _receipts(
+    registries: Registries, repository: Reference, index: Manifest
+) -> dict[str, receipt.Receipt]:
+    found = {}
+    for image in (repository.at(child.digest) for child in index.children):
+        if content := await attachments.read_file(registries, image, "receipt"):
+            parsed = receipt.parse(content, f"the receipt of {image}")
+            found[parsed.platform] = parsed
+    return found
+
+
+def _comparable(old: receipt.Receipt, new: receipt.Receipt) -> tuple[Counts, Counts]:
+    """Both receipts' kernel counts: by library if both have those, and otherwise by step."""
+    if old.gpu_libraries is None or new.gpu_libraries is None:
+        return old.gpu_code, new.gpu_code
+    return _by_library(old), _by_library(new)
+
+
+def _by_library(of: receipt.Receipt) -> Counts:
+    return {path: n for held in (of.gpu_libraries or {}).values() for path, n in held.items()}
+
+
+def _alias_of(layout: Layout, channel: Channel) -> str:
+    return layout.names.latest if channel is Channel.release else layout.names.nightly
+
+
+async def _history(catalogue: Catalogue, layout: Layout, channel: Channel) -> list[Promoted]:
+    """Every build that the channel's aliases could point to, oldest first."""
+    slot = layout.slots[0]
+    tags = await catalogue.tags(slot.repository)
+    if channel is Channel.nightly:
+        named = [slot.repository.tagged(t) for t in tags if slot.commit_in(layout.names, t)]
+        origins = map(BuildOrigin.of, await each(catalogue.registries.fetch, named))
+        found = [
+            Promoted.of(origin, layout, channel)
+            for origin in origins
+            if origin and origin.variant == layout.variant
+        ]
+    else:
+        # The tag alone says the version, so releases from before kiln count too.
+        found = []
+        for text in filter(None, (slot.find(layout.names.version, tag) for tag in tags)):
+            with suppress(InvalidVersion):
+                if not (version := Version(text)).is_prerelease:
+                    found.append(Promoted.release(version, layout))
+    return sorted({entry for entry in found if slot.at(entry.name).tag in tags})

@@ -16,13 +16,12 @@ from kiln.oci.reference import DOCKER_HUB, Reference
 from kiln.oci.registry import DamagedImageError, Registries
 from kiln.oci.session import KeptError
 from kiln.release.channel import Retention, Retentions
-from kiln.release.images.layout import Layout, Origin
+from kiln.release.images.layout import BuildOrigin, Layout
 from kiln.release.images.promotion import Promoted
 from kiln.release.images.staging import restore
 from kiln.tasks import each
 
 _log = logging.getLogger(__name__)
-
 # A manifest, as its repository's name and its digest.
 _Held = tuple[str, str]
 
@@ -33,7 +32,7 @@ class _Nightly:
     public: dict[Reference, str]
     staged: dict[Reference, str]
     aliases: list[Reference]
-    # For each public name, that of a release of the same version.
+    # Maps each public name to the name that a release of the same version would have.
     releases: dict[Reference, Reference]
 
 
@@ -54,101 +53,13 @@ class _Deletion:
         return [name for name in names if name.name == self.held[0]]
 
 
-async def prune_images(
-    catalogue: Catalogue,
-    layouts: Sequence[Layout],
-    retentions: Retentions,
-    *,
-    dry_run: bool = False,
-) -> list[str]:
-    """Returns the names that went."""
-    layouts = [layout for layout in layouts if layout.slots]
-    repositories = {slot.repository for layout in layouts for slot in layout.slots}
-    repositories |= {each.staging for each in layouts if each.given_staging}
-    for layout in () if dry_run else layouts:
-        await _mend_aliases(catalogue.registries, layout)
-    tags = {repository.name: await catalogue.tags(repository) for repository in repositories}
-    old = [
-        nightly
-        for layout in layouts
-        for nightly in await _old(catalogue.registries, layout, retentions(layout.variant), tags)
-    ]
-    if not old:
-        return []
-    sweep = _Sweep(catalogue, old)
-    for repository in repositories:
-        sweep.tagged |= await catalogue.contents(repository, tags[repository.name])
-    deletions = sweep.plan()[0] if dry_run else await sweep.run(repositories)
-    own = {name for each in old for name in (*each.public, *each.staged)}
-    return sorted(str(name) for each in deletions for name in each.names if name in own)
-
-
-async def _mend_aliases(registries: Registries, layout: Layout) -> None:
-    """Finishes the repair of a prune that was killed while it raced with a promotion."""
-    # Docker Hub deletes tags and no images, and counts each read.
-    slots = [slot for slot in layout.slots if slot.repository.registry != DOCKER_HUB]
-    for slot in slots if layout.given_staging else ():
-        for alias in (slot.at(layout.names.nightly), slot.at(layout.names.latest)):
-            try:
-                if (index := await registries.fetch(alias)) and Origin.of(index):
-                    await restore(registries, layout.staging, slot.repository, index)
-            except DamagedImageError:
-                _log.warning("warning: %s lacks an image. Stage and promote it again.", alias)
-
-
-async def _old(
-    registries: Registries, layout: Layout, retention: Retention, tags: Mapping[str, list[str]]
-) -> list[_Nightly]:
-    """Of a nightly that stays, one manifest is read, since Docker Hub counts each as a pull."""
-    named: dict[str, list[Reference]] = defaultdict(list)
-    for slot in layout.slots:
-        for tag in tags[slot.repository.name]:
-            if commit := slot.commit_in(layout.names, tag):
-                named[commit].append(slot.repository.tagged(tag))
-
-    async def ours(commit: str, place: Reference) -> tuple[Origin, str] | None:
-        manifest = await registries.fetch(place)
-        origin = Origin.of(manifest)
-        if manifest and origin and (origin.commit, origin.variant) == (commit, layout.variant):
-            return origin, manifest.digest
-        return None
-
-    async def first_origin(commit: str) -> Origin | None:
-        for place in named[commit]:
-            if found := await ours(commit, place):
-                return found[0]
-        return None
-
-    def name_of(commit: str) -> str:
-        return layout.names.commit.replace("{commit}", commit)
-
-    async def nightly(commit: str) -> _Nightly:
-        version = origins[commit].version
-        release = Promoted.release(version, layout).name
-        aliases = [slot.at(layout.names.nightly) for slot in layout.slots]
-        releases = {slot.at(name_of(commit)): slot.at(release) for slot in layout.slots}
-        old = _Nightly({}, {}, aliases, {})
-        for place in named[commit]:
-            if found := await ours(commit, place):
-                old.public[place], old.releases[place] = found[1], releases[place]
-        for place in (name for name in layout.all_staged(commit) if name.tag in tags[name.name]):
-            # The commit may have been staged again since, as a release.
-            if (found := await ours(commit, place)) and found[0].version == version:
-                old.staged[place] = found[1]
-        return old
-
-    origins = {origin.commit: origin for origin in await each(first_origin, named) if origin}
-    unfinished = {c for c in origins if layout.slots[0].at(name_of(c)) not in named[c]}
-    return await each(nightly, retention.old(sorted(origins, key=origins.__getitem__), unfinished))
-
-
 @dataclass
 class _Sweep:
     """The deletions of one prune."""
 
     catalogue: Catalogue
     old: list[_Nightly]
-    # Every tag that was seen. Those that this prune has deleted stay, in case they must come back.
+    # Every tag that was seen. Deleted tags stay here, in case they must be restored.
     tagged: dict[Reference, Tagged] = field(default_factory=dict)
     # In the order of their deletion, each with its manifest.
     _done: dict[_Held, tuple[_Deletion, Manifest | None]] = field(default_factory=dict)
@@ -156,7 +67,7 @@ class _Sweep:
     _kept: set[_Held] = field(default_factory=set)
 
     def plan(self) -> tuple[list[_Deletion], set[_Held]]:
-        """What is to go, in order, and what the other tags need."""
+        """The deletions, in order, and the manifests that the other tags need."""
         tagged = self.tagged
 
         def unmoved(names: Mapping[Reference, str]) -> list[Reference]:
@@ -172,7 +83,7 @@ class _Sweep:
 
         theirs = {name for each in self.old for name in unmoved(each.public | each.staged)}
         needed = self._reach(tagged.keys() - theirs)
-        # The first slot goes last, so that a prune which was killed finds the rest again.
+        # `slots[0]` is deleted last, so that a rerun after a kill finds the rest again.
         doomed = {
             name: each
             for each in self.old
@@ -197,7 +108,7 @@ class _Sweep:
         return {(at, digest) for at, each in found for digest in (each.digest, *each.parts)}
 
     def _in_order(self, doomed: dict[Reference, _Nightly], needed: set[_Held]) -> list[_Deletion]:
-        """A child goes right after its last index, as registries keep it while one refers to it."""
+        """Puts each child right after its last index. Registries keep it until that is gone."""
         indices: dict[_Held, list[Reference]] = defaultdict(list)
         for name in doomed:
             indices[name.name, self.tagged[name].digest].append(name)
@@ -213,7 +124,7 @@ class _Sweep:
         return deletions
 
     async def run(self, repositories: Iterable[Reference]) -> list[_Deletion]:
-        """Returns the deletions that stand."""
+        """Deletes the planned manifests, and returns the deletions that were not undone."""
         due, watched = self.plan()[0], None
         while step := next(filter(self._is_open, due), None):
             if step.watched != watched:
@@ -259,13 +170,14 @@ class _Sweep:
             if digest and not (known and known.digest == digest):
                 moved.append(str(name.tag))
             elif digest and name in deleted and name in listed:
-                # It was written again, so it is no longer an old nightly's.
+                # The tag was written again, so it no longer belongs to an old nightly.
                 for nightly in self.old:
                     changed |= bool(
                         nightly.public.pop(name, None) or nightly.staged.pop(name, None)
                     )
             elif known and not digest and last and last.names and name in last.nightly.aliases:
-                # A rollback moved it to the index that was just deleted, and it went with that.
+                # A rollback moved this alias to the index that was just deleted, which deleted it
+                # too.
                 self.tagged[name], changed = self.tagged[last.names[0]], True
         if moved:
             self.tagged |= await self.catalogue.contents(repository, moved)
@@ -282,3 +194,91 @@ class _Sweep:
                 for target in names or [image]:
                     await registries.put(target, manifest)
         return due
+
+
+async def prune_images(
+    catalogue: Catalogue,
+    layouts: Sequence[Layout],
+    retentions: Retentions,
+    *,
+    dry_run: bool = False,
+) -> list[str]:
+    """Deletes old nightlies, and returns the names that were deleted."""
+    layouts = [layout for layout in layouts if layout.slots]
+    repositories = {slot.repository for layout in layouts for slot in layout.slots}
+    repositories |= {each.staging for each in layouts if each.given_staging}
+    for layout in () if dry_run else layouts:
+        await _mend_aliases(catalogue.registries, layout)
+    tags = {repository.name: await catalogue.tags(repository) for repository in repositories}
+    old = [
+        nightly
+        for layout in layouts
+        for nightly in await _old(catalogue.registries, layout, retentions(layout.variant), tags)
+    ]
+    if not old:
+        return []
+    sweep = _Sweep(catalogue, old)
+    for repository in repositories:
+        sweep.tagged |= await catalogue.contents(repository, tags[repository.name])
+    deletions = sweep.plan()[0] if dry_run else await sweep.run(repositories)
+    own = {name for each in old for name in (*each.public, *each.staged)}
+    return sorted(str(name) for each in deletions for name in each.names if name in own)
+
+
+async def _mend_aliases(registries: Registries, layout: Layout) -> None:
+    """Finishes the repair of a prune that was killed while it raced with a promotion."""
+    # Docker Hub deletes tags and no images, and counts each read.
+    slots = [slot for slot in layout.slots if slot.repository.registry != DOCKER_HUB]
+    for slot in slots if layout.given_staging else ():
+        for alias in (slot.at(layout.names.nightly), slot.at(layout.names.latest)):
+            try:
+                if (index := await registries.fetch(alias)) and BuildOrigin.of(index):
+                    await restore(registries, layout.staging, slot.repository, index)
+            except DamagedImageError:
+                _log.warning("warning: %s lacks an image. Stage and promote it again.", alias)
+
+
+async def _old(
+    registries: Registries, layout: Layout, retention: Retention, tags: Mapping[str, list[str]]
+) -> list[_Nightly]:
+    """A variant's old nightlies. Docker Hub counts each read, so a kept one costs only one."""
+    named: dict[str, list[Reference]] = defaultdict(list)
+    for slot in layout.slots:
+        for tag in tags[slot.repository.name]:
+            if commit := slot.commit_in(layout.names, tag):
+                named[commit].append(slot.repository.tagged(tag))
+
+    async def ours(commit: str, place: Reference) -> tuple[BuildOrigin, str] | None:
+        manifest = await registries.fetch(place)
+        origin = BuildOrigin.of(manifest)
+        if manifest and origin and (origin.commit, origin.variant) == (commit, layout.variant):
+            return origin, manifest.digest
+        return None
+
+    async def first_origin(commit: str) -> BuildOrigin | None:
+        for place in named[commit]:
+            if found := await ours(commit, place):
+                return found[0]
+        return None
+
+    def name_of(commit: str) -> str:
+        return layout.names.commit.replace("{commit}", commit)
+
+    async def nightly(commit: str) -> _Nightly:
+        version = origins[commit].version
+        release = Promoted.release(version, layout).name
+        aliases = [slot.at(layout.names.nightly) for slot in layout.slots]
+        releases = {slot.at(name_of(commit)): slot.at(release) for slot in layout.slots}
+        old = _Nightly({}, {}, aliases, {})
+        for place in named[commit]:
+            if found := await ours(commit, place):
+                old.public[place], old.releases[place] = found[1], releases[place]
+        for place in (name for name in layout.all_staged(commit) if name.tag in tags[name.name]):
+            # The commit may have been staged again since, as a release.
+            if (found := await ours(commit, place)) and found[0].version == version:
+                old.staged[place] = found[1]
+        return old
+
+    origins = {origin.commit: origin for origin in await each(first_origin, named) if origin}
+    unfinished = {c for c in origins if layout.slots[0].at(name_of(c)) not in named[c]}
+    return await each(nightly, retention.old(sorted(origins, key=origins.__getitem__), unfinished))

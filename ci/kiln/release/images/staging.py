@@ -1,4 +1,4 @@
-"""Keeps each platform's image under its commit."""
+"""Stages each platform's image under its commit, and joins a commit's platforms into one index."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -10,10 +10,16 @@ from kiln.oci import attachments
 from kiln.oci.image import Descriptor, Manifest
 from kiln.oci.reference import Reference
 from kiln.oci.registry import ImageCopy, Registries
-from kiln.release.images.layout import Layout, Origin, Report
+from kiln.release.images.layout import BuildOrigin, Layout, Report
 from kiln.tasks import each
 
-# MERGED: (staging)
+
+class NotStagedError(KilnError):
+    def __init__(self, reference: Reference, layout: Layout, platform: str) -> None:
+        super().__init__(
+            f'"{layout.variant}" is not staged for {platform}: there is no {reference}',
+            f"At that commit, run: kiln build {layout.variant} --platform {platform} --stage",
+        )
 
 
 async def stage(
@@ -32,40 +38,16 @@ async def stage(
     await copying.unload(layout.staging)
     await attachments.copy_all(registries, source, layout.staging, copying.manifests)
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-    origin, staged = Origin(Version(Version(version).public), now, commit, layout.variant), []
+    origin, staged = BuildOrigin(Version(Version(version).public), now, commit, layout.variant), []
     for platform, children in found.items():
         target = layout.staged(commit, kind, platform)
-        earlier = Origin.of(await registries.fetch(target))
+        earlier = BuildOrigin.of(await registries.fetch(target))
         # A job that is run again must not make its commit look newer.
         kept = earlier if earlier and earlier.version == origin.version else origin
         index = Manifest.index(children, kept.annotations)
         await registries.put(target, index)
         staged.append(target.at(index.digest))
     return staged
-
-
-async def restore(
-    registries: Registries, staging: Reference, repository: Reference, index: Manifest
-) -> None:
-    """Copies again whichever of an index's images and attachments a prune has deleted."""
-    digests = [child.digest for child in index.children]
-    held = await each(registries.resolve, map(repository.at, digests))
-    if lost := [child for child in index.children if child.digest not in held]:
-        copying = ImageCopy(registries)
-        await copying.load(staging, lost)
-        await copying.unload(repository)
-    await attachments.copy_all(registries, staging, repository, digests)
-
-
-# MERGED: (joining) Joins the staged platforms of a commit into one index.
-
-
-class NotStagedError(KilnError):
-    def __init__(self, reference: Reference, layout: Layout, platform: str) -> None:
-        super().__init__(
-            f'"{layout.variant}" is not staged for {platform}: there is no {reference}',
-            f"At that commit, run: kiln build {layout.variant} --platform {platform} --stage",
-        )
 
 
 async def join(
@@ -97,10 +79,10 @@ async def join(
 async def joined(registries: Registries, layout: Layout, commit: str, kind: str) -> Manifest:
     """The index of all declared platforms. Nothing is written."""
     places = {name: layout.staged(commit, kind, name) for name in sorted(layout.platforms)}
-    origins: dict[str, Origin] = {}
+    origins: dict[str, BuildOrigin] = {}
     children: list[Descriptor] = []
     for platform, part in zip(places, await each(registries.fetch, places.values()), strict=True):
-        if part is None or (origin := Origin.of(part)) is None:
+        if part is None or (origin := BuildOrigin.of(part)) is None:
             raise NotStagedError(places[platform], layout, platform)
         origins[platform] = origin
         children += part.children
@@ -111,3 +93,16 @@ async def joined(registries: Registries, layout: Layout, commit: str, kind: str)
             "Fetch the same git tags on both machines, and stage the older one again.",
         )
     return Manifest.index(children, max(origins.values()).annotations)
+
+
+async def restore(
+    registries: Registries, staging: Reference, repository: Reference, index: Manifest
+) -> None:
+    """Copies again whichever of an index's images and attachments a prune has deleted."""
+    digests = [child.digest for child in index.children]
+    held = await each(registries.resolve, map(repository.at, digests))
+    if lost := [child for child in index.children if child.digest not in held]:
+        copying = ImageCopy(registries)
+        await copying.load(staging, lost)
+        await copying.unload(repository)
+    await attachments.copy_all(registries, staging, repository, digests)

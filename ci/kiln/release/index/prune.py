@@ -49,7 +49,7 @@ class Retired:
 
     @staticmethod
     def _hash(path: str) -> str:
-        """The list only grows, so it holds short hashes."""
+        """A short hash of a path, which keeps the ever-growing list small."""
         return hashlib.sha256(path.encode()).hexdigest()[:16]
 
 
@@ -135,7 +135,8 @@ def _delete_marked(storage: IndexStorage) -> list[Place]:
         if (now := place.read(storage)) is None:
             deleted.append(place)
         elif now.builds and not now.pruned:
-            # It was published again, and a server without conditional deletes lost its pages.
+            # The view was published again. A server without conditional deletes may have lost its
+            # pages.
             pages.write_pages(storage, place, now)
     return deleted
 

@@ -20,8 +20,8 @@ from kiln.release.index.storage import IndexStorage
 from kiln.release.index.view import (
     NIGHTLY,
     RECORD,
-    Build,
-    File,
+    IndexBuild,
+    IndexFile,
     Place,
     View,
     as_version,
@@ -35,63 +35,6 @@ from kiln.release.index.wheel_set import Wheel, WheelSet, unsupported_systems
 from kiln.release.kernel_loss import AllowedKernelLoss
 from kiln.stack.fields import NAME, PLATFORMS, index_url
 
-# MERGED: (last_release) Compares a build with the newest release in its index.
-
-
-def require_newer(storage: IndexStorage, variant: str, build: Build) -> None:
-    """pip takes the highest version, so it would never choose a nightly below the release."""
-    released, nightly = Place("", variant).read(storage), Place(NIGHTLY, variant).read(storage)
-    if not released or not _is_before(build, released.builds[0]):
-        return
-    # The nightly channel itself passes over a build that is no newer than the one that it shows.
-    if nightly and not _is_before(nightly.builds[0], build):
-        return
-    raise InputError(
-        f"this nightly's version, {_versions(build)}, sorts below the release "
-        f"{_versions(released.builds[0])} in the same index",
-        "Merge the release's tag into this branch, or build with a higher --version. To publish "
-        "it all the same, set release.older_nightlies or pass --allow-older.",
-    )
-
-
-def require_kernels(
-    storage: IndexStorage,
-    variant: str,
-    build: Build,
-    wheels: WheelSet,
-    meant: kernel_loss.AllowedKernelLoss,
-) -> None:
-    """A patch to an older series is not compared, as a later release may have added kernels."""
-    view = Place("", variant).read(storage)
-    if meant.everything or not view or not _is_before(released := view.builds[0], build):
-        return
-    for platform in build.platforms.keys() & released.platforms.keys():
-        old, new = released.platforms[platform], wheels.platforms[platform]
-        same = {file.sha256 for file in old} & {wheel.sha256 for wheel in new}
-        before: dict[str, dict[str, int]] = {}
-        for file in (file for file in old if file.sha256 not in same):
-            with tempfile.TemporaryDirectory() as scratch:
-                before |= _counts([storage.fetch(file.path, Path(scratch, file.name))])
-        if before:
-            after = _counts(wheel.path for wheel in new if wheel.sha256 not in same)
-            kernel_loss.check(before, after, f"{variant} {_versions(released)}", meant)
-
-
-def _counts(wheels: Iterable[Path]) -> dict[str, dict[str, int]]:
-    each = (coverage.counts_by_library(library.of_wheel(wheel)) for wheel in wheels)
-    return {path: counts for found in each for path, counts in found.items()}
-
-
-def _is_before(one: Build, other: Build) -> bool:
-    return one.versions_beside(other) < other.versions_beside(one)
-
-
-def _versions(build: Build) -> str:
-    return ", ".join(build.top_level.values())
-
-
-# MERGED: (publishing)
-
 _TRIES = 10
 
 
@@ -102,12 +45,12 @@ class _PrunedError(ServiceError):
 
 @dataclass(frozen=True)
 class PublishOptions:
-    """What is left out comes from the build's receipt."""
+    """The options of a publication. Those that are left out come from the build's receipt."""
 
     variant: str | None = None
     commit: str | None = None
     channel: Channel | None = None
-    # The commit's, in git.
+    # The commit's git tags.
     tags: Sequence[str] = ()
     platforms: Sequence[str] = ()
     is_default: bool = False
@@ -152,9 +95,9 @@ def publish(
     if wheel_set.is_guess:
         _check_engine(storage, own, build)
     if options.channel is Channel.release:
-        require_kernels(storage, own.variant, build, wheel_set, options.dropped_kernels)
+        _require_kernels(storage, own.variant, build, wheel_set, options.dropped_kernels)
     elif options.channel and not options.allow_older:
-        require_newer(storage, own.variant, build)
+        _require_newer(storage, own.variant, build)
     for attempt in count(1):
         try:
             if not options.dry_run:
@@ -187,20 +130,153 @@ def publish(
     return done
 
 
+def _identify(wheel_set: WheelSet, options: PublishOptions) -> tuple[Place, IndexBuild]:
+    receipt = wheel_set.receipt
+    variant, commit = options.variant or wheel_set.variant, options.commit or wheel_set.commit
+    if commit and not options.commit and len(commit) < 40:
+        raise InputError(f"the receipt has only the start of commit {commit}", "Pass --commit.")
+    if not (variant and commit):
+        missing = "commit" if variant else "variant"
+        raise InputError(f"no receipt names the {missing} of these wheels", f"Pass --{missing}.")
+    if not re.fullmatch(NAME, variant) or variant == NIGHTLY:
+        raise InputError(f"{variant!r} cannot name a variant's folder", "Use one such as rocm.")
+    if unknown := set(options.platforms) - PLATFORMS.keys():
+        raise InputError(f"{min(unknown)} is no platform", f"Choose from: {', '.join(PLATFORMS)}.")
+    wheel_set.check_is_of(variant, commit_id(commit))
+    wheel_set.require_clean()
+    build = IndexBuild(
+        commit=commit,
+        top_level=wheel_set.top_level,
+        pinned=wheel_set.pinned,
+        declared=tuple(sorted({*(options.platforms or (receipt.platforms if receipt else ()))})),
+        is_default=options.is_default or bool(receipt and receipt.is_default),
+        pythons=tuple(receipt.pythons if receipt else ()),
+        platforms={
+            name: tuple(_file(wheel, wheel_set, commit) for wheel in wheels)
+            for name, wheels in wheel_set.platforms.items()
+        },
+    )
+    return Place(commit, variant), build
+
+
+def _file(wheel: Wheel, wheel_set: WheelSet, commit: str) -> IndexFile:
+    return wheel.under(commit if wheel.project in wheel_set.top_level else wheel.sha256)
+
+
+def _places(own: Place, build: IndexBuild, options: PublishOptions) -> list[Place]:
+    if options.channel is not Channel.release:
+        return [Place(NIGHTLY, own.variant)] if options.channel else []
+    version = require_tag(options.tags, build.top_level.values(), build.commit)
+    names = [version] if Version(version).is_prerelease else [version, ""]
+    return [Place(name, own.variant) for name in names]
+
+
+def _whole(view: View, build: IndexBuild) -> IndexBuild:
+    """This build, with the platforms that others have published."""
+    return build_in(view, build) or build
+
+
+def _check(storage: IndexStorage, own: Place, channel: Sequence[Place], build: IndexBuild) -> None:
+    installs(build)
+    for place in (own, *channel):
+        if place.name in build.top_level.values() and (released := place.read(storage)):
+            check_same(released.builds[0], build)
+        pages.check_free(storage, place, View(serial=0, builds=(build,)))
+        # At the top of a view, projects and variants are folders side by side.
+        clashes = {
+            name
+            for name in ({file.project for file in build.files} if build.is_default else ())
+            if name in (NIGHTLY, own.variant) or storage.read(f"{place.top}{name}/{RECORD}")
+        }
+        if not place.read(storage) and (page := storage.read(f"{place.folder}index.json")):
+            clashes |= {own.variant} if b'"versions"' in page.content else set()
+        if clashes:
+            raise InputError(
+                f'"{min(clashes)}" would be both a project of the default variant and a folder',
+                "Rename the variant.",
+            )
+
+
+def _check_engine(storage: IndexStorage, own: Place, build: IndexBuild) -> None:
+    """Refuses wheels without the index's engine. With no receipt, only earlier builds name it."""
+    for name in (NIGHTLY, ""):
+        view = Place(name, own.variant).read(storage)
+        if view and not view.builds[0].top_level.keys() & {file.project for file in build.files}:
+            raise InputError(
+                f"there is no wheel of {min(view.builds[0].top_level)}, the engine of this index",
+                "Add it, or name the project that takes its place with --engine.",
+            )
+
+
+def _require_newer(storage: IndexStorage, variant: str, build: IndexBuild) -> None:
+    """Refuses a nightly below the index's release. pip would never choose it."""
+    released, nightly = Place("", variant).read(storage), Place(NIGHTLY, variant).read(storage)
+    if not released or not _is_before(build, released.builds[0]):
+        return
+    # The nightly channel skips a build that is no newer than its current one anyway.
+    if nightly and not _is_before(nightly.builds[0], build):
+        return
+    raise InputError(
+        f"this nightly's version, {_versions(build)}, sorts below the release "
+        f"{_versions(released.builds[0])} in the same index",
+        "Merge the release's tag into this branch, or build with a higher --version. To publish "
+        "it all the same, set release.older_nightlies or pass --allow-older.",
+    )
+
+
+def _require_kernels(
+    storage: IndexStorage,
+    variant: str,
+    build: IndexBuild,
+    wheels: WheelSet,
+    allowed: kernel_loss.AllowedKernelLoss,
+) -> None:
+    """Refuses a release with fewer kernels than the index's newest release.
+
+    A patch to an older series is not compared, as a later release may have added kernels.
+    """
+    view = Place("", variant).read(storage)
+    if allowed.everything or not view or not _is_before(released := view.builds[0], build):
+        return
+    for platform in build.platforms.keys() & released.platforms.keys():
+        old, new = released.platforms[platform], wheels.platforms[platform]
+        same = {file.sha256 for file in old} & {wheel.sha256 for wheel in new}
+        before: dict[str, dict[str, int]] = {}
+        for file in (file for file in old if file.sha256 not in same):
+            with tempfile.TemporaryDirectory() as scratch:
+                before |= _counts([storage.fetch(file.path, Path(scratch, file.name))])
+        if before:
+            after = _counts(wheel.path for wheel in new if wheel.sha256 not in same)
+            kernel_loss.check(before, after, f"{variant} {_versions(released)}", allowed)
+
+
+def _counts(wheels: Iterable[Path]) -> dict[str, dict[str, int]]:
+    each = (coverage.counts_by_library(library.of_wheel(wheel)) for wheel in wheels)
+    return {path: counts for found in each for path, counts in found.items()}
+
+
+def _is_before(one: IndexBuild, other: IndexBuild) -> bool:
+    return one.versions_beside(other) < other.versions_beside(one)
+
+
+def _versions(build: IndexBuild) -> str:
+    return ", ".join(build.top_level.values())
+
+
 def _add(
     storage: IndexStorage,
     own: Place,
-    build: Build,
+    build: IndexBuild,
     wheels: Sequence[Wheel],
     channel: Channel | None,
     targets: Sequence[Place],
 ) -> View:
-    """Adds a build to its commit's view. `pruning` says why the steps come in this order."""
+    """Adds a build to its commit's view. The module `prune` explains the order of the steps."""
     if (known := own.read(storage)) and known.pruned:
         prune.reopen(storage, own, known)
         known = None
     build = _placed(build, known, prune.Retired(storage))
-    # Until the version's view shows the commit, only this keeps a prune away from it.
+    # Until the version's view shows the commit, only this flag protects it from a prune.
     releasing = {"released": True} if channel is Channel.release else {}
     releasing = {} if releasing and targets[0].read(storage) else releasing
 
@@ -223,11 +299,11 @@ def _add(
     return view
 
 
-def _placed(build: Build, view: View | None, retired: prune.Retired) -> Build:
+def _placed(build: IndexBuild, view: View | None, retired: prune.Retired) -> IndexBuild:
     """The build with each wheel where the view has it already, or else at a path that is free."""
     known = {(file.name, file.sha256): file for file in (view.files if view else ())}
 
-    def place(file: File) -> File:
+    def place(file: IndexFile) -> IndexFile:
         copies = (file.model_copy(update={"generation": number}) for number in count())
         free = next(each for each in copies if each.path not in retired)
         return known.get((file.name, file.sha256), free)
@@ -236,14 +312,14 @@ def _placed(build: Build, view: View | None, retired: prune.Retired) -> Build:
     return build.model_copy(update={"platforms": platforms})
 
 
-def _holding(view: View | None, build: Build) -> View:
+def _holding(view: View | None, build: IndexBuild) -> View:
     if view is None or view.pruned or not {file.path for file in build.files} <= view.paths:
         raise _PrunedError
     return view
 
 
-def _confirmed(build: Build, view: View | None, *, ships: bool) -> View:
-    """Once a nightly is `shipped`, no prune takes it while the channel can still move to it."""
+def _confirmed(build: IndexBuild, view: View | None, *, ships: bool) -> View:
+    """Marks a nightly as `shipped`, so no prune deletes it while the channel can move to it."""
     view = _holding(view, build)
     return view.model_copy(update={"shipped": view.shipped or ships})
 
@@ -251,7 +327,7 @@ def _confirmed(build: Build, view: View | None, *, ships: bool) -> View:
 def _described(
     storage: IndexStorage,
     own: Place,
-    build: Build,
+    build: IndexBuild,
     url: str,
     options: PublishOptions,
     rehearsal: Rehearsal | None,
@@ -271,86 +347,8 @@ def _described(
     return done
 
 
-def _identify(wheel_set: WheelSet, options: PublishOptions) -> tuple[Place, Build]:
-    receipt = wheel_set.receipt
-    variant, commit = options.variant or wheel_set.variant, options.commit or wheel_set.commit
-    if commit and not options.commit and len(commit) < 40:
-        raise InputError(f"the receipt has only the start of commit {commit}", "Pass --commit.")
-    if not (variant and commit):
-        missing = "commit" if variant else "variant"
-        raise InputError(f"no receipt names the {missing} of these wheels", f"Pass --{missing}.")
-    if not re.fullmatch(NAME, variant) or variant == NIGHTLY:
-        raise InputError(f"{variant!r} cannot name a variant's folder", "Use one such as rocm.")
-    if unknown := set(options.platforms) - PLATFORMS.keys():
-        raise InputError(f"{min(unknown)} is no platform", f"Choose from: {', '.join(PLATFORMS)}.")
-    wheel_set.check_is_of(variant, commit_id(commit))
-    wheel_set.require_clean()
-    build = Build(
-        commit=commit,
-        top_level=wheel_set.top_level,
-        pinned=wheel_set.pinned,
-        declared=tuple(sorted({*(options.platforms or (receipt.platforms if receipt else ()))})),
-        is_default=options.is_default or bool(receipt and receipt.is_default),
-        pythons=tuple(receipt.pythons if receipt else ()),
-        platforms={
-            name: tuple(_file(wheel, wheel_set, commit) for wheel in wheels)
-            for name, wheels in wheel_set.platforms.items()
-        },
-    )
-    return Place(commit, variant), build
-
-
-def _file(wheel: Wheel, wheel_set: WheelSet, commit: str) -> File:
-    return wheel.under(commit if wheel.project in wheel_set.top_level else wheel.sha256)
-
-
-def _places(own: Place, build: Build, options: PublishOptions) -> list[Place]:
-    if options.channel is not Channel.release:
-        return [Place(NIGHTLY, own.variant)] if options.channel else []
-    version = require_tag(options.tags, build.top_level.values(), build.commit)
-    names = [version] if Version(version).is_prerelease else [version, ""]
-    return [Place(name, own.variant) for name in names]
-
-
-def _whole(view: View, build: Build) -> Build:
-    """This build, with the platforms that others have published."""
-    return build_in(view, build) or build
-
-
-def _check(storage: IndexStorage, own: Place, channel: Sequence[Place], build: Build) -> None:
-    installs(build)
-    for place in (own, *channel):
-        if place.name in build.top_level.values() and (released := place.read(storage)):
-            check_same(released.builds[0], build)
-        pages.check_free(storage, place, View(serial=0, builds=(build,)))
-        # At the top of a view, projects and variants are folders side by side.
-        clashes = {
-            name
-            for name in ({file.project for file in build.files} if build.is_default else ())
-            if name in (NIGHTLY, own.variant) or storage.read(f"{place.top}{name}/{RECORD}")
-        }
-        if not place.read(storage) and (page := storage.read(f"{place.folder}index.json")):
-            clashes |= {own.variant} if b'"versions"' in page.content else set()
-        if clashes:
-            raise InputError(
-                f'"{min(clashes)}" would be both a project of the default variant and a folder',
-                "Rename the variant.",
-            )
-
-
-def _check_engine(storage: IndexStorage, own: Place, build: Build) -> None:
-    """Without a receipt, only earlier builds can tell that the engine's wheel is missing."""
-    for name in (NIGHTLY, ""):
-        view = Place(name, own.variant).read(storage)
-        if view and not view.builds[0].top_level.keys() & {file.project for file in build.files}:
-            raise InputError(
-                f"there is no wheel of {min(view.builds[0].top_level)}, the engine of this index",
-                "Add it, or name the project that takes its place with --engine.",
-            )
-
-
-def _upload(storage: IndexStorage, wheels: Sequence[Wheel], files: Collection[File]) -> None:
-    """One at a time, so that Ctrl-C reaches the upload. A large wheel's parts go side by side."""
+def _upload(storage: IndexStorage, wheels: Sequence[Wheel], files: Collection[IndexFile]) -> None:
+    """Uploads one wheel at a time, so that Ctrl-C works. A large one's parts go in parallel."""
     for wheel in wheels:
         for file in files:
             if (file.name, file.sha256) == (wheel.path.name, wheel.sha256):
@@ -358,8 +356,11 @@ def _upload(storage: IndexStorage, wheels: Sequence[Wheel], files: Collection[Fi
                 storage.add(f"{file.path}.metadata", wheel.metadata)
 
 
-def _move(storage: IndexStorage, place: Place, build: Build, *, dry_run: bool) -> Build:
-    """Returns what the view then shows. One that stays is rendered too, in case a kill cut that."""
+def _move(storage: IndexStorage, place: Place, build: IndexBuild, *, dry_run: bool) -> IndexBuild:
+    """Moves a channel's view to a build, and returns the build that it then shows.
+
+    A view that does not move is rendered too, in case a kill cut its pages short.
+    """
     move = forward if place.name in (NIGHTLY, "") else as_version
     if dry_run:
         return move(place.read(storage), build).builds[0]

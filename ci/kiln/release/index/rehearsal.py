@@ -1,4 +1,7 @@
-"""Runs the printed install command with pip and with uv, up to the point of installing."""
+"""Makes the command that installs a build from the index, and dry-runs it with pip and uv.
+
+The command is written so that no other index can supply the build's wheels instead.
+"""
 
 import json
 import platform
@@ -18,24 +21,28 @@ from kiln.errors import InputError, KilnError, ServiceError
 from kiln.masking import hide_login
 from kiln.oci.reference import is_loopback
 from kiln.release.index.pages import FLAT
-from kiln.release.index.view import Build, File, Place
+from kiln.release.index.view import IndexBuild, IndexFile, Place
 from kiln.settings import Settings
 from kiln.sources.index import Index, find_uv
 from kiln.wheels.tags import NEWEST_GLIBC, Target
 
-# MERGED: (command) The command that installs a build from an index, and that no other index can
-# MERGED: answer instead.
+_TIMEOUT = 3600
+# Reading the metadata of a source release would run its code beside the credentials.
+_DRY = ("--dry-run", "--only-binary", ":all:", "--target", "nowhere")
+_OUTAGE = re.compile(r"Retrying|timed out|[Ff]ailed to (fetch|download|connect)|Server Error")
+_UNMOVED = "The wheels are under their commit, and no channel has moved."
 
 
 @dataclass(frozen=True)
 class Install:
-    """One of each project's files, for one Python."""
+    """One file of each project, for one Python."""
 
     target: Target
-    files: tuple[File, ...]
+    files: tuple[IndexFile, ...]
     pinned: tuple[str, ...]
-    # All that it could take. A pure base wheel is built for each Python, and the engine pins one.
-    fitting: tuple[File, ...] = ()
+    # Every file that fits this Python. A pure base wheel is built for each Python, and the engine
+    # pins one.
+    fitting: tuple[IndexFile, ...] = ()
 
     def arguments(self, url: str, place: Place, *, flat: bool) -> list[str]:
         """A wheel is named by address and hash, unless the engine pins it by a local version."""
@@ -50,40 +57,14 @@ class Install:
         return shlex.join(["pip", "install", *self.arguments(url, place, flat=flat)])
 
 
-def installs(build: Build) -> list[Install]:
-    found: dict[tuple[File, ...], Install] = {}
-    for name, files in build.platforms.items():
-        fitting = [
-            Install(target, tuple({f.project: f for f in taken}.values()), build.pinned, taken)
-            for target, taken in build.served(name).items()
-        ]
-        if not fitting:
-            raise InputError(
-                f"no Python on {name} can install all of {', '.join(file.name for file in files)}",
-                "Publish the whole output of one build.",
-            )
-        for install in fitting:
-            found.setdefault(install.files, install)
-    return list(found.values())
-
-
-# MERGED: (rehearsal)
-
-_TIMEOUT = 3600
-# Reading the metadata of a source release would run its code beside the credentials.
-_DRY = ("--dry-run", "--only-binary", ":all:", "--target", "nowhere")
-_OUTAGE = re.compile(r"Retrying|timed out|[Ff]ailed to (fetch|download|connect)|Server Error")
-_UNMOVED = "The wheels are under their commit, and no channel has moved."
-
-
 class Rehearsal:
     def __init__(self, settings: Settings, url: str) -> None:
         """`url` is where this process reaches the index."""
         self.settings = settings
         self.url = url.removesuffix("/") + "/"
 
-    def needs_flat_page(self, place: Place, file: File) -> bool:
-        """Whether the server has no page for a folder's address, which an index is asked by."""
+    def needs_flat_page(self, place: Place, file: IndexFile) -> bool:
+        """Whether the server has no pages at folder addresses, so --find-links is needed."""
         if self.url.startswith("file:"):
             return False
         view = self.url + quote(place.folder)
@@ -115,6 +96,23 @@ class Rehearsal:
                         )
 
 
+def installs(build: IndexBuild) -> list[Install]:
+    found: dict[tuple[IndexFile, ...], Install] = {}
+    for name, files in build.platforms.items():
+        fitting = [
+            Install(target, tuple({f.project: f for f in taken}.values()), build.pinned, taken)
+            for target, taken in build.served(name).items()
+        ]
+        if not fitting:
+            raise InputError(
+                f"no Python on {name} can install all of {', '.join(file.name for file in files)}",
+                "Publish the whole output of one build.",
+            )
+        for install in fitting:
+            found.setdefault(install.files, install)
+    return list(found.values())
+
+
 def _pip(
     install: Install, arguments: list[str], env: Mapping[str, str], work: Path
 ) -> Iterator[tuple[str, str]]:
@@ -129,7 +127,7 @@ def _pip(
     _run("pip", [*command, *(f"--platform={tag}" for tag in target.platforms)], install, env, work)
     for each in json.loads((work / "report").read_bytes())["install"]:
         about, hashes = each["metadata"], each["download_info"]["archive_info"].get("hashes", {})
-        # Version and hash both, so that an error says what was taken.
+        # The text has the version and the hash, so that an error says what pip took.
         ours = {file.sha256 for file in (*install.files, *install.fitting)}
         sha256 = hashes.get("sha256")
         other = f"{about['version']} with the hash {sha256}"

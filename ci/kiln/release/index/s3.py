@@ -35,7 +35,7 @@ class S3Storage:
 
     @cached_property
     def url(self) -> str:
-        """AWS serves a bucket only at its own region's address."""
+        """The bucket's address in its own region, which is the only one where AWS serves it."""
         place = self._place
         s3 = self._client if place.endpoint else client.open_client(client.located(place))
         server = without_login(s3.meta.endpoint_url).removesuffix("/")
@@ -43,7 +43,7 @@ class S3Storage:
 
     @cached_property
     def needs_folder_pages(self) -> bool:
-        """Some servers make a folder of such a key, and drop its body."""
+        """Whether the server keeps a key that ends in a slash. Some make a folder of it."""
 
         def is_kept() -> bool:
             return (held := self.read(_PROBE)) is not None and held.content == b"kiln"
@@ -91,7 +91,7 @@ class S3Storage:
             with client.translating(self._place):
                 transfers.upload(self._client, bucket, {key: file}, **headers)
         except ServiceError:
-            # A publisher that was quicker has aborted this upload, as below.
+            # Another publisher may have finished first, and aborted this upload as below.
             if not self._holds(name):
                 raise
         if file.stat().st_size >= client.TRANSFER.multipart_threshold:

@@ -1,4 +1,4 @@
-"""Where an index's files lie, and the one way in which they change."""
+"""The storage of an index's files: its protocol, its conditional update, and the folder version."""
 
 import fcntl
 import os
@@ -14,15 +14,13 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.files import replacing
 
-# MERGED: (storage)
-
 _TRIES = 100
 
 
 @dataclass(frozen=True)
 class StoredFile:
     content: bytes
-    # What a conditional write knows this content by.
+    # The version of this content, such as an ETag, for a conditional write.
     mark: str
 
 
@@ -32,7 +30,7 @@ class IndexStorage(Protocol):
 
     @property
     def url(self) -> str:
-        """Where it is served, unless a proxy or CDN serves it. It ends in a slash."""
+        """The index's address, unless a proxy or CDN serves it. It ends in a slash."""
 
     @property
     def needs_folder_pages(self) -> bool:
@@ -50,42 +48,10 @@ class IndexStorage(Protocol):
         """Write a file whose name holds its hash, unless it is there."""
 
     def names(self) -> dict[str, float]:
-        """Every file, and when it was written."""
+        """Every file's name, and the time at which it was written."""
 
     def delete(self, name: str, seen: StoredFile | None = None) -> None:
-        """With `seen`, a file that has changed since stays."""
-
-
-def open_storage(address: str) -> IndexStorage:
-    if "://" not in address:
-        return DirectoryStorage(Path(address))
-    from kiln.release.index.s3 import S3Storage
-    from kiln.s3.location import S3Location
-
-    return S3Storage(S3Location.parse(address))
-
-
-def missing(storage: IndexStorage, name: str) -> KilnError:
-    return KilnError(
-        f"{storage.location} lacks {name}, a wheel of the last release",
-        "Restore it, or pass --allow-dropped-kernels to release without a comparison.",
-    )
-
-
-def update(storage: IndexStorage, name: str, change: Callable[[bytes | None], bytes]) -> bytes:
-    """Replace a file with what `change` makes of it, starting over if another writer was first."""
-    for _ in range(_TRIES):
-        held = storage.read(name)
-        content = change(held.content if held else None)
-        if (held and held.content == content) or storage.swap(name, content, held):
-            return content
-    raise ServiceError(
-        f"{name} in {storage.location} changed {_TRIES} times while kiln wrote it",
-        "Try again. The server must support conditional writes.",
-    )
-
-
-# MERGED: (directory) An index in a folder.
+        """Deletes a file. With `seen`, a file that has changed since is kept."""
 
 
 class DirectoryStorage:
@@ -158,7 +124,27 @@ class DirectoryStorage:
                 temporary.write_bytes(content)
 
 
+def missing(storage: IndexStorage, name: str) -> KilnError:
+    return KilnError(
+        f"{storage.location} lacks {name}, a wheel of the last release",
+        "Restore it, or pass --allow-dropped-kernels to release without a comparison.",
+    )
+
+
+def update(storage: IndexStorage, name: str, change: Callable[[bytes | None], bytes]) -> bytes:
+    """Replace a file with what `change` makes of it, starting over if another writer was first."""
+    for _ in range(_TRIES):
+        held = storage.read(name)
+        content = change(held.content if held else None)
+        if (held and held.content == content) or storage.swap(name, content, held):
+            return content
+    raise ServiceError(
+        f"{name} in {storage.location} changed {_TRIES} times while kiln wrote it",
+        "Try again. The server must support conditional writes.",
+    )
+
+
 def _unless_missing(error: OSError) -> None:
-    """A view that cannot be listed must not count as absent."""
+    """Raises a listing error, because a view that cannot be listed must not count as absent."""
     if not isinstance(error, FileNotFoundError):
         raise error

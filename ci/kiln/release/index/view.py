@@ -1,4 +1,7 @@
-"""What one folder of an index shows. Its pages are made from this record alone."""
+"""A view is the record of what one folder of an index shows. Its pages are made from it alone.
+
+The functions here compute what each kind of view becomes when a build is published.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -21,8 +24,6 @@ from kiln.release.index.storage import IndexStorage, update
 from kiln.stack.fields import PLATFORMS
 from kiln.wheels.tags import Target
 
-# MERGED: (view)
-
 RECORD = "_kiln.json"
 NIGHTLY = "nightly"
 ANY = "any"
@@ -41,12 +42,12 @@ class _Frozen(BaseModel):
         return {k: value for k, value in dump(self).items() if value or k not in self._optional}
 
 
-class File(_Frozen):
+class IndexFile(_Frozen):
     project: Annotated[str, Field(pattern="^[a-z0-9-]+$")]
     version: str
     name: Annotated[str, Field(pattern=f"^{FILENAME}$")]
-    # The folder that holds it: the commit of an engine's wheel. Every commit shares any other
-    # wheel, which lies under its own hash.
+    # The wheel's folder: the commit for an engine's wheel, and the hash for any other wheel, which
+    # all commits share.
     commit: _Hex
     sha256: _Hex
     size: int
@@ -57,12 +58,12 @@ class File(_Frozen):
 
     @property
     def path(self) -> str:
-        # With the hash in it, racing publishers cannot overwrite each other's bytes.
+        # The path holds the hash, so racing publishers cannot overwrite each other's bytes.
         folder = self.sha256[:16] + (f"-{self.generation}" if self.generation else "")
         return f"{self.commit}/_files/{folder}/{self.name}"
 
 
-class Build(_Frozen):
+class IndexBuild(_Frozen):
     """The wheels of one version of one commit, for one variant."""
 
     commit: _Hex
@@ -73,12 +74,12 @@ class Build(_Frozen):
     pinned: tuple[str, ...]
     declared: tuple[str, ...]
     is_default: bool
-    platforms: dict[str, tuple[File, ...]]
+    platforms: dict[str, tuple[IndexFile, ...]]
     # The Pythons to wait for.
     pythons: tuple[str, ...] = ()
 
     @property
-    def files(self) -> set[File]:
+    def files(self) -> set[IndexFile]:
         return {file for files in self.platforms.values() for file in files}
 
     @property
@@ -90,7 +91,7 @@ class Build(_Frozen):
             if python not in (target.python for target in self.served(platform))
         ]
 
-    def served(self, platform: str) -> dict[Target, tuple[File, ...]]:
+    def served(self, platform: str) -> dict[Target, tuple[IndexFile, ...]]:
         """Each Python that can install every project, and its files. This machine's is first."""
         files, found = self.platforms[platform], {}
         here = PLATFORMS.get(platform) or machine().replace("arm64", "aarch64")
@@ -100,7 +101,7 @@ class Build(_Frozen):
                 found[target] = taken
         return found
 
-    def versions_beside(self, other: "Build") -> list[Version]:
+    def versions_beside(self, other: "IndexBuild") -> list[Version]:
         return [
             Version(self.top_level[name])
             for name in sorted(self.top_level.keys() & other.top_level)
@@ -109,25 +110,25 @@ class Build(_Frozen):
 
 class View(_Frozen):
     format: Literal[1] = 1
-    # It grows with each change of the pages.
+    # The serial grows with each change of the pages.
     serial: int
-    # One as a rule. A commit that was built again under a tag has two, and a new one none yet.
-    builds: tuple[Build, ...]
-    # What some page may still show, while the view moves.
-    earlier: tuple[File, ...] = ()
-    # The commits of this same version that it has moved on from.
+    # Usually one build. A commit that was built again under a tag has two, and a new view has none.
+    builds: tuple[IndexBuild, ...]
+    # The files that a page may still list while the view moves.
+    earlier: tuple[IndexFile, ...] = ()
+    # The commits of this same version that the view has shown before.
     passed: tuple[str, ...] = ()
     # For a commit's view: whether it was published as a nightly, and then got every platform.
     nightly: bool = False
     shipped: bool = False
     # For a commit's view: the wheels that a publisher is uploading, which no prune may delete.
-    claims: tuple[File, ...] = ()
+    claims: tuple[IndexFile, ...] = ()
     # For a commit's view: whether its release has begun, and whether a prune is deleting it.
     released: bool = False
     pruned: bool = False
 
     @property
-    def files(self) -> set[File]:
+    def files(self) -> set[IndexFile]:
         return {file for build in self.builds for file in build.files}
 
     @property
@@ -186,12 +187,8 @@ def damaged(storage: IndexStorage, name: str) -> InputError:
     )
 
 
-# MERGED: (moves) What each kind of view becomes when a build is published. Nothing here reads or
-# MERGED: writes.
-
-
-def with_build(view: View | None, build: Build, *, nightly: bool) -> View:
-    """A commit's view only grows: by a platform, a Python, or by another version of that commit."""
+def with_build(view: View | None, build: IndexBuild, *, nightly: bool) -> View:
+    """A commit's view with a build added. It only grows: by a platform, a Python or a version."""
     if view is None:
         return View(serial=1, builds=(build,), nightly=nightly)
     if known := build_in(view, build):
@@ -220,17 +217,17 @@ def with_build(view: View | None, build: Build, *, nightly: bool) -> View:
     )
 
 
-def with_claims(view: View, files: Iterable[File]) -> View:
+def with_claims(view: View, files: Iterable[IndexFile]) -> View:
     claims = sorted({*view.claims, *files} - view.files, key=lambda file: file.path)
     return view.model_copy(update={"claims": tuple(claims)})
 
 
-def build_in(view: View, build: Build) -> Build | None:
+def build_in(view: View, build: IndexBuild) -> IndexBuild | None:
     return next((each for each in view.builds if each.top_level == build.top_level), None)
 
 
-def as_version(view: View | None, build: Build) -> View:
-    """A version's view stays with the first commit that was released as it."""
+def as_version(view: View | None, build: IndexBuild) -> View:
+    """A version's view after a release. It stays with the first commit that was released as it."""
     if view is not None:
         check_same(view.builds[0], build)
         if view.builds[0].commit != build.commit:
@@ -238,8 +235,12 @@ def as_version(view: View | None, build: Build) -> View:
     return forward(view, build)
 
 
-def forward(view: View | None, build: Build) -> View:
-    """Of two commits with one version, the one that comes later wins, but only once."""
+def forward(view: View | None, build: IndexBuild) -> View:
+    """A channel's view after a build is published to it. It moves only to a newer version.
+
+    Of two commits with one version, the later publication wins, but the view never returns to a
+    commit.
+    """
     if view is None:
         return View(serial=1, builds=(build,))
     (shown,) = view.builds
@@ -266,7 +267,7 @@ def forward(view: View | None, build: Build) -> View:
     )
 
 
-def check_same(published: Build, build: Build) -> None:
+def check_same(published: IndexBuild, build: IndexBuild) -> None:
     differing: set[str] = set()
     for platform in published.platforms.keys() & build.platforms:
         ours, theirs = build.served(platform), published.served(platform)
@@ -283,16 +284,16 @@ def check_same(published: Build, build: Build) -> None:
         )
 
 
-def _differing(ours: Sequence[File], theirs: Sequence[File]) -> set[str]:
-    """Of what one Python can take. One side may also hold the pure wheels of other Pythons."""
+def _differing(ours: Sequence[IndexFile], theirs: Sequence[IndexFile]) -> set[str]:
+    """The wheels that differ for one Python. A side may also hold other Pythons' pure wheels."""
     a, b = _hashes(ours).items(), _hashes(theirs).items()
     is_same = {f.project for f in ours} == {f.project for f in theirs} and (a <= b or b <= a)
     return set() if is_same else {name for name, _ in a ^ b}
 
 
-def _joined(known: Sequence[File], more: Sequence[File]) -> tuple[File, ...]:
+def _joined(known: Sequence[IndexFile], more: Sequence[IndexFile]) -> tuple[IndexFile, ...]:
     return (*known, *(file for file in more if file.name not in _hashes(known)))
 
 
-def _hashes(files: Iterable[File]) -> dict[str, str]:
+def _hashes(files: Iterable[IndexFile]) -> dict[str, str]:
     return {file.name: file.sha256 for file in files}

@@ -17,17 +17,31 @@ from kiln.errors import InputError, choices
 from kiln.files import sha256_file
 from kiln.receipt import Receipt, read
 from kiln.release.channel import is_among
-from kiln.release.index.view import ANY, FILENAME, File
+from kiln.release.index.view import ANY, FILENAME, IndexFile
 from kiln.stack.fields import PLATFORMS
 from kiln.wheels import folder as folders
 from kiln.wheels import metadata
 from kiln.wheels.pins import machine_of
 
-# MERGED: (wheel) One wheel that is about to be published.
+# Well-known systems, each with the N of its glibc 2.N.
+_GLIBC = {
+    "RHEL 8": 28,
+    "Ubuntu 20.04": 31,
+    "Debian 11": 31,
+    "RHEL 9": 34,
+    "Amazon Linux 2023": 34,
+    "Ubuntu 22.04": 35,
+    "Debian 12": 36,
+    "RHEL 10": 39,
+    "Ubuntu 24.04": 39,
+    "Debian 13": 41,
+}
 
 
 @dataclass(frozen=True)
 class Wheel:
+    """One wheel that is about to be published."""
+
     path: Path
     project: str
     version: Version
@@ -38,7 +52,7 @@ class Wheel:
 
     @classmethod
     def read(cls, path: Path, expected: str | None) -> "Wheel":
-        """Without a hash to expect, every member is read instead."""
+        """Reads and verifies a wheel: by the `expected` hash, or else by reading every member."""
         if not re.fullmatch(FILENAME, path.name):
             raise UnreadableError(path.name, "its name has a character that no wheel's may")
         sha256 = sha256_file(path)
@@ -64,8 +78,8 @@ class Wheel:
         text = about.text.encode(errors="surrogateescape")
         return cls(path, about.name, about.version, sha256, python or None, requires, text)
 
-    def under(self, commit: str) -> File:
-        return File(
+    def under(self, commit: str) -> IndexFile:
+        return IndexFile(
             project=self.project,
             version=str(self.version),
             name=self.path.name,
@@ -75,9 +89,6 @@ class Wheel:
             metadata_sha256=hashlib.sha256(self.metadata).hexdigest(),
             requires_python=self.requires_python,
         )
-
-
-# MERGED: (wheel_set)
 
 
 @dataclass(frozen=True)
@@ -92,7 +103,7 @@ class WheelSet:
 
     @classmethod
     def read(cls, folder: Path, engine: str | None = None) -> "WheelSet":
-        """`folder` may be a build's output, which holds all its Pythons, or its wheels/."""
+        """Reads a build's output, which holds all its Pythons, or only its wheels/ folder."""
         whole = cls._of_one_python(folder, engine)
         for other in folders.other_pythons(folder) if whole.receipt else ():
             whole = whole._with(cls._of_one_python(other, engine), other)
@@ -106,7 +117,7 @@ class WheelSet:
             raise InputError(f"{folder} is from another build", "Remove it, or build again.")
         if not (self.receipt and self.receipt.dirty):
             other.require_clean()
-        # A wheel that serves both Pythons was built twice. The first stands for both.
+        # A wheel that serves both Pythons was built twice. The first copy is published.
         wheels = {wheel.path.name: wheel for wheel in self.wheels}
         for wheel in other.wheels:
             if wheels.setdefault(wheel.path.name, wheel).requires != wheel.requires:
@@ -141,7 +152,7 @@ class WheelSet:
 
     @property
     def pinned(self) -> tuple[str, ...]:
-        """The projects that the top-level ones pin to a local version. No public index has it."""
+        """The projects that the top-level ones pin to a local version, which PyPI never has."""
         pins = (each for w in self.wheels if w.project in self.top_level for each in w.requires)
         plain = (each for each in pins if not each.marker or machine_of(each))
         return tuple(sorted({each.name for each in plain if is_local(each)}))
@@ -166,6 +177,30 @@ class WheelSet:
                 "these wheels were built from a tree with changes",
                 "Commit or stash the changes, and build again.",
             )
+
+
+def is_local(requirement: Requirement) -> bool:
+    return any("+" in each.version for each in requirement.specifier)
+
+
+def unsupported_systems(filenames: Iterable[str]) -> list[str]:
+    """Sentences on where the wheels will not install because they need a newer glibc."""
+    needed, found = dict[str, int](), []
+    for name in sorted(filenames):
+        platforms = {tag.platform for tag in parse_wheel_filename(name)[3]}
+        if minors := re.findall(r"manylinux_2_(\d+)_", " ".join(platforms)):
+            needed[name] = min(map(int, minors))
+        elif all(each.startswith("linux") for each in platforms):
+            found.append(
+                f"{name} has no manylinux tag: it installs on any Linux, and may not load."
+            )
+    newest = max(needed, key=needed.__getitem__, default="")
+    if too_old := [system for system, minor in _GLIBC.items() if minor < needed.get(newest, 0)]:
+        found.append(
+            f"{newest} needs glibc 2.{needed[newest]}, and will not install on "
+            f"{', '.join(too_old)}. The manylinux toolchains build for glibc 2.28."
+        )
+    return found
 
 
 def _top_level(
@@ -225,47 +260,5 @@ def _check_whole(wheels: Sequence[Wheel], top_level: dict[str, str], platform: s
                 )
 
 
-def is_local(requirement: Requirement) -> bool:
-    return any("+" in each.version for each in requirement.specifier)
-
-
 def _is_met(requirement: Requirement, versions: Sequence[Version]) -> bool:
     return any(requirement.specifier.contains(each, prereleases=True) for each in versions)
-
-
-# MERGED: (systems) Which well-known systems a set of wheels will not install on, for want of a
-# MERGED: newer glibc.
-
-# Each system's glibc is 2.N.
-_GLIBC = {
-    "RHEL 8": 28,
-    "Ubuntu 20.04": 31,
-    "Debian 11": 31,
-    "RHEL 9": 34,
-    "Amazon Linux 2023": 34,
-    "Ubuntu 22.04": 35,
-    "Debian 12": 36,
-    "RHEL 10": 39,
-    "Ubuntu 24.04": 39,
-    "Debian 13": 41,
-}
-
-
-def unsupported_systems(filenames: Iterable[str]) -> list[str]:
-    """A sentence for the wheel that needs the newest glibc, and for each that does not say."""
-    needed, found = dict[str, int](), []
-    for name in sorted(filenames):
-        platforms = {tag.platform for tag in parse_wheel_filename(name)[3]}
-        if minors := re.findall(r"manylinux_2_(\d+)_", " ".join(platforms)):
-            needed[name] = min(map(int, minors))
-        elif all(each.startswith("linux") for each in platforms):
-            found.append(
-                f"{name} has no manylinux tag: it installs on any Linux, and may not load."
-            )
-    newest = max(needed, key=needed.__getitem__, default="")
-    if too_old := [system for system, minor in _GLIBC.items() if minor < needed.get(newest, 0)]:
-        found.append(
-            f"{newest} needs glibc 2.{needed[newest]}, and will not install on "
-            f"{', '.join(too_old)}. The manylinux toolchains build for glibc 2.28."
-        )
-    return found
