@@ -13,6 +13,7 @@ import anyio
 import dagger
 from dagger import dag
 
+from kiln.dagger_module.trees import export_tree
 from kiln.errors import InputError, ServiceError
 from kiln.oci.reference import is_loopback
 from kiln.sources import timeouts
@@ -39,7 +40,7 @@ class EngineGit:
             commit = dag.git(url).ref(source.pin)
             await _commit_of(commit)
         with _git_errors(url, timeouts.TOTAL_SECONDS):
-            await commit.tree(discard_git_dir=True).export(str(target))
+            await export_tree(commit.tree(discard_git_dir=True), target)
         as_git_writes_it(target, source.submodules)
 
 

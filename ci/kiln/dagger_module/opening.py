@@ -17,6 +17,7 @@ from kiln.dagger_module.git import EngineGit
 from kiln.dagger_module.inputs import LOGS, ModuleInputs
 from kiln.dagger_module.session import ModuleSession, open_session
 from kiln.dagger_module.spans import SpanProgress, quietly, say_always
+from kiln.dagger_module.trees import export_tree
 from kiln.dagger_module.volume import Volume
 from kiln.errors import InputError
 from kiln.execute.context import Context
@@ -81,9 +82,9 @@ async def context(inputs: ModuleInputs, extra: Mapping[str, Login] | None = None
 
 
 async def export(inputs: ModuleInputs) -> Path:
-    await inputs.source.export(str(SOURCE))
+    await export_tree(inputs.source, SOURCE)
     await COMMANDS.learn(SOURCE, inputs.stack)
-    git_dir = Path(await inputs.git_dir.export(str(SCRATCH / "git"))) if inputs.git_dir else None
+    git_dir = await export_tree(inputs.git_dir, SCRATCH / "git") if inputs.git_dir else None
     for warning in link_up(SOURCE, git_dir):
         say_always(f"warning: {warning}")
     return SOURCE

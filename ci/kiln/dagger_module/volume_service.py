@@ -29,10 +29,13 @@ async def started() -> Server:
     return _server
 
 
-def mounted() -> dagger.Container:
+def base_container() -> dagger.Container:
     """The module's own base image, which the engine has already."""
-    container = dag.container().from_(os.environ["DAGGER_BASE_IMAGE"])
-    return container.with_mounted_cache("/volume", dag.cache_volume("kiln-store-v1"))
+    return dag.container().from_(os.environ["DAGGER_BASE_IMAGE"])
+
+
+def mounted() -> dagger.Container:
+    return base_container().with_mounted_cache("/volume", dag.cache_volume("kiln-store-v1"))
 
 
 async def _start() -> Server:
