@@ -5,9 +5,8 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from anyio import from_thread
 from botocore.exceptions import ClientError
@@ -15,7 +14,6 @@ from s3transfer.futures import TransferFuture
 from s3transfer.manager import TransferManager
 from s3transfer.subscribers import BaseSubscriber
 
-from kiln.files import HashingWriter
 from kiln.s3 import client
 from kiln.s3.location import S3Location
 
@@ -42,16 +40,13 @@ def upload(s3: "S3Client", bucket: str, files: Mapping[str, Path], **headers: st
             end.wait()
 
 
-def download(s3: "S3Client", bucket: str, files: Mapping[Path, str]) -> dict[Path, str]:
-    """Returns each file's hash. s3transfer orders the parts for a writer that cannot seek."""
-    writers = {path: HashingWriter(partial(_append, path)) for path in files}
+def download(s3: "S3Client", bucket: str, files: Mapping[Path, str]) -> None:
+    """Downloads to paths. With a stream that cannot seek, s3transfer 0.19 hangs at part 11."""
     with _transferring(s3) as (manager, started):
         for path, key in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(b"")
             started.append(end := _End())
-            stream = cast(IO[bytes], writers[path])
-            end.future = manager.download(bucket, key, stream, subscribers=[end])
+            end.future = manager.download(bucket, key, str(path), subscribers=[end])
         for end, key in zip(started, files.values(), strict=True):
             try:
                 end.wait()
@@ -59,13 +54,6 @@ def download(s3: "S3Client", bucket: str, files: Mapping[Path, str]) -> dict[Pat
                 if client.code_of(error) in (*client.MISSING, "InvalidObjectState"):
                     raise MissingObjectError(key) from error
                 raise
-    return {path: writer.sha256 for path, writer in writers.items()}
-
-
-def _append(path: Path, data: bytes) -> None:
-    """An entry may have more files than a process can hold open."""
-    with path.open("ab") as stream:
-        stream.write(data)
 
 
 def unfinished(s3: "S3Client", bucket: str, prefix: str) -> list["MultipartUploadTypeDef"]:

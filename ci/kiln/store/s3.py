@@ -53,11 +53,11 @@ class S3Store:
         blobs = {folder / name: f"{self._top}{key}/{sha}" for name, sha in record.files.items()}
         try:
             with client.translating(self._place):
-                hashed = transfers.download(self._client, self._bucket, blobs)
+                transfers.download(self._client, self._bucket, blobs)
         except transfers.MissingObjectError as error:
             name = next(name for name in record.files if blobs[folder / name] == error.key)
             raise DamagedEntryError(self.location, key, f"{name} is missing") from error
-        record.verify(folder, self.location, key, {n: hashed[folder / n] for n in record.files})
+        record.verify(folder, self.location, key)
         return Entry(record, folder)
 
     def put(self, key: str, entry: Entry) -> bool:

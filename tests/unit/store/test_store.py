@@ -13,6 +13,7 @@ from s3_server import BUCKET, login
 from support import kiln, kiln_json, write
 
 from kiln.errors import InputError, KilnError, ServiceError
+from kiln.s3.client import TRANSFER
 from kiln.store.history import History, LastBuild
 from kiln.store.layered import Stores, open_store
 from kiln.store.protocol import DamagedEntryError, Entry, Record
@@ -238,3 +239,14 @@ def test_a_503_is_an_error_and_not_a_miss(project):
 def test_a_bad_address_is_refused(url, words):
     with pytest.raises(InputError, match=words):
         open_store(url)
+
+
+@pytest.mark.s3
+def test_a_file_of_many_parts_and_many_such_files_come_back_from_s3(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(TRANSFER, "multipart_chunksize", 1000)
+    files = {f"files/{n}": f"{n:5}" * 14_000 for n in range(TRANSFER.max_request_concurrency + 1)}
+    store, folder = open_store(s3.new_url()), write(tmp_path / "made", files)
+    record = Record(step="alpha", builder="bake", seconds=1, inputs={}).of(folder)
+    store.put(KEY, Entry(record, folder))
+    fetched = store.fetch(KEY, record, tmp_path).folder
+    assert {name: (fetched / name).read_text() for name in files} == files
