@@ -132,12 +132,10 @@ class _TimeoutWatch:
 
 # Parts are streamed from and to the disk, so memory does not grow with a file's size.
 TRANSFER = TransferConfig(
-    multipart_chunksize=16 << 20,
-    # A download's first part queues the others, so a full queue could block every worker.
-    max_request_queue_size=1 << 30,
-    max_concurrency=16,
-    num_download_attempts=ATTEMPTS,
+    multipart_chunksize=16 << 20, max_concurrency=16, num_download_attempts=ATTEMPTS
 )
+# The first part of a download queues the others, so a full queue could block every worker.
+TRANSFER.max_request_queue_size = 1 << 30
 MISSING = ("NoSuchKey", "404")
 LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
 
