@@ -11,7 +11,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 FILE = "revision.json"
-# The same as in kiln.own_revision, which cannot be imported without kiln's dependencies.
+# The same as in kiln.plan.revision, which cannot be imported without kiln's dependencies.
 WATCHED = ("ci/kiln", "ci/stacks", "docker", "bake", "pyproject.toml", "requirements")
 # With that variable, beartype does not wrap each of the SDK's thousand methods.
 STARTUP = (

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from kiln.errors import InputError, KilnError
-from kiln.stack.loaded import LoadedStack
-from kiln.stack.model import Release
+
+if TYPE_CHECKING:
+    from kiln.stack.loaded import LoadedStack
 
 
 class Channel(StrEnum):
@@ -83,9 +85,12 @@ def refuse_pull_request(env: Mapping[str, str], action: str) -> None:
 
 
 def retention_of(
-    loaded: LoadedStack | None, keep: int | None, pins: Sequence[str], variant: str
+    loaded: "LoadedStack | None", keep: int | None, pins: Sequence[str], variant: str
 ) -> Retention:
     """A variant's retention from the stack. `keep` overrides the stack's number."""
+    # The command line imports this module when it starts, and the model is slow to load.
+    from kiln.stack.model import Release
+
     spec = loaded.stack.release if loaded else Release()
     if loaded and variant in loaded.stack.variants:
         spec = loaded.select(variant, None).stack.release

@@ -37,7 +37,7 @@ def test_a_killed_run_takes_its_programs_and_its_work_folder_along(tmp_path, wor
         import anyio, threading
         from pathlib import Path
         from kiln import process
-        from kiln.host.work import work_folder
+        from kiln.host.engines import work_folder
         with work_folder() as work:
             print()
             quick = ["sh", "-c", "echo $$ > child; exec sleep 600"]

@@ -108,7 +108,7 @@ def planned(tmp_path):
 @pytest.fixture
 def any_zlib(monkeypatch):
     """For golden values, which must hold on every machine."""
-    monkeypatch.setattr(cache_versions, "deflate", lambda: "zlib")
+    monkeypatch.setattr(cache_versions, "deflate_identity", lambda: "zlib")
 
 
 @pytest.fixture
@@ -305,7 +305,7 @@ def test_the_libraries_that_shape_bytes_are_pinned_and_in_the_keys(planned, monk
     for name in ("auditwheel", *cache_versions.layer_libraries()):
         assert f'"{name}=={importlib.metadata.version(name)}"' in pinned
     before, layer = planned(), layers.key({}, "3.12", [], None, Folders())
-    monkeypatch.setattr(cache_versions, "for_layers", lambda: {"zstandard": "9"})
+    monkeypatch.setattr(cache_versions, "layer_libraries", lambda: {"zstandard": "9"})
     assert changed(before, planned()) == IMAGES
     assert layers.key({}, "3.12", [], None, Folders()) != layer
 

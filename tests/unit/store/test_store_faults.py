@@ -19,7 +19,6 @@ from support import KILN, kiln
 from kiln.errors import ServiceError
 from kiln.release.index import open_storage
 from kiln.s3 import client as aws
-from kiln.s3 import client as silence
 from kiln.s3.location import S3Location
 from kiln.store.history import items
 from kiln.store.layered import Stores, open_store
@@ -193,7 +192,7 @@ def test_a_server_with_conditional_writes_gets_no_warning(s3, tmp_path, caplog):
 
 
 def test_a_silent_server_is_named_and_waited_for_once(tmp_path, monkeypatch, caplog, no_pauses):
-    monkeypatch.setattr(silence, "SECONDS", 0.3)
+    monkeypatch.setattr(aws, "TIMEOUT_SECONDS", 0.3)
     many, ended = {str(number): str(number) for number in range(100)}, threading.Event()
     with relaying() as server:
         server.answer = lambda _: ended.wait() and (500, {}, b"")
@@ -203,7 +202,7 @@ def test_a_silent_server_is_named_and_waited_for_once(tmp_path, monkeypatch, cap
         with pytest.raises(ServiceError, match="gave no answer"):
             store.notes()
         ended.set()
-    assert len(server.requests) <= aws.TRANSFER.max_concurrency * silence.ATTEMPTS
+    assert len(server.requests) <= aws.TRANSFER.max_concurrency * aws.ATTEMPTS
     assert caplog.text.count(f"{server.address} does not answer") == 1
 
 
