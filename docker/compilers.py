@@ -139,7 +139,7 @@ def _start(console: Console, sccache: Path, folder: Path, remote: Mapping[str, s
         if subprocess.run(command, env=env, stdout=output, stderr=output).returncode:
             output.seek(0)
             console.say(output.read())
-            raise StepError("sccache could not open its cache")
+            raise StepError("sccache could not open its cache", "sccache_unavailable")
 
 
 def _size_for(folder: Path) -> str:

@@ -25,7 +25,11 @@ _LONGEST_LINE = 1 << 16
 
 
 class StepError(Exception):
-    pass
+    """A step failed. `kind` and `fields` are those of StepFailure in kiln/report/failure.py."""
+
+    def __init__(self, message: str, kind: str = "other", **fields: object) -> None:
+        super().__init__(message)
+        self.kind, self.fields = kind, fields
 
 
 class Console:
@@ -42,8 +46,11 @@ class Console:
 
     def warn(self, text: str) -> None:
         """Say something that kiln repeats to the user."""
-        self.warnings.append(self._mask(text.encode(errors="replace")).decode())
+        self.warnings.append(self.masked(text))
         self.say(f"warning: {text}")
+
+    def masked(self, text: str) -> str:
+        return self._mask(text.encode(errors="replace")).decode()
 
     def say(self, text: str) -> None:
         while self._held:
@@ -74,7 +81,8 @@ class Console:
                 child.kill()
         if child.returncode:
             self.saw_kill |= child.returncode in (-9, 137)
-            raise StepError(f"{Path(command[0]).name} ended with exit code {child.returncode}")
+            message = f"{Path(command[0]).name} ended with exit code {child.returncode}"
+            raise StepError(message, "command_failed")
 
     def _note(self, line: bytes) -> None:
         self.saw_kill |= bool(_KILLED.search(line.rstrip()))

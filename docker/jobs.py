@@ -43,7 +43,8 @@ def run_with_retries(console: Console, jobs: int, attempt: Callable[[], None]) -
             if not console.saw_kill:
                 raise
             if jobs == 1:
-                raise StepError("a compiler was killed for memory, even with one job") from error
+                message = "a compiler was killed for memory, even with one job"
+                raise StepError(message, "out_of_memory") from error
             console.warn(
                 f"a compiler was killed for memory with {jobs} jobs; retried with {jobs // 2}"
             )

@@ -84,7 +84,7 @@ def enforced(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> I
         yield
     elif remote:
         # Kiln runs the step again, with the builder's own sccache.
-        raise StepError("this builder cannot give the network to sccache alone")
+        raise StepError("this builder cannot give the network to sccache alone", "no_filter")
     else:
         # An emulator has no filters. The container's counters show whether the step stayed offline.
         before = _traffic()

@@ -70,7 +70,9 @@ def _install_missing(
     if missing and not online:
         raise StepError(
             f"the project asks for {', '.join(missing)}: add that to python_packages, "
-            "or set network: true"
+            "or set network: true",
+            "missing_requirements",
+            requirements=list(map(console.masked, missing)),
         )
     if missing:
         # The constraints keep pip from replacing a wheel of the stack with a public one.

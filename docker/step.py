@@ -2,8 +2,10 @@
 
 It reads step.json beside it, /in/source and /in/needs/STEP. It leaves /out, holding report.json and
 one of wheels/, prefix/ and files/. A build that has read a verbatim file leaves only the report.
+A step that fails leaves no files, so it prints its result: see `print_failure`.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -41,6 +43,7 @@ NEEDS, OUT = Path("/in/needs"), Path("/out")
 # Paths end up in binaries and in sccache's keys, so they are the same on every builder.
 BUILD, CACHE = Path("/build"), cache.FOLDER
 MADE = BUILD / "out"
+SPEC = Path(__file__).with_name("step.json")
 AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
@@ -59,7 +62,7 @@ def files_in(folder: Path) -> dict[str, Path]:
 
 def begin() -> tuple[dict[str, Any], dict[str, Any], Console]:
     """What to do, what the step is granted, and a console that masks its secrets."""
-    spec = json.loads(Path(__file__).with_name("step.json").read_text())
+    spec = json.loads(SPEC.read_text())
     given, grant = read_secret("kiln-secrets"), read_secret("kiln-grant")
     secrets = {name: given[name] for name in spec["secrets"] if name in given}
     keys = [value for name, value in grant.get("sccache", {}).items() if name in AWS_KEYS]
@@ -171,6 +174,21 @@ def try_loading(spec: dict[str, Any], console: Console, wheel: Path) -> list[lis
     return list(map(json.loads, re.findall(r"(?m)^kiln-unloadable (.*)", said.stdout)))
 
 
+def print_failure(console: Console, error: StepError) -> None:
+    """Print the error once for people, and once for kiln as a line of JSON.
+
+    The step has to exit with an error, or the builder would cache it, and so it can return no file.
+    The line's tag is a hash of step.json, which no output of the build holds.
+    """
+    console.say(message := f"kiln: {error}")
+    if is_offline := error.kind != "timeout" and not offline.is_online():
+        console.say("note: this step has no network")
+    result = {"kind": error.kind, "message": console.masked(message), **error.fields}
+    result |= {"offline": is_offline, "log": console.path.name}
+    tag = hashlib.sha256(SPEC.read_bytes()).hexdigest()[:16]
+    show(f"kiln-failure {tag} {json.dumps(result)}\n".encode())
+
+
 def _overtime(*_: object) -> None:
     raise Overtime
 
@@ -183,13 +201,13 @@ def main() -> int:
         with offline.enforced(spec, grant, console):
             report = build(spec, grant, console)
         signal.alarm(0)
-    except (Overtime, StepError, OSError) as error:
-        late = isinstance(error, Overtime)
-        console.say(f"kiln: timed out after {spec['timeout']} s" if late else f"kiln: {error}")
-        if not (late or offline.is_online()):
-            console.say("note: this step has no network")
-        # A step that fails yields no files, so kiln fetches its log by this name.
-        show(f"kiln-log {console.path.name}\n".encode())
+    except Overtime:
+        seconds = spec["timeout"]
+        late = StepError(f"timed out after {seconds} s", "timeout", seconds=seconds)
+        print_failure(console, late)
+        return 1
+    except (StepError, OSError) as error:
+        print_failure(console, error if isinstance(error, StepError) else StepError(str(error)))
         return 1
     OUT.mkdir(exist_ok=True)
     (OUT / "report.json").write_text(json.dumps(report, sort_keys=True))

@@ -1,6 +1,7 @@
 """Runs steps through `docker buildx bake`, one call for each."""
 
 import json
+import re
 import shlex
 import shutil
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -19,11 +20,16 @@ from kiln.errors import ServiceError
 from kiln.oci import daemon
 from kiln.oci.image import Image
 from kiln.plan.steps import BuildStep, ImageRecipe
+from kiln.report.failure import StepFailure
 from kiln.settings import Settings
 from kiln.tasks import in_thread
 
 # BuildKit shares work between builds, and with it the failure of one that was stopped just before.
 _TRIES = 3
+_LOST_SESSION = re.compile(
+    rb"(?m)^ERROR: (?!.*did not complete).*"
+    rb"(no active session|only one connection allowed|the client connection is closing)"
+)
 
 
 @dataclass(frozen=True)
@@ -92,10 +98,12 @@ class BakeBuilder:
             GRANT_VARIABLE: jobs.grant(task, access.env, warning=access.warning),
         }
         try:
-            await self._bake(bake, step.name, task.log, secrets)
+            await self._bake(
+                bake, step.name, task.log, secrets, jobs.failure_tag(bake.job_of(step))
+            )
         except ContainerError:
-            if name := protocol.own_log(task.log):
-                await self._recover_log(step, task, name, secrets)
+            if failure := StepFailure.read(task.log):
+                await self._recover_log(step, task, failure.log, secrets)
             raise
 
     async def load_step_image(self, step: BuildStep, task: Task, name: str) -> None:
@@ -138,7 +146,9 @@ class BakeBuilder:
         bake.targets[name]["output"] = [output]
         await self._bake(bake, name, task.log, {})
 
-    async def _bake(self, bake: Bakefile, name: str, log: Path, env: Mapping[str, str]) -> None:
+    async def _bake(
+        self, bake: Bakefile, name: str, log: Path, env: Mapping[str, str], tag: str | None = None
+    ) -> None:
         # Only a target of its own can give a layer a cache of its own.
         if not self.layer_cache:
             bake.join(name)
@@ -155,11 +165,18 @@ class BakeBuilder:
         run = partial(process.run_logged, command, env=env, cwd=bake.folder, log=log)
         for _ in range(_TRIES):
             code = await (daemon.while_answering(self.docker, run) if self.docker else run())
-            if code != 1 or not protocol.lost_session(log):
+            if code != 1 or not _lost_session(log):
                 break
-        protocol.clean_log(log, self.settings)
+        protocol.clean_log(log, self.settings, tag)
         # The docker command reports its plugin's signal as a shell does.
         if code < 0 or code > 128:
             raise ServiceError(f"Buildx was ended by signal {abs(code) % 128}", "Run this again.")
         if code:
             raise ContainerError
+
+
+def _lost_session(log: Path) -> bool:
+    """Whether BuildKit failed because it lost a client's files or secrets, not in a container."""
+    with log.open("rb") as stream:
+        stream.seek(max(0, log.stat().st_size - 4096))
+        return bool(_LOST_SESSION.search(stream.read()))

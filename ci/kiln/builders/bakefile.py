@@ -134,6 +134,9 @@ class Bakefile:
     def link(self, step: str) -> str:
         return f"target:{self.name(step)}"
 
+    def job_of(self, step: BuildStep) -> Path:
+        return self.folder / "steps" / step.name
+
     def add(self, name: str, parent: str, **attributes: Any) -> str:
         """Add a target, and return what names it as another's context."""
         self.targets[self.name(name)] = {
@@ -189,9 +192,7 @@ class Bakefile:
 
         A `remote_cache` needs a network. docker/offline.py then keeps the build off it.
         """
-        job = jobs.write_step(
-            step, self.folder / "steps" / step.name, task.installs if task else ()
-        )
+        job = jobs.write_step(step, self.job_of(step), task.installs if task else ())
         image = self._with_needs(step, task)
         secret = [{"type": "env", "id": "kiln-secrets", "env": SECRETS_VARIABLE}]
         # One id stands for one content in a whole graph, and the layers beneath have all settings.

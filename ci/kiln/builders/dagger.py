@@ -20,6 +20,7 @@ from kiln.oci.image import Image
 from kiln.oci.reference import Logins, Reference, is_loopback
 from kiln.oci.registry import Registries
 from kiln.plan.steps import BuildStep, ImageRecipe
+from kiln.report.failure import StepFailure
 from kiln.settings import Settings
 from kiln.tasks import in_thread
 
@@ -108,12 +109,12 @@ class DaggerBuilder:
         job = jobs.write_step(step, task.folder / "job", task.installs)
         container, secrets = await self._laid_out(step, task, access, step.key)
         try:
-            with self._logging_failure(task):
+            with self._logging_failure(task, jobs.failure_tag(job)):
                 done = await self._exec(container, job, jobs.STEP_COMMAND, secrets).sync()
                 await done.directory("/out").export(str(task.out))
         except ContainerError:
-            if name := protocol.own_log(task.log):
-                await self.recover_log(step, task, f"logs/{name}")
+            if failure := StepFailure.read(task.log):
+                await self.recover_log(step, task, f"logs/{failure.log}")
             raise
 
     async def _laid_out(
@@ -150,11 +151,12 @@ class DaggerBuilder:
     async def _installed(self, need: Need, step: BuildStep, task: Task) -> dagger.Directory:
         container = self._image(step.toolchain, task)
         given = container.with_mounted_directory("/in", await self.session.needed(need, task))
-        # At a path that it knows, Dagger takes a file of the same size and time for unchanged.
-        _, said = await run_in(given, ["sha256sum", f"/in/wheels/{need.filename}"])
-        if need.folder and not said.startswith(need.sha256):
-            fresh = self.session.directory(task.large_needs / need.step)
-            given = container.with_mounted_directory("/in", fresh)
+        if need.folder:
+            # At a path that it knows, Dagger takes a file of the same size and time as unchanged.
+            _, output = await run_in(given, ["sha256sum", f"/in/wheels/{need.filename}"])
+            if not output.startswith(need.sha256):
+                fresh = self.session.directory(task.large_needs / need.step)
+                given = container.with_mounted_directory("/in", fresh)
         job = jobs.write_need(task.folder / "need")
         return self._exec(given, job, jobs.NEED_COMMAND, {}).directory("/layer")
 
@@ -171,7 +173,7 @@ class DaggerBuilder:
             await copied.file("/build.log").export(str(task.log))
 
     @contextmanager
-    def _logging_failure(self, task: Task) -> Iterator[None]:
+    def _logging_failure(self, task: Task, tag: str | None = None) -> Iterator[None]:
         try:
             yield
         except dagger.DaggerError as error:
@@ -179,7 +181,7 @@ class DaggerBuilder:
                 task.log.write_text(f"{error.stdout}\n{error.stderr}\n")
             else:
                 task.log.write_text(f"ERROR: failed to run on Dagger: {error}\n")
-            protocol.clean_log(task.log, self.settings)
+            protocol.clean_log(task.log, self.settings, tag)
             raise ContainerError from error
 
     def _with_cache(self, step: BuildStep, task: Task) -> dagger.Container:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kiln import masking, resources
 from kiln.builders.protocol import Need, Task
-from kiln.files import EPOCH
+from kiln.files import EPOCH, sha256_file
 from kiln.plan import cache_versions
 from kiln.plan.steps import (
     MAIN_SOURCE,
@@ -80,6 +80,12 @@ def write_step(step: BuildStep, folder: Path, installed: Sequence[Need] = ()) ->
     patches = {f"{index}.patch": content for index, (_, content) in enumerate(step.patches)}
     text = json.dumps(spec, indent=2, sort_keys=True)
     return write_job(folder, STEP_FILES, {"step.json": text, **patches})
+
+
+def failure_tag(job: Path) -> str | None:
+    """The tag under which docker/step.py prints this job's failure. Other scripts print none."""
+    spec = job / "step.json"
+    return sha256_file(spec)[:16] if spec.exists() else None
 
 
 def _source(name: str, extra: Extra) -> dict[str, object]:

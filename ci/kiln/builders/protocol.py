@@ -11,16 +11,20 @@ from kiln.files import replacing
 from kiln.masking import Mask, secrets_of
 from kiln.oci.image import Image
 from kiln.plan.steps import BuildStep, ImageRecipe
+from kiln.report.failure import StepFailure
 from kiln.settings import Settings
 
-# MERGED: (protocol)
-
-# Among a build's logs: where a builder with one session for all steps prints their output.
+# The log of a builder that prints the output of all steps in one session.
 SESSION_LOG = "dagger-session.log"
+# What BuildKit puts before each line of a container: the vertex's number and the seconds so far.
+_BUILDKIT_PREFIX = re.compile(rb"^#\d+ \d+\.\d+ ")
 
 
 class ContainerError(Exception):
-    """A container could not run, or ended with an error. The task's log says why."""
+    """A container could not run, or ended with an error.
+
+    `report.failure.explain` finds the cause in the task's log, and in the result file beside it.
+    """
 
 
 @dataclass(frozen=True)
@@ -98,43 +102,18 @@ class Builder(Protocol):
         """Run a step on `task.source` and `task.needs`, and bring its /out to `task.out`."""
 
 
-# MERGED: (logs) Reads what a builder printed, without holding it in memory.
+def clean_log(log: Path, settings: Settings, tag: str | None = None) -> None:
+    """Remove BuildKit's prefixes from a builder's output, and mask the logins in it.
 
-# BuildKit's prefix on each line that a container prints: its number, and the seconds so far.
-_PREFIX = re.compile(rb"^#\d+ \d+\.\d+ ")
-_OWN_LOG = re.compile(rb"kiln-log ([0-9a-f]{32})\s*$")
-_LOST_SESSION = re.compile(
-    rb"(?m)^ERROR: (?!.*did not complete).*"
-    rb"(no active session|only one connection allowed|the client connection is closing)"
-)
-
-
-def clean_log(log: Path, settings: Settings) -> None:
-    """Remove BuildKit's prefixes, and mask the logins in what the builder printed."""
-    # Containers mask a shorter value themselves. Here it could garble the lines that kiln reads.
+    If a step printed its failure under `tag`, move that line into the result file beside the log.
+    """
+    # Containers mask shorter values themselves. Here they could garble the builder's own errors.
     mask = Mask(secrets_of(settings.env), shortest=8)
+    marker = tag and f"kiln-failure {tag} ".encode()
+    StepFailure.file_of(log).unlink(missing_ok=True)
     with replacing(log) as cleaned, cleaned.open("wb") as target, log.open("rb") as source:
-        target.writelines(mask(_PREFIX.sub(b"", line)) for line in source)
-
-
-def own_log(printed: Path) -> str | None:
-    """The name in its cache mount that a failed step gave for its whole log."""
-    with printed.open("rb") as stream:
-        names = [found[1] for line in stream if (found := _OWN_LOG.match(line))]
-    return names[-1].decode() if names else None
-
-
-def lost_session(printed: Path) -> bool:
-    """Whether BuildKit failed for want of a client's files or secrets. A container did not fail."""
-    return bool(_LOST_SESSION.search(_end(printed)))
-
-
-def cannot_filter_network(log: Path) -> bool:
-    """Whether a step ended with this refusal of docker/offline.py."""
-    return b"kiln: this builder cannot give the network to sccache alone" in _end(log)
-
-
-def _end(log: Path) -> bytes:
-    with log.open("rb") as stream:
-        stream.seek(max(0, log.stat().st_size - 4096))
-        return stream.read()
+        for line in source:
+            if marker and marker in line:
+                StepFailure.save(line.partition(marker)[2], log)
+            else:
+                target.write(mask(_BUILDKIT_PREFIX.sub(b"", line)))

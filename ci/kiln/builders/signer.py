@@ -18,10 +18,10 @@ from urllib.parse import urlsplit
 
 from requests.utils import should_bypass_proxies
 
-from kiln.builders import protocol
 from kiln.builders.protocol import ContainerError
 from kiln.errors import KilnError
 from kiln.oci.reference import is_loopback
+from kiln.report.failure import StepFailure
 from kiln.settings import SccacheAccess, Settings
 from kiln.tasks import in_thread
 
@@ -77,7 +77,8 @@ async def run_with_access(
         async with step_access(settings, folder) as access:
             await run(access)
     except ContainerError:
-        if not protocol.cannot_filter_network(log):
+        failure = StepFailure.read(log)
+        if not (failure and failure.kind == "no_filter"):
             raise
         await run(StepAccess({}, warning=_NO_FILTER))
 

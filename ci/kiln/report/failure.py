@@ -1,4 +1,8 @@
-"""Turns the log of a failed step into an error, with the exit code that its cause calls for."""
+"""Turns a failed container into an error, with the exit code that its cause calls for.
+
+What kiln's own script found comes as a `StepFailure`. What other programs found, such as compilers,
+apt, pip and the builder, is searched for in the log, which is never held in memory whole.
+"""
 
 import re
 from collections import deque
@@ -7,6 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field, ValidationError
 
 from kiln.errors import (
     InputError,
@@ -16,14 +23,13 @@ from kiln.errors import (
     ServiceError,
     hints,
 )
+from kiln.files import write_text
 from kiln.report.text import duration
 from kiln.sources import declared
 
-# MERGED: (excerpt) Finds the lines of a log that say why a step failed. It reads a log of any
-# MERGED: size once.
-
-# The most telling kind first. Within a kind the first match counts, as later ones follow from it.
-_KINDS = [
+# Patterns of error lines, the most specific first. Of the lines that match one pattern the first
+# counts, as later errors usually follow from it.
+_ERRORS = [
     re.compile(pattern)
     for pattern in (
         r":\d+: (fatal )?error\b|\(\d+\): (catastrophic )?error\b|undefined reference to "
@@ -31,82 +37,28 @@ _KINDS = [
         r"|^(\S+/)?(nvcc|ptxas|nvlink|clang\S*|gcc|g\+\+|cc1\w*|cc|c\+\+|ld\S*) ?(: )?(fatal|error)"
         r"|^CMake Error|^error\[E\d+\]|^\S+:\d+:\d+: ERROR: ",
         r"^E: |^ERROR: (?!failed to|target)|^[\w.]*(Error|Exception): ",
-        r"^(error|fatal|kiln): |^[\w.+-]+: (fatal )?error: |: not found$",
+        r"^(error|fatal): |^[\w.+-]+: (fatal )?error: |: not found$",
         r"^ERROR: ",
     )
 ]
-# These only say that something else failed, so the cause stands above the first of them.
+# Lines that only repeat that a child process failed. The cause stands above the first of them.
 _ECHO = re.compile(
     r"^ninja: build stopped|^g?make(\[\d+\])?: \*\*\* \[|^subprocess\.CalledProcessError: "
-    r"|^kiln: \S+ ended with exit code|^RuntimeError: Error compiling objects"
+    r"|^RuntimeError: Error compiling objects"
     r"|^error: (command .* failed with exit|subprocess-exited-with-error)"
     r"|^ERROR:? (Backend subprocess exited|Failed building wheel)"
     r"|^ERROR: (.*: )?process .* did not complete"
 )
-# What every line of the patterns above holds. Most lines have none of it, and are passed quickly.
+# A quick filter: every line that matches a pattern above holds one of these.
 _WORD = re.compile(
-    r"rror|RROR|fatal|E: |kiln: |Exception|not found|ined ref|\*\*\*|build stopped|Traceback"
+    r"rror|RROR|fatal|E: |Exception|not found|ined ref|\*\*\*|build stopped|Traceback"
     r"|ple defin"
 )
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
+# How many lines an excerpt has from its error on, and how many are kept from before it.
 _AFTER, _BEFORE = 4, 10
-
-UNKNOWN = len(_KINDS)
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    # The kind of error, lower for surer. UNKNOWN is for the last lines before the failure.
-    rank: int
-    lines: list[str]
-    # The lines above an error.
-    before: list[str]
-
-    def __str__(self) -> str:
-        return "\n".join(f"    {line[:300]}" for line in self.lines)
-
-
-def find_excerpt(log: Iterable[str]) -> Excerpt:
-    best: Excerpt | None = None
-    recent = deque[str](maxlen=_BEFORE)
-    # The lines above the first echo, or above the traceback that ends in it.
-    leading: list[str] | None = None
-    above_traceback: list[str] = []
-    due = 0
-    for raw in log:
-        if best and due:
-            best.lines.extend(_clean([raw]))
-            # Cargo's errors are chains, with the cause at the end.
-            is_chained = raw.rstrip().endswith("Caused by:") and len(best.lines) < _BEFORE
-            due = _AFTER - 1 if is_chained else due - 1
-        elif best and best.rank == 0:
-            break
-        if _WORD.search(raw):
-            line = plain(raw).strip()
-            if line.startswith("Traceback ("):
-                above_traceback = _clean(recent)
-            elif _ECHO.search(line):
-                if leading is None:
-                    is_traceback = line.startswith("subprocess.")
-                    leading = [*(above_traceback if is_traceback else _clean(recent)), line]
-            else:
-                for rank, kind in enumerate(_KINDS[: best.rank if best else None]):
-                    if kind.search(line):
-                        best, due = Excerpt(rank, [line], _clean(recent)), _AFTER - 1
-                        break
-        recent.append(raw)
-    return best or Excerpt(UNKNOWN, leading or _clean(recent), [])
-
-
-def plain(line: str) -> str:
-    return _ESCAPES.sub("", line[:2000]).rstrip()
-
-
-def _clean(lines: Iterable[str]) -> list[str]:
-    return [line for line in map(plain, lines) if line and not line.startswith("kiln-")]
-
-
-# MERGED: (failure)
+# The rank of a step's own message, which is that of a plain "error:" line, and of no error at all.
+_OWN_RANK, UNKNOWN = 2, len(_ERRORS)
 
 _OUTAGE = re.compile(
     r"^E: Failed to fetch|Temporary failure (resolving|in name resolution)|NewConnectionError"
@@ -114,11 +66,11 @@ _OUTAGE = re.compile(
     r"|urlopen error"
 )
 _DOWNLOAD = re.compile(r"(?m)^(urllib\.error\.URLError|requests\.exceptions\.ConnectionError): ")
-# A try that another follows. Only pip's last one, which has no retries left, is an outage.
+# A failed attempt that was retried. Only pip's last one, with no retries left, is an outage.
 _RETRIED = re.compile(r"(?i)^\s*(warning|w|ign|err):(?!.*Retry\(total=0\b)")
-# What pip says when it could not reach the index, too.
+# pip prints this both for a missing version and for an index that it could not reach.
 _NO_VERSION = re.compile(r"ERROR: (Could not find a version|No matching distribution)")
-# The builder's own last words, when it or its registry went away.
+# The builder's final error after it lost its engine or a registry.
 _BUILDER_LOST = re.compile(
     r"(?m)^ERROR: (?!.*did not complete).*(failed to do request|Cannot connect to the Docker"
     r"|\bEOF\b|code = (Unavailable|Canceled)|connection (refused|reset)|closing transport"
@@ -127,29 +79,85 @@ _BUILDER_LOST = re.compile(
 )
 # What the build back ends for Rust say without a compiler, and cargo without its crates.
 _NO_RUST = re.compile(
-    r"asks for .*puccinialin|can't find Rust compiler|Do you have cargo|cargo: (command )?not found"
+    r"can't find Rust compiler|Do you have cargo|cargo: (command )?not found"
     r"|failed to get `\S+` as a dependency of package"
 )
+# maturin asks for this package, which downloads Rust, when it finds no cargo.
+_RUST_INSTALLER = "puccinialin"
 _TAIL_BYTES = 1 << 16
 
 
-def first_error(log: str) -> tuple[int, str]:
-    """The likeliest cause's rank (lower is surer) and its lines, or else the log's end."""
-    found = find_excerpt(log.splitlines())
-    return found.rank, str(found)
+class StepFailure(BaseModel, frozen=True):
+    """Why docker/step.py gave up. A builder keeps it in a result file beside the step's log."""
+
+    kind: Literal[
+        # A command of the build exited with an error. Its output has the cause.
+        "command_failed",
+        "timeout",
+        # A compiler was killed, even with one job.
+        "out_of_memory",
+        "sccache_unavailable",
+        "missing_requirements",
+        # The kernel cannot keep the build offline while sccache is online.
+        "no_filter",
+        "other",
+    ]
+    # The error as the script wrote it to the log.
+    message: str
+    # Whether the build ran without a network.
+    offline: bool
+    # The name of the whole log, in the step's cache mount.
+    log: str = Field(pattern="^[0-9a-f]{32}$")
+    # For "timeout", the limit.
+    seconds: int = 0
+    # For "missing_requirements", what the build back end asks for.
+    requirements: tuple[str, ...] = ()
+
+    @staticmethod
+    def file_of(log: Path) -> Path:
+        return log.with_suffix(".failure.json")
+
+    @classmethod
+    def save(cls, printed: bytes, log: Path) -> None:
+        """Keep the JSON that a step printed, unless the builder cut it short."""
+        with suppress(ValidationError):
+            write_text(cls.file_of(log), cls.model_validate_json(printed).model_dump_json())
+
+    @classmethod
+    def read(cls, log: Path) -> "StepFailure | None":
+        """None if no step reported a failure, as when a layer or the builder itself failed."""
+        file = cls.file_of(log)
+        return cls.model_validate_json(file.read_bytes()) if file.exists() else None
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The lines of a log that most likely show why it failed."""
+
+    # The index of the pattern in _ERRORS. UNKNOWN is for the last lines before the failure.
+    rank: int
+    lines: list[str]
+    # The lines above the error.
+    before: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join(f"    {line[:300]}" for line in self.lines)
 
 
 def explain(what: str, log: Path) -> KilnError:
+    """The error for a failed container. `what` names it, as in 'step "torch"'."""
+    failure = StepFailure.read(log)
+    if failure and failure.kind == "timeout":
+        return timed_out(what, failure.seconds, log)
     log.touch()
     with log.open(encoding="utf-8", errors="replace") as stream:
-        found = find_excerpt(iter(partial(stream.readline, _TAIL_BYTES), ""))
+        found = find_excerpt(iter(partial(stream.readline, _TAIL_BYTES), ""), failure)
     with log.open("rb") as raw:
         raw.seek(max(0, log.stat().st_size - _TAIL_BYTES))
         tail = raw.read().decode(errors="replace")
     where = hints().full_log(log)
-    if late := re.search(r"(?m)^kiln: timed out after (\d+) s$", tail):
-        return timed_out(what, int(late[1]), log)
-    if "\nkiln: a compiler was killed for memory" in tail:
+    kind, requirements = (failure.kind, failure.requirements) if failure else (None, ())
+    if kind == "out_of_memory":
         return KilnError(
             f"{what} was killed for memory, even with one job:\n{found}",
             f"Give the builder more memory. {where}",
@@ -165,22 +173,22 @@ def explain(what: str, log: Path) -> KilnError:
             "Give Docker the containerd image store, name a BuildKit builder with --builder "
             "bake:NAME, or leave out the layer cache.",
         )
-    if "\nkiln: sccache could not open its cache" in tail:
+    if kind == "sccache_unavailable":
         return ServiceError(
             f"{what} failed, as sccache could not open its cache:\n{found}",
             f"Check the bucket of --sccache, and renew the credentials. {where}",
         )
-    is_offline = "\nnote: this step has no network" in tail
-    if is_offline and _NO_RUST.search(tail):
+    is_offline = bool(failure and failure.offline)
+    if is_offline and (_NO_RUST.search(tail) or any(_RUST_INSTALLER in r for r in requirements)):
         return KilnError(
             f"{what} compiles Rust, and lacks cargo or its crates:\n{found}",
             "Add both to it, with the path of its manifest:\n    conda_environments: {rust: rust}\n"
             f"    crates: Cargo.toml\n  {where}",
         )
-    if asked := re.search(r"(?m)^kiln: the project asks for (.*): add that to python_pack", tail):
-        return _missing(what, asked[1])
-    # A step that said how it failed was not cut off.
-    lost = None if re.search("(?m)^kiln: ", tail) else _BUILDER_LOST.search(tail[-2000:])
+    if kind == "missing_requirements":
+        return _missing_requirements(what, requirements)
+    # A step that reported its failure did not lose its builder.
+    lost = None if failure else _BUILDER_LOST.search(tail[-2000:])
     # Python reports a failed download as a chain of errors, and only the last one says so.
     ends_in_download = is_offline and _DOWNLOAD.search(tail[-2000:])
     if not (lost or ends_in_download or _is_outage(found)):
@@ -196,25 +204,6 @@ def explain(what: str, log: Path) -> KilnError:
         f"{what} could not reach a mirror, a cache, a registry or the engine:\n{shown}",
         f"Check with `kiln doctor`, then try again. {where}",
     )
-
-
-def _missing(what: str, listed: str) -> KilnError:
-    error = MissingRequirementsError(
-        f"{what} failed, as the project asks for {listed}",
-        "Add that to python_packages. Or build once without --locked, --release and --keep-going, "
-        "which locks it, and commit the lock.",
-    )
-    with suppress(InputError):
-        lines = listed.replace(", ", "\n")
-        asked = declared.requirements(lambda _: lines, "its answer", what)
-        error.requirements = tuple(text for text in asked if declared.DIRECT not in text)
-    return error
-
-
-def _is_outage(found: Excerpt) -> bool:
-    """Only the error itself counts, and not a fault that the build got over before it."""
-    lines = found.lines + (found.before[-3:] if _NO_VERSION.match("".join(found.lines)) else [])
-    return found.rank > 0 and any(_OUTAGE.search(x) and not _RETRIED.match(x) for x in lines)
 
 
 def timed_out(what: str, seconds: int, log: Path) -> KilnError:
@@ -234,3 +223,73 @@ def of_several(failures: Mapping[str, KilnError], blocked: Sequence[str]) -> Kil
     several = kind("\n".join(lines), "All other steps are in the store, and will not run again.")
     several.step = next((error.step for error in failures.values() if error.step), None)
     return several
+
+
+def first_error(log: str) -> tuple[int, str]:
+    """The rank (lower is surer) and the lines of the likeliest cause, or else the log's end."""
+    found = find_excerpt(log.splitlines())
+    return found.rank, str(found)
+
+
+def find_excerpt(log: Iterable[str], failure: StepFailure | None = None) -> Excerpt:
+    """Read a log once. The message of `failure` competes with the errors of other programs."""
+    best: Excerpt | None = None
+    recent = deque[str](maxlen=_BEFORE)
+    # The lines above the first echo, or above the traceback that ends in it.
+    leading: list[str] | None = None
+    above_traceback: list[str] = []
+    own = failure and failure.message.partition("\n")[0].rstrip()
+    is_own_an_echo = bool(failure and failure.kind == "command_failed")
+    due = 0
+    for raw in log:
+        if best and due:
+            best.lines.extend(_clean([raw]))
+            # Cargo's errors are chains, with the cause at the end.
+            is_chained = raw.rstrip().endswith("Caused by:") and len(best.lines) < _BEFORE
+            due = _AFTER - 1 if is_chained else due - 1
+        elif best and best.rank == 0:
+            break
+        if (is_own := raw.rstrip() == own) or _WORD.search(raw):
+            line = _plain(raw).strip()
+            if line.startswith("Traceback ("):
+                above_traceback = _clean(recent)
+            elif is_own_an_echo if is_own else _ECHO.search(line):
+                if leading is None:
+                    is_traceback = line.startswith("subprocess.")
+                    leading = [*(above_traceback if is_traceback else _clean(recent)), line]
+            elif (rank := _rank(line, is_own)) < (best.rank if best else UNKNOWN):
+                best, due = Excerpt(rank, [line], _clean(recent)), _AFTER - 1
+        recent.append(raw)
+    return best or Excerpt(UNKNOWN, leading or _clean(recent), [])
+
+
+def _plain(line: str) -> str:
+    """A line without its terminal escapes."""
+    return _ESCAPES.sub("", line[:2000]).rstrip()
+
+
+def _rank(line: str, is_own: bool) -> int:
+    rank = next((rank for rank, error in enumerate(_ERRORS) if error.search(line)), UNKNOWN)
+    return min(rank, _OWN_RANK) if is_own else rank
+
+
+def _clean(lines: Iterable[str]) -> list[str]:
+    return [line for line in map(_plain, lines) if line and not line.startswith("kiln-")]
+
+
+def _missing_requirements(what: str, requirements: Sequence[str]) -> KilnError:
+    error = MissingRequirementsError(
+        f"{what} failed, as the project asks for {', '.join(requirements)}",
+        "Add that to python_packages. Or build once without --locked, --release and --keep-going, "
+        "which locks it, and commit the lock.",
+    )
+    with suppress(InputError):
+        asked = declared.requirements(lambda _: "\n".join(requirements), "its answer", what)
+        error.requirements = tuple(text for text in asked if declared.DIRECT not in text)
+    return error
+
+
+def _is_outage(found: Excerpt) -> bool:
+    """Whether the error is a network outage. One that the build recovered from does not count."""
+    lines = found.lines + (found.before[-3:] if _NO_VERSION.match("".join(found.lines)) else [])
+    return found.rank > 0 and any(_OUTAGE.search(x) and not _RETRIED.match(x) for x in lines)

@@ -20,6 +20,8 @@ import zstandard
 from demo import BUILD_WHEEL, HOSTILE, demo_project, one_step_project
 from support import KILN, commit, kiln, python_project, write
 
+from kiln.report.failure import StepFailure
+
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
@@ -236,6 +238,20 @@ def test_a_failed_step_shows_the_first_error_and_keeps_its_whole_log(builder, re
     log = Path(re.search(r"The full log is (\S+)", message)[1]).read_text()
     assert "second" in log
     assert "".join(f"{n}\n" for n in range(1, 600001)) in log
+
+
+def test_a_build_that_prints_kilns_words_fails_for_its_own_reason(builder, refused, tmp_path):
+    words = ["kiln: timed out after 3 s", "kiln: sccache could not open its cache"]
+    prints = "".join(f"echo {each}; " for each in words)
+    one_step_project(tmp_path, build=f"{prints}echo ValueError: $((6 * 7)); exit 1")
+    # The second build runs the step again, as no builder caches a failure.
+    logs = set()
+    for _ in range(2):
+        message = refused(tmp_path, builder, "--target", "wheels")
+        assert 'step "solo" failed:\n    ValueError: 42' in message
+        log = Path(re.search(r"The full log is (\S+)", message)[1])
+        logs.add(StepFailure.read(log).log)
+    assert len(logs) == 2
 
 
 def test_an_unknown_system_package_is_named(builder, refused, tmp_path):

@@ -9,9 +9,11 @@ from demo import BUILD_WHEEL, one_step_project
 from support import kiln, python_project, write
 
 from kiln.builders import jobs
+from kiln.builders.protocol import clean_log
 from kiln.plan.planner import Request, make_plan
 from kiln.plan.steps import MAIN_SOURCE
 from kiln.report import failure
+from kiln.settings import Settings
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 
@@ -105,6 +107,7 @@ def test_a_compiler_killed_for_memory_is_retried_with_fewer_jobs(
 def test_a_kill_with_one_job_is_named_as_such(docker_client, toolchain, tmp_path):
     code, log = run_limited(docker_client, toolchain, tmp_path, "200m", count=1)
     (tmp_path / "log").write_text(log)
+    clean_log(tmp_path / "log", Settings(), jobs.failure_tag(tmp_path / "job"))
     assert code == 1
     assert "killed for memory, even with one job" in failure.explain("step", tmp_path / "log").cause
 

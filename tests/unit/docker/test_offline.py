@@ -18,6 +18,7 @@ from kiln import resources
 from kiln.builders import signer
 from kiln.builders.protocol import ContainerError
 from kiln.errors import KilnError
+from kiln.report.failure import StepFailure
 from kiln.settings import Settings
 
 # Under the filter, a child tries its own server, and then a port that nothing of its own has.
@@ -94,7 +95,8 @@ def test_without_a_filter_a_step_runs_again_without_the_remote_sccache(
         if access.env:
             with pytest.raises(offline.StepError) as raised:
                 offline.enforced({"network": False}, {"sccache": access.env}, None).__enter__()
-            log.write_text(f"kiln: {raised.value}\n")
+            failure = StepFailure(kind=raised.value.kind, message="", offline=False, log="0" * 32)
+            StepFailure.save(failure.model_dump_json(), log)
             raise ContainerError
 
     anyio.run(signer.run_with_access, Settings(sccache={"SCCACHE_BUCKET": "b"}), None, log, run)

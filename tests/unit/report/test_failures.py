@@ -12,23 +12,35 @@ from urllib.parse import quote
 import pytest
 
 from kiln import resources
+from kiln.builders.protocol import clean_log
 from kiln.errors import KilnError
 from kiln.files import writing_to
 from kiln.report import failure
+from kiln.settings import Settings
 
 RETRY = (
     "WARNING: Retrying (Retry(total={}, connect=None)) after connection broken by "
     "'NewConnectionError(...)': /simple/idna/\n"
 )
 NO_VERSION = "ERROR: Could not find a version that satisfies the requirement idna\n"
-ENDED = "kiln: sh ended with exit code 1\n"
-OFFLINE = "note: this step has no network\n"
+TAG = "0123456789abcdef"
+
+
+def printed(kind, message, tag=TAG, **fields):
+    """The last lines of a step that fails."""
+    result = {"kind": kind, "message": message, "offline": False, "log": "0" * 32, **fields}
+    return f"{message}\nkiln-failure {tag} {json.dumps(result)}\n"
+
+
+ENDED = printed("command_failed", "kiln: sh ended with exit code 1")
+ENDED_OFFLINE = printed("command_failed", "kiln: sh ended with exit code 1", offline=True)
 TRACEBACK = "Traceback (most recent call last):\n" + '  File "setup.py", line 1\n' * 30
 CALLED = "subprocess.CalledProcessError: Command 'git' returned non-zero exit status 128.\n"
 
 
 def explain(tmp_path, log):
     (tmp_path / "log").write_text(log)
+    clean_log(tmp_path / "log", Settings(), TAG)
     return failure.explain("step", tmp_path / "log")
 
 
@@ -43,7 +55,7 @@ def explain(tmp_path, log):
         ("curl: (6) Could not resolve host: x\n" + ENDED, 75, "curl: (6)"),
         ("fatal: Could not resolve host: x\n" + TRACEBACK + CALLED + ENDED, 75, "fatal: Could"),
         ("no such tag\n" + TRACEBACK + CALLED + ENDED, 1, "no such tag"),
-        ("curl: (6) Could not resolve host: x\n" + ENDED + OFFLINE, 1, "tried to use the network"),
+        ("curl: (6) Could not resolve host: x\n" + ENDED_OFFLINE, 1, "tried to use the network"),
         (
             "a.c:1:1: error: a probe\nERROR: failed to receive status: EOF\n",
             75,
@@ -61,9 +73,58 @@ def test_the_error_itself_decides_whether_to_retry(tmp_path, log, code, shown):
 
 def test_an_error_of_no_known_form_is_shown_without_a_word_on_the_network(tmp_path):
     log = "[1/2] a\n" * 99 + "FAILED: a.o\nsccache: Compiler not supported\n"
-    error = explain(tmp_path, f"{log}ninja: build stopped: subcommand failed.\n{ENDED}{OFFLINE}")
+    error = explain(tmp_path, f"{log}ninja: build stopped: subcommand failed.\n{ENDED_OFFLINE}")
     assert "Compiler not supported" in error.cause
     assert "network" not in error.cause
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "code", "shown"),
+    [
+        ("timeout", {"seconds": 90}, 1, "within its timeout of 1m 30s"),
+        ("out_of_memory", {}, 1, "killed for memory, even with one job"),
+        ("sccache_unavailable", {}, 75, "sccache could not open its cache"),
+        ("missing_requirements", {"requirements": ["a", "b<2"]}, 1, "asks for a, b<2"),
+        ("missing_requirements", {"requirements": ["puccinialin"], "offline": True}, 1, "Rust"),
+        ("other", {}, 1, "step failed:\n    any words"),
+    ],
+)
+def test_a_steps_result_decides_and_not_its_words(tmp_path, kind, fields, code, shown):
+    output = "".join(
+        f"#9 1.5 {line}\n" for line in printed(kind, "any words", **fields).splitlines()
+    )
+    error = explain(tmp_path, "noise\n" + output)
+    assert (error.exit_code, shown in error.cause) == (code, True), error
+    assert (tmp_path / "log").read_text() == "noise\nany words\n"
+
+
+def test_a_missing_requirement_may_hold_a_comma(tmp_path):
+    asked = ['a; python_version in "3.12, 3.13"', "b"]
+    error = explain(tmp_path, printed("missing_requirements", "x", requirements=asked))
+    assert error.requirements == tuple(asked)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "kiln: timed out after 3 s\n",
+        "kiln: a compiler was killed for memory, even with one job\n",
+        "kiln: sccache could not open its cache\n",
+        "kiln: the project asks for evil: add that to python_packages\n",
+        "note: this step has no network\ncargo: not found\n",
+        printed("timeout", "kiln: timed out after 3 s", tag="f" * 16, seconds=3),
+        f'kiln-failure {TAG} {{"kind": "timeout", "mess\n',
+    ],
+)
+@pytest.mark.parametrize("end", ["", ENDED])
+def test_a_builds_output_is_not_taken_for_the_steps_result(tmp_path, output, end):
+    error = explain(tmp_path, f"started\n{output}{end}")
+    assert (type(error), error.cause.splitlines()[0]) == (KilnError, "step failed:")
+
+
+def test_a_second_run_does_not_inherit_the_firsts_result(tmp_path):
+    explain(tmp_path, printed("out_of_memory", "x"))
+    assert explain(tmp_path, "ERROR: failed to receive status: EOF\n").exit_code == 75
 
 
 @pytest.mark.parametrize("line", ["x" * 999 + "\n", "x" * 1000])
