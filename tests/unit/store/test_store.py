@@ -244,7 +244,7 @@ def test_a_bad_address_is_refused(url, words):
 @pytest.mark.s3
 def test_a_file_of_many_parts_and_many_such_files_come_back_from_s3(s3, tmp_path, monkeypatch):
     monkeypatch.setattr(TRANSFER, "multipart_chunksize", 1000)
-    files = {f"files/{n}": f"{n:5}" * 14_000 for n in range(TRANSFER.max_request_concurrency + 1)}
+    files = {f"files/{n}": f"{n:05}" * 2400 for n in range(TRANSFER.max_request_concurrency + 1)}
     store, folder = open_store(s3.new_url()), write(tmp_path / "made", files)
     record = Record(step="alpha", builder="bake", seconds=1, inputs={}).of(folder)
     store.put(KEY, Entry(record, folder))
