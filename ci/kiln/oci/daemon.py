@@ -9,16 +9,18 @@ from contextlib import suppress
 from contextvars import ContextVar
 from itertools import takewhile
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import anyio
-from docker import DockerClient
-from docker.errors import APIError, DockerException, ImageLoadError
 
 from kiln.errors import ServiceError, first_leaf
 from kiln.oci.image import SYSTEM_LABEL, Image, digest_of
 from kiln.oci.registry import Registries
 from kiln.tasks import in_thread
+
+# A fully cached build imports this module but needs no Docker, whose library is slow to load.
+if TYPE_CHECKING:
+    from docker import DockerClient
 
 TEMPORARY_REPOSITORY = "localhost/kiln-unfinished"
 OWNER_LABEL = "kiln.run"
@@ -32,7 +34,7 @@ _MOST_COMPARED = 100
 
 
 async def load(
-    client: DockerClient,
+    client: "DockerClient",
     registries: Registries,
     image: Image,
     system: Image | None,
@@ -40,6 +42,7 @@ async def load(
     work: Path,
 ) -> None:
     """Load an image. The layers that the engine holds already are neither fetched nor sent."""
+    from docker.errors import APIError, ImageLoadError
 
     async def send(omit: Sequence[str]) -> None:
         here = await registries.download(image, work, omit=omit)
@@ -55,7 +58,7 @@ async def load(
     await send([])
 
 
-def take(client: DockerClient, name: str, work: Path) -> Image:
+def take(client: "DockerClient", name: str, work: Path) -> Image:
     """Move an image out of the engine, into `work`."""
     archive = work / "saved.tar"
     try:
@@ -66,8 +69,10 @@ def take(client: DockerClient, name: str, work: Path) -> Image:
     return Image.read_archive(archive, work / "saved")
 
 
-def name_if_held(client: DockerClient, image: Image, name: str) -> bool:
+def name_if_held(client: "DockerClient", image: Image, name: str) -> bool:
     """Give this name to an image that the engine has, and say whether it has it."""
+    from docker.errors import APIError
+
     repository, _, tag = name.rpartition(":")
     # The containerd store knows an image by its manifest, and the classic one by its config.
     for identity in (image.digest, digest_of(image.config_bytes)):
@@ -76,13 +81,17 @@ def name_if_held(client: DockerClient, image: Image, name: str) -> bool:
     return False
 
 
-def untag(client: DockerClient, name: str) -> None:
+def untag(client: "DockerClient", name: str) -> None:
+    from docker.errors import DockerException
+
     with suppress(DockerException, OSError):
         client.api.remove_image(name)
 
 
-async def run(client: DockerClient, name: str, command: Sequence[str]) -> tuple[int, str]:
+async def run(client: "DockerClient", name: str, command: Sequence[str]) -> tuple[int, str]:
     """The exit code and output of a command, run without a network."""
+    from docker.errors import APIError
+
     labels = owner_labels()
     container = await in_thread(
         lambda: client.containers.create(
@@ -100,8 +109,9 @@ async def run(client: DockerClient, name: str, command: Sequence[str]) -> tuple[
             await in_thread(lambda: container.remove(force=True))
 
 
-async def while_answering(client: DockerClient, action: Callable[[], Awaitable[T]]) -> T:
+async def while_answering(client: "DockerClient", action: Callable[[], Awaitable[T]]) -> T:
     """Wait as long as `action` takes, but not for an engine that has frozen."""
+    from docker.errors import DockerException
 
     async def watch() -> None:
         while True:
@@ -141,8 +151,10 @@ def owner_labels() -> dict[str, str]:
     return {OWNER_LABEL: run_id()}
 
 
-def remove_leftovers(client: DockerClient, run: str) -> None:
+def remove_leftovers(client: "DockerClient", run: str) -> None:
     """Remove the containers and temporary images of a run that has ended."""
+    from docker.errors import APIError
+
     for container in client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={run}"}):
         with suppress(APIError):
             client.api.remove_container(container["Id"], v=True, force=True)
@@ -153,8 +165,10 @@ def remove_leftovers(client: DockerClient, run: str) -> None:
                 untag(client, name)
 
 
-def _layers_held(client: DockerClient, image: Image, system: Image) -> int:
+def _layers_held(client: "DockerClient", image: Image, system: Image) -> int:
     """How many of the image's first layers Docker has. It keeps each with those beneath it."""
+    from docker.errors import APIError
+
     wanted, most = image.config["rootfs"]["diff_ids"], 0
     found = client.api.images(filters={"label": f"{SYSTEM_LABEL}={system.digest}"}, quiet=True)
     for name in found[:_MOST_COMPARED]:
@@ -165,7 +179,9 @@ def _layers_held(client: DockerClient, image: Image, system: Image) -> int:
     return most
 
 
-def _send(client: DockerClient, image: Image, name: str, omit: Sequence[str]) -> None:
+def _send(client: "DockerClient", image: Image, name: str, omit: Sequence[str]) -> None:
+    from docker.errors import ImageLoadError
+
     pieces = filter(None, image.archive(name, omit=omit))
     for event in client.api.load_image(pieces):  # type: ignore[no-untyped-call]
         if "error" in event or "Error unpacking" in event.get("stream", ""):
