@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING
-from typing import TYPE_CHECKING
 
 from kiln.errors import InputError, KilnError
 
@@ -90,8 +89,6 @@ def retention_of(
 ) -> Retention:
     """A variant's retention from the stack. `keep` overrides the stack's number."""
     # The command line imports this module when it starts, and the model is slow to load.
-    from kiln.stack.model import Release
-
     from kiln.stack.model import Release
 
     spec = loaded.stack.release if loaded else Release()
