@@ -13,7 +13,7 @@ import anyio
 from meter import Meter, metering
 
 from benchmarks.rig import KILN, Rig, run, say
-from kiln.execute import layers
+from kiln.execute import packing
 from kiln.host.environment import host_registries
 from kiln.host.state import HostState
 from kiln.oci.reference import Reference
@@ -74,8 +74,8 @@ async def _push(repository: str, work: Path) -> str:
             archive.writestr(f"{info}/METADATA", f"Name: noise{index}\nVersion: 1.0\n")
             archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
             archive.writestr(f"{info}/RECORD", "")
-        packed += layers.wheel_layers(wheel, "3.13", [], work)
+        packed += packing.wheel_layers(wheel, "3.13", [], work)
     async with host_registries() as registries:
         target = Reference.parse(f"{repository}:built")
-        await registries.push(target, layers.as_image(packed, "linux/amd64"), work)
+        await registries.push(target, packing.as_image(packed, "linux/amd64"), work)
     return str(target)

@@ -17,9 +17,9 @@ from support import make_wheel
 
 from kiln.builders.protocol import Capacity, ContainerError
 from kiln.errors import first_leaf
+from kiln.execute.build import Outputs, build
 from kiln.execute.context import Context
 from kiln.execute.delivery import Delivery
-from kiln.execute.main import Outputs, build
 from kiln.files import sha256_file
 from kiln.oci.image import Image, Layer
 from kiln.oci.registry import Registries

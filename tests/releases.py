@@ -12,7 +12,7 @@ from indices import sha
 from support import kiln, make_wheel
 
 from kiln.errors import first_leaf
-from kiln.execute import layers
+from kiln.execute import packing
 from kiln.oci import attachments
 from kiln.oci.catalogue import Catalogue
 from kiln.oci.reference import Logins, Reference
@@ -45,7 +45,7 @@ def run(action, logins=lambda _: None):
 def small_image(work, platform, text, size=0):
     noise = hashlib.shake_128(text.encode()).digest(size)
     wheel = make_wheel(work / "noise-1.0-py3-none-any.whl", {"text": text, "noise": noise})
-    return layers.as_image(layers.wheel_layers(wheel, "3.13", [], work), platform)
+    return packing.as_image(packing.wheel_layers(wheel, "3.13", [], work), platform)
 
 
 @dataclass

@@ -119,3 +119,10 @@ def set_executable(path: Path, executable: bool) -> None:
     if is_executable(path) != executable:
         mode = path.stat().st_mode
         path.chmod(mode | (mode & 0o444) >> 2 if executable else mode & ~0o111)
+
+
+def link_files(source: Path, target: Path) -> Path:
+    """Link or copy every file below one folder to another, and return that."""
+    for file in filter(Path.is_file, source.rglob("*")):
+        link_or_copy(file, target / file.relative_to(source))
+    return target

@@ -297,7 +297,7 @@ def _add_step(bake: Bakefile, plan: Plan, step: BuildStep, source: Path) -> None
         )
         return
     empty = str(bake.folder / "empty")
-    seen = step.contained.sees
+    seen = step.for_container.sees
     outputs = {each.name: each.output for each in plan.build_steps if each.name in seen}
     copies = {name: (f"/{output}", f"/{name}/{output}") for name, output in outputs.items()}
     needs = _gather(bake, f"{step.name}--needs", copies) if copies else empty

@@ -10,9 +10,9 @@ from pydantic import BaseModel
 
 from kiln.binaries.library import open_wheel
 from kiln.errors import KilnError
-from kiln.wheels import metadata, pins
+from kiln.wheels import pins
 from kiln.wheels.linking import Problem
-from kiln.wheels.metadata import installed_path
+from kiln.wheels.metadata import WheelSummary, installed_path
 
 _MOST_SHOWN = 10
 LOADING_OVERRIDE = (
@@ -83,7 +83,7 @@ def conflict_warnings(shared: Mapping[str, Sequence[str]], allowed: Sequence[str
 
 def check_installed(
     installed: Installed,
-    wheels: Sequence[Path],
+    wheels: Sequence[WheelSummary],
     conflicts: Mapping[str, Collection[str]],
     within: str = "",
 ) -> None:
@@ -94,12 +94,11 @@ def check_installed(
     copies: dict[str, list[Package]] = {}
     for package in installed.packages:
         copies.setdefault(canonicalize_name(package.name), []).append(package)
-    for wheel in wheels:
-        built = metadata.read(wheel)
+    for built in wheels:
         found = copies.get(built.name, [])
         # A copy later on sys.path is hidden, but one in the same folder mixes with the built one.
         seen = [each.version for each in found if each.place == found[0].place]
-        if list(map(_version, seen)) != [built.version]:
+        if list(map(_version, seen)) != [Version(built.version)]:
             raise KilnError(
                 f"the image has {built.name} {' and '.join(seen) or 'nowhere'}, "
                 f"but the build made {built.version}",

@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+from packaging.version import Version
 
 from kiln.binaries import coverage
 from kiln.binaries.archs import best_for, gpu_of
@@ -15,7 +17,8 @@ from kiln.errors import KilnError, NoGpuCodeError
 from kiln.plan.steps import BuildStep, Plan
 from kiln.report.text import size
 from kiln.stack.fields import PLATFORMS
-from kiln.wheels import metadata, pins, tags
+from kiln.wheels import pins, tags
+from kiln.wheels.metadata import WheelSummary
 
 _BIGGEST_SHOWN = 5
 
@@ -51,27 +54,30 @@ def check_libraries(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -
     return warnings
 
 
-def check_wheel(plan: Plan, step: BuildStep, wheel: Path) -> None:
+def check_wheel(
+    plan: Plan, step: BuildStep, name: str, size: int, about: WheelSummary, file: Callable[[], Path]
+) -> None:
+    """Check a finished wheel. `file` may download it, so it is called only to explain an error."""
     if step.image_only:
         return
-    budget, size = plan.checks.wheel_size, wheel.stat().st_size
+    budget = plan.checks.wheel_size
     if budget and size > budget:
-        with open_wheel(wheel) as archive:
+        with open_wheel(file()) as archive:
             paths = {member.filename: member.compress_size for member in archive.infolist()}
-        raise over_budget(wheel.name, size, "wheel_size", budget, paths)
-    if plan.checks.manylinux and "-linux_" in wheel.name:
+        raise over_budget(name, size, "wheel_size", budget, paths)
+    if plan.checks.manylinux and "-linux_" in name:
         raise KilnError(
-            f"{wheel.name} has no manylinux tag, which checks.manylinux asks for",
+            f"{name} has no manylinux tag, which checks.manylinux asks for",
             "It needs a library that not every Linux has: `kiln inspect --json` lists them. Link "
             "it statically, or add it to external_libraries.",
         )
     is_guess = step.stamp and step.stamp.is_engine and not step.stamp.version
-    if plan.release and is_guess and not any(metadata.read(wheel).version.release):
+    if plan.release and is_guess and not any(Version(about.version).release):
         raise KilnError(
-            f"a release needs a version, and {wheel.name} has its project's fall-back",
+            f"a release needs a version, and {name} has its project's fall-back",
             "Tag the commit, or pass --version.",
         )
-    for text in metadata.read(wheel).requires if plan.release else ():
+    for text in about.requires if plan.release else ():
         if (requirement := pins.parse(text)) and requirement.url:
             raise KilnError(
                 f'"{step.name}": a release cannot require a direct URL: {text}',

@@ -24,7 +24,7 @@ def pin(
     from kiln.wheels import folder, requirements
     from kiln.wheels.pins import Pinner
 
-    pinner = Pinner(
+    pinner = Pinner.of_wheels(
         folder.base_wheels(wheels), lambda text: common.say(f"warning: {text}"), public=public
     )
     print(requirements.pin_with_includes(file, pinner, release=release), end="")

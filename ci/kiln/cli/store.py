@@ -77,6 +77,7 @@ def rm(
 ) -> None:
     """Remove one entry, so that the next build makes it again."""
     from kiln.host.environment import open_stores
+    from kiln.store import history
 
     opened = open_stores(store).own
     matches = [each for each in opened.keys() if key and each.startswith(key)]  # noqa: SIM118
@@ -86,7 +87,7 @@ def rm(
             "Take one from `kiln plan` or `kiln store ls`.",
         )
     if not dry_run:
-        opened.discard(matches[0])
+        history.remove(opened, matches[0])
     common.say(f"{'Would remove' if dry_run else 'Removed'} {matches[0]}")
 
 

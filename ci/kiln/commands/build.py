@@ -11,10 +11,9 @@ from kiln.commands import cache_scopes
 from kiln.commands.delivery import load_images
 from kiln.commands.reporting import LocalReporter
 from kiln.execute import output
+from kiln.execute.build import Outputs, build
 from kiln.execute.context import DEFAULT_PARALLEL, Context
-from kiln.execute.delivery import Destination
-from kiln.execute.main import Outputs, build
-from kiln.execute.push import NO_EXTRAS, Extras
+from kiln.execute.delivery import NO_EXTRAS, Destination, Extras
 from kiln.host.builders import choose_builder
 from kiln.host.engines import work_folder
 from kiln.host.environment import build_settings, host_fetcher, open_stores

@@ -7,7 +7,7 @@ import anyio
 
 from kiln.errors import ServiceError
 from kiln.execute import delivery
-from kiln.execute.check import check_image
+from kiln.execute.check import Trial
 from kiln.execute.context import Context
 from kiln.execute.delivery import Delivery, Destination
 from kiln.execute.results import Results
@@ -20,10 +20,12 @@ if TYPE_CHECKING:
 
 
 async def deliver(results: Results, context: Context, destination: Destination) -> Delivery:
-    return await delivery.deliver(results, context, destination, load_images)
+    return (await delivery.deliver(results, context, destination, load_images))[1]
 
 
-async def load_images(results: Results, context: Context, destination: Destination) -> Delivery:
+async def load_images(
+    results: Results, context: Context, destination: Destination, trial: Trial | None
+) -> Delivery:
     # The Docker SDK takes long to import, and a build that only pushes does without it.
     from docker.errors import DockerException
     from requests import RequestException
@@ -35,16 +37,16 @@ async def load_images(results: Results, context: Context, destination: Destinati
     tag = destination.tag or Reference.to_write(f"localhost/{plan.stack}", "--tag")
     if client := engines.find_docker():
         try:
-            with context.progress.running("check" if destination.check else "load"):
-                load = partial(_load_and_check, client, results, context, tag, destination.check)
+            with context.progress.running("check" if trial else "load"):
+                load = partial(_load_and_check, client, results, context, tag, trial)
                 loaded = await daemon.while_answering(client, load)
         except (DockerException, RequestException) as error:
             raise ServiceError(
                 f"Docker did not take the image: {error}", "Check its free space, and try again."
             ) from error
         return Delivery(loaded)
-    if destination.check:
-        await _check_on_dagger(results, context)
+    if trial:
+        await _check_on_dagger(results, context, trial)
     archives = {}
     for step, image in () if destination.push else results.deliverable.items():
         archive = archives[f"{step}.tar"] = context.work / f"{step}.tar"
@@ -55,7 +57,7 @@ async def load_images(results: Results, context: Context, destination: Destinati
 
 
 async def _load_and_check(
-    client: "DockerClient", results: Results, context: Context, tag: Reference, check: bool
+    client: "DockerClient", results: Results, context: Context, tag: Reference, trial: Trial | None
 ) -> dict[str, str]:
     """An image gets its name only once it has passed, so a name never points to a broken one."""
     from kiln.oci import daemon
@@ -65,12 +67,12 @@ async def _load_and_check(
     names: dict[str, str] = {}
     try:
         for step, image in results.deliverable.items():
-            if not check and await in_thread(daemon.name_if_held, client, image, final[step]):
+            if not trial and await in_thread(daemon.name_if_held, client, image, final[step]):
                 continue
             names[step] = daemon.temporary_name()
             await daemon.load(client, context.registries, image, system, names[step], context.work)
-        if check:
-            await check_image(results, partial(daemon.run, client, names[plan.target]), context)
+        if trial:
+            await trial(partial(daemon.run, client, names[plan.target]))
         for step, name in names.items():
             client.api.tag(name, tag.name, plan.tag(step, tag.tag))
     finally:
@@ -80,11 +82,14 @@ async def _load_and_check(
     return final
 
 
-async def _check_on_dagger(results: Results, context: Context) -> None:
-    from kiln.builders.dagger import DaggerBuilder
-    from kiln.execute import on_dagger
+async def _check_on_dagger(results: Results, context: Context, trial: Trial) -> None:
+    from kiln.builders.dagger import DaggerBuilder, run_in
 
     builder = context.builder.real if isinstance(context.builder, LazyBuilder) else context.builder
     if not isinstance(builder, DaggerBuilder):
         raise ServiceError("Docker stopped answering", "Start it, and run the build again.")
-    await on_dagger.check(results, context, builder)
+    with context.progress.running("check"):
+        async with builder.connect():
+            image = results.images[results.plan.target]
+            container = await builder.pulled(image, context.registries, context.work)
+            await trial(partial(run_in, container))

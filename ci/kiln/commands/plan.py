@@ -7,7 +7,6 @@ from kiln.errors import hints
 from kiln.host.environment import open_stores
 from kiln.host.state import HostState
 from kiln.plan import changes
-from kiln.plan.actions import pending
 from kiln.plan.planner import Request, make_plan
 from kiln.plan.steps import ImageStep, Plan
 from kiln.report.reasons import reasons
@@ -60,7 +59,7 @@ async def forecast(
     plan = make_plan(loaded, read_locks(loaded), request, HostState.load().image_overrides())
     stores, warnings = open_stores(store, read_stores), changes.source_warnings(plan)
     images = await stored_images(plan, image_store, read_image_stores, warnings.append)
-    todo = pending(plan, lambda step: step.name in images or stores.record(step.key) is not None)
+    todo = await history.pending(plan, stores, images)
     past = history.read(stores, plan)
     if plan.unlocked:
         more = f"; and {len(plan.unlocked) - 3} more" if len(plan.unlocked) > 3 else ""

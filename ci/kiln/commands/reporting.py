@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kiln.execute import reporting
+from kiln.execute.build import Reporter
 from kiln.host import ci
 from kiln.plan.steps import Plan
 from kiln.report import build_report
@@ -12,7 +12,7 @@ from kiln.report.progress import Progress
 
 
 @dataclass
-class LocalReporter(reporting.Reporter):
+class LocalReporter(Reporter):
     plan: Plan
     progress: Progress
     logs: Path

@@ -11,11 +11,10 @@ from kiln.builders import jobs
 from kiln.builders.bake import BakeBuilder
 from kiln.builders.protocol import ContainerError, Task
 from kiln.errors import InputError, ServiceError
-from kiln.execute import up_to
+from kiln.execute import executor
 from kiln.execute.context import Context
-from kiln.execute.refused import link_files
-from kiln.execute.runner import require_secrets
-from kiln.files import sha256_json, write_private
+from kiln.execute.executor import require_secrets
+from kiln.files import link_files, sha256_json, write_private
 from kiln.host import engines
 from kiln.host.builders import bake_builder
 from kiln.host.environment import host_fetcher, open_stores
@@ -138,7 +137,7 @@ async def open_shell(
 
 
 def _checkout(plan: Plan) -> Path:
-    up_to.require_container(plan)
+    executor.require_container(plan)
     (source,) = (step.source for step in plan.build_steps if step.name == plan.target)
     if not isinstance(source, FolderSource):
         raise InputError(
@@ -162,9 +161,9 @@ async def prepare_shell(
     plan: Plan, context: Context, builder: BakeBuilder, layers: Sequence[Layer] = ()
 ) -> Shell:
     """Build what the plan's target needs, unless a store has it. Its image also gets `layers`."""
-    up_to.require_container(plan)
+    executor.require_container(plan)
     _docker()
-    step, task = await up_to.target_of(plan, replace(context, builder=builder))
+    step, task = await executor.prepare_container(plan, replace(context, builder=builder))
     step = replace(step, image=replace(step.image, layers=(*step.image.layers, *layers)))
     shell, name = Shell(builder, step, task, daemon.temporary_name()), plan.target
     try:

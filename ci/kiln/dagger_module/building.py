@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import dagger
 from dagger import dag
 
-from kiln.builders.dagger import LATEST_LOG
+from kiln.builders.dagger import LATEST_LOG, run_in
 from kiln.builders.protocol import Task
 from kiln.dagger_module import attesting, outputs, pins
 from kiln.dagger_module.build import Build
@@ -19,11 +20,11 @@ from kiln.dagger_module.spans import quietly, say_always
 from kiln.dagger_module.uploads import LARGE
 from kiln.dagger_module.volume import VolumeStore
 from kiln.errors import InputError
-from kiln.execute import on_dagger, up_to
+from kiln.execute import executor
+from kiln.execute.build import Outputs, build
+from kiln.execute.check import Trial
 from kiln.execute.context import Context
-from kiln.execute.delivery import Delivery, Destination
-from kiln.execute.main import Outputs, build
-from kiln.execute.push import Extras
+from kiln.execute.delivery import Delivery, Destination, Extras
 from kiln.execute.results import Results
 from kiln.masking import hide_login
 from kiln.oci.reference import Login, Reference
@@ -67,8 +68,8 @@ class Building:
 
     async def shell(self, step: str) -> dagger.Container:
         plan, context = await self._with(stop=step)._plan()
-        up_to.require_container(plan)
-        return await builder_of(context).shell(*await up_to.target_of(plan, context))
+        executor.require_container(plan)
+        return await builder_of(context).shell(*await executor.prepare_container(plan, context))
 
     async def test(self, areas: list[str] | None) -> str:
         from kiln.dagger_module import testing
@@ -129,7 +130,9 @@ class Building:
         task = Task(context.work, context.logs / "latest")
         if isinstance(found, BuildStep):
             # Another checkout may have run the step since.
-            await builder_of(context).recover_log(found, task, f"logs/{found.key}", LATEST_LOG)
+            await builder_of(context).recover_log(
+                found, task, f"logs/{found.for_container.key}", LATEST_LOG
+            )
         if not task.log.exists():
             raise InputError(f'"{step}" has left no log on this engine', "Build it first.")
         return task.log.read_text(errors="replace")
@@ -164,7 +167,7 @@ class Building:
         _require_image(plan)
         results, _ = await self._build(plan, context, Outputs())
         with quietly("hand the image to the engine"):
-            return await on_dagger.container_of(results, context, builder_of(context))
+            return await _pulled(results, context)
 
     def _command(self, plan: Plan) -> str:
         """This call, as far as the module knows it."""
@@ -238,6 +241,16 @@ def _require_image(plan: Plan) -> None:
         raise InputError(f'the step "{plan.target}" makes no image', "Ask for its wheels instead.")
 
 
-async def _check(results: Results, context: Context, _: Destination) -> Delivery:
-    await on_dagger.check(results, context, builder_of(context))
+async def _pulled(results: Results, context: Context) -> dagger.Container:
+    image = results.images[results.plan.target]
+    return await builder_of(context).pulled(image, context.registries, context.work)
+
+
+async def _check(
+    results: Results, context: Context, _: Destination, trial: Trial | None
+) -> Delivery:
+    assert trial is not None
+    with context.progress.running("check"):
+        async with builder_of(context).connect():
+            await trial(partial(run_in, await _pulled(results, context)))
     return Delivery()

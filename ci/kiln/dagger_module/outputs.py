@@ -9,7 +9,6 @@ from kiln.dagger_module.inputs import ModuleInputs
 from kiln.dagger_module.opening import volume_of
 from kiln.dagger_module.spans import quietly
 from kiln.execute.context import Context
-from kiln.execute.lookup import entry_of
 from kiln.execute.results import Results
 from kiln.plan.steps import AssemblyStep, Plan
 from kiln.receipt import Receipt
@@ -21,12 +20,11 @@ from kiln.tasks import in_thread
 async def wheels(results: Results, context: Context, folder: str = "") -> dagger.Directory:
     """The largest come first, so that the engine's cache has the directory up to what changed."""
     volume, directory = volume_of(context), dag.directory()
-    steps = sorted(results.public, key=lambda name: (name == "engine", -results.records[name].size))
-    for step in steps:
-        ((file, sha256),) = results.records[step].files.items()
+    files = {name: output.files for name, output in results.public_wheels.items()}
+    for step in sorted(files, key=lambda name: (name == "engine", -files[name].record.size)):
+        ((file, sha256),) = files[step].record.files.items()
         if not await in_thread(volume.has, sha256):
-            entry = await in_thread(entry_of, step, results, context)
-            await in_thread(volume.add, sha256, entry.folder / file)
+            await in_thread(volume.add, sha256, await in_thread(files[step].path))
         wheel = volume.directory(sha256, folder + Path(file).name)
         directory = directory.with_directory("/", wheel)
     with quietly("collect the wheels"):
@@ -36,7 +34,7 @@ async def wheels(results: Results, context: Context, folder: str = "") -> dagger
 async def with_wheels(out: Path, results: Results, context: Context) -> dagger.Directory:
     """An output folder that was written without its wheels, with them."""
     with (out / OUTPUT_MARKER).open("a", encoding="utf-8") as marker:
-        marker.writelines(f"wheels/{results.outlines[step].name}\n" for step in results.public)
+        marker.writelines(f"{each.files.name}\n" for each in results.public_wheels.values())
     directory = await wheels(results, context, "wheels/")
     with quietly("collect the reports"):
         return await directory.with_directory("/", ModuleInputs.directory(out)).sync()

@@ -1,1 +1,1 @@
-"""The main job: run a plan on a builder, and deliver wheels, images and a receipt."""
+"""Runs a plan: one executor, and one module for each family of actions."""

@@ -1,4 +1,4 @@
-"""Adds to a step's error the line of the stack that its scripts or its compiler point to."""
+"""Suggests the line of the stack that would mend a failed step, from its scripts and its log."""
 
 import json
 import posixpath

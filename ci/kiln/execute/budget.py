@@ -1,22 +1,32 @@
-"""One memory budget for the whole graph. It sets job counts, and which steps overlap."""
+"""The builder's memory and disk. The memory sets job counts, and which compiles overlap."""
 
-from collections.abc import AsyncIterator, Mapping
+import re
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import anyio
 
 from kiln.builders.protocol import Capacity
-from kiln.errors import InputError
-from kiln.plan.steps import BuildStep, Plan
+from kiln.errors import InputError, KilnError
+from kiln.execute.context import Context
+from kiln.plan.steps import BuildStep, ImageStep, Layer, Plan
+from kiln.store.history import LastBuild
 
 # Left to the system, the engine and the linker.
 RESERVE = 0.15
-# For a step that does not say.
+# For a step without `memory_per_job`.
 DEFAULT_MEMORY_PER_JOB = 512 << 20
 _DEFAULT_SECONDS = 60.0
 # Steps that one event makes ready reach the queue within this time, and are then ranked together.
 _GATHERING = 0.05
+
+_GB = 10**9
+# For a step without `disk`.
+_DEFAULT_DISK = _GB // 2
+# What a public torch fills with NVIDIA's libraries, and without them.
+_TORCH_FOR_CUDA, _TORCH = 6 * _GB, _GB
+_WORTH_SAYING = 10 * _GB
 
 
 def path_lengths(plan: Plan, seconds: Mapping[str, float | None]) -> dict[str, float]:
@@ -85,3 +95,44 @@ class Budget:
                 return
             claim.jobs = jobs
             claim.granted.set()
+
+
+def disk_needed(plan: Plan, todo: Collection[str], past: Mapping[str, LastBuild]) -> int:
+    """The bytes that these steps will fill, roughly, if the builder has the last build's images."""
+    total, layers = 0, set[Layer]()
+    for step in (plan.steps[name] for name in todo):
+        last = past.get(step.name)
+        if isinstance(step, BuildStep) and not step.prebuilt:
+            total += step.disk or _DEFAULT_DISK
+            layers.update(() if last else step.image.layers[step.shared_layers :])
+        elif isinstance(step, ImageStep) and not (last and last.key == step.key):
+            # The system image is there twice: in the builder's cache, and as an image.
+            total += (step.disk or 0) + sum(map(_torch_in, step.image.layers)) * (
+                2 if step.name == "system" else 1
+            )
+    return total + sum(map(_torch_in, layers))
+
+
+def _torch_in(layer: Layer) -> int:
+    if not re.search(r"(?m)^torch==", layer.requirements):
+        return 0
+    return _TORCH_FOR_CUDA if re.search(r"(?m)^nvidia-", layer.requirements) else _TORCH
+
+
+def check_disk(steps: Iterable[BuildStep], needed: int, free: int, context: Context) -> None:
+    """Refuse a step that the stack says cannot fit. The sum is an estimate, so it only warns."""
+    have = f"{free / _GB:.0f} GB" if free >= _WORTH_SAYING else f"{free / _GB:.1f} GB"
+    for step in steps:
+        if step.disk and step.disk > free:
+            raise KilnError(
+                f'"{step.name}" fills {step.disk / _GB:.0f} GB of the builder\'s disk, which has '
+                f"{have} free",
+                "Free some space, as with `docker builder prune`, or correct the step's `disk`.",
+            )
+    said = (
+        f"this build fills about {needed / _GB:.0f} GB of the builder's disk, which has {have} free"
+    )
+    if needed > free:
+        context.progress.warn(f"{said}. Free some space now, as with `docker builder prune`")
+    elif needed >= _WORTH_SAYING:
+        context.progress.say(f"note: {said}")

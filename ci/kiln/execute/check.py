@@ -1,162 +1,234 @@
-"""Starts the finished image once, to prove that its wheels load and its packages agree."""
+"""The check action: starts a finished image, to prove that its wheels load and its packages agree.
+
+Its output is a mark that the image has passed. An image store keeps marks as tags, and otherwise
+the store keeps them as empty entries.
+"""
 
 import json
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 
 import anyio
 from packaging.utils import NormalizedName, canonicalize_name
 
 from kiln import resources
-from kiln.checks.installed import (
-    LOADING_OVERRIDE,
-    Installed,
-    check_installed,
-    conflict_warnings,
-    refuse_unloadable,
-    unexcused,
-)
+from kiln.checks import installed as checks
 from kiln.errors import KilnError, first_leaf, hints
-from kiln.execute import passes
-from kiln.execute.context import Context
-from kiln.execute.results import Results
-from kiln.plan.steps import VENV, AssemblyStep
+from kiln.execute.results import Facts, Output
+from kiln.execute.runner import Run, Runner
+from kiln.files import sha256_json
+from kiln.plan.steps import VENV, AssemblyStep, Plan
 from kiln.report import failure
+from kiln.store.protocol import Entry, Record
 from kiln.tasks import each, in_thread
 from kiln.wheels.linking import Problem
 
+# The KIND of an image store's tags for marks.
+CHECKED = "checked"
+
 # Runs a command in the image, and returns its exit code and output.
 RunInImage = Callable[[Sequence[str]], Awaitable[tuple[int, str]]]
+# Checks an image, given the way to run commands in it.
+Trial = Callable[[RunInImage], Awaitable[None]]
 # A command, and the seconds that it may take.
 _Command = tuple[list[str], int]
 
+_PYTHON = (f"{VENV}/bin/python", "-c")
 _TIME_LIMIT = 600
 # A wheel may hold a thousand libraries.
 _LOADING_LIMIT = 3600
 
 
-def _script(name: str) -> str:
-    return (resources.DOCKER / name).read_text()
+def marks(plan: Plan, step: AssemblyStep) -> list[str]:
+    """The marks that count for this build. A release takes no check of the engine alone."""
+    may_be_partial = "engine" in plan.steps and not plan.release
+    return [_mark(plan, step, False), *([_mark(plan, step, True)] if may_be_partial else [])]
 
 
-def _probe_arguments(
-    step: AssemblyStep, wheels: Mapping[str, Path], tried: Sequence[str]
-) -> list[str]:
-    """A component may need a GPU to import, so it only has to if the stack names its modules."""
-    arguments = [f"--module={module}" for name in tried for module in step.imports.get(name, ())]
-    for name in tried:
-        if name in wheels and name not in step.imports:
-            arguments.append(("" if name == "engine" else "--optional=") + wheels[name].name)
-    return arguments
+def _mark(plan: Plan, step: AssemblyStep, engine_only: bool) -> str:
+    """A mark says which image was started, because a base image may fail without the engine."""
+    started = "itself" if step.name == plan.target else plan.target
+    return sha256_json(["checked", step.check_key, started, engine_only])
 
 
-async def check_image(results: Results, run: RunInImage, context: Context) -> None:
-    step = results.plan.steps[results.plan.target]
-    if not isinstance(step, AssemblyStep):
-        return
-    python, wheels = [f"{VENV}/bin/python", "-c"], results.outlines
-    beneath = None
-    if "engine" in step.wheels:
-        engine = results.records["engine"].report["wheel"]
-        tops = [top for top in engine["tops"] if not top.endswith(".dist-info")]
-        outside = [engine["name"], tops, engine.get("entry_points")]
-        beneath = passes.key_beneath(
-            step, results.images[step.name], wheels["engine"].name, outside
+class Check(Runner):
+    """The check of one assembled image. Only the target's is started, and it covers the base."""
+
+    def __init__(
+        self, run: Run, step: AssemblyStep, start: Callable[[Trial], Awaitable[None]]
+    ) -> None:
+        """`start` hands the image to a container engine, and calls the trial there."""
+        super().__init__(run, step.check_key, f"{step.name}-checked", {})
+        self.step, self._start = step, start
+        self._image, self._wheels = run.results.images[step.name], run.results.wheels
+        self._log = self.context.logs / "check.log"
+
+    async def find(self, *, download: bool = False) -> Output | None:
+        images, step, image = self.context.images, self.step, self._image
+        for mark in marks(self.plan, step):
+            if await images.find(CHECKED, mark, image) and (
+                place := await images.find(step.name, step.key, image)
+            ):
+                return Output(image=image.held_by(place), is_checked=True)
+            if not images.own and await self._is_noted(sha256_json([mark, image.digest])):
+                return Output(image=image, is_checked=True)
+        return None
+
+    async def run(self) -> Output:
+        """All but the engine is skipped if it passed before and opened no file of the engine's."""
+        beneath = self._key_beneath_engine()
+        engine_only = bool(beneath and not self.plan.release and await self._is_noted(beneath))
+
+        async def trial(run: RunInImage) -> None:
+            if await self._try(run, engine_only=engine_only) and beneath:
+                await self._note(beneath, "base-checked")
+
+        await self._start(trial)
+        return self.passed(Facts(engine_only=engine_only))
+
+    def passed(self, facts: Facts) -> Output:
+        return Output(facts, image=self._image, is_new=True, is_checked=True)
+
+    async def store(self, output: Output) -> Output:
+        """Keep the image and its mark."""
+        if not output.is_new:
+            return output
+        images, step, work = self.context.images, self.step, self.context.work
+        mark = _mark(self.plan, step, output.facts.engine_only)
+        image = await images.put(step.name, step.key, self._image, work)
+        await images.put(CHECKED, mark, image, work)
+        if not images.own:
+            await self._note(sha256_json([mark, image.digest]), self.label)
+        return replace(output, image=image)
+
+    async def _is_noted(self, key: str) -> bool:
+        found = await in_thread(self.context.stores.peek, key, self.context.work, self.warn)
+        return found is not None
+
+    async def _note(self, key: str, label: str) -> None:
+        record = Record(step=label, builder=self.context.builder.name, seconds=0, inputs={})
+        await in_thread(self.context.stores.own.put, key, Entry(record, self.context.work))
+
+    def _key_beneath_engine(self) -> str | None:
+        """A hash of all of the image but the layers of the engine's wheel, if it has one."""
+        if "engine" not in self.step.wheels:
+            return None
+        engine, config = self._wheels["engine"], self._image.config
+        layers = zip(config["rootfs"]["diff_ids"], config["history"], strict=True)
+        others = [each for each, made in layers if not made["created_by"].endswith(engine.filename)]
+        # What other packages can learn of the engine without opening its files.
+        tops = [top for top in engine.wheel.tops if not top.endswith(".dist-info")]
+        outside = [engine.wheel.name, tops, engine.wheel.entry_points]
+        inputs = self.step.check_inputs
+        return sha256_json(
+            ["checked beneath the engine", inputs, config["config"], others, outside]
         )
-    # What lies beneath the engine is not checked again, if its check never opened a file of the
-    # engine's. A release is always checked whole.
-    results.checked_engine_only = only_engine = bool(
-        beneath and not results.plan.release and await in_thread(passes.has, beneath, context)
-    )
-    log = context.logs / "check.log"
 
-    async def attempt(command: Sequence[str], limit: int = _TIME_LIMIT) -> tuple[int, str]:
-        with anyio.move_on_after(limit):
-            return await run(command)
-        return 124, f"error: it did not end within {limit} s"
+    async def _try(self, run: RunInImage, *, engine_only: bool) -> bool:
+        """Returns whether the other packages were tried, and opened no file of the engine's."""
+        step = self.step
 
-    def passed(code: int, output: str) -> str:
-        with log.open("a") as stream:
+        async def attempt(command: Sequence[str], limit: int = _TIME_LIMIT) -> tuple[int, str]:
+            with anyio.move_on_after(limit):
+                return await run(command)
+            return 124, f"error: it did not end within {limit} s"
+
+        others, on_top = [name for name in step.wheels if name != "engine"], list[_Command]()
+        if "engine" in step.wheels:
+            engine = self._wheels["engine"].filename
+            watching = [*_PYTHON, _script("watch.py"), engine]
+            without = f"--without={engine}"
+            below = [] if engine_only else self._commands(others, without, start=watching)
+            on_top = self._commands(["engine"], "--only")
+        else:
+            below = self._commands(others)
+        commands = [([*_PYTHON, _script("installed.py")], _TIME_LIMIT), *below, *on_top]
+        try:
+            listed, *ended = await each(lambda both: attempt(*both), commands)
+        except ExceptionGroup as group:
+            raise first_leaf(group) from None
+        outputs = [self._output_of(*one) for one in ended]
+        for warning in re.findall("(?m)^kiln-warning (.*)", "\n".join(outputs)):
+            self.warn(
+                f"{step.name}: {warning}. If that is expected, give its component `imports: []`"
+            )
+        ours = {
+            canonicalize_name(self._wheels[name].wheel.name): name
+            for name in step.wheels
+            if name in self._wheels
+        }
+        self._judge_installed(self._output_of(*listed), ours)
+        self._judge_loading("\n".join(outputs), ours)
+        if step.check:
+            self._output_of(*await attempt(step.check))
+        return bool(below) and all("\nkiln-unopened\n" in text for text in outputs[: len(below)])
+
+    def _commands(
+        self, steps: Sequence[str], *options: str, start: Sequence[str] = ()
+    ) -> list[_Command]:
+        """One loads the steps' libraries. Another imports them, as an import may print anything."""
+        backend = self.plan.toolchain.backend if self.plan.toolchain else "cpu"
+        files = {name: self._wheels[name].filename for name in steps if name in self._wheels}
+        loading = [*start, *_PYTHON, _script("loading.py"), backend, *options, *files.values()]
+        imports = self.step.imports
+        arguments = [f"--module={module}" for name in steps for module in imports.get(name, ())]
+        # A component may need a GPU to import, so it only has to if the stack names its modules.
+        for name, file in files.items():
+            if name not in imports:
+                arguments.append(file if name == "engine" else f"--optional={file}")
+        probe = [*start, *_PYTHON, _script("probe.py"), *arguments]
+        return [(loading, _LOADING_LIMIT), *([(probe, _TIME_LIMIT)] if arguments else [])]
+
+    def _output_of(self, code: int, output: str) -> str:
+        """Log what a command printed, and raise an error if it failed."""
+        with self._log.open("a") as stream:
             stream.write(output)
         if code:
             module = re.search("(?m)^kiln-failed (.*)", output)
             output = output[: module.start()] if module else output
             raise KilnError(
-                f"the {step.name} image failed its check with exit code {code}"
+                f"the {self.step.name} image failed its check with exit code {code}"
                 + (f", as {module[1]} does not import:\n" if module else ":\n")
                 + failure.first_error(output)[1],
                 "If a package is missing, add it to the stack's runtime.packages or "
-                f"runtime.python_packages. {hints().full_log(log)}",
+                f"runtime.python_packages. {hints().full_log(self._log)}",
             )
         return output
 
-    ours = {
-        canonicalize_name(wheels[n].name.partition("-")[0]): n for n in step.wheels if n in wheels
-    }
-    backend = results.plan.toolchain.backend if results.plan.toolchain else "cpu"
+    def _judge_installed(self, output: str, ours: Mapping[NormalizedName, str]) -> None:
+        """`ours` maps each package that the build made to its step."""
+        listing = re.findall("(?m)^kiln-installed (.*)", output)[0]
+        installed = checks.Installed.model_validate_json(listing)
+        # An image that provides packages has its owner's conflicts, which no stack can mend.
+        within = VENV if self.plan.toolchain and self.plan.toolchain.provides else ""
+        built = [self._wheels[name].wheel for name in ours.values()]
+        checks.check_installed(installed, built, self.step.conflicts, within)
+        # Files that the stack's own wheels share were reported before the image was made.
+        shared = {
+            path: owners
+            for path, owners in installed.shared_files.items()
+            if {*map(canonicalize_name, owners)} - ours.keys()
+        }
+        for warning in checks.conflict_warnings(shared, self.step.shared_files):
+            self.warn(warning)
 
-    def trials(names: Sequence[str], *options: str, start: Sequence[str] = ()) -> list[_Command]:
-        """Apart, because what an import prints could land in the middle of a listing."""
-        files = [wheels[name].name for name in names if name in wheels]
-        found = [
-            ([*start, *python, _script("loading.py"), backend, *options, *files], _LOADING_LIMIT)
-        ]
-        if arguments := _probe_arguments(step, wheels, names):
-            found.append(([*start, *python, _script("probe.py"), *arguments], _TIME_LIMIT))
-        return found
-
-    others, on_top = [name for name in step.wheels if name != "engine"], list[_Command]()
-    if beneath:
-        watching = [*python, _script("watch.py"), engine_file := wheels["engine"].name]
-        below = [] if only_engine else trials(others, f"--without={engine_file}", start=watching)
-        on_top = trials(["engine"], "--only")
-    else:
-        below = trials(others)
-    commands = [([*python, _script("installed.py")], _TIME_LIMIT), *below, *on_top]
-    try:
-        listed, *ended = await each(lambda both: attempt(*both), commands)
-    except ExceptionGroup as group:
-        raise first_leaf(group) from None
-    outputs = [passed(*one) for one in ended]
-    for warning in re.findall("(?m)^kiln-warning (.*)", "\n".join(outputs)):
-        context.progress.warn(
-            f"{step.name}: {warning}. If that is expected, give its component `imports: []`"
-        )
-    output = passed(*listed)
-    installed = Installed.model_validate_json(re.findall("(?m)^kiln-installed (.*)", output)[0])
-    # An image that provides packages has its owner's conflicts, which no stack can mend.
-    within = VENV if results.plan.toolchain and results.plan.toolchain.provides else ""
-    built = [wheels[name] for name in step.wheels if name in wheels]
-    check_installed(installed, built, step.conflicts, within)
-    # Those among the stack's own wheels were reported before the image was made.
-    shared = {
-        path: owners
-        for path, owners in installed.shared_files.items()
-        if {*map(canonicalize_name, owners)} - ours.keys()
-    }
-    for warning in conflict_warnings(shared, step.shared_files):
-        context.progress.warn(warning)
-    _judge_loading("\n".join(outputs), step, ours, context.progress.warn)
-    if step.check:
-        passed(*await attempt(step.check))
-    if beneath and below and all("\nkiln-unopened\n" in text for text in outputs[: len(below)]):
-        await in_thread(passes.note, beneath, "base", context)
+    def _judge_loading(self, output: str, ours: Mapping[NormalizedName, str]) -> None:
+        """A library of a package that the stack merely installs gets a warning, and no error."""
+        step, found = self.step, dict[NormalizedName, list[Problem]]()
+        for line in re.findall("(?m)^kiln-unloadable (.*)", output):
+            package, *facts = json.loads(line)
+            found.setdefault(canonicalize_name(package), []).append(Problem(*facts))
+        every = [pattern for patterns in step.optional_libraries.values() for pattern in patterns]
+        for package in sorted(found.keys() - ours.keys()):
+            if problems := checks.unexcused(found[package], every):
+                more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+                text = f"{step.name}: {problems[0]}{more}. {checks.LOADING_OVERRIDE}"
+                self.warn(text.removesuffix("."))
+        for package, name in ours.items():
+            optional = step.optional_libraries.get(name, ())
+            checks.refuse_unloadable(name, checks.unexcused(found.get(package, []), optional))
 
 
-def _judge_loading(
-    output: str, step: AssemblyStep, ours: Mapping[NormalizedName, str], warn: Callable[[str], None]
-) -> None:
-    """`ours` maps a package to its step. What the stack merely installs gets a warning."""
-    found: dict[NormalizedName, list[Problem]] = {}
-    for line in re.findall("(?m)^kiln-unloadable (.*)", output):
-        package, *facts = json.loads(line)
-        found.setdefault(canonicalize_name(package), []).append(Problem(*facts))
-    every = [pattern for patterns in step.optional_libraries.values() for pattern in patterns]
-    for package in sorted(found.keys() - ours.keys()):
-        if problems := unexcused(found[package], every):
-            more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
-            warn(f"{step.name}: {problems[0]}{more}. {LOADING_OVERRIDE}".removesuffix("."))
-    for package, name in ours.items():
-        optional = step.optional_libraries.get(name, ())
-        refuse_unloadable(name, unexcused(found.get(package, []), optional))
+def _script(name: str) -> str:
+    return (resources.DOCKER / name).read_text()

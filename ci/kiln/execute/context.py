@@ -1,10 +1,11 @@
-"""All that a build is handed. It touches nothing else."""
+"""The services and settings that a build is given. It uses nothing else of its machine."""
 
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.builders.protocol import Builder
+from kiln.checks.leaks import Secrets
 from kiln.errors import MissingRequirementsError
 from kiln.oci.registry import Registries
 from kiln.plan.steps import Plan
@@ -26,18 +27,18 @@ class Context:
     work: Path
     logs: Path
     parallel: int = DEFAULT_PARALLEL
-    # Instead of what the builder reports.
+    # The memory to plan for, instead of what the builder reports.
     memory: int | None = None
     # Whether every compiler really runs, without sccache.
     without_sccache: bool = False
     # Which builder this is and why, in a few words, if there was a choice.
     builder_choice: str = ""
-    # Whether a failure leaves the steps running that do not need the failed one.
+    # Whether the steps that do not need a failed step still finish.
     keep_going: bool = False
-    # Where what a gate refuses is put, if not beside the logs.
+    # The folder for outputs that a check refuses, if not beside the logs.
     refused: Path | None = None
-    # The steps whose outputs to have at hand in the end, if not all. The others' are downloaded
-    # only if a step needs them.
+    # The steps whose files the caller will read, if not all. Other steps' files are downloaded
+    # only if an action needs them.
     wanted: Collection[str] | None = None
     # Whether the builder can get the file with this hash by itself.
     builder_has: Callable[[str], bool] = lambda _: False
@@ -49,3 +50,8 @@ class Context:
     @property
     def registries(self) -> Registries:
         return self.images.registries
+
+    @property
+    def secrets(self) -> Secrets:
+        """The values that no output may hold."""
+        return Secrets.of(self.fetcher.settings)

@@ -1,215 +1,254 @@
-"""Installs a wheel into image layers whose bytes depend on the wheel alone."""
+"""The layer and bytecode actions, which turn a step's output into layers of an image."""
 
-import io
-import os
-import posixpath
-import tarfile
-import tempfile
-import zlib
-from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import IO, Literal
-from zipfile import BadZipFile, ZipFile
+import re
+import zipfile
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
 
-from installer.exceptions import InstallerError
-from installer.records import InvalidRecordEntry
-
-from kiln.errors import KilnError
-from kiln.execute.installing import File, files_of
-from kiln.execute.installing import site_packages as site_packages
-from kiln.files import EPOCH, sha256_json
-from kiln.oci.image import Image, Layer
+from kiln.binaries.library import open_wheel
+from kiln.builders.protocol import ContainerError, Task
+from kiln.checks import image as checks
+from kiln.execute import packing
+from kiln.execute.installer import site_packages
+from kiln.execute.packing import Part, WheelLayer
+from kiln.execute.results import Facts, Files, Output
+from kiln.execute.runner import Run, Runner
+from kiln.files import link_or_copy, sha256_json
+from kiln.oci.image import FOLDERS, PACKAGES, Image, Layer
 from kiln.oci.layers import Folders
-from kiln.plan.steps import layer_packing
+from kiln.plan import cache_versions
+from kiln.plan.steps import VENV, AssemblyStep, BuildStep, ImageRecipe, ImageStep, layer_packing
+from kiln.report import failure
+from kiln.sources.kinds import NoSource
+from kiln.store.protocol import Entry, Record
+from kiln.tasks import in_thread
 
-Part = Literal["kernels", "rest"]
-
-# Files of a size between these are inflated ahead of their turn, in so much memory for each core.
-_SMALLEST, _LARGEST, _AHEAD = 1 << 16, 32 << 20, 32 << 20
-
-
-@dataclass(frozen=True)
-class WheelLayer:
-    layer: Layer
-    # The digest of the uncompressed tar, by which an image's config knows it.
-    diff_id: str
-    description: str
+_MODULE = re.compile(r"(?:[^/]+\.data/(?:pure|plat)lib/|(?![^/]+\.data/))(.+\.py)")
 
 
-def wheel_layers(
-    wheel: Path,
-    python: str,
-    kernels: Collection[str],
-    work: Path,
-    bytecode: Path | None = None,
-    only: Part | None = None,
-    beneath: Folders | None = None,
-) -> list[WheelLayer]:
-    """One layer for the wheel, after one for its `kernels` files if it has any."""
-    folder, site = Path(tempfile.mkdtemp(dir=work)), site_packages(python).lstrip("/")
-    write = partial(_write_tar, beneath or Folders())
-    try:
-        with ExitStack() as stack:
-            files = files_of(stack.enter_context(ZipFile(wheel)), wheel.name.split("-")[0], python)
-            if bytecode:
-                compiled = stack.enter_context(ZipFile(bytecode))
-                files |= {name: File((compiled, name)) for name in compiled.namelist()}
-            native = {p: files.pop(p) for name in kernels if (p := f"{site}/{name}") in files}
-            parts = [("kernels", native, f"kernels of {wheel.name}"), ("rest", files, wheel.name)]
-            return [
-                WheelLayer(*Layer.write(folder / part, partial(write, own)), description)
-                for part, own, description in parts
-                if own and only in (None, part)
-            ]
-    except (
-        InstallerError,
-        InvalidRecordEntry,
-        ValueError,
-        KeyError,
-        BadZipFile,
-        zlib.error,
-        FileExistsError,
-    ) as error:
-        raise KilnError(
-            f"{wheel.name} cannot be installed: {error}", "Fix the build that makes this wheel."
-        ) from error
+class ImageRunner(Runner):
+    """An action whose output is an image. The image store keeps it, or else the store."""
 
+    # The KIND of the image store's tag v1-KIND-KEY.
+    tag_kind: str
 
-def prefix_layers(tar: Path, prefix: str, work: Path, beneath: Folders) -> list[WheelLayer]:
-    """The step has already packed its files in a normal form."""
+    async def find(self, *, download: bool = False) -> Output | None:
+        return await self.find_in_image_store() or await super().find(download=download)
 
-    def write(target: IO[bytes]) -> None:
-        with tarfile.open(tar) as source, _archive(target) as archive:
-            given = source.getmembers()
-            files = {_placed(each.name, beneath): each for each in given if not each.isdir()}
-            empty = [beneath.resolve(each.name).lstrip("/") for each in given if each.isdir()]
-            for name in _with_folders(files, empty):
-                if member := files.get(name):
-                    content = source.extractfile(member) if member.isfile() else None
-                    member.name, member.pax_headers = name, {}
-                    archive.addfile(member, content)
-                else:
-                    archive.addfile(_folder(name, beneath))
+    async def find_in_image_store(self) -> Output | None:
+        image = await self.context.images.get(self.tag_kind, self.key, self.warn)
+        return Output(image=image) if image else None
 
-    try:
-        path = Path(tempfile.mkdtemp(dir=work), "prefix")
-        return [WheelLayer(*Layer.write(path, write), prefix)]
-    except FileExistsError as error:
-        raise KilnError(f"{prefix} cannot be installed: {error}", "Fix its build.") from error
-
-
-def around(top: str, folders: Folders) -> Folders:
-    """The links and owners of an image that matter to files below `top`."""
-    tops, links = [PurePosixPath(top)], dict[str, str]()
-
-    def matters(path: str) -> bool:
-        return any(
-            each.is_relative_to(path) or PurePosixPath(path).is_relative_to(each) for each in tops
+    async def store(self, output: Output) -> Output:
+        assert output.image is not None
+        if not self.context.images.own:
+            return await super().store(
+                await in_thread(self._with_files, output.image) if output.is_new else output
+            )
+        image = await self.context.images.put(
+            self.tag_kind, self.key, output.image, self.context.work
         )
+        return replace(output, image=image)
 
-    while found := {p: to for p, to in folders.links.items() if p not in links and matters(p)}:
-        links |= found
-        for path, to in found.items():
-            target = PurePosixPath(posixpath.normpath(PurePosixPath(path).parent / to))
-            below = [each.relative_to(path) for each in tops if each.is_relative_to(path)]
-            tops += [target / rest for rest in below] or [target]
-    owners = {path: owner for path, owner in folders.owners.items() if matters(path)}
-    return Folders(links=links, owners=owners)
+    def stored(self, found: Entry | Record) -> Output:
+        output = super().stored(found)
+        assert output.facts.image is not None
+        layers = [_layer(output.files, *each) for each in output.facts.image["layers"]]
+        return replace(output, image=Image(output.facts.image["config"], tuple(layers)))
+
+    def _with_files(self, image: Image) -> Output:
+        folder, hashes = self.new_folder(), {}
+        for layer in image.distinct_layers:
+            link_or_copy(layer.file, folder / _blob(layer.digest))
+            hashes[_blob(layer.digest)] = layer.digest.removeprefix("sha256:")
+        layers = [[layer.digest, layer.media_type, layer.size] for layer in image.layers]
+        return self.made(folder, Facts(image={"config": image.config, "layers": layers}), hashes)
 
 
-def key(
-    wheel: Mapping[str, str],
+def _blob(digest: str) -> str:
+    return f"blobs/{digest.replace(':', '/')}"
+
+
+def _layer(files: Files, digest: str, media_type: str, size: int) -> Layer:
+    """A layer of a stored image. A remote store's is downloaded when it is first needed."""
+
+    def path() -> Path:
+        return files.entry().folder / _blob(digest)
+
+    return Layer(digest, media_type, size, path() if files.is_local else None, fetch=path)
+
+
+async def layers_of(run: Run, name: str, image: AssemblyStep) -> list[WheelLayer]:
+    """The layers of one step's output. Its kernels get one that no edit to Python changes."""
+    output, found = run.results.outputs[name], list[WheelLayer]()
+    parts: list[Part] = ["kernels", "rest"] if output.facts.kernel_files else ["rest"]
+    for part in parts:
+        packed = (await run.output_of(Layers(run, name, image, part))).image
+        assert packed is not None
+        for layer in packing.layers_of(packed):
+            # The kernels' bytes are the same in every version of the wheel.
+            renamed = replace(layer, description=f"kernels of {output.filename}")
+            found.append(renamed if part == "kernels" else layer)
+    return found
+
+
+def system_folders(run: Run) -> Folders:
+    """The links and owners of the system image, which the layers on it must keep."""
+    return Folders.model_validate(run.results.images["system"].config.get(FOLDERS, {}))
+
+
+def layers_key(
+    files: Mapping[str, str],
     python: str,
     kernels: Collection[str],
     bytecode: object,
     beneath: Folders,
 ) -> str:
-    """The hash of all that a wheel's layers depend on. `wheel` maps its name to its hash."""
+    """The hash of all that a wheel's layers depend on. `files` maps its name to its hash."""
     folders = beneath.model_dump(mode="json")
     return sha256_json(
-        ["layer", wheel, python, sorted(kernels), bytecode, folders, layer_packing()]
+        ["layer", files, python, sorted(kernels), bytecode, folders, layer_packing()]
     )
 
 
-def as_image(layers: Sequence[WheelLayer], platform: str) -> Image:
-    """An image of these layers alone, which is the form that a registry keeps."""
-    os, _, architecture = platform.partition("/")
-    config = {
-        "architecture": architecture,
-        "os": os,
-        "rootfs": {"type": "layers", "diff_ids": [each.diff_id for each in layers]},
-        "history": [{"created_by": each.description} for each in layers],
+class Layers(ImageRunner):
+    """Packs an install prefix, or one part of a wheel."""
+
+    tag_kind = "wheel"
+
+    def __init__(self, run: Run, name: str, image: AssemblyStep, part: Part) -> None:
+        self._name, self._image, self._part = name, image, part
+        self._output = output = run.results.outputs[name]
+        self._prefix = image.prefixes.get(name)
+        self._beneath = packing.around(self._prefix or VENV, system_folders(run))
+        self._uncompiled = [] if image.verbatim_bytecode else list(output.facts.verbatim_files)
+        files, bytecode = output.files.record.files, None
+        if part == "kernels":
+            files = {"kernels": output.facts.kernels_hash}
+        elif not self._prefix:
+            bytecode = [_bytecode_inputs(run, image), self._uncompiled]
+        key = layers_key(files, image.python, output.facts.kernel_files, bytecode, self._beneath)
+        super().__init__(run, key, f"{name}-layer", output.files.record.files)
+
+    async def run(self) -> Output:
+        file, work = await in_thread(self._output.files.path), self.context.work
+        if self._prefix:
+            layers = await in_thread(packing.prefix_layers, file, self._prefix, work, self._beneath)
+        else:
+            bytecode = await self._bytecode(file) if self._part == "rest" else None
+            python, kernels = self._image.python, self._output.facts.kernel_files
+            layers = await in_thread(
+                packing.wheel_layers,
+                file,
+                python,
+                kernels,
+                work,
+                bytecode,
+                self._part,
+                self._beneath,
+            )
+        return Output(image=packing.as_image(layers, self.plan.platform), is_new=True)
+
+    async def judge(self, output: Output) -> None:
+        assert output.image is not None
+        registries, work = self.context.registries, self.context.work
+        await checks.check_size(self.plan, f'"{self._name}"', output.image, registries, work)
+
+    async def _bytecode(self, wheel: Path) -> Path | None:
+        """A zip file to unpack at the image's root, unless the wheel has no Python."""
+        task = Task(self.new_folder(), self.context.logs / f"{self._name}-bytecode.log")
+        site = site_packages(self._image.python)
+        if not (modules := await in_thread(_gather, wheel, self._uncompiled, site, task.source)):
+            return None
+        inputs = _bytecode_inputs(self.shared, self._image) | {"files": sha256_json(modules)}
+        output = await self.shared.output_of(Bytecode(self.shared, self._name, inputs, task))
+        return output.files.path()
+
+
+class Bytecode(Runner):
+    """Has the image's own Python compile a wheel's modules.
+
+    Its key hashes the modules, so a new version, new kernels or an edit to a verbatim file starts
+    no container for it.
+    """
+
+    def __init__(self, run: Run, name: str, inputs: Mapping[str, Any], task: Task) -> None:
+        super().__init__(run, sha256_json(["bytecode", inputs]), f"{name}-bytecode", inputs)
+        self._name, self._task = name, task
+
+    async def find(self, *, download: bool = True) -> Output | None:
+        return await super().find(download=download)
+
+    async def run(self) -> Output:
+        builder, owner, task = self.context.builder, self.plan.steps[self._name], self._task
+        image = await self._image()
+        step = BuildStep(
+            name=self.label,
+            output="files",
+            source=NoSource(),
+            image=image,
+            env={},
+            command=None,
+            secrets=(),
+            wanted=(),
+            sees={},
+            memory_per_job=None,
+            cache="kiln-bytecode",
+            shared_layers=len(image.layers),
+            nonce=owner.nonce if isinstance(owner, BuildStep) else "",
+            script="bytecode.py",
+        )
+        task.needs.mkdir()
+        # Each of these containers uses every CPU.
+        async with self.shared.locks["bytecode"], builder.connect():
+            try:
+                await builder.run(step, task)
+            except ContainerError:
+                raise failure.explain(f'the bytecode of "{self._name}"', task.log) from None
+        return await in_thread(self.made, task.out, Facts())
+
+    async def _image(self) -> ImageRecipe:
+        """The system image where a registry has it, or a released image that was built on it."""
+        system, first = self.shared.results.images["system"], _system_with_python(self.shared)
+        if "system" not in self.shared.results.reasons:
+            for place in filter(None, (system.address, system.origin)):
+                if (place.tag or place.digest) and (
+                    digest := await self.context.registries.resolve(place)
+                ):
+                    return replace(first, base=str(place.at(digest)), layers=())
+        return first
+
+
+def _bytecode_inputs(run: Run, image: AssemblyStep) -> dict[str, object]:
+    """All that bytecode depends on, but for the modules."""
+    packages = run.results.images["system"].config.get(PACKAGES, [])
+    return {
+        "system": _system_with_python(run).inputs,
+        "python": [each for each in packages if each.startswith(f"python{image.python}=")],
+        "kiln": {"layer": cache_versions.LAYER},
     }
-    return Image(config, tuple(each.layer for each in layers))
 
 
-def of_image(image: Image) -> list[WheelLayer]:
-    descriptions = [entry["created_by"] for entry in image.config["history"]]
-    return list(map(WheelLayer, image.layers, image.config["rootfs"]["diff_ids"], descriptions))
+def _system_with_python(run: Run) -> ImageRecipe:
+    """The start of the system image, as far as the layer that has its Python."""
+    system = run.results.plan.steps["system"]
+    assert isinstance(system, ImageStep)
+    layers = system.image.layers
+    first = next(number for number, layer in enumerate(layers) if layer.python)
+    return replace(system.image, layers=layers[: first + 1])
 
 
-def _write_tar(beneath: Folders, given: Mapping[str, File], target: IO[bytes]) -> None:
-    files = {_placed(name, beneath): file for name, file in given.items()}
-    names = _with_folders(files)
-    streams = _opened([files[name] for name in names if name in files])
-    with _archive(target) as archive:
-        for name in names:
-            if file := files.get(name):
-                member = tarfile.TarInfo(name)
-                member.mtime, member.size = EPOCH, file.size
-                member.mode = 0o755 if file.is_executable else 0o644
-                with next(streams) as stream:
-                    archive.addfile(member, stream)
-            else:
-                archive.addfile(_folder(name, beneath))
-
-
-def _archive(target: IO[bytes]) -> tarfile.TarFile:
-    return tarfile.TarFile(fileobj=target, mode="w", copybufsize=1 << 20)
-
-
-def _placed(name: str, beneath: Folders) -> str:
-    """Where a file lands by way of the image's links, which a folder in the layer would replace."""
-    if not any(f"/{name}".startswith(f"{link}/") for link in beneath.links):
-        return name
-    folder, base = posixpath.split(name)
-    return posixpath.join(beneath.resolve(folder), base).lstrip("/")
-
-
-def _with_folders(files: Collection[str], empty: Collection[str] = ()) -> list[str]:
-    """The layer's entries, in their order."""
-    tops = {*empty, *(path.rpartition("/")[0] for path in files)}
-    folders = {str(each) for top in tops for each in PurePosixPath(top, "-").parents[:-1]}
-    if both := folders.intersection(files):
-        raise FileExistsError(f"/{min(both)} is both a file and a folder")
-    return sorted([*folders, *files], key=lambda name: name.split("/"))
-
-
-def _folder(name: str, beneath: Folders) -> tarfile.TarInfo:
-    (member := beneath.member(f"/{name}")).mtime = EPOCH
-    return member
-
-
-def _opened(files: Sequence[File]) -> Iterator[IO[bytes]]:
-    """Inflating is the slowest part of packing, so other cores do it ahead."""
-
-    def read(file: File) -> IO[bytes]:
-        with file.open() as stream:
-            return io.BytesIO(stream.read())
-
-    cores, held = os.cpu_count() or 1, 0
-    due = deque(index for index, file in enumerate(files) if _SMALLEST < file.size <= _LARGEST)
-    ahead: dict[int, Future[IO[bytes]]] = {}
-    with ThreadPoolExecutor(cores) as pool:
-        for index, file in enumerate(files):
-            while due and held < min(cores, 16) * _AHEAD:
-                early = due.popleft()
-                held += files[early].size
-                ahead[early] = pool.submit(read, files[early])
-            held -= file.size if index in ahead else 0
-            yield ahead.pop(index).result() if index in ahead else file.open()
+def _gather(wheel: Path, without: Collection[str], site: str, folder: Path) -> dict[str, str]:
+    """Write the wheel's modules to a zip file in `folder`, and return the hash of each."""
+    folder.mkdir()
+    hashes = {}
+    with open_wheel(wheel) as archive, zipfile.ZipFile(folder / "python.zip", "w") as modules:
+        for member in sorted(set(archive.namelist()) - set(without)):
+            if found := _MODULE.fullmatch(member):
+                path, content = f"{site.lstrip('/')}/{found[1]}", archive.read(member)
+                modules.writestr(zipfile.ZipInfo(path), content)
+                hashes[path] = sha256(content).hexdigest()
+    return hashes

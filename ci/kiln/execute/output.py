@@ -64,15 +64,15 @@ def write_output(
     """
 
     def stored(step: str, name: str) -> _File:
-        entry = results.entries[step]
+        entry = results.outputs[step].files.entry()
         return _File(entry.folder / name, entry.record.files[name])
 
     files = {name: _File(path) for name, path in archives.items()}
-    for step, wheel in results.delivered.items():
+    for step, wheel in results.public_wheels.items():
         if only is None or step in only:
-            files[f"wheels/{wheel.name}"] = stored(step, f"wheels/{wheel.name}")
+            files[wheel.files.name] = stored(step, wheel.files.name)
     if (target := results.plan.target) == "kernels":
-        made = [name for name in results.records[target].files if name.startswith("files/")]
+        made = [n for n in results.outputs[target].files.record.files if n.startswith("files/")]
         files |= {f"kernels/{name.removeprefix('files/')}": stored(target, name) for name in made}
     if any(step.prefix and step.name == target for step in results.plan.build_steps):
         files[f"{target}.tar"] = stored(target, PREFIX_FILE)

@@ -1,98 +1,259 @@
-"""Gives the layers of a step's output. Each is packed once, and then kept."""
+"""Packs wheels, install prefixes and folders into image layers whose bytes never vary."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+import io
+import os
+import posixpath
+import shutil
+import tarfile
+import tempfile
+import zlib
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import IO, Literal
+from zipfile import BadZipFile, ZipFile
 
-import anyio
+from installer.exceptions import InstallerError
+from installer.records import InvalidRecordEntry
 
-from kiln.checks import image as gates
-from kiln.execute import layers, stored_images
-from kiln.execute.bytecode import Bytecode
-from kiln.execute.context import Context
-from kiln.execute.layers import WheelLayer
-from kiln.execute.lookup import entry_of
-from kiln.execute.results import Results
-from kiln.oci.image import FOLDERS
+from kiln.errors import InputError, KilnError
+from kiln.execute.installer import File, files_of, site_packages
+from kiln.files import EPOCH, sha256_file
+from kiln.oci.image import Image, Layer
 from kiln.oci.layers import Folders
-from kiln.plan.steps import VENV, AssemblyStep
-from kiln.tasks import in_thread
+from kiln.plan.steps import WORKSPACE, Copy
+from kiln.sources.tree import Tree
 
-Pack = Callable[[], Awaitable[list[WheelLayer]]]
+Part = Literal["kernels", "rest"]
+
+# Files of a size between these are inflated ahead of their turn, in so much memory for each core.
+_SMALLEST, _LARGEST, _AHEAD = 1 << 16, 32 << 20, 32 << 20
+# Folders of every image, which a file must not replace.
+_ROOTS = "/ /etc /home /opt /root /srv /usr /usr/bin /usr/local /usr/local/bin /usr/share /var"
 
 
-class Packer:
-    def __init__(self, results: Results, context: Context) -> None:
-        self._results, self._context = results, context
-        self._layers: dict[str, list[WheelLayer]] = {}
-        self._bytecode = Bytecode(results, context)
-        # The base and the runtime image share layers.
-        self._locks = {name: anyio.Lock() for name in results.plan.steps}
+@dataclass(frozen=True)
+class WheelLayer:
+    layer: Layer
+    # The digest of the uncompressed tar, by which an image's config knows it.
+    diff_id: str
+    description: str
 
-    async def layers_of(self, name: str, image: AssemblyStep) -> list[WheelLayer]:
-        async with self._locks[name]:
-            if name not in self._layers:
-                is_prefix = name in image.prefixes
-                self._layers[name] = await (self._prefix if is_prefix else self._wheel)(name, image)
-        return self._layers[name]
 
-    @property
-    def folders(self) -> Folders:
-        return Folders.model_validate(self._results.images["system"].config.get(FOLDERS, {}))
+def wheel_layers(
+    wheel: Path,
+    python: str,
+    kernels: Collection[str],
+    work: Path,
+    bytecode: Path | None = None,
+    only: Part | None = None,
+    beneath: Folders | None = None,
+) -> list[WheelLayer]:
+    """One layer for the wheel, after one for its `kernels` files if it has any."""
+    folder, site = Path(tempfile.mkdtemp(dir=work)), site_packages(python).lstrip("/")
+    write = partial(_write_tar, beneath or Folders())
+    try:
+        with ExitStack() as stack:
+            files = files_of(stack.enter_context(ZipFile(wheel)), wheel.name.split("-")[0], python)
+            if bytecode:
+                compiled = stack.enter_context(ZipFile(bytecode))
+                files |= {name: File((compiled, name)) for name in compiled.namelist()}
+            native = {p: files.pop(p) for name in kernels if (p := f"{site}/{name}") in files}
+            parts = [("kernels", native, f"kernels of {wheel.name}"), ("rest", files, wheel.name)]
+            return [
+                WheelLayer(*Layer.write(folder / part, partial(write, own)), description)
+                for part, own, description in parts
+                if own and only in (None, part)
+            ]
+    except (
+        InstallerError,
+        InvalidRecordEntry,
+        ValueError,
+        KeyError,
+        BadZipFile,
+        zlib.error,
+        FileExistsError,
+    ) as error:
+        raise KilnError(
+            f"{wheel.name} cannot be installed: {error}", "Fix the build that makes this wheel."
+        ) from error
 
-    async def _prefix(self, name: str, image: AssemblyStep) -> list[WheelLayer]:
-        beneath = layers.around(image.prefixes[name], self.folders)
 
-        async def pack() -> list[WheelLayer]:
-            tar, work = await self._file(name), self._context.work
-            return await in_thread(layers.prefix_layers, tar, image.prefixes[name], work, beneath)
+def prefix_layers(tar: Path, prefix: str, work: Path, beneath: Folders) -> list[WheelLayer]:
+    """The step has already packed its files in a normal form."""
 
-        key = layers.key(self._results.records[name].files, image.python, (), None, beneath)
-        return await self._kept(name, key, pack)
+    def write(target: IO[bytes]) -> None:
+        with tarfile.open(tar) as source, _archive(target) as archive:
+            given = source.getmembers()
+            files = {_placed(each.name, beneath): each for each in given if not each.isdir()}
+            empty = [beneath.resolve(each.name).lstrip("/") for each in given if each.isdir()]
+            for name in _with_folders(files, empty):
+                if member := files.get(name):
+                    content = source.extractfile(member) if member.isfile() else None
+                    member.name, member.pax_headers = name, {}
+                    archive.addfile(member, content)
+                else:
+                    archive.addfile(_folder(name, beneath))
 
-    async def _wheel(self, name: str, image: AssemblyStep) -> list[WheelLayer]:
-        """The kernels' layer has a key of its own, which no edit to Python changes."""
-        record, python, work = self._results.records[name], image.python, self._context.work
-        kernels = record.report.get("kernel_files", [])
-        plain = [] if image.verbatim_bytecode else record.report.get("verbatim_files", [])
-        beneath = layers.around(VENV, self.folders)
-        pack = partial(layers.wheel_layers, beneath=beneath)
+    try:
+        path = Path(tempfile.mkdtemp(dir=work), "prefix")
+        return [WheelLayer(*Layer.write(path, write), prefix)]
+    except FileExistsError as error:
+        raise KilnError(f"{prefix} cannot be installed: {error}", "Fix its build.") from error
 
-        async def pack_kernels() -> list[WheelLayer]:
-            wheel = await self._file(name)
-            return await in_thread(pack, wheel, python, kernels, work, None, "kernels")
 
-        async def pack_rest() -> list[WheelLayer]:
-            wheel = await self._file(name)
-            made = await self._bytecode.of(name, image, plain)
-            return await in_thread(pack, wheel, python, kernels, work, made, "rest")
+def copies_layer(copies: Sequence[Copy], folders: Folders, work: Path) -> WheelLayer:
+    """The layer of `runtime.files`, with each file where a Dockerfile's COPY would put it."""
+    scratch, files = Path(tempfile.mkdtemp(dir=work)), dict[str, Path]()
+    for index, copy in enumerate(copies):
+        copy.tree.copy_to(source := scratch / "files" / str(index))
+        files |= {_copy_target(copy, name, folders): source / name for name in copy.tree.files}
+    parents = {str(parent) for path in files for parent in PurePosixPath(path).parents[:-1]}
+    if both := parents & files.keys():
+        raise InputError(
+            f"runtime.files makes {min(both)} both a file and a folder",
+            "To copy a file into a folder, end the folder's path with a slash.",
+        )
+    with tarfile.open(tar := scratch / "files.tar", "w", format=tarfile.PAX_FORMAT) as archive:
+        for path in sorted({*parents, *files}):
+            if path in files:
+                archive.add(files[path], path.lstrip("/"), filter=_as_root)
+            else:
+                (member := folders.member(path)).mtime = EPOCH
+                archive.addfile(member)
+    shutil.rmtree(scratch / "files")
+    diff_id = f"sha256:{sha256_file(tar)}"
+    return WheelLayer(Layer.compress(tar), diff_id, "runtime.files")
 
-        found = []
-        if kernels:
-            hashes = {"kernels": record.report["kernels_hash"]}
-            key = layers.key(hashes, python, kernels, None, beneath)
-            (layer,) = await self._kept(name, key, pack_kernels)
-            # Its bytes are the same in every version of the wheel.
-            filename = self._results.outlines[name].name
-            found.append(replace(layer, description=f"kernels of {filename}"))
-        bytecode = [self._bytecode.inputs(image), plain]
-        key = layers.key(record.files, python, kernels, bytecode, beneath)
-        return found + await self._kept(name, key, pack_rest)
 
-    async def _file(self, name: str) -> Path:
-        entry = await in_thread(entry_of, name, self._results, self._context)
-        (file,) = entry.record.files
-        return entry.folder / file
+def workspace_tar(files: Tree, work: Path) -> Path:
+    """A tar of the tests' files, to be unpacked at the root. Links stay links."""
+    folder = Path(tempfile.mkdtemp(dir=work))
+    files.copy_to(folder / "files")
+    with tarfile.open(folder / "files.tar", "w", format=tarfile.PAX_FORMAT) as archive:
+        archive.add(folder / "files", WORKSPACE.lstrip("/"), filter=_as_root)
+    shutil.rmtree(folder / "files")
+    return folder / "files.tar"
 
-    async def _kept(self, name: str, key: str, pack: Pack) -> list[WheelLayer]:
-        context, plan = self._context, self._results.plan
-        if image := await context.images.get("wheel", key, context.progress.warn):
-            return layers.of_image(image)
-        if (image := await in_thread(stored_images.get, key, context)) is None:
-            image = layers.as_image(await pack(), plan.platform)
-            await gates.check_size(plan, f'"{name}"', image, context.registries, context.work)
-            if not context.images.own:
-                inputs = self._results.records[name].files
-                await in_thread(stored_images.put, key, f"{name}-layer", inputs, image, context)
-        return layers.of_image(await context.images.put("wheel", key, image, context.work))
+
+def workspace_layer(files: Tree, work: Path) -> WheelLayer:
+    tar = workspace_tar(files, work)
+    diff_id = f"sha256:{sha256_file(tar)}"
+    return WheelLayer(Layer.compress(tar), diff_id, "the tests' files")
+
+
+def around(top: str, folders: Folders) -> Folders:
+    """The links and owners of an image that matter to files below `top`."""
+    tops, links = [PurePosixPath(top)], dict[str, str]()
+
+    def matters(path: str) -> bool:
+        return any(
+            each.is_relative_to(path) or PurePosixPath(path).is_relative_to(each) for each in tops
+        )
+
+    while found := {p: to for p, to in folders.links.items() if p not in links and matters(p)}:
+        links |= found
+        for path, to in found.items():
+            target = PurePosixPath(posixpath.normpath(PurePosixPath(path).parent / to))
+            below = [each.relative_to(path) for each in tops if each.is_relative_to(path)]
+            tops += [target / rest for rest in below] or [target]
+    owners = {path: owner for path, owner in folders.owners.items() if matters(path)}
+    return Folders(links=links, owners=owners)
+
+
+def as_image(layers: Sequence[WheelLayer], platform: str) -> Image:
+    """An image of these layers alone, which is the form that a registry keeps."""
+    os, _, architecture = platform.partition("/")
+    config = {
+        "architecture": architecture,
+        "os": os,
+        "rootfs": {"type": "layers", "diff_ids": [each.diff_id for each in layers]},
+        "history": [{"created_by": each.description} for each in layers],
+    }
+    return Image(config, tuple(each.layer for each in layers))
+
+
+def layers_of(image: Image) -> list[WheelLayer]:
+    descriptions = [entry["created_by"] for entry in image.config["history"]]
+    return list(map(WheelLayer, image.layers, image.config["rootfs"]["diff_ids"], descriptions))
+
+
+def _write_tar(beneath: Folders, given: Mapping[str, File], target: IO[bytes]) -> None:
+    files = {_placed(name, beneath): file for name, file in given.items()}
+    names = _with_folders(files)
+    streams = _opened([files[name] for name in names if name in files])
+    with _archive(target) as archive:
+        for name in names:
+            if file := files.get(name):
+                member = tarfile.TarInfo(name)
+                member.mtime, member.size = EPOCH, file.size
+                member.mode = 0o755 if file.is_executable else 0o644
+                with next(streams) as stream:
+                    archive.addfile(member, stream)
+            else:
+                archive.addfile(_folder(name, beneath))
+
+
+def _archive(target: IO[bytes]) -> tarfile.TarFile:
+    return tarfile.TarFile(fileobj=target, mode="w", copybufsize=1 << 20)
+
+
+def _placed(name: str, beneath: Folders) -> str:
+    """Where a file lands by way of the image's links, which a folder in the layer would replace."""
+    if not any(f"/{name}".startswith(f"{link}/") for link in beneath.links):
+        return name
+    folder, base = posixpath.split(name)
+    return posixpath.join(beneath.resolve(folder), base).lstrip("/")
+
+
+def _with_folders(files: Collection[str], empty: Collection[str] = ()) -> list[str]:
+    """The layer's entries, in their order."""
+    tops = {*empty, *(path.rpartition("/")[0] for path in files)}
+    folders = {str(each) for top in tops for each in PurePosixPath(top, "-").parents[:-1]}
+    if both := folders.intersection(files):
+        raise FileExistsError(f"/{min(both)} is both a file and a folder")
+    return sorted([*folders, *files], key=lambda name: name.split("/"))
+
+
+def _folder(name: str, beneath: Folders) -> tarfile.TarInfo:
+    (member := beneath.member(f"/{name}")).mtime = EPOCH
+    return member
+
+
+def _opened(files: Sequence[File]) -> Iterator[IO[bytes]]:
+    """Inflating is the slowest part of packing, so other cores do it ahead."""
+
+    def read(file: File) -> IO[bytes]:
+        with file.open() as stream:
+            return io.BytesIO(stream.read())
+
+    cores, held = os.cpu_count() or 1, 0
+    due = deque(index for index, file in enumerate(files) if _SMALLEST < file.size <= _LARGEST)
+    ahead: dict[int, Future[IO[bytes]]] = {}
+    with ThreadPoolExecutor(cores) as pool:
+        for index, file in enumerate(files):
+            while due and held < min(cores, 16) * _AHEAD:
+                early = due.popleft()
+                held += files[early].size
+                ahead[early] = pool.submit(read, files[early])
+            held -= file.size if index in ahead else 0
+            yield ahead.pop(index).result() if index in ahead else file.open()
+
+
+def _copy_target(copy: Copy, name: str, folders: Folders) -> str:
+    target = copy.target
+    is_folder = target.endswith("/") or target in {*folders.links, *folders.owners, *_ROOTS.split()}
+    path = posixpath.join(target, name) if is_folder or not copy.is_file else target
+    folder, base = posixpath.split(path)
+    return posixpath.join(folders.resolve(folder), base)
+
+
+def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    """The same member, owned by root and readable by any user."""
+    member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", EPOCH
+    member.mode = 0o755 if member.mode & 0o100 else 0o644
+    return member

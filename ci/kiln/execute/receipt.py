@@ -17,10 +17,6 @@ from kiln.receipt import (
     WheelReceipt,
 )
 from kiln.stack.loaded import ResolvedToolchain, definition
-from kiln.wheels import metadata as wheel_metadata
-
-_NOTED = {"jobs", "warnings", "sccache", "hip", "uncached", "network"}
-_NOTED |= {"python_packages", "system_packages"}
 
 
 def make_receipt(
@@ -29,19 +25,18 @@ def make_receipt(
     pushed: Mapping[str, str],
     staged: Mapping[str, str] | None = None,
 ) -> Receipt:
-    plan = results.plan
+    plan, libraries = results.plan, {n: w.facts.libraries for n, w in results.wheels.items()}
     wheels = [
         WheelReceipt(
             step=name,
-            filename=wheel.name,
-            name=(about := wheel_metadata.read(wheel)).name,
-            version=str(about.version),
-            sha256=results.records[name].files[f"wheels/{wheel.name}"],
-            size=results.records[name].size,
-            abi=newest(f"{k}_{v}" for each in results.libraries(name) for k, v in each.abi.items()),
+            filename=output.filename,
+            name=output.wheel.name,
+            version=output.wheel.version,
+            sha256=output.files.record.files[output.files.name],
+            size=output.files.record.size,
+            abi=newest(f"{k}_{v}" for each in libraries[name] for k, v in each.abi.items()),
         )
-        for name, wheel in results.outlines.items()
-        if name in results.public
+        for name, output in results.public_wheels.items()
     ]
     images = {
         name: ImageReceipt(
@@ -55,15 +50,14 @@ def make_receipt(
                 )
                 for layer, entry in zip(image.layers, image.config["history"], strict=True)
             ],
-            checked=name in results.checked,
+            checked=results.outputs[name].is_checked,
             stored=str(image.address) if image.address else None,
             loaded=loaded.get(name),
             pushed=pushed.get(name),
             staged=(staged or {}).get(name),
             config=image.config if name == "system" else None,
         )
-        for name in plan.steps
-        if (image := results.images.get(name))
+        for name, image in results.images.items()
     }
     return Receipt(
         kiln=metadata.version("kiln"),
@@ -83,10 +77,8 @@ def make_receipt(
         steps=[_step(step, results) for step in plan.steps.values()],
         skipped=plan.skipped,
         wheels=wheels,
-        gpu_code={name: coverage.counts(results.libraries(name)) for name in results.outlines},
-        gpu_libraries={
-            n: coverage.counts_by_library(results.libraries(n)) for n in results.outlines
-        },
+        gpu_code={name: coverage.counts(own) for name, own in libraries.items()},
+        gpu_libraries={name: coverage.counts_by_library(own) for name, own in libraries.items()},
         images=images,
         blueprint=plan.resolved_stack,
         toolchain=_toolchain(plan.toolchain) if plan.toolchain else None,
@@ -114,7 +106,8 @@ def _step(step: Step, results: Results) -> StepReceipt:
         reasons=results.reasons.get(step.name, []),
         inputs=json.loads(json.dumps(step.inputs)),
     )
-    if record := results.records.get(step.name):
+    output = results.outputs.get(step.name)
+    if record := output and output.stored and output.stored.record:
         receipt.builder, receipt.seconds = record.builder, record.seconds
         receipt.toolchain = record.toolchain
     if isinstance(step, ImageStep):
@@ -122,8 +115,15 @@ def _step(step: Step, results: Results) -> StepReceipt:
     if isinstance(step, BuildStep):
         receipt.source = str(step.source)
         receipt.content_key = step.content_key if step.content_key != step.key else None
-        if record:
-            noted = _NOTED & record.report.keys()
-            facts = {"outputs": record.files} | {name: record.report[name] for name in noted}
-            return receipt.model_copy(update=facts)
+        if output:
+            facts = output.facts
+            receipt.outputs, receipt.network = output.files.record.files, facts.network
+            receipt.jobs, receipt.warnings = facts.jobs, list(facts.warnings)
+            receipt.sccache, receipt.hip, receipt.uncached = (
+                facts.sccache,
+                facts.hip,
+                facts.uncached,
+            )
+            receipt.python_packages = list(facts.python_packages)
+            receipt.system_packages = list(facts.system_packages)
     return receipt

@@ -1,120 +1,186 @@
-"""What a run of a plan has produced."""
+"""What actions return, and the results of a whole run."""
 
-import threading
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from packaging.utils import canonicalize_name
-
-from kiln import receipt
 from kiln.binaries.library import Code, Library
-from kiln.errors import KilnError
 from kiln.oci.image import Image
-from kiln.plan.steps import ImageStep, Plan, Step
+from kiln.plan.steps import Plan
+from kiln.receipt import KilnRevision, current_revision
 from kiln.store.protocol import Entry, Record
+from kiln.wheels.linking import Problem
+from kiln.wheels.metadata import WheelSummary
 
 
-def libraries_in(report: Mapping[str, Any]) -> list[Library]:
-    """What was measured of an output before it was stored."""
-    return [
-        Library(**each | {"gpu_code": {t: Code(**code) for t, code in each["gpu_code"].items()}})
-        for each in report.get("libraries", [])
-    ]
+@dataclass(frozen=True)
+class Facts:
+    """What was measured of an output when it was made. Every build judges these again.
+
+    A store keeps them as the `report` of the output's record.
+    """
+
+    # From the step's container: see docker/step.py.
+    jobs: int | None = None
+    sccache: dict[str, dict[str, int]] = field(default_factory=dict)
+    hip: dict[str, int] = field(default_factory=dict)
+    uncached: dict[str, int] | None = None
+    python_packages: Sequence[str] = ()
+    system_packages: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    # "off", or why it was on.
+    network: str | None = None
+    # The first files that were compiled for the builder's own processor.
+    native: Sequence[str] = ()
+    # The same, of the kernels that the wheel holds.
+    native_kernels: Sequence[str] = ()
+    # If there are such files: how other machines can get the output, in words.
+    shared_as: str | None = None
+    # What did not load when the container imported the wheel.
+    load_failures: Sequence[Problem] = ()
+    # The `named_in` checks that the container passed: an input's variable, a file and a ref.
+    named_in: Sequence[list[str]] = ()
+    # The verbatim files that the build read. It then stopped, and the output has no files.
+    verbatim_read: Sequence[str] = ()
+
+    # From the output's files.
+    libraries: Sequence[Library] = ()
+    # Why the libraries could not be read, if they could not.
+    unreadable: str | None = None
+    unloadable: Sequence[Problem] = ()
+    wheel: WheelSummary | None = None
+    verbatim_files: Sequence[str] = ()
+    # The wheel's files that get a layer of their own, and a hash of them.
+    kernel_files: Sequence[str] = ()
+    kernels_hash: str = ""
+    # The keys of the earlier actions of the same step, which `kiln store rm` removes with it.
+    made_from: Sequence[str] = ()
+
+    # Of an image in a store: its configuration, and each layer's digest, media type and size.
+    image: Mapping[str, Any] | None = None
+    # Of an image's check: whether it took all but the engine from an earlier check.
+    engine_only: bool = False
+
+    @classmethod
+    def of(cls, report: Mapping[str, Any]) -> "Facts":
+        known = {each.name: report[each.name] for each in fields(cls) if each.name in report}
+        known["libraries"] = list(map(_library, report.get("libraries", ())))
+        known["unloadable"] = [Problem(**each) for each in report.get("unloadable", ())]
+        known["load_failures"] = [Problem(*each) for each in report.get("load_failures", ())]
+        known["wheel"] = WheelSummary(**report["wheel"]) if "wheel" in report else None
+        return cls(**known)
+
+    def report(self) -> dict[str, Any]:
+        """The inverse of `of`. Empty facts are left out."""
+        nested = {
+            "libraries": [each.document() for each in self.libraries],
+            "unloadable": list(map(asdict, self.unloadable)),
+            "load_failures": [list(asdict(each).values()) for each in self.load_failures],
+            "wheel": self.wheel and asdict(self.wheel),
+        }
+        return {name: value for name, value in (vars(self) | nested).items() if value}
 
 
-@dataclass
+def _library(document: Mapping[str, Any]) -> Library:
+    code = {target: Code(**each) for target, each in document["gpu_code"].items()}
+    return Library(**{**document, "gpu_code": code})
+
+
+@dataclass(frozen=True)
+class Files:
+    """The files of an output. They may still be in a remote store."""
+
+    record: Record
+    # Downloads them on its first call, so it may block.
+    entry: Callable[[], Entry]
+    # Whether that call is known to need no download.
+    is_local: bool
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Files":
+        return cls(entry.record, lambda: entry, is_local=True)
+
+    @property
+    def name(self) -> str:
+        """The path in the entry of the only file, which is a wheel or an install prefix."""
+        (name,) = self.record.files
+        return name
+
+    def path(self) -> Path:
+        """That file on this machine."""
+        return self.entry().folder / self.name
+
+
+@dataclass(frozen=True)
+class Output:
+    """What an action made, in this build or an earlier one."""
+
+    facts: Facts = field(default_factory=Facts)
+    # An image that only an image store holds has no files.
+    stored: Files | None = None
+    image: Image | None = None
+    # Whether this build made it.
+    is_new: bool = False
+    # Of an image: whether it has passed its check.
+    is_checked: bool = False
+
+    @property
+    def files(self) -> Files:
+        assert self.stored is not None
+        return self.stored
+
+    @property
+    def wheel(self) -> WheelSummary:
+        assert self.facts.wheel is not None
+        return self.facts.wheel
+
+    @property
+    def filename(self) -> str:
+        return self.files.name.rpartition("/")[2]
+
+    def __str__(self) -> str:
+        """What was made, in a few words."""
+        if self.image:
+            size = sum(layer.size for layer in self.image.layers)
+            return f"{len(self.image.layers)} layers, {size / 1e6:.0f} MB"
+        words = [self.filename] if self.facts.wheel else []
+        for language, count in self.facts.sccache.items() if self.is_new else ():
+            words.append(f"{language} {count['hits']}/{count['hits'] + count['misses']} cached")
+        return ", ".join(words)
+
+
+@dataclass(frozen=True)
 class Results:
     plan: Plan
     builder: str
-    # Every output that is known, and those of them whose files are at hand.
-    records: dict[str, Record] = field(default_factory=dict)
-    entries: dict[str, Entry] = field(default_factory=dict)
-    # Of steps that must run, the unstamped wheels that a store had.
-    unstamped: dict[str, Entry] = field(default_factory=dict)
-    images: dict[str, Image] = field(default_factory=dict)
-    # The images that have passed their check, in this build or an earlier one.
-    checked: set[str] = field(default_factory=set)
-    # Whether this build's check took what lies beneath the engine from an earlier check.
-    checked_engine_only: bool = False
-    # The steps that this run did, as opposed to finding them in a store, and why.
-    reasons: dict[str, list[str]] = field(default_factory=dict)
-    # Of steps that must run, what an earlier container made and the gates must judge again.
-    compiled: dict[str, Entry] = field(default_factory=dict)
-    # Noted at the start, as a checkout of kiln may move on during a long build.
-    kiln_revision: receipt.KilnRevision = field(default_factory=receipt.current_revision)
-    # For the wheel of each record, a file of its name that has at least its metadata.
-    outlines: dict[str, Path] = field(default_factory=dict)
-    # The engine's wheel as its container made it, if a store had that.
-    without_kernels: Entry | None = None
-    downloading: threading.Lock = field(default_factory=threading.Lock, repr=False, compare=False)
-
-    def holds(self, step: Step) -> bool:
-        """Whether a step's output, or its unstamped wheel, is at hand or can be fetched."""
-        if step is not self.plan.steps[step.name]:
-            return step.name in self.unstamped
-        # The kernels' record is there even when no step needs their files.
-        known = self.entries if step.name == "kernels" else self.records
-        return step.name in known or step.name in self.images
-
-    def add(self, step: str, entry: Entry) -> None:
-        self.records[step], self.entries[step] = entry.record, entry
-        if isinstance(self.plan.steps[step], ImageStep):
-            self.images[step] = Image.read_layout(entry.folder)
-        if wheel := self.wheels.get(step):
-            self.outline(step, wheel)
-
-    def outline(self, step: str, wheel: Path) -> None:
-        known = self.outlines | {step: wheel}
-        self.outlines = {name: known[name] for name in self.plan.steps if name in known}
-        projects: dict[str, str] = {}
-        for name, each in self.outlines.items():
-            project = canonicalize_name(each.name.partition("-")[0])
-            if projects.setdefault(project, name) != name:
-                raise KilnError(
-                    f'"{projects[project]}" and "{name}" both yield a wheel of {project}',
-                    "Remove one, or put them in different variants.",
-                )
+    # The output of each step that has one. While the plan runs, the executor alone adds to it.
+    outputs: Mapping[str, Output] = field(default_factory=dict)
+    # For each step that this run did, and did not find in a cache: why.
+    reasons: Mapping[str, list[str]] = field(default_factory=dict)
+    # Read at the start, as a checkout of kiln may move on during a long build.
+    kiln_revision: KilnRevision = field(default_factory=current_revision)
 
     @property
-    def wheels(self) -> dict[str, Path]:
-        """Step -> its wheel, in the plan's order."""
-        return {
-            step: entry.folder / name
-            for step in self.plan.steps
-            if (entry := self.entries.get(step))
-            for name in entry.record.files
-            if name.startswith("wheels/")
-        }
+    def wheels(self) -> dict[str, Output]:
+        """The outputs that are wheels, in the plan's order."""
+        return {name: output for name, output in self._ordered if output.facts.wheel}
 
     @property
-    def delivered(self) -> dict[str, Path]:
+    def public_wheels(self) -> dict[str, Output]:
         """The wheels that the user gets. One that is for the image only must be the target."""
-        return {step: wheel for step, wheel in self.wheels.items() if step in self.public}
+        kept = {self.plan.target, *(step.name for step in self.plan.build_steps if step.is_public)}
+        return {name: output for name, output in self.wheels.items() if name in kept}
 
     @property
-    def public(self) -> list[str]:
-        """The steps of those wheels, at hand or not."""
-        kept = {self.plan.target, *(step.name for step in self.plan.build_steps if step.is_public)}
-        return [step for step in self.outlines if step in kept]
-
-    def libraries(self, step: str) -> list[Library]:
-        return libraries_in(self.records[step].report)
+    def images(self) -> dict[str, Image]:
+        return {name: output.image for name, output in self._ordered if output.image}
 
     @property
     def deliverable(self) -> dict[str, Image]:
+        """The images that the user gets, the target last."""
         return {name: self.images[name] for name in self.plan.image_targets}
 
-
-def outcome(results: Results, step: str) -> str:
-    """What a step made, in a few words."""
-    if image := results.images.get(step):
-        return (
-            f"{len(image.layers)} layers, {sum(layer.size for layer in image.layers) / 1e6:.0f} MB"
-        )
-    words = [results.outlines[step].name] if step in results.outlines else []
-    if step in results.reasons and step in results.records:
-        for language, count in results.records[step].report.get("sccache", {}).items():
-            words.append(f"{language} {count['hits']}/{count['hits'] + count['misses']} cached")
-    return ", ".join(words)
+    @property
+    def _ordered(self) -> list[tuple[str, Output]]:
+        return [(name, self.outputs[name]) for name in self.plan.steps if name in self.outputs]

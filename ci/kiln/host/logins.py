@@ -11,7 +11,7 @@ from typing import Any
 
 from kiln import process
 from kiln.errors import InputError, ServiceError
-from kiln.execute.push import Extras
+from kiln.execute.delivery import Extras
 from kiln.oci import attachments
 from kiln.oci.ecr import ecr_login
 from kiln.oci.reference import REFRESH_TOKEN, Login, Reference

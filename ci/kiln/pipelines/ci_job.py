@@ -22,7 +22,6 @@ from kiln.masking import find_logins
 from kiln.pipelines import jobs as graph
 from kiln.pipelines.commands import Command, Places, artifacts, command_line, commands, is_forced
 from kiln.pipelines.jobs import CiJob, CiRun, CiTarget, Inputs, is_for_pypi, is_for_signing
-from kiln.plan.actions import pending
 from kiln.plan.planner import Request, make_plan
 from kiln.release.channel import Channel
 from kiln.report import build_report
@@ -33,6 +32,7 @@ from kiln.stack.document import shown
 from kiln.stack.load import load
 from kiln.stack.lock import read_locks
 from kiln.stack.validation import TEST
+from kiln.store.history import pending
 from kiln.testing import areas
 from kiln.testing.run import changes_of
 
@@ -196,7 +196,7 @@ async def _unstored(target: CiTarget, places: Places, warn: Say) -> set[str]:
     stores = open_stores(places.store, _listed(places.read_store))
     others = _listed(places.read_image_store)
     images = await stored_images(target.plan, places.image_store, others, warn)
-    steps = pending(target.plan, lambda s: s.name in images or stores.record(s.key) is not None)
+    steps = await pending(target.plan, stores, images)
     # Only an image store can hand a toolchain on.
     return steps if places.image_store and "toolchain" not in images else steps - {"toolchain"}
 

@@ -1,53 +1,148 @@
-"""Which steps of a plan have work to do, given what a store holds."""
+"""The graph of actions that a plan's steps consist of, and which of them a build must run.
+
+Users see steps. An action is the part of a step that has a cache entry of its own:
+
+    image       builds the toolchain, the system image or the tests' packages
+    download    fetches a prebuilt wheel
+    compile     runs a step's container
+    bundle      adds the kernels to the engine's compiled wheel
+    finalize    gives a raw wheel its verbatim files, version, pins and tag
+    assemble    lays the wheels' layers over the system image
+
+The keys of layers, bytecode and image checks hash the outputs of other actions. So those actions
+are not known to a plan, and join the graph while it runs.
+"""
 
 import uuid
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import anyio
 
 from kiln.errors import InputError, choices
 from kiln.files import sha256_json
 from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Plan, Step
 
+Kind = Literal["image", "download", "compile", "bundle", "finalize", "assemble"]
 
-def is_stored(plan: Plan, step: Step) -> bool:
-    """Whether a step's output belongs in the store.
 
-    Assembly takes seconds, and the toolchain is too large for it, unless it is what was asked for.
+@dataclass(frozen=True)
+class Action:
+    kind: Kind
+    step: Step
+    # The hash of all that can change its output. A step's last action has the step's key.
+    key: str
+    # The other steps whose outputs it reads.
+    needs: tuple[str, ...]
+    # The action of the same step whose output it works on.
+    previous: "Action | None" = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.key == self.step.key
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A cache has an action's output."""
+
+    # Set if a compile stopped because its build read these verbatim files.
+    verbatim_read: Collection[str] = ()
+
+
+# Asks the caches for an action's output.
+Find = Callable[[Action], Awaitable[Hit | None]]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is left to do of one step."""
+
+    # The latest of its actions that a cache has, and the actions that follow it, in order.
+    cached: Action | None
+    due: tuple[Action, ...]
+
+    @property
+    def compiles(self) -> bool:
+        return any(action.kind == "compile" for action in self.due)
+
+
+def actions_of(step: Step) -> tuple[Action, ...]:
+    """A step's actions, in the order that they run."""
+    if isinstance(step, ImageStep):
+        return (Action("image", step, step.key, step.needs),)
+    if isinstance(step, AssemblyStep):
+        return (Action("assemble", step, step.key, step.needs),)
+    if step.prebuilt:
+        return (Action("download", step, step.key, tuple(step.sees)),)
+    compiled = step.for_container
+    actions = [Action("compile", step, compiled.key, ("toolchain", *compiled.sees))]
+    if compiled.lacks_kernels:
+        actions.append(Action("bundle", step, step.raw.key, tuple(step.sees), actions[-1]))
+    if step.stamp:
+        actions.append(Action("finalize", step, step.key, tuple(step.pins), actions[-1]))
+    return tuple(actions)
+
+
+def keys_of(plan: Plan) -> set[str]:
+    return {action.key for step in plan.steps.values() for action in actions_of(step)}
+
+
+def is_wanted(plan: Plan, step: Step) -> bool:
+    """Whether a step's output is a result of the build, and not only another step's input."""
+    return step.name not in ("toolchain", "kernels") or step.name == plan.target
+
+
+async def survey(plan: Plan, find: Find) -> dict[str, Work]:
+    """Walk back from the build's results, as far as the first cache hit on each path.
+
+    A step that is missing from the answer is not needed.
     """
-    exported = isinstance(step, ImageStep) and (
-        step.name != "toolchain" or plan.target == step.name
-    )
-    return exported or isinstance(step, BuildStep)
+    found: dict[str, Work] = {}
+    seen: set[str] = set()
+
+    async def visit(name: str) -> None:
+        if name not in seen:
+            seen.add(name)
+            step = plan.steps[name]
+            forced = name in plan.forced
+            found[name] = Work(None, actions_of(step)) if forced else await _work_of(step, find)
+            for need in (need for action in found[name].due for need in action.needs):
+                tasks.start_soon(visit, need)
+
+    async with anyio.create_task_group() as tasks:
+        for step in plan.steps.values():
+            if is_wanted(plan, step) or step.name in plan.forced:
+                tasks.start_soon(visit, step.name)
+    return {name: found[name] for name in plan.steps if name in found}
 
 
-def is_delivered(plan: Plan, step: Step) -> bool:
-    """Whether the user gets a stored step's output. The kernels only feed the engine's wheel."""
-    return is_stored(plan, step) and (step.name != "kernels" or plan.target == "kernels")
+async def _work_of(step: Step, find: Find, skipped: int = 0) -> Work:
+    """`skipped` is how many of the step's last actions are known to miss."""
+    actions = actions_of(step)
+    for index in reversed(range(len(actions) - skipped)):
+        if actions[index].kind != "assemble" and (hit := await find(actions[index])):
+            if hit.verbatim_read and isinstance(step, BuildStep):
+                return await _work_of(step.reading(hit.verbatim_read), find, skipped=1)
+            return Work(actions[index], actions[index + 1 :])
+    return Work(None, actions)
 
 
-def pending(plan: Plan, held: Callable[[Step], bool], compiled: Collection[str] = ()) -> set[str]:
-    """`held` is asked about the plan's steps, and about their unstamped wheels.
+def steps_to_run(plan: Plan, work: dict[str, Work]) -> set[str]:
+    """The steps that a plan or a receipt does not call cached.
 
-    The steps in `compiled` need no container, though no store holds their output.
+    The toolchain counts whenever a step compiles in it. An image is always assembled, which takes
+    seconds, and counts only if something in it is new.
     """
-    steps = plan.steps.values()
-    names = {step.name for step in steps if is_delivered(plan, step) and not held(step)}
-    names |= plan.forced
-
-    def compiles(step: BuildStep) -> bool:
-        only_filled = step.unstamped and step.name not in plan.forced and held(step.unstamped)
-        return step.name in names and not (step.prebuilt or only_filled or step.name in compiled)
-
-    compiling = {step.name for step in plan.build_steps if compiles(step)}
-    if "engine" in compiling and "kernels" in plan.steps and not held(plan.steps["kernels"]):
-        names.add("kernels")
-    if compiling:
-        names.add("toolchain")
-    return names | {s.name for s in steps if isinstance(s, AssemblyStep) and names & set(s.needs)}
+    assembled = [step for step in plan.steps.values() if isinstance(step, AssemblyStep)]
+    names = {name for name in work if work[name].due} - {step.name for step in assembled}
+    names |= plan.forced | ({"toolchain"} if any(w.compiles for w in work.values()) else set())
+    return names | {step.name for step in assembled if names & set(step.needs)}
 
 
 def force(plan: Plan, names: Collection[str]) -> Plan:
-    """The same plan and keys, with a nonce that gets these steps past the builder's cache."""
+    """The same plan and keys, in which every action of these steps misses every cache."""
     for name in names:
         if name not in plan.steps:
             raise InputError(f'--force: this build has no step "{name}"', choices(name, plan.steps))

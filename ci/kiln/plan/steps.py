@@ -1,4 +1,4 @@
-"""What a plan is made of. A step's key hashes all that can change its output."""
+"""The steps of a plan. A step's key hashes all that can change its output."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -106,7 +106,7 @@ class ImageStep:
 
 @dataclass(frozen=True)
 class Extra:
-    """A further source of a step."""
+    """A further source of a step, from the stack's `inputs`."""
 
     source: PinnedSource
     subdirectory: str
@@ -131,8 +131,9 @@ class BuildStep:
     env: dict[str, str]
     command: str | None
     secrets: tuple[str, ...]
-    # The steps that it names, and the content key of every step whose output it sees.
+    # The names of its direct dependencies.
     wanted: tuple[str, ...]
+    # The content key of each direct or transitive dependency.
     sees: dict[str, str]
     # For one job, with all its nvcc threads.
     memory_per_job: int | None
@@ -140,7 +141,7 @@ class BuildStep:
     cache: str
     # How many of its image's layers are the toolchain's. Any after them is its own.
     shared_layers: int
-    # What is written into its built wheel, and the content key of each step that it may pin.
+    # What kiln writes into its wheel, and the content key of each step that the wheel may pin.
     stamp: Stamp | None = None
     pins: dict[str, str] = field(default_factory=dict)
     subdirectory: str = "."
@@ -153,7 +154,7 @@ class BuildStep:
     prefix: str | None = None
     prefixes: dict[str, str] = field(default_factory=dict)
     image_only: bool = False
-    # These four only judge an output, so that here they are in no key.
+    # These four are settings of checks, so they are in no key.
     gpu_archs: tuple[str, ...] = ()
     missing_gpu_archs: dict[str, tuple[str, ...]] = field(default_factory=dict)
     gpu_libraries: tuple[str, ...] = ()
@@ -165,16 +166,16 @@ class BuildStep:
     original_content_key: str = ""
     # In seconds. It is in no key.
     timeout: int | None = None
-    # These two only judge an output.
+    # These two are settings of checks too.
     optional_libraries: tuple[str, ...] = ()
     native_cpu: bool = False
-    # The user's own patterns for its output, to tell of those that match nothing.
+    # The user's own patterns for its output. Kiln reports those that match nothing.
     patterns: tuple[Pattern, ...] = field(default=(), compare=False)
     # A script of docker/ to run in place of step.py. No step of a plan has one.
     script: str | None = None
     # The verbatim files that its build turned out to read. It gets those as they are.
     read: frozenset[str] = frozenset()
-    # Whether it is the engine's wheel before its kernels are added, which no gate has judged.
+    # Whether its output is the engine's wheel before the kernels are added.
     lacks_kernels: bool = False
     # The bytes that its container fills on the builder's disk, if the stack says. It is in no key.
     disk: int | None = None
@@ -213,15 +214,15 @@ class BuildStep:
         return self.source.tree.placeholders if isinstance(self.source, FolderSource) else ()
 
     @cached_property
-    def unstamped(self) -> "BuildStep | None":
-        """The part of this step that takes a container, if its output is kept too.
+    def raw(self) -> "BuildStep":
+        """This step without the stamp, and with placeholders for its verbatim files.
 
-        It has no stamp and placeholders for verbatim files, so its key survives a change to either.
+        Its key names the raw wheel, which outlasts a new version and an edit to those files.
         """
-        if not (self.stamp and (self.verbatim or self.stamp.is_engine)):
-            return None
+        if not self.stamp:
+            return self
         source = self.source
-        if isinstance(source, FolderSource):
+        if isinstance(source, FolderSource) and source.verbatim:
             source = FolderSource(source.path, source.tree.with_placeholders(self.verbatim))
         return replace(
             self, source=source, stamp=None, pins={}, original_key="", original_content_key=""
@@ -233,13 +234,14 @@ class BuildStep:
         return any("/in/needs" in text for text in (self.command or "", *self.env.values()))
 
     @cached_property
-    def contained(self) -> "BuildStep":
-        """What its container does. Kiln adds the kernels later, so they are not in its key."""
-        step = self.unstamped or self
-        if "kernels" not in step.sees or step.reads_needs:
+    def for_container(self) -> "BuildStep":
+        """The part of this step that its container does. Kiln adds the kernels afterwards."""
+        step = self.raw
+        if "kernels" not in step.sees:
             return step
-        sees = {name: key for name, key in step.sees.items() if name != "kernels"}
-        wanted = tuple(name for name in step.wanted if name != "kernels")
+        hidden = () if step.reads_needs else ("kernels",)
+        sees = {name: key for name, key in step.sees.items() if name not in hidden}
+        wanted = tuple(name for name in step.wanted if name not in hidden)
         return replace(step, sees=sees, wanted=wanted, lacks_kernels=True)
 
     @property
@@ -248,7 +250,7 @@ class BuildStep:
         return replace(self.image, layers=self.image.layers[: self.shared_layers])
 
     def on(self, toolchain: ImageRecipe) -> "BuildStep":
-        """This step, for a builder that gets the toolchain in another way."""
+        """This step on another recipe of the same toolchain, such as its stored image."""
         layers = toolchain.layers + self.image.layers[self.shared_layers :]
         image = replace(toolchain, layers=layers)
         return replace(self, image=image, shared_layers=len(toolchain.layers))
@@ -257,7 +259,7 @@ class BuildStep:
     def needs(self) -> tuple[str, ...]:
         if self.prebuilt:
             return self.wanted
-        pinned = self.pins if self.unstamped else ()
+        pinned = self.pins if self.stamp and self.stamp.is_engine else ()
         return tuple(dict.fromkeys(("toolchain", *self.wanted, *pinned)))
 
     @property
@@ -308,7 +310,7 @@ class BuildStep:
 
     @cached_property
     def key(self) -> str:
-        """It starts like the content key, and so with what a wheel's version shows."""
+        """Its first eight digits are the content key's, which a wheel's version shows."""
         return self.original_key or self.content_key[:8] + sha256_json(self.inputs)[8:]
 
     @cached_property

@@ -172,6 +172,9 @@ class Progress:
             self._rows[step].ended = time.monotonic()
             self.mark(step, state)
 
+    def is_running(self, step: str) -> bool:
+        return self._rows[step].state == "running"
+
     @contextmanager
     def paused(self, step: str) -> Iterator[None]:
         """A running step waits for another. That is no part of its time."""

@@ -165,7 +165,7 @@ async def _look_inside(
         pairs = zip(image.layers, contents, strict=False)
         return tuple(layer for layer, content in pairs if content.endswith(f" {name}"))
 
-    ours = results.entries[output.step].folder / file
+    ours = results.outputs[output.step].files.entry().folder / file
     beside = original.folder / "wheels" / output.name if original.folder else None
     image = await original.image(context.registries)
     walks: Sequence[Walk]

@@ -20,8 +20,8 @@ from anyio import to_thread
 from kiln.binaries.elf import printable
 from kiln.errors import InputError, KilnError, choices
 from kiln.execute.context import Context
+from kiln.execute.executor import execute, require_secrets
 from kiln.execute.results import Results
-from kiln.execute.runner import require_secrets, run_plan
 from kiln.oci.image import Image, Layer
 from kiln.oci.reference import Reference
 from kiln.plan.actions import force
@@ -97,7 +97,7 @@ async def rebuild(original: Original, loaded: LoadedStack, context: Context) -> 
         without_sccache=True,
     )
     with progress.showing(plan.steps):
-        return await run_plan(plan, context)
+        return await execute(plan, context)
 
 
 def resolved_stack_of(receipt: Receipt) -> ResolvedStack:

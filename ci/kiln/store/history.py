@@ -3,7 +3,8 @@
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -13,12 +14,14 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from kiln.masking import without_logins
+from kiln.plan.actions import Action, Hit, actions_of, steps_to_run, survey
 from kiln.plan.steps import BuildStep, Plan, Step
 from kiln.sources.kinds import FolderSource
 from kiln.store import usage
 from kiln.store.layered import Delta, Stores
 from kiln.store.protocol import DamagedEntryError, Record, Store
 from kiln.store.usage import Uses
+from kiln.tasks import in_thread
 
 # MERGED: (history)
 
@@ -33,32 +36,25 @@ class LastBuild(BaseModel):
     folder: str = ""
     files: dict[str, str] = {}
     seconds: float | None = None
-    # The key of its unstamped wheel, under its name in the stored format.
-    frame: str | None = None
-    # The key of what its container made, which lacks the kernels.
-    contained: str | None = None
-    content_key: str | None = None
-    # Of a build's target: the keys of the layers and check marks that the build used.
+    # The keys of its earlier actions. A build's target also has those of the layers and checks.
     derived: list[str] = []
+    # The notes of 0.1.0 have two of those keys here.
+    frame: str | None = None
+    contained: str | None = None
 
     @classmethod
     def of(cls, step: Step, seconds: float | None = None) -> "LastBuild":
-        folder, files, unstamped = "", {}, None
+        folder, files = "", {}
         if isinstance(step, BuildStep) and isinstance(step.source, FolderSource):
             folder = step.source.path
             files = {n: e[0] + e[-_FILE_HASH:] for n, e in step.source.tree.files.items()}
-        if isinstance(step, BuildStep) and step.unstamped:
-            unstamped = step.unstamped.key
-        inputs = without_logins(json.loads(json.dumps(step.inputs)))
         return cls(
             key=step.key,
-            inputs=inputs,
+            inputs=without_logins(json.loads(json.dumps(step.inputs))),
             folder=folder,
             files=files,
             seconds=seconds,
-            frame=unstamped,
-            contained=step.contained.key if isinstance(step, BuildStep) else None,
-            content_key=step.content_key if isinstance(step, BuildStep) else None,
+            derived=[action.key for action in actions_of(step)[:-1]],
         )
 
 
@@ -93,11 +89,25 @@ def current_keys(store: Store) -> set[str]:
     return _keys(past for name in names for past in _read(store, name).values())
 
 
-def keys_of(plan: Plan) -> set[str]:
-    """Every key under which a store may hold a step of the plan."""
-    steps = plan.steps.values()
-    unstamped = [step.unstamped for step in plan.build_steps if step.unstamped]
-    return {step.key for step in (*steps, *unstamped, *(s.contained for s in plan.build_steps))}
+async def pending(plan: Plan, stores: Stores, stored_images: Collection[str]) -> set[str]:
+    """The steps that a build would run. `stored_images` are those that an image store holds."""
+
+    async def find(action: Action) -> Hit | None:
+        if action.step.name in stored_images:
+            return Hit()
+        record = await in_thread(stores.record, action.key)
+        return Hit(record.report.get("verbatim_read", ())) if record else None
+
+    return steps_to_run(plan, await survey(plan, find))
+
+
+def remove(store: Store, key: str) -> None:
+    """Remove an entry with those that it was made from, so that the next build compiles again."""
+    record = None
+    with suppress(DamagedEntryError):
+        record = store.record(key)
+    for each in (key, *(record.report.get("made_from", ()) if record else ())):
+        store.discard(each)
 
 
 def _keys(steps: Iterable[LastBuild]) -> set[str]:

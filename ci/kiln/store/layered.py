@@ -186,6 +186,7 @@ class Stores:
 
     def get(self, key: str, scratch: Path, warn: Callable[[str], None]) -> Entry | None:
         """The first undamaged entry for a key. A damaged one in the own store is removed."""
+        self._hold_too(key)
         for store in self:
             record = None
             try:
@@ -261,7 +262,8 @@ class Stores:
         self._hold_too(key)
         alone, delta = replace(self, others=()), None
         # Whoever reads the own store alone must find the base too.
-        if like and self.copies and (base := alone.record(like[0])):
+        is_large = entry.record.size >= _LEAST_SAVED
+        if like and is_large and self.copies and (base := alone.record(like[0])):
             is_same = base.files == like[1].record.files
             delta = delta_against(entry, *like, scratch) if is_same else None
         if not self.own.put(key, delta or entry):

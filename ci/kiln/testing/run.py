@@ -20,7 +20,7 @@ from kiln import resources
 from kiln.builders import jobs
 from kiln.commands.build import Job, run_job
 from kiln.errors import InputError, KilnError, ServiceError
-from kiln.execute import passes, workspace
+from kiln.execute import check, packing
 from kiln.files import write_text
 from kiln.host import checkout, ci, engines
 from kiln.host.ci import Event
@@ -187,7 +187,9 @@ class TestRun:
                 sandbox = replace(sandbox, image=await images.enter_async_context(adding))
             if is_ours and not options.against:
                 return sandbox
-            files = await to_thread.run_sync(workspace.pack, planning.test_files(loaded), work)
+            files = await to_thread.run_sync(
+                packing.workspace_tar, planning.test_files(loaded), work
+            )
             return replace(sandbox, workspace=files)
 
         # This image comes first, so that a wrong name is found before the build.
@@ -248,8 +250,8 @@ async def _built_image(
             step = plan.steps[TEST]
             assert isinstance(step, AssemblyStep)
             image = None
-            for mark in passes.marks(plan, step):
-                image = image or await store.get(passes.CHECKED, mark, say)
+            for mark in check.marks(plan, step):
+                image = image or await store.get(check.CHECKED, mark, say)
             if image:
                 say(f"The test image exists: {image.address}")
                 system = await store.get("system", plan.steps["system"].key, say)

@@ -7,7 +7,7 @@ import ast
 import posixpath
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from fnmatch import fnmatchcase
@@ -63,13 +63,17 @@ class Problem:
 
 
 def problems(
-    wheel: Path, libraries: Sequence[Library], others: Mapping[Path, Sequence[Library]]
+    wheel: Path,
+    libraries: Sequence[Library],
+    others: Mapping[Path, Sequence[Library]],
+    beside: Collection[str] = (),
 ) -> list[Problem]:
     """The libraries of `wheel` that cannot load.
 
     `libraries` must have their linkage. `others` are the wheels that are installed with it.
+    `beside` names further such projects, to whose libraries it does not link.
     """
-    linker = _Linker(wheel, [each for each in libraries if each.linkage], others)
+    linker = _Linker(wheel, [each for each in libraries if each.linkage], others, beside)
     found = chain(*map(linker.problems, linker.own), linker.problems_on_import())
     return list(dict.fromkeys(found))
 
@@ -155,9 +159,13 @@ class _Linker:
     """The loader's view of one wheel, and of the wheels that are installed with it."""
 
     def __init__(
-        self, wheel: Path, own: list[Library], others: Mapping[Path, Sequence[Library]]
+        self,
+        wheel: Path,
+        own: list[Library],
+        others: Mapping[Path, Sequence[Library]],
+        beside: Collection[str],
     ) -> None:
-        self.own, self._wheel, self._others = own, wheel, others
+        self.own, self._wheel, self._others, self._beside = own, wheel, others, beside
         self._paths = {_installed(each.path): each for each in own}
         self._named = {name: each for each in own for name in each.names}
         self._elsewhere = {
@@ -318,7 +326,7 @@ class _Linker:
         if certain := certain or self._own_symbols(library, wanted, loaded, unknown):
             yield Problem(library.path, _undefined_symbols(certain))
         elif not unknown:
-            at_hand = {metadata.read(each).name for each in self._others}
+            at_hand = {*self._beside, *(metadata.read(each).name for each in self._others)}
             is_certain = required_by(self._wheel) <= at_hand
             yield Problem(library.path, _undefined_symbols(wanted), is_certain=is_certain)
 

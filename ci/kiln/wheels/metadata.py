@@ -1,13 +1,11 @@
 """A wheel's metadata: reading it, editing it, and the summary that is stored beside a wheel."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from email.parser import HeaderParser
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
-from zipfile import ZipFile
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -30,6 +28,18 @@ class Metadata:
     # The name of the .dist-info folder, and the text of its METADATA.
     folder: str
     text: str
+
+
+@dataclass(frozen=True)
+class WheelSummary:
+    """What a build needs to know of a stored wheel, so that it need not download the wheel."""
+
+    name: str
+    version: str
+    requires: list[str]
+    # The names at the top of site-packages, and the hash of its entry_points.txt.
+    tops: list[str]
+    entry_points: str = ""
 
 
 def read(wheel: Path) -> Metadata:
@@ -68,30 +78,23 @@ def installed_path(member: str) -> str:
     return re.sub(r"^[^/]+\.data/((pure|plat)lib/)?", "", member)
 
 
-def summary_of(wheel: Path) -> dict[str, Any]:
-    """The facts that a build needs about a stored wheel, so that it need not download the wheel."""
+def summary_of(wheel: Path) -> WheelSummary:
     about = read(wheel)
     with open_wheel(wheel) as archive:
         tops = {installed_path(name).partition("/")[0] for name in archive.namelist()}
         listed = f"{about.folder}/entry_points.txt"
         entry_points = archive.read(listed) if listed in archive.NameToInfo else b""
-    return {
-        "name": about.name,
-        "version": str(about.version),
-        "requires": [text.encode(errors="replace").decode() for text in about.requires],
-        "tops": sorted(tops - {""}),
-        "entry_points": sha256(entry_points).hexdigest(),
-    }
+    return WheelSummary(
+        name=about.name,
+        version=str(about.version),
+        requires=[text.encode(errors="replace").decode() for text in about.requires],
+        tops=sorted(tops - {""}),
+        entry_points=sha256(entry_points).hexdigest(),
+    )
 
 
-def write_summary(summary: Mapping[str, Any], wheel: Path) -> Path:
-    """Write a wheel that holds only a summary's name, version and requirements."""
-    lines = [f"Name: {summary['name']}", f"Version: {summary['version']}"]
-    lines += [f"Requires-Dist: {text}" for text in summary["requires"]]
-    wheel.parent.mkdir(parents=True, exist_ok=True)
-    with ZipFile(wheel, "w") as archive:
-        archive.writestr("outline.dist-info/METADATA", "\n".join(lines))
-    return wheel
+def versions_of(wheels: Iterable[Metadata | WheelSummary]) -> dict[str, Version]:
+    return {each.name: Version(str(each.version)) for each in wheels}
 
 
 def version_disagreement(wheel: Path) -> str | None:

@@ -24,20 +24,29 @@ _MACHINE_MARKER = re.compile(r'platform_machine == "(\w+)"')
 class Pinner:
     """Rewrites requirements so that they name the exact versions of a set of wheels."""
 
-    def __init__(self, wheels: Iterable[Path], warn: Callable[[str], None], *, public: bool):
+    def __init__(
+        self, versions: Mapping[str, Version], warn: Callable[[str], None], *, public: bool
+    ) -> None:
         """With `public`, a pin has no local part, and so the public release meets it too."""
+        self._versions = {n: Version(v.public) if public else v for n, v in versions.items()}
+        # The file of each project, if the pinner was made from files.
         self.wheels: dict[str, Path] = {}
-        self._versions: dict[str, Version] = {}
         self.public = public
         self.warn = warn
         self._met: set[str] = set()
-        for wheel in wheels:
-            found = metadata.read(wheel)
-            if (other := self.wheels.setdefault(found.name, wheel)) != wheel:
+
+    @classmethod
+    def of_wheels(
+        cls, wheels: Iterable[Path], warn: Callable[[str], None], *, public: bool
+    ) -> "Pinner":
+        found = {wheel: metadata.read(wheel) for wheel in wheels}
+        pinner = cls(metadata.versions_of(found.values()), warn, public=public)
+        for wheel, about in found.items():
+            if (other := pinner.wheels.setdefault(about.name, wheel)) != wheel:
                 raise InputError(
-                    f"{other.name} and {wheel.name} are both wheels of {found.name}", "Remove one."
+                    f"{other.name} and {wheel.name} are both wheels of {about.name}", "Remove one."
                 )
-            self._versions[found.name] = Version(found.version.public) if public else found.version
+        return pinner
 
     def has(self, text: str) -> bool:
         """Whether a requirement is on one of the wheels."""
@@ -89,7 +98,7 @@ def machine_of(requirement: Requirement) -> str | None:
 
 def spread(
     requires: Sequence[str],
-    pinned: Sequence[Path],
+    here: Mapping[str, Version],
     own: str,
     elsewhere: OtherPlatformPins,
     *,
@@ -102,7 +111,6 @@ def spread(
     """
     if not elsewhere:
         return list(requires)
-    here = {(about := metadata.read(wheel)).name: about.version for wheel in pinned}
     versions: dict[str, dict[str, Version | None]] = {own: dict(here)}
     versions |= {
         machine: dict(_versions_there(here, known)) for machine, known in elsewhere.items()

@@ -8,7 +8,7 @@ import json
 import re
 import shutil
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from zipfile import ZipFile
@@ -21,8 +21,6 @@ from kiln.errors import KilnError
 from kiln.wheels import metadata, pins, tags
 from kiln.wheels.pins import Pinner
 from kiln.wheels.rewrite import add_kernels, rewrite
-
-TAG_WARNING = "its tag is"
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ def stamp(
     libraries: Sequence[Library],
     spec: Stamp,
     key: str,
-    pinned: Sequence[Path],
+    pinned: Mapping[str, Version],
     pinned_libraries: Collection[str],
     folder: Path,
     warn: Callable[[str], None],
@@ -55,7 +53,7 @@ def stamp(
 ) -> Path:
     """Write the stamped wheel to `folder`, and note its hash in `hashes` under its name.
 
-    A wheel that already has this key's stamp gets only a new tag.
+    `pinned` has the versions of the wheels that its requirements may name.
     """
     about = metadata.read(wheel)
     with ZipFile(wheel) as archive:
@@ -76,12 +74,12 @@ def stamp(
             libraries, spec.machine, spec.external_libraries, pinned_libraries
         )
         if problem:
-            warn(f"{TAG_WARNING} {platform}, which an index may refuse: {problem}")
+            warn(f"its tag is {platform}, which an index may refuse: {problem}")
         if spec.python:
             own = [each for each in libraries if each.machine == spec.machine]
             pythons, abis, problem = tags.measure_python_tags(own, pythons, abis, spec.python)
             if problem:
-                warn(f"{TAG_WARNING} {pythons}-{abis}: {problem}")
+                warn(f"its tag is {pythons}-{abis}: {problem}")
         triples = [f"{py}-{abi}-{platform}" for py in pythons.split(".") for abi in abis.split(".")]
         fields = {"Tag": triples, "Root-Is-Purelib": ["false"]}
 
@@ -117,8 +115,6 @@ def _version(own: Version, spec: Stamp, key: str) -> str:
         public = spec.version or own.public
         return str(Version(f"{public}+{spec.local}" if spec.local else public))
     # Vendors' indices have +cu130 and +cpu too, so the step's key makes the version ours.
-    if (own.local or "").endswith(f"k{key[:8]}"):
-        return str(own)
     parts = [own.local, spec.local, f"k{key[:8]}"]
     return str(Version(f"{own.public}+{'.'.join(filter(None, parts))}"))
 
@@ -131,7 +127,8 @@ def _main(job: Path, wheels: Path, needs: Path, out: Path) -> None:
     if (files := needs / "kernels" / "files").is_dir():
         wheel, _ = add_kernels(wheel, files, spec["machine"], out.parent / "with-kernels")
     libraries = library.of_wheel(wheel, gpu=False)
-    stamp(wheel, libraries, Stamp(**spec), key, pinned, held, out, print)
+    versions = metadata.versions_of(map(metadata.read, pinned))
+    stamp(wheel, libraries, Stamp(**spec), key, versions, held, out, print)
     shutil.rmtree(out.parent / "with-kernels", ignore_errors=True)
 
 

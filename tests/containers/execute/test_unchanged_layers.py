@@ -5,7 +5,7 @@ import uuid
 from releases import run
 from support import make_wheel
 
-from kiln.execute import layers
+from kiln.execute import packing
 from kiln.oci import daemon
 from kiln.oci.image import SYSTEM_LABEL, Image
 
@@ -13,14 +13,14 @@ from kiln.oci.image import SYSTEM_LABEL, Image
 def test_docker_takes_an_image_without_the_layers_that_it_holds(docker_client, tmp_path):
     def layer():
         wheel = make_wheel(tmp_path / "a-1-py3-none-any.whl", {"text": uuid.uuid4().hex})
-        return layers.wheel_layers(wheel, "3.13", [], tmp_path)[0]
+        return packing.wheel_layers(wheel, "3.13", [], tmp_path)[0]
 
     below, base = layer(), layer()
-    system = layers.as_image([below], "linux/amd64")
+    system = packing.as_image([below], "linux/amd64")
     names = [daemon.temporary_name() for _ in range(2)]
     try:
         for name in names:
-            image = layers.as_image([below, base, layer()], "linux/amd64")
+            image = packing.as_image([below, base, layer()], "linux/amd64")
             config = image.config | {"config": {"Labels": {SYSTEM_LABEL: system.digest}}}
             image = Image(config, image.layers)
             run(lambda client: daemon.load(docker_client, client, image, system, name, tmp_path))  # noqa: B023

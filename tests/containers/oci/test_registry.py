@@ -11,7 +11,7 @@ from releases import run
 from support import make_wheel
 
 from kiln.errors import InputError
-from kiln.execute import layers
+from kiln.execute import packing
 from kiln.oci.image import digest_of
 from kiln.oci.reference import Reference
 from kiln.oci.registry import DamagedImageError, Registries
@@ -21,7 +21,7 @@ from kiln.store.images import ImageStore
 @pytest.fixture
 def image(tmp_path):
     wheel = make_wheel(tmp_path / "noise-1.0-py3-none-any.whl", {"noise": os.urandom(1 << 20)})
-    return layers.as_image(layers.wheel_layers(wheel, "3.13", [], tmp_path), "linux/amd64")
+    return packing.as_image(packing.wheel_layers(wheel, "3.13", [], tmp_path), "linux/amd64")
 
 
 @pytest.fixture

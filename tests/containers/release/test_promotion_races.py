@@ -14,7 +14,7 @@ from relay import relaying
 from releases import Project, run
 
 from kiln.errors import KilnError
-from kiln.execute.main import Outputs
+from kiln.execute.build import Outputs
 from kiln.oci import attachments
 from kiln.oci.catalogue import Catalogue
 from kiln.oci.reference import Reference

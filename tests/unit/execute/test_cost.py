@@ -13,7 +13,7 @@ from support import make_wheel
 
 from kiln import files
 from kiln.errors import InputError, ServiceError
-from kiln.execute import layers
+from kiln.execute import packing
 from kiln.store import history, protocol
 from kiln.store.directory import KEPT_FOR_A_STEP, DirectoryStore, FolderCopies
 from kiln.store.layered import Stores, open_store
@@ -64,8 +64,9 @@ def project(tmp_path):
 
 def test_no_wheel_or_layer_is_read_only_to_hash_it(project, hashed):
     project.build()
-    # A container writes these two, so kiln must read them once.
-    assert sorted(hashed) == ["engine-1.0-py3-none-linux_x86_64.whl", "kernels.txt"]
+    # A container writes two of these, and kiln adds the kernels to the third. Each is read once.
+    made = ["a-1.0-py3-none-any.whl", "engine-1.0-py3-none-linux_x86_64.whl", "kernels.txt"]
+    assert sorted(hashed) == made
     hashed.clear()
     project.build()
     assert hashed == []
@@ -78,9 +79,9 @@ def test_a_python_edit_stores_and_packs_no_kernels(project, tmp_path, monkeypatc
     def stored():
         return sum(item.record.size for item in history.items(project.store))
 
-    cold, before, packed, pack = build(), stored(), [], layers.wheel_layers
+    cold, before, packed, pack = build(), stored(), [], packing.wheel_layers
     monkeypatch.setattr(
-        layers, "wheel_layers", lambda *a, **k: packed.append(a[-1]) or pack(*a, **k)
+        packing, "wheel_layers", lambda *a, **k: packed.append(a[5]) or pack(*a, **k)
     )
     (tmp_path / "engine/main.py").write_text("edited")
     edited = build()
@@ -95,7 +96,7 @@ def test_a_python_edit_stores_and_packs_no_kernels(project, tmp_path, monkeypatc
     wheel = edited.wheels[-1]
     assert files.sha256_file(tmp_path / "out/wheels" / wheel.filename) == wheel.sha256
 
-    project.store.discard(project.plan().steps["engine"].unstamped.key)
+    project.store.discard(project.plan().steps["engine"].raw.key)
     assert Stores(project.store).record(project.plan().steps["engine"].key) is None
     assert project.build().wheels == edited.wheels
 
@@ -156,7 +157,7 @@ def test_s3_gives_only_the_wheels_that_are_asked_for_and_each_once(
     cold = project.build()
     (tmp_path / "engine/main.py").write_text("edited")
     edited = project.build(wheels=["engine"])
-    assert set(fetched) <= {"engine", "engine-bytecode"}
+    assert set(fetched) <= {"engine", "engine-bundle", "engine-bytecode"}
     assert edited.wheels[0] == cold.wheels[0]
     assert [path.name for path in tmp_path.glob("out/wheels/*")] == [edited.wheels[1].filename]
 

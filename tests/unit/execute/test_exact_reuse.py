@@ -78,10 +78,10 @@ def test_the_output_folder_has_the_receipts_bytes_and_modes(tmp_path):
 
 def test_an_engine_without_its_kernels_is_not_taken_for_a_judged_wheel(tmp_path):
     project = Project.of(tmp_path, {}, engine={"kernels": {}})
-    without_kernels = project.plan().steps["engine"].contained
+    without_kernels = project.plan().steps["engine"].for_container
     project.build()
     del project.stack["engine"]["kernels"]
-    assert project.plan().steps["engine"].unstamped.key != without_kernels.key
+    assert project.plan().steps["engine"].raw.key != without_kernels.key
     project.build(builder := FakeBuilder())
     assert builder.ran == ["engine"]
 

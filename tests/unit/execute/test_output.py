@@ -6,22 +6,22 @@ from support import make_wheel, write
 from kiln.errors import InputError
 from kiln.execute.output import check_writable, write_output
 from kiln.execute.receipt import make_receipt
-from kiln.execute.results import Results
+from kiln.execute.results import Facts, Files, Output, Results
 from kiln.plan.planner import Request, make_plan
 from kiln.receipt import Receipt
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 from kiln.store.protocol import Entry, Record
+from kiln.wheels.metadata import summary_of
 
 
 def results_for(project, version):
     plan = make_plan(load(None, project), Lock(), Request("cpu", target="gamma"), {})
     folder = project / version
-    make_wheel(folder / f"wheels/gamma-{version}-py3-none-any.whl", {})
+    wheel = make_wheel(folder / f"wheels/gamma-{version}-py3-none-any.whl", {})
     record = Record(step="gamma", builder="bake", seconds=1, inputs={})
-    results = Results(plan, "bake")
-    results.add("gamma", Entry(record.of(folder), folder))
-    return results
+    files = Files.of(Entry(record.of(folder), folder))
+    return Results(plan, "bake", {"gamma": Output(Facts(wheel=summary_of(wheel)), files)})
 
 
 def listing(out):

@@ -102,8 +102,8 @@ def test_an_output_with_a_secret_is_kept_nowhere(tmp_path, library):
     project = Project.of(tmp_path, {"a": []})
     project.stack["components"]["a"]["external_libraries"] = "libown*"
     (tmp_path / "a/libown.so").write_bytes(library + b"a-long-password")
-    # Another gate refuses it before the one for secrets does.
-    with pytest.raises(KilnError, match="bundles"):
+    # Another check would refuse it too, and keep it.
+    with pytest.raises(KilnError, match="TOKEN"):
         project.build(plan=project.plan("wheels"), secrets={"TOKEN": "a-long-password"})
     assert list(project.store.keys()) == []
     assert not (tmp_path / "refused").exists()

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from kiln.errors import KilnError, ServiceError
-from kiln.execute import budget, compiling
+from kiln.execute import budget, compile
 from kiln.report import failure, progress
+from kiln.store import history
 
 DIAMOND = {"a": [], "b": ["a"], "c": ["a"], "d": ["b", "c"], "e": []}
 
@@ -56,10 +57,10 @@ def test_any_state_of_the_store_ends_in_the_same_bytes(tmp_path_factory, stack, 
         if data.draw(st.booleans()):
             project.store.discard(key)
     held = {n for n, s in steps.items() if project.store.record(s.key)}
-    held |= {n for n, s in steps.items() if s.unstamped and project.store.record(s.unstamped.key)}
+    held |= {n for n, s in steps.items() if project.store.record(s.raw.key)}
     due = steps.keys() - held - ({"kernels"} if "engine" in held else set())
     # An engine that lacks only its kernels needs no container.
-    due -= {n for n, s in steps.items() if project.store.record(s.contained.key)}
+    due -= {n for n, s in steps.items() if project.store.record(s.for_container.key)}
     failing = some(due) if data.draw(st.booleans()) else set()
     seconds = dict.fromkeys(some(steps), 0.005)
     parallel = data.draw(st.integers(1, 3))
@@ -69,7 +70,8 @@ def test_any_state_of_the_store_ends_in_the_same_bytes(tmp_path_factory, stack, 
         with pytest.raises(KilnError, match="told to fail"):
             project.build(first, plan, parallel=parallel, keep_going=True)
         # Exactly those that wait for no failure were tried.
-        assert set(first.ran) == {name for name in due if not failing & steps[name].sees.keys()}
+        free = {name for name in due if not failing & steps[name].for_container.sees.keys()}
+        assert set(first.ran) == free
     second = FakeBuilder(seconds=seconds)
     assert results_of(project.build(second, plan, parallel=parallel)) == results_of(cold)
     assert sorted([*(name for name in first.ran if name not in failing), *second.ran]) == sorted(
@@ -77,7 +79,7 @@ def test_any_state_of_the_store_ends_in_the_same_bytes(tmp_path_factory, stack, 
     )
     for builder in (first, second):
         assert builder.most_at_once <= parallel
-        assert builder.shown == {name: set(steps[name].contained.sees) for name in builder.ran}
+        assert builder.shown == {name: set(steps[name].for_container.sees) for name in builder.ran}
 
 
 DAMAGE = {
@@ -107,7 +109,7 @@ def test_a_step_waits_for_what_its_stored_need_needs(tmp_path):
     project = Project.of(tmp_path, {"a": [], "b": ["a"], "c": ["b"]})
     project.build()
     for name in "ac":
-        project.store.discard(project.plan().steps[name].key)
+        history.remove(project.store, project.plan().steps[name].key)
     project.build(builder := FakeBuilder(seconds={"a": 0.05}))
     assert builder.ran == ["a", "c"]
 
@@ -133,7 +135,8 @@ def test_a_forced_step_runs_alone(tmp_path):
 def test_a_damaged_entry_is_built_again(tmp_path):
     project = Project.of(tmp_path, DIAMOND)
     cold = project.build()
-    next(tmp_path.glob("store/v1/*/output/wheels/c-*")).write_text("torn")
+    for wheel in tmp_path.glob("store/v1/*/output/wheels/c-*"):
+        wheel.write_text("torn")
     assert results_of(project.build(builder := FakeBuilder())) == results_of(cold)
     assert builder.ran == ["c"]
     assert "is damaged" in project.log.getvalue()
@@ -169,7 +172,7 @@ def test_several_failures_are_worth_a_retry_only_if_each_is():
 
 
 def test_a_builder_that_hangs_is_left_after_the_steps_timeout(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiling, "_GRACE_SECONDS", -0.95)
+    monkeypatch.setattr(compile, "_GRACE_SECONDS", -0.95)
     project = Project.of(tmp_path, {"a": []})
     key = project.plan().steps["a"].key
     project.stack["components"]["a"]["timeout"] = "1s"

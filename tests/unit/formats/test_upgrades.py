@@ -101,7 +101,7 @@ def test_a_build_names_this_kiln(tmp_path):
 @pytest.mark.slow
 def test_a_checkout_a_wheel_and_a_copy_without_git_are_one_revision(tmp_path):
     def revision_in(folder):
-        code = "import kiln.plan.revision as r; print(r.current_revision().model_dump_json())"
+        code = "import kiln.receipt as r; print(r.current_revision().model_dump_json())"
         env = os.environ | {"PYTHONPATH": str(folder)}
         return json.loads(subprocess.check_output([sys.executable, "-c", code], env=env))
 

@@ -7,7 +7,7 @@ import zstandard
 from support import make_wheel, write
 
 from kiln.errors import KilnError
-from kiln.execute.layers import around, prefix_layers, wheel_layers
+from kiln.execute.packing import around, prefix_layers, wheel_layers
 from kiln.oci.layers import Folders
 from kiln.oci.reference import Reference
 

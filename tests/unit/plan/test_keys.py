@@ -22,8 +22,9 @@ from kiln import resources
 from kiln.binaries.library import Library
 from kiln.builders import jobs
 from kiln.errors import KilnError
-from kiln.execute import layers, workspace
-from kiln.execute.image_config import assemble, normalised
+from kiln.execute import packing
+from kiln.execute.images import assemble, normalised
+from kiln.execute.layers import layers_key
 from kiln.files import EPOCH, sha256_file
 from kiln.oci.image import Image, Layer
 from kiln.oci.layers import Folders
@@ -36,6 +37,7 @@ from kiln.stack.load import load
 from kiln.stack.lock import Lock
 from kiln.store.history import LastBuild
 from kiln.wheels import rewrite, stamp
+from kiln.wheels.metadata import read, versions_of
 
 STACK = {
     "name": "golden",
@@ -97,7 +99,7 @@ def planned(tmp_path):
             place[last] = value
         (tmp_path / "kiln.yaml").write_text(json.dumps(stack))
         plan = make_plan(load(None, tmp_path), LOCK, Request("gpu", revision=Revision("2.0")), {})
-        found = plan.steps | {"engine, unstamped": plan.steps["engine"].unstamped}
+        found = plan.steps | {"engine, unstamped": plan.steps["engine"].raw}
         # A key is worked out when it is first asked for.
         assert all(step.key for step in found.values())
         return found
@@ -158,7 +160,16 @@ def stamped(step, wheel, folder):
     library = Library(
         "tool/libk.so", "x86_64", 6, None, ("libc.so.6",), {"libc.so.6": {"GLIBC_2.34": "f"}}, {}
     )
-    return stamp.stamp(wheel, [library], step.stamp, step.content_key, [pinned], [], folder, print)
+    return stamp.stamp(
+        wheel,
+        [library],
+        step.stamp,
+        step.content_key,
+        versions_of([read(pinned)]),
+        [],
+        folder,
+        print,
+    )
 
 
 @pytest.mark.parametrize("name", ["part", "engine"])
@@ -183,19 +194,19 @@ def test_golden_layers_and_image(planned, any_zlib, tmp_path):
         prefix.addfile(tarfile.TarInfo("opt/library/lib/empty"))
     tests = write(tmp_path / "tests", {"a/test_b.py": PYTHON})
     packed = [
-        *layers.wheel_layers(wheel, "3.12", ["tool/libk.so"], tmp_path),
-        *layers.prefix_layers(tmp_path / "files.tar", "/opt/library", tmp_path, Folders()),
-        workspace.layer(scan(tests, tests, (), ()), tmp_path),
+        *packing.wheel_layers(wheel, "3.12", ["tool/libk.so"], tmp_path),
+        *packing.prefix_layers(tmp_path / "files.tar", "/opt/library", tmp_path, Folders()),
+        packing.workspace_layer(scan(tests, tests, (), ()), tmp_path),
     ]
-    key = layers.key({wheel.name: sha256_file(wheel)}, "3.12", ["tool/libk.so"], None, Folders())
-    golden.check("layers", key, layers.as_image(packed, "linux/amd64").digest, "LAYER")
+    key = layers_key({wheel.name: sha256_file(wheel)}, "3.12", ["tool/libk.so"], None, Folders())
+    golden.check("layers", key, packing.as_image(packed, "linux/amd64").digest, "LAYER")
 
     digest, runtime = f"sha256:{'4' * 64}", planned()["runtime"]
     config = {"architecture": "amd64", "os": "linux", "rootfs": {"diff_ids": [digest]}}
     config["config"] = {"Env": ["PATH=/bin"], "Cmd": ["sh"]}
     layer = Layer(digest, "application/vnd.oci.image.layer.v1.tar+zstd", 1)
     image = assemble(
-        normalised(Image(config, (layer,))), [layers.WheelLayer(layer, digest, "a")], runtime
+        normalised(Image(config, (layer,))), [packing.WheelLayer(layer, digest, "a")], runtime
     )
     golden.check("image", runtime.key, image.digest, "IMAGE", image.config_bytes.decode())
 
@@ -268,11 +279,11 @@ def test_a_cache_version_reaches_its_outputs_and_no_others(planned, monkeypatch,
 
 
 def test_the_epoch_and_the_version_scheme_change_keys_by_themselves(planned, monkeypatch):
-    before, layer = planned(), layers.key({}, "3.12", [], None, Folders())
+    before, layer = planned(), layers_key({}, "3.12", [], None, Folders())
     with monkeypatch.context() as patch:
         patch.setattr(steps, "EPOCH", EPOCH + 1)
         assert changed(before, planned()) == COMPILED | IMAGES
-        assert layers.key({}, "3.12", [], None, Folders()) != layer
+        assert layers_key({}, "3.12", [], None, Folders()) != layer
     monkeypatch.setattr(stamp, "_version", lambda own, spec, key: f"{own.public}+{key[:9]}")
     assert changed(before, planned()) == COMPILED - {"library", "kernels"} | IMAGES
 
@@ -294,7 +305,7 @@ def test_another_zlib_changes_only_wheels_with_verbatim_files_and_compiles_nothi
     after = planned()
     # Kiln adds the kernels to the unstamped wheel itself.
     assert changed(before, after) == {"engine", "engine, unstamped", "runtime"}
-    assert before["engine"].contained.key == after["engine"].contained.key
+    assert before["engine"].for_container.key == after["engine"].for_container.key
     assert stamped(before["part"], packed, tmp_path / "second").read_bytes() == first.read_bytes()
     with zipfile.ZipFile(first) as archive:
         assert archive.testzip() is None
@@ -304,10 +315,10 @@ def test_the_libraries_that_shape_bytes_are_pinned_and_in_the_keys(planned, monk
     pinned = (ROOT / "pyproject.toml").read_text()
     for name in ("auditwheel", *cache_versions.layer_libraries()):
         assert f'"{name}=={importlib.metadata.version(name)}"' in pinned
-    before, layer = planned(), layers.key({}, "3.12", [], None, Folders())
+    before, layer = planned(), layers_key({}, "3.12", [], None, Folders())
     monkeypatch.setattr(cache_versions, "layer_libraries", lambda: {"zstandard": "9"})
     assert changed(before, planned()) == IMAGES
-    assert layers.key({}, "3.12", [], None, Folders()) != layer
+    assert layers_key({}, "3.12", [], None, Folders()) != layer
 
 
 def test_a_new_table_of_auditwheel_tags_a_wheel_again_without_a_compile(tmp_path, monkeypatch):

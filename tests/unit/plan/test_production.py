@@ -174,7 +174,7 @@ def test_a_fork_takes_ten_lines_and_its_python_edits_compile_nothing(tmp_path):
 
     def keys():
         steps = make_plan(load(None, tmp_path), Lock(), Request("rocm"), {}).steps
-        return steps["kernels"].key, steps["engine"].unstamped.key, steps["engine"].key
+        return steps["kernels"].key, steps["engine"].raw.key, steps["engine"].key
 
     first = keys()
     write(tmp_path, {"vllm/model.py": "edited"})

@@ -10,6 +10,7 @@ from kiln.plan.planner import Request, make_plan
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 from kiln.wheels import metadata
+from kiln.wheels.metadata import read, versions_of
 from kiln.wheels.stamp import stamp
 
 BOTH = ["linux/amd64", "linux/arm64"]
@@ -23,7 +24,18 @@ def stamped(project, platform):
         raw = folder / f"raw/{step.name}-1.0-py3-none-linux_{step.stamp.machine}.whl"
         make_wheel(raw, {}, ["core>=1; extra == 'more'"] if step.name == "engine" else [])
         pinned = [each for each in made if each.name.partition("-")[0] in step.pins]
-        made.append(stamp(raw, [], step.stamp, step.content_key, pinned, (), folder, print))
+        made.append(
+            stamp(
+                raw,
+                [],
+                step.stamp,
+                step.content_key,
+                versions_of(map(read, pinned)),
+                (),
+                folder,
+                print,
+            )
+        )
         assert step.name == "engine" or f".k{step.key[:8]}-" in made[-1].name
     return made
 
@@ -74,4 +86,4 @@ def test_a_change_for_the_other_platform_compiles_nothing_here(tmp_path):
     project.stack["components"]["core"]["when"] = {BOTH[1]: {"env": {"A": "1"}}}
     after = project.plan().steps
     assert {name for name in before if before[name].key != after[name].key} == {"engine", "runtime"}
-    assert before["engine"].unstamped.key == after["engine"].unstamped.key
+    assert before["engine"].raw.key == after["engine"].raw.key

@@ -31,11 +31,11 @@ def test_only_an_edit_of_a_verbatim_file_keeps_the_unstamped_wheel(tmp_path, nam
     before = engine(demo_project(tmp_path))
     after = engine(write(tmp_path, {f"engine/{name}": "# edited"}))
     assert after.key != before.key
-    assert (after.unstamped.key == before.unstamped.key) == same_unstamped
+    assert (after.raw.key == before.raw.key) == same_unstamped
 
 
 def test_the_build_cannot_import_a_verbatim_file(tmp_path):
-    engine(demo_project(tmp_path)).unstamped.source.tree.copy_to(tmp_path / "copy")
+    engine(demo_project(tmp_path)).raw.source.tree.copy_to(tmp_path / "copy")
     with pytest.raises(RuntimeError, match=r"verbatim.*motor/__init__\.py"):
         runpy.run_path(tmp_path / "copy/motor/__init__.py")
     assert "hatchling" in (tmp_path / "copy/pyproject.toml").read_text()

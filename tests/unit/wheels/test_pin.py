@@ -67,7 +67,7 @@ def test_included_files_are_judged_as_pip_reads_them(wheels, tmp_path):
 )
 def test_each_spelling_is_replaced_by_the_built_version(wheels, line, expected, is_outside):
     warnings = []
-    pinner = Pinner(wheels.glob("torch-*"), warnings.append, public=False)
+    pinner = Pinner.of_wheels(wheels.glob("torch-*"), warnings.append, public=False)
     lines = list(requirements.pin_file(f"{line}\n", pinner, release=True))
     assert lines == [f"{expected.replace('V', TORCH)}\n"]
     assert bool(warnings) == is_outside

@@ -35,6 +35,6 @@ def test_the_tag_is_measured(tmp_path, claim, files, tag, warning):
     built = {name: cc("k.so", SOURCES[kind]) for name, kind in files.items()}
     wheel = cc.wheel("eng", built, tag=f"{claim}-linux_x86_64")
     spec = Stamp(True, None, "", "x86_64", (), "3.13")
-    stamped = stamp(wheel, library.of_wheel(wheel), spec, "0", [], (), tmp_path, said.append)
+    stamped = stamp(wheel, library.of_wheel(wheel), spec, "0", {}, (), tmp_path, said.append)
     assert stamped.name.startswith(f"eng-1.0-{tag}-manylinux")
     assert [warning in text for text in said] == [True] * bool(warning)

@@ -14,7 +14,7 @@ from kiln.plan.revision import Revision
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 from kiln.wheels import metadata
-from kiln.wheels.metadata import version_disagreement
+from kiln.wheels.metadata import read, version_disagreement, versions_of
 from kiln.wheels.stamp import Stamp, stamp
 
 
@@ -145,7 +145,7 @@ def test_a_version_changes_the_engines_key_alone(project):
 def test_only_a_build_that_works_out_its_version_is_told_it(project):
     def unstamped():
         request = Request("cpu", revision=Revision("2"))
-        return make_plan(load(None, project), Lock(), request, {}).steps["engine"].unstamped
+        return make_plan(load(None, project), Lock(), request, {}).steps["engine"].raw
 
     assert "KILN_VERSION" not in unstamped().env
     write(project, {"engine/pyproject.toml": '[project]\ndynamic = ["version"]\n'})
@@ -156,7 +156,7 @@ def stamped(folder, name, requires=(), pinned=(), *, engine=False, local="cu130"
     files = {"tool.py": code, f"{name}.data/scripts/tool": "#!python"}
     wheel = make_wheel(folder / f"raw/{name}-py3-none-any.whl", files, requires)
     spec = Stamp(engine, "3.1" if engine else None, local, "x86_64", ())
-    return stamp(wheel, [], spec, "0a1b2c3d4e", pinned, (), folder, print)
+    return stamp(wheel, [], spec, "0a1b2c3d4e", versions_of(map(read, pinned)), (), folder, print)
 
 
 def test_a_base_wheels_version_has_its_variant_and_key(tmp_path):

@@ -1,7 +1,8 @@
-"""A whole build, from the plan to the output folder. Every front end calls `build`."""
+"""A whole build, from the plan to the output folder and the reports."""
 
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,21 +15,27 @@ from kiln.checks.wheel import check_native_cpu, native_flags_in_env
 from kiln.errors import DependenciesError, InputError, MissingRequirementsError, choices, first_leaf
 from kiln.execute import output
 from kiln.execute.context import Context
-from kiln.execute.delivery import Delivery, Destination, LoadImages, deliver
-from kiln.execute.lookup import entry_of
-from kiln.execute.postprocess import shared_as
-from kiln.execute.push import NO_EXTRAS, require_stageable, stage_build
+from kiln.execute.delivery import (
+    NO_EXTRAS,
+    Delivery,
+    Destination,
+    LoadImages,
+    deliver,
+    require_stageable,
+    stage_build,
+)
+from kiln.execute.executor import executed, require_secrets
 from kiln.execute.receipt import make_receipt
-from kiln.execute.reporting import Reporter
 from kiln.execute.results import Results
-from kiln.execute.runner import require_secrets, run_plan
+from kiln.execute.wheels import shared_as
 from kiln.plan.actions import force
 from kiln.plan.steps import Plan
 from kiln.receipt import Receipt
 from kiln.release.images.layout import Layout
+from kiln.report.build_report import BuildReport, write_reports
+from kiln.report.progress import Progress
 from kiln.sources import declared
 from kiln.tasks import in_thread
-from kiln.wheels import metadata
 
 _NOWHERE = Destination()
 
@@ -46,6 +53,45 @@ class Outputs:
     wheels: Collection[str] | None = None
     # Whether the caller adds the other wheels to the folder.
     adds_wheels: bool = False
+
+
+class Reporter:
+    """Writes a build's reports beside its logs, whether it passes or not."""
+
+    def __init__(self, plan: Plan, progress: Progress, logs: Path) -> None:
+        self.plan = plan
+        self.progress = progress
+        self.logs = logs
+        self.report: BuildReport | None = None
+
+    def passed(self, receipt: Receipt, *, has_all_wheels: bool = True) -> dict[str, Path]:
+        """Returns the reports' files, for the output folder."""
+        spans, seconds = self.progress.spans(), self.progress.seconds
+        self.report = BuildReport(self.plan, "passed", spans, seconds, receipt, "", has_all_wheels)
+        return write_reports(self.report, self.logs)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Nothing is announced before the block ends, as it may still fail."""
+        try:
+            yield
+        except BaseException as raised:
+            error, spans = first_leaf(raised), self.progress.spans()
+            seconds = self.progress.seconds
+            self.report = (
+                BuildReport(self.plan, "failed", spans, seconds, error=str(error))
+                if isinstance(error, Exception)
+                else BuildReport(self.plan, "interrupted", spans, seconds)
+            )
+            with suppress(OSError):
+                write_reports(self.report, self.logs)
+                self._announce(self.report)
+            raise
+        if self.report:
+            self._announce(self.report)
+
+    def _announce(self, report: BuildReport) -> None:
+        """A front end that can show the final report elsewhere does so here."""
 
 
 async def build(
@@ -68,13 +114,15 @@ async def build(
         for repository in filter(None, (push, stage.staging if stage else None)):
             await context.registries.check_push(repository)
         delivery, staged = Delivery(), dict[str, str]()
-        with progress.showing([*plan.steps, *last]):
-            results = await _run(plan, replace(context, wanted=_wanted(plan, outputs)), reporter)
-            shared = await in_thread(_shared_files, results, context)
+        async with AsyncExitStack() as held:
+            held.enter_context(progress.showing([*plan.steps, *last]))
+            wanted = _wanted(plan, outputs)
+            results = await _run(plan, replace(context, wanted=wanted), reporter, held)
+            shared = await in_thread(_shared_files, results)
             for warning in installed.conflict_warnings(shared, plan.checks.shared_files):
                 progress.warn(warning)
             if plan.image_targets:
-                delivery = await deliver(results, context, outputs.images, load)
+                results, delivery = await deliver(results, context, outputs.images, load)
             if stage and commit:
                 with progress.running("stage"):
                     extras = outputs.images.extras
@@ -92,14 +140,15 @@ async def build(
     return results, receipt
 
 
-async def _run(plan: Plan, context: Context, reporter: Reporter) -> Results:
-    """Starts again when a build back end or the engine's wheel asks for more.
+async def _run(plan: Plan, context: Context, reporter: Reporter, held: AsyncExitStack) -> Results:
+    """Execute the plan. Plan again if a build back end or the engine's wheel asks for packages.
 
-    Finished steps are stored by then.
+    Finished steps are stored by then. The last run's entries stay in use until `held` is closed.
     """
     while True:
+        run = await held.enter_async_context(AsyncExitStack())
         try:
-            results = await run_plan(plan, context)
+            results = await run.enter_async_context(executed(plan, context))
         except Exception as raised:
             error = first_leaf(raised)
             if not (isinstance(error, MissingRequirementsError) and context.replan):
@@ -110,18 +159,19 @@ async def _run(plan: Plan, context: Context, reporter: Reporter) -> Results:
             asked = _dependencies(results) if plan.dynamic_dependencies else None
             if not (asked and context.replan and (again := await context.replan(asked))):
                 return results
+        await run.aclose()
         plan = reporter.plan = force(again, plan.forced)
         context = replace(context, work=Path(tempfile.mkdtemp(prefix=".", dir=context.work)))
 
 
 def _dependencies(results: Results) -> DependenciesError | None:
     """What the engine's wheel requires of the image, beside the wheels of this build."""
-    if "system" not in results.plan.steps or "engine" not in results.outlines:
+    wheels = results.wheels
+    if "system" not in results.plan.steps or "engine" not in wheels:
         return None
-    wheels = {step: metadata.read(wheel) for step, wheel in results.outlines.items()}
-    headers = "".join(f"Requires-Dist: {text}\n" for text in wheels["engine"].requires)
+    headers = "".join(f"Requires-Dist: {text}\n" for text in wheels["engine"].wheel.requires)
     asked = DependenciesError("the engine's wheel has dependencies", "Lock them.")
-    asked.step, built = "engine", {each.name for each in wheels.values()}
+    asked.step, built = "engine", {each.wheel.name for each in wheels.values()}
     asked.requirements = tuple(
         text
         for text in declared.requirements(lambda _: headers, declared.METADATA, "the engine")
@@ -139,16 +189,12 @@ def _wanted(plan: Plan, outputs: Outputs) -> Collection[str]:
     return {*files, *(wheels if outputs.wheels is None else outputs.wheels)}
 
 
-def _shared_files(results: Results, context: Context) -> dict[str, list[str]]:
-    """Only wheels that have a name at the top in common are opened."""
-    tops = {
-        name: {*(results.records[name].report.get("wheel") or metadata.summary_of(wheel))["tops"]}
-        for name, wheel in results.outlines.items()
-    }
+def _shared_files(results: Results) -> dict[str, list[str]]:
+    """The files that two wheels hold. Only wheels that share a top-level name are opened."""
+    wheels = results.wheels
+    tops = {name: {*output.wheel.tops} for name, output in wheels.items()}
     names = [a for a in tops if any(tops[a] & tops[b] for b in tops if b != a)]
-    for name in names:
-        entry_of(name, results, context)
-    return installed.files_in_conflict([results.wheels[name] for name in names])
+    return installed.files_in_conflict([wheels[name].files.path() for name in names])
 
 
 def _refuse_mistakes(plan: Plan, context: Context, outputs: Outputs, commit: str | None) -> None:

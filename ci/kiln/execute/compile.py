@@ -1,0 +1,126 @@
+"""The compile action: runs one step's container on the builder."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path, PurePath
+
+import anyio
+
+from kiln.builders.protocol import Need, Task
+from kiln.errors import KilnError
+from kiln.execute.results import Facts, Output
+from kiln.execute.wheels import BuildRunner, named_refs, shared_as
+from kiln.files import link_or_copy, sha256_json
+from kiln.plan.steps import BuildStep
+from kiln.report import failure
+from kiln.sources.tree import date_by_content
+from kiln.tasks import in_thread
+
+# Below this size, installing a wheel in each step is quicker than one more container.
+SHARED_SIZE = 16 << 20
+# A container ends itself at its timeout, with a whole log. This much later, kiln stops waiting.
+_GRACE_SECONDS = 60
+_LOST_CACHE = (
+    "sccache started empty, though the step was built before. Either this builder is another, or "
+    "it has collected its cache, as BuildKit and Dagger do by default after two days. To keep the "
+    "cache, use --sccache, or see docs/caching.md."
+)
+
+
+class Compile(BuildRunner):
+    stores_refused = True
+
+    @property
+    def subject(self) -> BuildStep:
+        return self.step.for_container
+
+    async def fetch(self) -> None:
+        for warning in await self.context.fetcher.fetch_all(self.subject.sources, self.task.source):
+            self.warn(warning)
+
+    async def prepare(self) -> tuple[BuildStep, Task]:
+        """Lay out the dependencies' outputs, and return what the builder is to be given."""
+        assert self.shared.toolchain is not None
+        return self.subject.on(self.shared.toolchain), await in_thread(self._lay_out_needs)
+
+    async def run(self) -> Output:
+        step, task = await self.prepare()
+        with anyio.move_on_after(step.timeout and step.timeout + _GRACE_SECONDS) as scope:
+            await self.context.builder.run(step, task)
+        if scope.cancelled_caught and step.timeout:
+            raise failure.timed_out(f'step "{step.name}"', step.timeout, task.log)
+        shutil.move(task.out / "build.log", task.log)
+        facts, folder = self._take_report(), self.new_folder()
+        if facts.verbatim_read:
+            return self.made(folder, facts)
+        task.out.replace(folder)
+        await in_thread(self.refuse_secrets, folder)
+        if not step.lacks_kernels:
+            facts = await in_thread(self.measured, folder, facts)
+        await self.shared.toolchain_stored.wait()
+        return await in_thread(self.made, folder, facts, None, self._toolchain_digest(facts))
+
+    async def judge(self, output: Output) -> None:
+        if not output.facts.verbatim_read:
+            await super().judge(output)
+
+    def _take_report(self) -> Facts:
+        """Remove the container's report from its output, and repeat the warnings in it."""
+        name, file = self.step.name, self.task.out / "report.json"
+        report = json.loads(file.read_bytes())
+        file.unlink()
+        if (facts := Facts.of(report)).verbatim_read:
+            return facts
+        for warning in facts.warnings:
+            self.warn(f"{name}: {warning}")
+        if report.get("cache_was_empty") and name in self.shared.last_builds and facts.sccache:
+            self.context.progress.say(f"note: {name}: {_LOST_CACHE}")
+        if report["online"] and not self.step.network:
+            raise KilnError(
+                f'"{name}" had a network, so its output cannot be stored as offline',
+                "Use another builder, or set network: true.",
+            )
+        return replace(
+            facts,
+            network="on, as the stack asks" if report["online"] else "off",
+            named_in=named_refs(self.step),
+            shared_as=shared_as(self.plan, self.context) if facts.native else None,
+        )
+
+    def _toolchain_digest(self, facts: Facts) -> str:
+        """A toolchain that was never exported has no digest, so its packages stand for it."""
+        if image := self.shared.results.images.get("toolchain"):
+            return image.digest
+        return f"packages:{sha256_json([facts.system_packages, facts.python_packages])}"
+
+    def _lay_out_needs(self) -> Task:
+        """Returns the task, with the large wheels that its builder is to install. It blocks."""
+        task, installs = self.task, []
+        task.needs.mkdir()
+        for name in self.subject.sees:
+            output, folder = self.outputs[name], None
+            record = output.files.record
+            is_large = output.facts.wheel is not None and record.size >= SHARED_SIZE
+            is_shared = is_large and not self.step.reads_needs
+            (task.needs / name).mkdir()
+            if not (is_shared and all(map(self.context.builder_has, record.files.values()))):
+                entry = output.files.entry()
+                folder = entry.lasting or entry.folder
+                for file, sha256 in record.files.items():
+                    if is_shared:
+                        link_or_copy(entry.folder / file, task.large_needs / name / file)
+                    else:
+                        _copy(entry.folder / file, task.needs / name / file, sha256)
+            if is_shared:
+                ((file, sha256),) = record.files.items()
+                installs.append(Need(name, PurePath(file).name, sha256, folder))
+        return replace(task, installs=tuple(installs))
+
+
+def _copy(source: Path, target: Path, sha256: str) -> None:
+    """A copy, because a link would share its time with the store's file."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+    target.chmod(0o755 if source.stat().st_mode & 0o100 else 0o644)
+    date_by_content(target, sha256)

@@ -1,0 +1,202 @@
+"""The image action, which the builder runs, and the assemble action, which needs no container."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from kiln.builders.protocol import Task
+from kiln.checks import image as checks
+from kiln.errors import KilnError, ServiceError, hints
+from kiln.execute import packing
+from kiln.execute.context import Context
+from kiln.execute.layers import ImageRunner, layers_of, system_folders
+from kiln.execute.packing import WheelLayer
+from kiln.execute.results import Output
+from kiln.execute.runner import Run, Runner, refused_folder
+from kiln.oci.image import FOLDERS, FOREIGN, PACKAGES, SYSTEM_LABEL, Image
+from kiln.oci.layers import Folders
+from kiln.plan.actions import Action, is_wanted
+from kiln.plan.steps import VENV, WORKSPACE, AssemblyStep, ImageStep, Launch
+from kiln.stack.fields import PLATFORMS
+from kiln.store.protocol import Entry
+from kiln.tasks import each, in_thread
+
+_CREATED = "1980-01-01T00:00:00Z"
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class BuildImage(ImageRunner):
+    """Builds the toolchain, the system image or the tests' packages, and exports it."""
+
+    def __init__(self, run: Run, action: Action, task: Task) -> None:
+        assert isinstance(action.step, ImageStep)
+        self.step, self.task, self.tag_kind = action.step, task, action.step.name
+        super().__init__(run, action.key, self.step.name, self.step.inputs)
+
+    async def find(self, *, download: bool = False) -> Output | None:
+        """The toolchain is too large for the store, unless it is the build's target."""
+        if is_wanted(self.plan, self.step):
+            return await super().find(download=download)
+        return await self.find_in_image_store()
+
+    async def run(self) -> Output:
+        step, context = self.step, self.context
+        if step.parent:
+            image = await self._top_layer(self.shared.results.images[step.parent])
+        else:
+            image = normalised(await context.builder.export(step.image, self.task))
+        if step.name == "system":
+            with setting_aside(step.name, image, context):
+                image = await in_thread(checks.check_system, self.plan, image, context.secrets)
+            folders = await in_thread(Folders.of, image.layers)
+            image = Image(image.config | {FOLDERS: folders.model_dump(mode="json")}, image.layers)
+        else:
+            await in_thread(checks.check_toolchain, image, context.secrets, step.name)
+        return Output(image=image, is_new=True)
+
+    async def judge(self, output: Output) -> None:
+        context, image = self.context, output.image
+        if image and self.step.name == "system":
+            with setting_aside(self.step.name, image, context):
+                await checks.recheck_system(self.plan, image, context.registries, context.work)
+
+    def put(self, entry: Entry) -> Entry:
+        if self.step.name in self.plan.forced:
+            return self.context.stores.put_forced(self.key, entry, self.context.work, self.warn)
+        return super().put(entry)
+
+    async def _top_layer(self, parent: Image) -> Image:
+        """The step's last layer alone, built on the parent itself if a registry has that."""
+        recipe = self.step.image
+        if parent.address:
+            recipe = replace(recipe, base=str(parent.address), layers=recipe.layers[-1:])
+        whole = await self.context.builder.export(recipe, self.task)
+        *below, top = whole.config["rootfs"]["diff_ids"]
+        if below != parent.config["rootfs"]["diff_ids"]:
+            self.warn(
+                "the tests' packages were installed on another build of the system image. "
+                "Use --image-store to prevent that"
+            )
+        layer = WheelLayer(whole.layers[-1], top, "the tests' packages")
+        return packing.as_image([layer], recipe.platform)
+
+
+class Assemble(Runner):
+    """Makes the base, runtime or test image. It takes seconds, so only its layers are cached."""
+
+    def __init__(self, run: Run, action: Action, task: Task) -> None:
+        assert isinstance(action.step, AssemblyStep)
+        self.step = action.step
+        super().__init__(run, action.key, self.step.name, {})
+
+    async def run(self) -> Output:
+        step, images = self.step, self.shared.results.images
+        libraries = {name: self.outputs[name].facts.libraries for name in step.wheels}
+        checks.check_abi(images["system"], libraries, PLATFORMS[self.plan.platform])
+        packed = await each(lambda name: layers_of(self.shared, name, step), step.wheels)
+        added = [layer for name in step.tools for layer in packing.layers_of(images[name])]
+        added += [layer for own in packed for layer in own]
+        if step.copies:
+            added.append(await in_thread(self._copy_files))
+        if step.files:
+            added.append(await in_thread(packing.workspace_layer, step.files, self.context.work))
+        return Output(image=assemble(images["system"], added, step), is_new=True)
+
+    async def judge(self, output: Output) -> None:
+        name, context, image = self.step.name, self.context, output.image
+        assert image is not None
+        checks.check_settings(name, image, context.secrets)
+        # The size limits are for what users pull, and so not for the test image.
+        if self.step.files is None:
+            with setting_aside(name, image, context):
+                await checks.check_size(self.plan, name, image, context.registries, context.work)
+
+    async def store(self, output: Output) -> Output:
+        """The image's check stores it, once it has passed."""
+        return output
+
+    def _copy_files(self) -> WheelLayer:
+        step, context = self.step, self.context
+        layer = packing.copies_layer(step.copies, system_folders(self.shared), context.work)
+        alone = packing.as_image([layer], self.plan.platform)
+        checks.check_toolchain(alone, context.secrets, step.name)
+        return layer
+
+
+@contextmanager
+def setting_aside(name: str, image: Image, context: Context) -> Iterator[None]:
+    """If the block refuses the image, write it as an OCI layout for the user to look at.
+
+    That is left out if the image holds a secret, or if only a registry has one of its layers.
+    """
+    try:
+        yield
+    except ServiceError:
+        raise
+    except KilnError as error:
+        if all(layer.path for layer in image.layers):
+            with suppress(KilnError, OSError):
+                checks.check_settings(name, image, context.secrets)
+                checks.check_toolchain(image, context.secrets, name)
+                image.write_layout(folder := refused_folder(name, context))
+                error.next_step += f"\n  {hints().refused_output(folder)}"
+        raise
+
+
+def normalised(image: Image) -> Image:
+    """An image as a builder exported it, less the builder's times and history."""
+    config = {
+        key: image.config[key]
+        for key in ("architecture", "variant", "os", "config", "rootfs")
+        if key in image.config
+    }
+    history = [{"created": _CREATED, "created_by": "kiln: system"} for _ in image.layers]
+    return Image(config | {"created": _CREATED, "history": history}, image.layers)
+
+
+def assemble(system: Image, layers: Sequence[WheelLayer], step: AssemblyStep) -> Image:
+    """The system image with these layers and the step's settings. No builder leaves a trace."""
+    settings = dict(system.config.get("config") or {})
+    env = dict(variable.split("=", 1) for variable in settings.get("Env") or [])
+    env |= {"VIRTUAL_ENV": VENV, "PATH": f"{VENV}/bin:{env.get('PATH', _DEFAULT_PATH)}"}
+    env |= step.env
+    for prefix in step.prefixes.values():
+        env["PATH"] += f":{prefix}/bin"
+        env["LD_LIBRARY_PATH"] = f"{prefix}/lib:{env.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+    settings["Env"] = [f"{name}={value}" for name, value in sorted(env.items())]
+    settings["Labels"] = (
+        (settings.get("Labels") or {}) | step.labels | {SYSTEM_LABEL: system.digest}
+    )
+    if step.entrypoint:
+        settings["Entrypoint"] = list(step.entrypoint)
+        settings.pop("Cmd", None)
+    settings |= _launch_settings(step.launch, settings.get("ExposedPorts") or {})
+    if step.files:
+        settings["WorkingDir"] = WORKSPACE
+    diff_ids = [*system.config["rootfs"]["diff_ids"], *(each.diff_id for each in layers)]
+    history = [{"created": _CREATED, "created_by": f"kiln: {each.description}"} for each in layers]
+    config = {k: v for k, v in system.config.items() if k not in (PACKAGES, FOREIGN, FOLDERS)} | {
+        "config": settings,
+        "rootfs": {"type": "layers", "diff_ids": diff_ids},
+        "history": [*system.config["history"], *history],
+    }
+    return Image(config, (*system.layers, *(each.layer for each in layers)))
+
+
+def _launch_settings(launch: Launch, ports: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "Cmd": list(launch.cmd),
+        "User": launch.user,
+        "WorkingDir": launch.workdir,
+        "ExposedPorts": {**ports, **{port: {} for port in launch.ports}},
+    }
+    if check := launch.healthcheck:
+        times = {"Interval": check.interval, "Timeout": check.timeout}
+        times["StartPeriod"] = check.start_period
+        settings["Healthcheck"] = {
+            "Test": list(check.command),
+            **{name: seconds * 10**9 for name, seconds in times.items() if seconds},
+            **({"Retries": check.retries} if check.retries else {}),
+        }
+    return {name: value for name, value in settings.items() if value}

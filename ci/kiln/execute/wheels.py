@@ -1,0 +1,282 @@
+"""The actions that make a step's wheel without a container: download, bundle and finalize.
+
+Their base class also measures and judges what a container compiled.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from kiln.binaries import library
+from kiln.binaries.library import Library
+from kiln.builders.protocol import Task
+from kiln.checks import installed
+from kiln.checks import wheel as checks
+from kiln.errors import InputError, KilnError, hints
+from kiln.execute.context import Context
+from kiln.execute.results import Facts, Output
+from kiln.execute.runner import Run, Runner, refused_folder
+from kiln.files import link_files
+from kiln.plan.actions import Action
+from kiln.plan.steps import PREFIX_FILE, BuildStep, Plan
+from kiln.sources.kinds import FolderSource
+from kiln.stack.fields import PLATFORMS
+from kiln.store.directory import DirectoryStore
+from kiln.store.protocol import Entry
+from kiln.tasks import in_thread
+from kiln.wheels import linking, metadata, rewrite, tags
+from kiln.wheels.stamp import stamp
+
+_SHOWN_PROBLEMS = 5
+_MEND_THE_BUILD = "Fix the part of the build that makes that file."
+
+
+class BuildRunner(Runner):
+    """An action of a component, the kernels or the engine."""
+
+    # The output of the step's previous action, which the executor sets.
+    previous: Output
+
+    def __init__(self, run: Run, action: Action, task: Task) -> None:
+        assert isinstance(action.step, BuildStep)
+        self.action, self.step, self.task = action, action.step, task
+        label = self.step.name if action.is_last else f"{self.step.name}-{action.kind}"
+        super().__init__(run, action.key, label, self.subject.inputs)
+        self.machine = PLATFORMS[self.plan.platform]
+
+    @property
+    def subject(self) -> BuildStep:
+        """The step as far as this action takes it."""
+        return self.step
+
+    async def fetch(self) -> None:
+        """Copy or download its sources. This comes first, so that the user can go on editing."""
+
+    async def judge(self, output: Output) -> None:
+        await self._check_named_refs(output.facts)
+        if self.subject.lacks_kernels:
+            return
+        try:
+            warnings = await in_thread(self._check, output)
+        except KilnError as error:
+            await in_thread(self._set_aside, error, output)
+            raise
+        for warning in warnings if self.action.is_last else ():
+            self.warn(f"{self.step.name}: {warning}")
+
+    def put(self, entry: Entry) -> Entry:
+        stores, work = self.context.stores, self.context.work
+        if self.step.name in self.plan.forced:
+            # The step's last action reports a difference for all of them.
+            warn = self.warn if self.action.is_last else lambda _: None
+            return stores.put_forced(self.key, entry, work, warn)
+        earlier = self.action.previous if self.action.kind == "finalize" else None
+        like = (earlier.key, self.previous.files.entry()) if earlier else None
+        return stores.put(self.key, entry, work, self.warn, like)
+
+    def measured(self, folder: Path, facts: Facts) -> Facts:
+        """`facts`, with what the output's files show. It blocks."""
+        try:
+            if self.step.prefix:
+                return replace(facts, libraries=library.of_tar(folder / PREFIX_FILE))
+            if self.step.output == "files":
+                return replace(facts, libraries=library.of_folder(folder / "files"))
+            (wheel,) = folder.glob("wheels/*")
+            libraries = library.of_wheel(wheel, None, linkage=True)
+        except InputError as error:
+            return replace(facts, unreadable=error.cause)
+        return replace(facts, libraries=libraries, unloadable=self._unloadable(wheel, libraries))
+
+    def continued(self, folder: Path, facts: Facts, hashes: dict[str, str] | None = None) -> Output:
+        """A new output that was made from the previous action's. It blocks."""
+        assert self.action.previous is not None
+        record, is_new = self.previous.files.record, self.previous.is_new
+        facts = replace(facts, made_from=[*facts.made_from, self.action.previous.key])
+        if not is_new:
+            # No compiler ran in this build.
+            facts = replace(facts, jobs=None, sccache={}, hip={}, uncached=None)
+        return self.made(folder, facts, hashes, record.toolchain, record.seconds if is_new else 0)
+
+    def refuse_secrets(self, folder: Path) -> None:
+        """An output that holds a secret is kept nowhere, so this comes before it is stored."""
+        secrets = self.context.secrets
+        for file in filter(Path.is_file, sorted(folder.rglob("*"))) if secrets.values else ():
+            if file.suffix == ".whl":
+                checks.check_for_secrets(file, secrets)
+            with file.open("rb") as stream:
+                secrets.refuse_in(stream, f'{file.name} of "{self.step.name}"')
+
+    def _unloadable(self, wheel: Path, libraries: list[Library]) -> list[linking.Problem]:
+        own = [each for each in libraries if each.machine == self.machine]
+        seen = [self.outputs[name] for name in self.step.sees if self.outputs[name].facts.wheel]
+        needed = {name for each in own for name in each.needed}
+        # The dependencies' wheels are downloaded only if it links to one of their libraries.
+        is_linked = any(needed & each.names for other in seen for each in other.facts.libraries)
+        others = {each.files.path(): each.facts.libraries for each in seen if is_linked}
+        return linking.problems(wheel, own, others, [each.wheel.name for each in seen])
+
+    def _check(self, output: Output) -> list[str]:
+        """Returns the warnings."""
+        step, facts = self.step, output.facts
+        if facts.unreadable:
+            raise KilnError(f'"{step.name}": {facts.unreadable}', _MEND_THE_BUILD)
+        if self.subject.placeholders and step.output == "wheels":
+            rewrite.check_placeholders(output.files.path(), self.subject.placeholders)
+        checks.check_libraries(self.plan, step, facts.libraries)
+        shared = shared_as(self.plan, self.context) or facts.shared_as
+        # The kernels' own step gives the warning, but a store may hold only the engine's wheel.
+        checks.check_native_cpu(step, facts.native_kernels, shared)
+        warnings = checks.check_native_cpu(step, facts.native, shared)
+        problems = installed.unexcused(facts.unloadable, step.optional_libraries)
+        # Nobody here can mend a vendor's wheel, so the image's check decides on it.
+        certain = [each for each in problems if each.is_certain and not step.prebuilt]
+        installed.refuse_unloadable(step.name, certain)
+        tried = installed.unexcused(facts.load_failures, step.optional_libraries)
+        installed.refuse_unloadable(step.name, tried)
+        for each in problems[:_SHOWN_PROBLEMS]:
+            warnings.append(f"{each}. {installed.LOADING_OVERRIDE}".removesuffix("."))
+        if facts.wheel:
+            size = output.files.record.size
+            checks.check_wheel(
+                self.plan, step, output.filename, size, facts.wheel, output.files.path
+            )
+        return warnings + checks.unmatched_patterns(step, facts.libraries)
+
+    async def _check_named_refs(self, facts: Facts) -> None:
+        """Check each `named_in` that the output's own container did not. This needs the source."""
+        step = self.step
+        if not (due := [each for each in named_refs(step) if each not in facts.named_in]):
+            return
+        patches = (line for _, patch in step.patches for line in patch.splitlines())
+        added = b"\n".join(line for line in patches if line.startswith(b"+"))
+        async with self.context.fetcher.opened(step.source) as read:
+            for variable, file, ref in due:
+                if ref not in (await in_thread(read, file) or "") and ref.encode() not in added:
+                    raise KilnError(
+                        f'"{step.name}": the input {variable} is at {ref}, which {file} does not '
+                        "name",
+                        "Give the input the ref that this source asks for.",
+                    )
+
+    def _set_aside(self, error: KilnError, output: Output) -> None:
+        """Copy a refused output to where the user can look at it, unless it holds a secret."""
+        if output.files.is_local:
+            with suppress(KilnError, OSError):
+                self.refuse_secrets(made := output.files.entry().folder)
+                folder = link_files(made, refused_folder(self.step.name, self.context))
+                error.next_step += f"\n  {hints().refused_output(folder)}"
+
+
+class Download(BuildRunner):
+    """Fetches a prebuilt wheel. Nothing of this build is in it, so it can hold no secret."""
+
+    async def fetch(self) -> None:
+        self._folder = self.new_folder()
+        await self.context.fetcher.fetch(self.step.source, self._folder / "wheels")
+
+    async def run(self) -> Output:
+        return await in_thread(self._describe)
+
+    def _describe(self) -> Output:
+        (wheel,) = self._folder.glob("wheels/*")
+        facts = self.measured(self._folder, Facts())
+        if not facts.unreadable:
+            warnings = checks.check_libraries(self.plan, self.step, facts.libraries)
+            facts = replace(facts, warnings=warnings, wheel=metadata.summary_of(wheel))
+        for warning in facts.warnings:
+            self.warn(f"{self.step.name}: {warning}")
+        # The download was checked against that hash.
+        return self.made(self._folder, facts, {f"wheels/{wheel.name}": self.step.source.pin})
+
+
+class Bundle(BuildRunner):
+    """Adds the kernels to the engine's compiled wheel, so that new kernels need no container."""
+
+    stores_refused = True
+
+    @property
+    def subject(self) -> BuildStep:
+        return self.step.raw
+
+    async def run(self) -> Output:
+        return await in_thread(self._bundle)
+
+    def _bundle(self) -> Output:
+        kernels, folder = self.outputs["kernels"], self.new_folder()
+        files = kernels.files.entry().folder / "files"
+        wheel = self.previous.files.path()
+        _, names = rewrite.add_kernels(wheel, files, self.machine, folder / "wheels")
+        self.refuse_secrets(folder)
+        facts = replace(
+            self.previous.facts,
+            kernel_files=names,
+            native_kernels=kernels.facts.native,
+            shared_as=self.previous.facts.shared_as or kernels.facts.shared_as,
+        )
+        return self.continued(folder, self.measured(folder, facts))
+
+
+class Finalize(BuildRunner):
+    """Turns a raw wheel into the step's wheel: its verbatim files, version, pins and tag."""
+
+    async def fetch(self) -> None:
+        if self.step.verbatim and isinstance(self.step.source, FolderSource):
+            await in_thread(self.step.source.verbatim_files.copy_to, self.task.verbatim)
+
+    async def run(self) -> Output:
+        return await in_thread(self._finalize)
+
+    def _finalize(self) -> Output:
+        step, facts, wheel = self.step, self.previous.facts, self.previous.files.path()
+        assert step.stamp is not None
+        if step.verbatim:
+            raw, wheel = wheel, self.task.folder / wheel.name
+            filled = rewrite.fill_verbatim(raw, self.task.verbatim, step.verbatim, wheel)
+            checks.check_for_secrets(wheel, self.context.secrets, filled)
+            libraries = [*facts.libraries, *self._libraries_among(wheel, filled)]
+            facts = replace(facts, libraries=libraries, verbatim_files=sorted(filled))
+        if step.verbatim or facts.kernel_files:
+            # These get a layer of their own, which an edit to a verbatim file leaves as it is.
+            apart = {*facts.kernel_files, *(each.path for each in facts.libraries if step.verbatim)}
+            names = rewrite.kernels_in_package(wheel, apart - {*facts.verbatim_files})
+            digest = rewrite.kernels_hash(wheel, names)
+            facts = replace(facts, kernel_files=names, kernels_hash=digest)
+        pinned = [self.outputs[name] for name in step.pins]
+        folder, hashes, warnings = self.new_folder(), dict[str, str](), list[str]()
+        wheel = stamp(
+            wheel,
+            facts.libraries,
+            step.stamp,
+            step.content_key,
+            metadata.versions_of(each.wheel for each in pinned),
+            tags.names_of([found for each in pinned for found in each.facts.libraries]),
+            folder / "wheels",
+            warnings.append,
+            hashes,
+        )
+        if step.stamp.is_engine and (problem := metadata.version_disagreement(wheel)):
+            warnings.append(f"{problem}. Read it with importlib.metadata.version()")
+        for warning in warnings:
+            self.warn(f"{step.name}: {warning}")
+        warnings = list(dict.fromkeys([*facts.warnings, *warnings]))
+        facts = replace(facts, warnings=warnings, wheel=metadata.summary_of(wheel))
+        return self.continued(folder, facts, {f"wheels/{wheel.name}": hashes[wheel.name]})
+
+    def _libraries_among(self, wheel: Path, names: Collection[str]) -> list[Library]:
+        try:
+            return library.of_wheel(wheel, names)
+        except InputError as error:
+            raise KilnError(f'"{self.step.name}": {error.cause}', _MEND_THE_BUILD) from None
+
+
+def named_refs(step: BuildStep) -> list[list[str]]:
+    """A step's `named_in` checks, each as its input's variable, the file and the ref."""
+    return [[name, *extra.named_in] for name, extra in step.extras.items() if extra.named_in]
+
+
+def shared_as(plan: Plan, context: Context) -> str | None:
+    """How other machines would get this build's outputs, if they would."""
+    if plan.release:
+        return "a release"
+    return None if isinstance(context.stores.own, DirectoryStore) else "a shared store"
