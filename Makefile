@@ -1,51 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Without bytecode, each start of kiln or of a test worker takes twice as long.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: rocm cuda cpu test test-unit test-slow test-dagger proof proof-rocm benchmark lint up down requirements golden reference s3-server tools bytecode
+.PHONY: rocm cuda cpu test test-unit test-slow test-dagger proof proof-rocm benchmark lint up down requirements golden reference s3-server tools
 
 # The main job, on the stack that needs package mirrors only. Pass options as ARGS="--push ...".
 rocm cuda cpu: up
 	$(BIN)/kiln build $@ --stack debian $(ARGS)
 
-QUICK := $(BIN)/pytest -m "not slow and not proof"
-# A build leaves a core idle for much of its time, so these run beside the other tests.
-BESIDE := tests/unit tests/containers/oci tests/containers/release/test_promotion.py
+# A build leaves a core idle for much of its time, so there is one more worker than there are cores.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
 
-test: up s3-server tools bytecode
-ifdef ARGS
-	$(QUICK) $(ARGS)
-else
-	@sh tests/side-by-side.sh '$(QUICK) $(addprefix --ignore=,$(BESIDE))' '$(QUICK) $(BESIDE)'
-endif
+test: up s3-server tools
+	$(BIN)/pytest -n $(WORKERS) -m "not slow and not proof" $(ARGS)
 
-UNIT := $(BIN)/pytest -m "not slow and not proof and not s3 and not installers"
-FIRST_UNITS := $(wildcard tests/unit/[a-o]*/)
+test-unit: tools
+	$(BIN)/pytest -n $(WORKERS) -m "not slow and not proof and not s3 and not installers" tests/unit $(ARGS)
 
-test-unit: tools bytecode
-ifdef ARGS
-	$(UNIT) tests/unit $(ARGS)
-else
-	@sh tests/side-by-side.sh '$(UNIT) tests/unit $(addprefix --ignore=,$(FIRST_UNITS))' '$(UNIT) $(FIRST_UNITS)'
-endif
-
-test-slow: up s3-server tools bytecode
+test-slow: up s3-server tools
 	$(BIN)/pytest -m slow $(ARGS)
 
-DAGGER := $(BIN)/pytest -m "dagger and not proof" --require-dagger
-# A call mostly uses one core, and often waits, so these two groups run beside the builder's tests.
-CALLS := $(foreach name,dagger_module remote_builders dagger_checkouts adoption reproduce,$(wildcard tests/containers/*/test_$(name).py))
-RELEASES := tests/containers/release/test_release.py tests/containers/dagger_module/test_dagger_conventions.py
-# It measures the engine, so it runs alone.
-GROWTH := tests/containers/dagger_module/test_dagger_growth.py
-
-test-dagger: up s3-server tools bytecode
-ifdef ARGS
-	$(DAGGER) $(ARGS)
-else
-	@sh tests/side-by-side.sh '$(DAGGER) $(addprefix --ignore=,$(CALLS) $(RELEASES) $(GROWTH))' \
-		'$(DAGGER) $(CALLS)' '$(DAGGER) $(RELEASES)'
-	$(DAGGER) $(GROWTH)
-endif
+test-dagger: up s3-server tools
+	$(BIN)/pytest -n $(WORKERS) -m "dagger and not proof" --require-dagger $(ARGS)
 
 proof: up
 	$(BIN)/pytest -m proof $(ARGS)
@@ -67,10 +44,6 @@ up: .venv/installed
 
 down: .venv/installed
 	$(BIN)/kiln host down
-
-# The tests start kiln hundreds of times, and Python may have been told to keep no bytecode.
-bytecode: .venv/installed
-	@$(BIN)/python -m compileall -q ci/kiln
 
 # Where this finds no way to get one, the tests end by saying that S3 was not tested.
 s3-server: .venv/installed

@@ -19,7 +19,7 @@ from jsonschema.validators import validator_for
 from ruamel.yaml import YAML
 from support import git, write
 
-AGENT = f"""#!{sys.executable}
+AGENT = f"""#!{sys.executable} -S
 import json, os, pathlib, sys, uuid
 build, words = pathlib.Path(os.environ["FAKE_BUILD"]), sys.argv[1:]
 if words[:2] == ["pipeline", "upload"]:

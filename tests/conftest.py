@@ -1,5 +1,8 @@
+import fcntl
+import gc
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import s3_server
@@ -34,7 +37,12 @@ settings.load_profile("seeded")
 
 pytest_plugins = ["hosted.fixtures"]
 
+# As in kiln's main(): imports make many objects and no garbage.
+gc.set_threshold(50_000)
+
 NOTES = pytest.StashKey[list]()
+# Session fixtures that cost too much to make in each worker.
+MADE_ONCE = {"debian", "spare"}
 
 
 def pytest_addoption(parser):
@@ -53,14 +61,33 @@ def pytest_itemcollected(item):
         item.add_marker("installers")
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    yield
+    leave_out_what_cannot_run(config, items)
+    group_for_workers(items)
+
+
+def group_for_workers(items):
+    """One worker runs a whole file, so a module's fixtures are made once.
+
+    The files that use a fixture of MADE_ONCE form one group. It is the longest, so it goes first.
+    """
+    sharing = {item.path for item in items if MADE_ONCE.intersection(item.fixturenames)}
+    for item in items:
+        group = "shared" if item.path in sharing else str(item.path.relative_to(ROOT))
+        item.add_marker(pytest.mark.xdist_group(group))
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: item.path not in sharing)
+
+
+def leave_out_what_cannot_run(config, items):
     notes = config.stash[NOTES] = []
     on_s3 = [item for item in items if item.get_closest_marker("s3")]
     if on_s3 and not s3_server.find_weed():
         how = "Put SeaweedFS's weed on PATH, or install micromamba and run make again."
         if os.environ.get("CI"):
-            pytest.exit(f"there is no S3 server. {how}", returncode=1)
+            raise pytest.UsageError(f"there is no S3 server. {how}")
         leave_out(config, items, on_s3)
         notes.append(f"S3 was NOT tested: {len(on_s3)} tests were not run. {how}")
     needs = {item: mark.args for item in items if (mark := item.get_closest_marker("needs"))}
@@ -68,14 +95,14 @@ def pytest_collection_modifyitems(config, items):
         if not shutil.which(program):
             how = "Put it on PATH, or install micromamba and run make again."
             if os.environ.get("CI"):
-                pytest.exit(f"there is no {program}. {how}", returncode=1)
+                raise pytest.UsageError(f"there is no {program}. {how}")
             leave_out(config, items, [item for item in items if program in needs.get(item, ())])
             notes.append(f"{program} was NOT tested. {how}")
     if on_dagger := [item for item in items if item.get_closest_marker("dagger")]:
         if version := engines.find_dagger():
             notes.append(f"Dagger: {len(on_dagger)} tests were for engine {version}.")
         elif config.getoption("--require-dagger"):
-            pytest.exit(f"no Dagger engine answers. {engines.NO_DAGGER}", returncode=1)
+            raise pytest.UsageError(f"no Dagger engine answers. {engines.NO_DAGGER}")
         else:
             leave_out(config, items, on_dagger)
             notes.append(
@@ -84,9 +111,37 @@ def pytest_collection_modifyitems(config, items):
             )
 
 
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["notes"] = session.config.stash.get(NOTES, [])
+
+
+def pytest_testnodedown(node):
+    """Only the workers collect tests. Each has the same notes, and the controller prints them."""
+    if notes := getattr(node, "workeroutput", {}).get("notes"):
+        node.config.stash[NOTES] = notes
+
+
 def pytest_unconfigure(config):
-    for note in config.stash.get(NOTES, []):
-        print(note)
+    if not hasattr(config, "workeroutput"):
+        for note in config.stash.get(NOTES, []):
+            print(note)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """While a test that is marked `alone` runs, the other workers wait between two tests."""
+    if not hasattr(item.config, "workerinput"):
+        return (yield)
+    folder = Path(item.config.option.basetemp).parent
+    with (folder / "running.lock").open("w") as running:
+        # A test that waits to be alone holds the queue, so that no later test gets ahead of it.
+        with (folder / "queue.lock").open("w") as queue:
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(
+                running, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH
+            )
+        return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -86,16 +86,20 @@ class FakeBuilder:
             task.log.write_text(f"{step.name}.c:1:1: error: it was told to fail\n")
             raise ContainerError
         files = {f"{step.name}/{name}": data for name, data in files_in(task.source).items()}
-        seen = repr([(name.partition("-")[0], data) for name, data in versions_in(task.needs)])
-        files[f"{step.name}/seen.txt"] = hashlib.sha256(seen.encode()).hexdigest()
+        seen = joined((name.partition("-")[0], data) for name, data in versions_in(task.needs))
+        files[f"{step.name}/seen.txt"] = hashlib.sha256(seen).hexdigest().encode()
         if step.output == "files":
             (task.out / "files").mkdir(parents=True)
-            (task.out / "files/kernels.txt").write_text(repr(files))
+            (task.out / "files/kernels.txt").write_bytes(joined(files.items()))
         else:
             make_wheel(task.out / f"wheels/{step.name}-1.0-py3-none-any.whl", files)
         report = {"online": False, "jobs": task.jobs, "sccache": {"C": {"hits": 0, "misses": 1}}}
         (task.out / "report.json").write_text(json.dumps(report))
         (task.out / "build.log").write_text("built\n")
+
+
+def joined(files):
+    return b"".join(f"{name} {len(data)}\n".encode() + data for name, data in files)
 
 
 def files_in(folder):
@@ -105,7 +109,7 @@ def files_in(folder):
 def versions_in(needs):
     """Of a wheel, a build can depend on its version. Of the kernels, on their bytes."""
     for name, data in files_in(needs).items():
-        yield name, name.split("-")[1] if name.endswith(".whl") else data
+        yield name, name.split("-")[1].encode() if name.endswith(".whl") else data
 
 
 @dataclass

@@ -1,20 +1,39 @@
 """What unit tests and container tests share."""
 
+import contextvars
+import functools
+import gc
 import json
+import logging
 import os
+import re
+import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
+import threading
 import time
+import traceback
 import zipfile
-from contextlib import suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
-from kiln.host import engines
+import typer.main
+
+from kiln import cli
+from kiln.host import dagger_sdk, engines
 
 ROOT = Path(__file__).resolve().parent.parent
 KILN = [sys.executable, "-m", "kiln"]
+
+# Half the time of a short command goes into making its parser.
+_parser_of = functools.cache(typer.main.get_command)
+_CACHED = type(functools.cache(print))
+# These caches hold only what kiln's own files say, which no test changes.
+_OF_OWN_FILES = re.compile("shipped|^hardware$|^current_revision$|^manylinux_policies$")
 
 
 @dataclass
@@ -39,19 +58,124 @@ class Built:
         return {wheel["filename"]: wheel["sha256"] for wheel in self.receipt["wheels"]}
 
 
-def kiln(*arguments, cwd=ROOT, env=None, code=0, **options):
-    """Run the command line, and check its exit code."""
-    done = subprocess.run(
-        [*KILN, *map(str, arguments)],
-        cwd=cwd,
-        env={**os.environ, **(env or {})},
-        capture_output=True,
-        text=True,
-        **options,
-    )
-    assert done.returncode == code, done.stdout + done.stderr
+def kiln(*arguments, cwd=ROOT, env=None, code=0, own_process=False, **options):
+    """Run the command line, and check its exit code unless `code` is None.
+
+    Kiln runs in this process, unless the call needs a new one. `options` go to subprocess.run.
+    """
+    words, env = [*map(str, arguments)], env or {}
+    if own_process or options or _needs_process(words, env):
+        done = subprocess.run(
+            [*KILN, *words],
+            cwd=cwd,
+            env={**os.environ, **env},
+            capture_output=True,
+            text=True,
+            **options,
+        )
+    else:
+        done = _run_here(words, cwd, env)
+    assert code in (None, done.returncode), done.stdout + done.stderr
     assert "Traceback" not in done.stderr.partition("error:")[0]
     return done
+
+
+def _needs_process(words, env):
+    return (
+        # Only the main thread can take signals.
+        threading.current_thread() is not threading.main_thread()
+        # Python reads these when it starts.
+        or any(name.startswith(("PYTHON", "LC_", "LANG", "TZ", "TMPDIR")) for name in env)
+        # Dagger's SDK keeps its connection in a global.
+        or any(re.match("(--builder=)?dagger(:|$)", word) for word in words)
+    )
+
+
+def _run_here(words, cwd, env):
+    """Call kiln's main() as a new process would, and restore all that a process would not share."""
+    with (
+        Path(os.devnull).open() as stdin,
+        tempfile.TemporaryFile("a+") as stdout,
+        tempfile.TemporaryFile("a+") as stderr,
+    ):
+        with ExitStack() as call:
+            call.enter_context(_redirected("stdin", 0, stdin))
+            call.enter_context(_redirected("stdout", 1, stdout))
+            call.enter_context(_redirected("stderr", 2, stderr))
+            call.enter_context(chdir(cwd))
+            call.enter_context(mock.patch.dict(os.environ, {n: str(v) for n, v in env.items()}))
+            call.enter_context(_fresh_state())
+            for owner, name, value in [
+                (sys, "argv", ["kiln", *words]),
+                # With no handler, logging writes a warning to stderr.
+                (logging.root, "handlers", []),
+                (dagger_sdk, "checks_types", True),
+                (typer.main, "get_command", _parser_of),
+                (gc, "freeze", lambda: None),
+                (os, "_exit", lambda code: None),
+                (os, "execv", lambda _, command: sys.exit(subprocess.call(command))),
+            ]:
+                call.enter_context(mock.patch.object(owner, name, value))
+            code = contextvars.Context().run(_exit_code)
+        stdout.seek(0)
+        stderr.seek(0)
+        done = subprocess.CompletedProcess(words, code, stdout.read(), stderr.read())
+    if "Interrupted." in done.stderr and code == 128 + signal.SIGINT:
+        raise KeyboardInterrupt
+    return done
+
+
+def _exit_code():
+    try:
+        cli.main()
+    except SystemExit as end:
+        if not isinstance(end.code, str):
+            return end.code or 0
+        print(end.code, file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    else:
+        return 0
+    return 1
+
+
+@contextmanager
+def _redirected(name, descriptor, file):
+    """Points a standard stream at a file, for kiln and for the programs that it starts."""
+    saved = os.dup(descriptor)
+    os.dup2(file.fileno(), descriptor)
+    mode, errors = "w" if descriptor else "r", "backslashreplace" if descriptor == 2 else None
+    try:
+        with (
+            open(descriptor, mode, buffering=1, errors=errors, closefd=False) as stream,
+            mock.patch.object(sys, name, stream),
+        ):
+            yield
+    finally:
+        os.dup2(saved, descriptor)
+        os.close(saved)
+
+
+@contextmanager
+def _fresh_state():
+    """Empties kiln's caches around a call, and afterwards closes the files that it left open."""
+    _clear_caches()
+    # With the older objects frozen, the collection looks only at those that the call made.
+    gc.freeze()
+    try:
+        yield
+    finally:
+        _clear_caches()
+        gc.collect()
+        gc.unfreeze()
+
+
+def _clear_caches():
+    for name, module in list(sys.modules.items()):
+        if name.startswith("kiln."):
+            for key, value in list(vars(module).items()):
+                if isinstance(value, _CACHED) and not _OF_OWN_FILES.search(key):
+                    value.cache_clear()
 
 
 def kiln_json(*arguments, **options):

@@ -1,19 +1,12 @@
 """A project with several variants, whose pipelines are written and planned but never build."""
 
-import json
 import os
 import re
 import shlex
 import subprocess
-from contextlib import chdir
-from unittest import mock
 
 from ci_hosts import GitHub
-from support import ROOT, commit, python_project, write
-from typer.testing import CliRunner
-
-from kiln.cli import app
-from kiln.errors import KilnError, first_leaf
+from support import commit, kiln, python_project, write
 
 STACK = """
 name: wide
@@ -49,23 +42,6 @@ def make(folder):
     kiln("lock", cwd=folder)
     commit(folder, {})
     return folder
-
-
-def kiln(*arguments, cwd=ROOT, env=None, code=0):
-    """Like support's, but in this process: most of a short command's time goes into its imports."""
-    with chdir(cwd), mock.patch.dict(os.environ, env or {}):
-        result = CliRunner().invoke(app, list(map(str, arguments)), prog_name="kiln")
-    done = subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, result.stderr)
-    if isinstance(error := first_leaf(result.exception), KilnError):
-        done.returncode, done.stderr = error.exit_code, f"{done.stderr}error: {error}\n"
-    elif isinstance(error, Exception):
-        raise error
-    assert code in (done.returncode, None), done.stdout + done.stderr
-    return done
-
-
-def kiln_json(*arguments, **options):
-    return json.loads(kiln(*arguments, "--json", **options).stdout)
 
 
 class Rehearsal(GitHub):

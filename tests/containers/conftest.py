@@ -4,7 +4,7 @@ import functools
 import json
 import shutil
 import uuid
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,24 +40,76 @@ def store(tmp_path_factory):
     return lambda builder: root / builder
 
 
-@pytest.fixture(scope="session")
-def build(docker_client, store, tmp_path_factory):
-    """Runs `kiln build` to its end. The images are removed after the last test."""
-    names = []
+class Leftovers:
+    """The images that builds loaded into Docker, and their output folders."""
 
-    def run(project, builder, *options, variant="cpu", env=None):
-        out = tmp_path_factory.mktemp("out")
+    def __init__(self, folder):
+        self.folder, self.images = folder, []
+
+    def remove(self):
+        for name in self.images:
+            with suppress(APIError), closing(engines.connect_docker()) as client:
+                client.images.remove(name)
+        self.images.clear()
+        for out in self.folder.iterdir():
+            shutil.rmtree(out)
+
+
+@pytest.fixture(scope="session")
+def leftovers(tmp_path_factory):
+    """What is removed after each module, and what is removed after the last one."""
+    made = {scope: Leftovers(tmp_path_factory.mktemp(scope)) for scope in ("module", "session")}
+    yield made
+    made["session"].remove()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _remove_leftovers(leftovers):
+    yield
+    leftovers["module"].remove()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef, request):
+    """The folders that a module's fixture makes are removed with it, unless a test has failed."""
+    if fixturedef.scope != "module" or "tmp_path_factory" not in fixturedef.argnames:
+        return (yield)
+    root, made = request.getfixturevalue("tmp_path_factory").getbasetemp(), set()
+    before, failures = set(root.iterdir()), request.session.testsfailed
+
+    def remove():
+        if request.session.testsfailed == failures:
+            for folder in made:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    request.addfinalizer(remove)
+    try:
+        return (yield)
+    finally:
+        made |= set(root.iterdir()) - before
+
+
+@pytest.fixture(scope="session")
+def build(docker_client, store, leftovers):
+    """Runs `kiln build` to its end. Its images and outputs last for the module, or for `scope`."""
+
+    def run(project, builder, *options, variant="cpu", env=None, scope="module"):
+        name = uuid.uuid4().hex
+        (out := leftovers[scope].folder / name).mkdir()
         arguments = ["--builder", builder, "--store", store(builder), "--out", out, "--json"]
-        arguments += ["--tag", f"localhost/kiln-test:{uuid.uuid4().hex}", *options]
+        arguments += ["--tag", f"localhost/kiln-test:{name}", *options]
         done = kiln("build", variant, *arguments, cwd=project, env=env)
         receipt = json.loads(done.stdout)
-        names.extend(filter(None, (image["loaded"] for image in receipt["images"].values())))
+        loaded = {
+            step: each["loaded"] for step, each in receipt["images"].items() if each["loaded"]
+        }
+        # While Docker holds one base image, later builds need not send it Debian's layers again.
+        if variant == "cpu" and "base" in loaded and not leftovers["session"].images:
+            leftovers["session"].images.append(loaded.pop("base"))
+        leftovers[scope].images += loaded.values()
         return Built(out, receipt, done.stderr)
 
-    yield run
-    for name in names:
-        with suppress(APIError):
-            docker_client.images.remove(name)
+    return run
 
 
 @pytest.fixture(scope="session")
@@ -96,7 +148,7 @@ def debian(build):
 
     @functools.cache
     def once(variant, builder):
-        return build(ROOT, builder, "--stack", "debian", variant=variant)
+        return build(ROOT, builder, "--stack", "debian", variant=variant, scope="session")
 
     return lambda variant, builder="bake": once(variant, builder)
 

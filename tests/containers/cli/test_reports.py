@@ -22,7 +22,8 @@ def tags_of(page):
 
 def test_a_passed_build_says_what_ran_and_why(build, builder, registry, docker_client, tmp_path):
     project, posted = demo_project(tmp_path / "project"), tmp_path / "posted"
-    build(project, builder, "--target=wheels")
+    # With the system image stored, the edit alone decides the critical path.
+    build(project, builder)
     (project / "csrc/half.c").write_text(
         f"int half(int x) {{ return x / {uuid.uuid4().int % 10**9 + 2}; }}"
     )

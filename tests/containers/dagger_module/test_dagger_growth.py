@@ -6,7 +6,7 @@ import pytest
 from calls import call, dagger
 from large import BASE_SIZE, edit_python, large_project
 
-pytestmark = pytest.mark.dagger
+pytestmark = [pytest.mark.dagger, pytest.mark.alone]
 
 
 def engine_bytes():

@@ -8,7 +8,7 @@ from calls import call, dagger, settings
 from demo import demo_project
 from support import ROOT, commit, kiln, write
 
-pytestmark = [pytest.mark.dagger, pytest.mark.proof]
+pytestmark = [pytest.mark.dagger, pytest.mark.proof, pytest.mark.alone]
 
 EMPTY = {
     "dagger.json": '{"name": "empty", "engineVersion": "v0.21.8", "sdk": {"source": "python"}}',

@@ -3,12 +3,11 @@
 import json
 import os
 import random
-import subprocess
 import uuid
 import zipfile
 
 import pytest
-from support import KILN, commit, git, kiln, python_project, write
+from support import commit, git, kiln, python_project, write
 
 SETUP = """
     import ast, json, pathlib, setuptools
@@ -119,18 +118,14 @@ def attempt(docker_client, tmp_path):
     image, seed = f"localhost/kiln-test:{uuid.uuid4().hex}", tmp_path / "system"
 
     def run(checkout, store, *options, env=None):
-        command = [*KILN, "build", "cpu", "--builder=bake", "--json", f"--tag={image}"]
+        command = ["build", "cpu", "--builder=bake", "--json", f"--tag={image}"]
         if not seed.exists():
             # A system image is the mirror's of the day, so every store starts from this one.
             system = [f"--store={seed}", f"--out={tmp_path / 'seed'}", "--target=system"]
-            subprocess.run(
-                [*command, *system], cwd=checkout.folder, check=True, capture_output=True
-            )
+            kiln(*command, *system, cwd=checkout.folder)
         command += [f"--store={store}", f"--read-store={seed}", f"--out={tmp_path / 'out'}"]
-        env = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")} | (env or {})
-        done = subprocess.run(
-            [*command, *options], cwd=checkout.folder, env=env, capture_output=True, text=True
-        )
+        env = {"XDG_CACHE_HOME": str(tmp_path / "cache")} | (env or {})
+        done = kiln(*command, *options, cwd=checkout.folder, env=env, code=None)
         assert done.returncode == 0 or "plugin does not import" in done.stderr, done.stderr
         return None if done.returncode else json.loads(done.stdout)
 

@@ -11,8 +11,8 @@ import boto3
 import pytest
 from ci_hosts import Buildkite
 from relay import relaying
-from support import write
-from wide_project import STACK, kiln, kiln_json
+from support import kiln, kiln_json, write
+from wide_project import STACK
 
 from kiln.errors import InputError, ServiceError
 from kiln.pipelines import aws_role

@@ -11,8 +11,8 @@ import yaml
 from ci_hosts import require_valid
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, git, write
-from wide_project import NIGHTLY, STACK, kiln, kiln_json, rehearse
+from support import ROOT, git, kiln, kiln_json, write
+from wide_project import NIGHTLY, STACK, rehearse
 
 from kiln.pipelines import github
 from kiln.pipelines.github import waves

@@ -3,14 +3,13 @@ import os
 import subprocess
 
 import pytest
-import support
 import yaml
 from ci_hosts import Buildkite, GitHub, require_valid
 from demo import HOSTILE
 from github_expressions import evaluate
 from relay import relaying
-from support import ROOT, commit, git, write
-from wide_project import NIGHTLY, STACK, kiln, kiln_json, rehearse
+from support import ROOT, commit, git, kiln, kiln_json, write
+from wide_project import NIGHTLY, STACK, rehearse
 
 PULL_REQUEST = {
     "BUILDKITE": "true",
@@ -232,7 +231,7 @@ def test_exit_75_is_retried(project):
     with relaying() as registry:
         registry.answer = lambda request: (503, {"Retry-After": "0"}, b"")
         write(project, {"kiln.yaml": STACK.replace("r.example", registry.address)})
-        done = support.kiln("pipeline", "job", "manifest--cpu", "--retries=1", cwd=project, code=75)
+        done = kiln("pipeline", "job", "manifest--cpu", "--retries=1", cwd=project, code=75)
     assert done.stderr.count("$ kiln manifest cpu") == 2
 
 
