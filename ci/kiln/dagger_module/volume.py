@@ -135,10 +135,10 @@ class VolumeStore:
         VolumeCopies(self.volume).put(entry)
         return self.volume.write(f"entries/{self.prefix}{key}", entry.record.dump().encode())
 
-    def discard(self, key: str, unless: Callable[[], bool] = bool) -> bool:
+    def discard(self, key: str, is_needed: Callable[[], bool] | None = None) -> bool:
         content = self.volume.read(name := f"entries/{self.prefix}{key}")
         self.volume.delete(name)
-        if (stays := unless()) and content is not None:
+        if (stays := bool(is_needed and is_needed())) and content is not None:
             self.volume.write(name, content)
         return not stays
 

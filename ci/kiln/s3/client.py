@@ -47,88 +47,9 @@ if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ObjectTypeDef
 
 
-# MERGED: (credentials) AWS credentials that stay current for as long as kiln runs.
-
-# boto3 renews a role's, SSO's and a credential process's itself, but reads these only once.
-_FILES = ("shared-credentials-file", "config-file")
-
-
-def keep_current(session: Session) -> None:
-    """Make a session ask where it found its credentials, before each request."""
-    chain = session.get_component("credential_provider")
-    session.register_component("credential_provider", CredentialResolver([_Provider(chain)]))
-
-
-class _Provider(CredentialProvider):
-    METHOD = "kiln"
-
-    def __init__(self, chain: CredentialResolver) -> None:
-        self._chain = chain
-
-    def load(self) -> Credentials | None:
-        if (found := self._chain.load_credentials()) is None:
-            return None
-        file = self._chain.get_provider(found.method) if found.method in _FILES else None
-        return _Current(found, file)
-
-
-class _Current(Credentials):
-    def __init__(self, found: Credentials, file: CredentialProvider | None) -> None:
-        super().__init__("", "", method=found.method)
-        self._found, self._file = found, file
-
-    def get_frozen_credentials(self) -> ReadOnlyCredentials:
-        if self._file:
-            # While another program rewrites the file, it may hold nothing or half a login.
-            with suppress(BotoCoreError):
-                self._found = self._file.load() or self._found
-        try:
-            return self._found.get_frozen_credentials()
-        except RuntimeError as error:
-            # This is how boto3 says that renewed credentials have expired too.
-            raise CredentialRetrievalError(provider=self.method, error_msg=error) from error
-
-
-# MERGED: (silence) Names an S3 server that does not answer, and gives up on it once, for all
-# MERGED: requests.
-
 # How long a request may go without a byte, and how often it is sent.
 TIMEOUT_SECONDS, ATTEMPTS = 30.0, 3
 _TIMEOUTS = (ConnectTimeoutError, ReadTimeoutError)
-
-
-class _TimeoutWatch:
-    """Without it, every queued part and every clean-up would wait as long again."""
-
-    def __init__(self, client: "S3Client", location: str) -> None:
-        self._server = f"{location}: the S3 server at {client.meta.endpoint_url}"
-        self._quiet_until = self._given_up_until = 0.0
-        client.meta.events.register("response-received.s3", self._after_attempt)
-        client.meta.events.register("after-call-error.s3", self._after_last_attempt)
-        client.meta.events.register("before-send.s3", self._before_attempt)
-
-    def _after_attempt(self, exception: Exception | None, **_: object) -> None:
-        if not isinstance(exception, _TIMEOUTS):
-            return
-        is_new = time.monotonic() > self._quiet_until
-        self._quiet_until = time.monotonic() + TIMEOUT_SECONDS * ATTEMPTS
-        if is_new:
-            logging.getLogger(__name__).warning("%s does not answer. Trying again.", self._server)
-
-    def _after_last_attempt(self, exception: Exception, **_: object) -> None:
-        if isinstance(exception, _TIMEOUTS):
-            self._given_up_until = time.monotonic() + TIMEOUT_SECONDS * 2
-            self._before_attempt()
-
-    def _before_attempt(self, **_: object) -> None:
-        if time.monotonic() < self._given_up_until:
-            raise ServiceError(
-                f"{self._server} gave no answer in {ATTEMPTS} tries",
-                "Check the endpoint and your network, then try again.",
-            )
-
-
-# MERGED: (aws)
 
 # Parts are streamed from and to the disk, so memory does not grow with a file's size.
 TRANSFER = TransferConfig(
@@ -140,14 +61,17 @@ MISSING = ("NoSuchKey", "404")
 LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
 
 _DEFAULT_REGION = "us-east-1"
-# Shared, as reading S3's description is most of what a new client costs.
+# Clients share it, because loading S3's API model is most of what a new client costs.
 _MODELS = create_loader()
 _CREDENTIALS = "Give boto3 credentials, as with AWS_PROFILE, or add ?anonymous to read without."
 _BROKEN_ANSWERS = (HTTPError, ResponseParserError, RetriesExceededError, S3DownloadFailedError)
 
+# boto3 renews the credentials of a role, SSO or a process, but reads these files only once.
+_FILES = ("shared-credentials-file", "config-file")
+
 
 def open_client(location: S3Location) -> "S3Client":
-    """If the bucket is in another region than the configured one, the client follows it there."""
+    """A client, which follows the bucket to its region if that is not the configured one."""
     return connect(location)[0]
 
 
@@ -161,7 +85,7 @@ def connect(location: S3Location) -> tuple["S3Client", Credentials | None]:
 
 
 def located(location: S3Location) -> S3Location:
-    """With its region: the one that it names, or else the bucket's, or else the configured one."""
+    """The location with a region: its own, or else the bucket's, or else the configured one."""
     if location.region:
         return location
     with translating(location):
@@ -187,7 +111,7 @@ def _session(location: S3Location) -> boto3.Session:
     # AWS's other tools read this variable, and CI hosts set it. boto3 does not.
     region = location.region or os.environ.get("AWS_REGION") or None
     session = boto3.Session(botocore_session=core, region_name=region)
-    keep_current(core)
+    _keep_current(core)
     return session
 
 
@@ -236,6 +160,7 @@ def code_of(error: ClientError) -> str:
 
 @contextmanager
 def translating(location: S3Location) -> Iterator[None]:
+    """Turn boto3's errors in the block into kiln's."""
     try:
         yield
     except (NoCredentialsError, PartialCredentialsError, ProfileNotFound) as error:
@@ -265,3 +190,73 @@ def _translated(error: BaseException, location: S3Location) -> KilnError:
                 "a miss with this refusal.",
             )
     return ServiceError(cause, "Check the endpoint and your network, then try again.")
+
+
+def _keep_current(session: Session) -> None:
+    """Make a session read its credentials again before each request, so that they never expire."""
+    chain = session.get_component("credential_provider")
+    session.register_component("credential_provider", CredentialResolver([_Provider(chain)]))
+
+
+class _Provider(CredentialProvider):
+    METHOD = "kiln"
+
+    def __init__(self, chain: CredentialResolver) -> None:
+        self._chain = chain
+
+    def load(self) -> Credentials | None:
+        if (found := self._chain.load_credentials()) is None:
+            return None
+        file = self._chain.get_provider(found.method) if found.method in _FILES else None
+        return _Current(found, file)
+
+
+class _Current(Credentials):
+    def __init__(self, found: Credentials, file: CredentialProvider | None) -> None:
+        super().__init__("", "", method=found.method)
+        self._found, self._file = found, file
+
+    def get_frozen_credentials(self) -> ReadOnlyCredentials:
+        if self._file:
+            # While another program rewrites the file, it may hold nothing or half a login.
+            with suppress(BotoCoreError):
+                self._found = self._file.load() or self._found
+        try:
+            return self._found.get_frozen_credentials()
+        except RuntimeError as error:
+            # This is how boto3 says that renewed credentials have expired too.
+            raise CredentialRetrievalError(provider=self.method, error_msg=error) from error
+
+
+class _TimeoutWatch:
+    """Warns of a server that does not answer, and gives up on it once for all requests.
+
+    Otherwise every queued part and every clean-up would wait for its own timeouts.
+    """
+
+    def __init__(self, client: "S3Client", location: str) -> None:
+        self._server = f"{location}: the S3 server at {client.meta.endpoint_url}"
+        self._quiet_until = self._given_up_until = 0.0
+        client.meta.events.register("response-received.s3", self._after_attempt)
+        client.meta.events.register("after-call-error.s3", self._after_last_attempt)
+        client.meta.events.register("before-send.s3", self._before_attempt)
+
+    def _after_attempt(self, exception: Exception | None, **_: object) -> None:
+        if not isinstance(exception, _TIMEOUTS):
+            return
+        is_new = time.monotonic() > self._quiet_until
+        self._quiet_until = time.monotonic() + TIMEOUT_SECONDS * ATTEMPTS
+        if is_new:
+            logging.getLogger(__name__).warning("%s does not answer. Trying again.", self._server)
+
+    def _after_last_attempt(self, exception: Exception, **_: object) -> None:
+        if isinstance(exception, _TIMEOUTS):
+            self._given_up_until = time.monotonic() + TIMEOUT_SECONDS * 2
+            self._before_attempt()
+
+    def _before_attempt(self, **_: object) -> None:
+        if time.monotonic() < self._given_up_until:
+            raise ServiceError(
+                f"{self._server} gave no answer in {ATTEMPTS} tries",
+                "Check the endpoint and your network, then try again.",
+            )

@@ -1,4 +1,4 @@
-"""Where in S3 something is: s3://BUCKET/PREFIX?endpoint=URL&region=NAME&anonymous"""
+"""An S3 address: s3://BUCKET/PREFIX?endpoint=URL&region=NAME&anonymous"""
 
 import re
 from dataclasses import dataclass

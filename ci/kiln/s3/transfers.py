@@ -1,4 +1,4 @@
-"""Writes to S3 that hold only if nobody else wrote first, also where the server cannot check."""
+"""Uploads and downloads in parallel parts, which an interrupt ends, and conditional writes."""
 
 import logging
 import threading
@@ -22,8 +22,10 @@ if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import MultipartUploadTypeDef
 
 
-# MERGED: (transfers) Moves files to and from S3, several parts at a time, and stops when kiln is
-# MERGED: interrupted.
+UNKNOWN_CONDITION = ("NotImplemented", "501", "InvalidArgument")
+UNMET_CONDITION = (*client.LOST_THE_RACE, *client.MISSING, "412")
+# The ETag of no object.
+_NEVER = f'"{"0" * 32}"'
 
 
 class MissingObjectError(Exception):
@@ -57,12 +59,12 @@ def download(s3: "S3Client", bucket: str, files: Mapping[Path, str]) -> None:
 
 
 def unfinished(s3: "S3Client", bucket: str, prefix: str) -> list["MultipartUploadTypeDef"]:
-    """Uploads in parts that were begun and not ended. No listing of objects shows them."""
+    """The multipart uploads that were never completed. A listing of objects omits them."""
     try:
         pages = s3.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=prefix)
         return [each for page in pages for each in page.get("Uploads", [])]
     except ClientError as error:
-        # Listing them is a right of its own, which a login need not have.
+        # Listing them takes a permission that the credentials may lack.
         if client.code_of(error) not in ("AccessDenied", "NotImplemented"):
             raise
         return []
@@ -90,7 +92,7 @@ def _naming(bucket: str, begun: "MultipartUploadTypeDef") -> dict[str, Any]:
 
 
 class _End(BaseSubscriber):
-    """The end of one transfer."""
+    """Lets a thread wait for one transfer, and still notice that its task was cancelled."""
 
     future: TransferFuture | None = None
 
@@ -118,23 +120,19 @@ def _transferring(s3: "S3Client") -> Iterator[tuple[TransferManager, list[_End]]
         for end in started:
             if end.future:
                 end.future.cancel()
-        # After an interrupt, nothing waits for a part that the server sits on.
+        # After an interrupt, do not wait for a part that the server has not answered.
         if isinstance(error, Exception):
             manager.shutdown()
         raise
     manager.shutdown()
 
 
-# MERGED: (conditions)
-
-UNKNOWN_CONDITION = ("NotImplemented", "501", "InvalidArgument")
-UNMET_CONDITION = (*client.LOST_THE_RACE, *client.MISSING, "412")
-# The ETag of no object.
-_NEVER = f'"{"0" * 32}"'
-
-
 class ConditionalWriter:
-    """Some servers, such as Google Cloud Storage, take a condition and write whatever it says."""
+    """Writes an object only if nobody else wrote it first.
+
+    Some servers, such as Google Cloud Storage, ignore the condition. There it reads before and
+    after each write instead.
+    """
 
     def __init__(self, s3: "S3Client", place: S3Location, probe_key: str) -> None:
         self._s3, self._place, self._probe_key = s3, place, probe_key
@@ -142,7 +140,7 @@ class ConditionalWriter:
         self._lock = threading.Lock()
 
     def write(self, key: str, content: bytes, etag: str | None, **headers: Any) -> bool:
-        """False unless the object has that ETag, or is absent where there is none."""
+        """Write if the object has that ETag, or with no ETag if it is absent. Says if it wrote."""
         name, value = ("IfNoneMatch", "*") if etag is None else ("IfMatch", etag)
         with client.translating(self._place):
             if self.is_honoured(name):
@@ -159,7 +157,7 @@ class ConditionalWriter:
         return self._honoured.get(condition, True)
 
     def probe(self, condition: str) -> None:
-        """Asks the server once, with a write that it must refuse."""
+        """Find out once whether the server honours a condition, by a write that it must refuse."""
         with self._lock, client.translating(self._place):
             if condition not in self._honoured:
                 warned = not all(self._honoured.values())

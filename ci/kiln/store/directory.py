@@ -17,13 +17,14 @@ from kiln.errors import InputError
 from kiln.files import LARGE, link_or_copy, write_text
 from kiln.store.protocol import LAYOUT, RECORD, DamagedEntryError, Entry, Record
 
-# MERGED: (directory)
-
 _CACHE_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# A store of kiln's build outputs.\n"
 _PARTIAL = ".partial-"
-# The size, time and hash of each large file, as they were when it was last hashed. Only kiln has a
-# name for these files, and it never writes to one.
+# Holds the size, time and hash that each large file had when it was last hashed. That is safe
+# because only kiln links to these files, and it never writes to them.
 _SEAL = "seal.json"
+
+KEPT_FOR_A_STEP = 4
+_KEPT_SECONDS = 14 * 86400
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,8 @@ class DirectoryStore:
                 return False
         return True
 
-    def discard(self, key: str, unless: Callable[[], bool] = bool) -> bool:
-        return self._discard(self._top / key, unless)
+    def discard(self, key: str, is_needed: Callable[[], bool] | None = None) -> bool:
+        return self._discard(self._top / key, is_needed)
 
     def keys(self) -> Iterator[str]:
         return (path.name for path in sorted(self._top.glob("[0-9a-f]" * 64)))
@@ -155,11 +156,11 @@ class DirectoryStore:
                 _remove(path)
             staging.replace(path)
 
-    def _discard(self, path: Path, unless: Callable[[], bool] = bool) -> bool:
+    def _discard(self, path: Path, is_needed: Callable[[], bool] | None = None) -> bool:
         if os.path.lexists(path):
             with self._staging() as staging, suppress(FileNotFoundError):
                 path.rename(staging)
-                if unless():
+                if is_needed and is_needed():
                     # A build may have stored it again.
                     with suppress(OSError):
                         staging.rename(path)
@@ -173,7 +174,7 @@ class DirectoryStore:
         folder.mkdir(parents=True)
         try:
             with (folder / "lock").open("w") as lock:
-                # Where there are no locks, only its age tells that a folder is dead.
+                # On a file system without locks, an abandoned folder is known by its age alone.
                 with suppress(OSError):
                     fcntl.flock(lock, fcntl.LOCK_EX)
                     (folder / "lock").rename(_lock_in(folder))
@@ -190,7 +191,7 @@ def _seal_of(record: Record, folder: Path) -> dict[str, object]:
 
 
 def _lock_in(folder: Path) -> Path:
-    """A network disk may keep each machine's locks to itself, so only their own tells of them."""
+    """The lock's name has the host's, because a network disk may not share locks between hosts."""
     return folder / f"lock-{socket.gethostname()}"
 
 
@@ -209,16 +210,12 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-# MERGED: (copies) This machine's copies of large entries that it would otherwise download or put
-# MERGED: together again.
-
-KEPT_FOR_A_STEP = 4
-_KEPT_SECONDS = 14 * 86400
-
-
 @dataclass(frozen=True)
 class FolderCopies:
-    """Each is named after its content, so it cannot be out of date. Losing one loses nothing."""
+    """Local copies of large entries, which would otherwise be downloaded or patched again.
+
+    Each is named after its content, so it cannot be out of date.
+    """
 
     store: DirectoryStore
 

@@ -1,4 +1,8 @@
-"""The latest build of each step of a variant, kept as a note to explain the next by."""
+"""What a store's entries are for: the latest builds, what a plan lacks, and garbage collection.
+
+A note in the store describes the latest build of each variant. `kiln plan` compares with it to say
+why a step would run, and `kiln store gc` keeps every key that it lists.
+"""
 
 import json
 import tempfile
@@ -23,10 +27,11 @@ from kiln.store.protocol import DamagedEntryError, Record, Store
 from kiln.store.usage import Uses
 from kiln.tasks import in_thread
 
-# MERGED: (history)
-
 # Enough of a hash to tell an edit, and short enough for a tree of many thousand files.
 _FILE_HASH = 12
+
+# A write that began this long ago counts as abandoned.
+_GRACE = timedelta(days=1)
 
 
 class LastBuild(BaseModel):
@@ -77,7 +82,7 @@ def write(store: Store, plan: Plan, steps: Mapping[str, LastBuild]) -> None:
         if replaced := _keys(before.values()) - _keys(after.values()):
             usage.write(store, replaced)
         store.write_note(_name(plan), History(steps=after).model_dump_json().encode())
-        # Once each Python has its note, one that names no Python is no longer of a latest build.
+        # Once each Python has its own note, an older note that names no Python is obsolete.
         shared = _read(store, _name(plan, python="")) if plan.pythons else {}
         if shared and {_name(plan, python) for python in plan.pythons} <= set(store.notes()):
             usage.write(store, _keys(shared.values()))
@@ -135,12 +140,6 @@ def _read(store: Store, name: str) -> dict[str, LastBuild]:
         return {}
 
 
-# MERGED: (maintenance) Lists, verifies and empties a store.
-
-# A write that began this long ago is taken to be dead.
-_GRACE = timedelta(days=1)
-
-
 @dataclass(frozen=True)
 class Item:
     key: str
@@ -187,7 +186,7 @@ def collect(store: Store, age: timedelta, *, delete: bool) -> tuple[list[Item], 
     # A build notes its keys before it looks for them, so the notes of use tell of any later one.
     uses, current = Uses(store, now), current_keys(store)
     records = {item.key: item.record for item in found if item.record}
-    # An entry that is stored as a delta is nothing without its base.
+    # An entry that is stored as a delta needs its base.
     deltas: dict[str, list[str]] = defaultdict(list)
     for key, record in records.items():
         if delta := Delta.of(record):

@@ -1,4 +1,4 @@
-"""One store that takes new entries, over any number that only give theirs."""
+"""One writable store over any number of read-only ones, with deltas and local copies."""
 
 import threading
 import uuid
@@ -19,21 +19,21 @@ from kiln.store.directory import DirectoryStore
 from kiln.store.protocol import Copies, DamagedEntryError, Entry, Record, Store
 from kiln.wheels.rewrite import data_offset
 
-# MERGED: (deltas) Stores a wheel as its difference from another entry's wheel, which has the same
-# MERGED: libraries.
 
 _FILE = "wheel.delta"
 _SMALLEST_MEMBER, _LEAST_SAVED = 1 << 16, 8 << 20
 
 
 class Delta(BaseModel):
+    """A wheel, stored as its difference from another entry's wheel with the same large files."""
+
     # The key and the files of the entry that it refers to.
     base: str
     base_files: dict[str, str]
-    # Those of the entry that it stands for.
+    # The files and the size of the whole entry.
     files: dict[str, str]
     size: int
-    # So many bytes of the delta's own file, and then the start and size of a part of the base.
+    # Each part is a number of bytes from the delta's file, then an offset and a size in the base.
     parts: list[tuple[int, int, int]]
 
     @classmethod
@@ -95,9 +95,6 @@ def _copy(source: IO[bytes], size: int, target: HashingWriter) -> None:
         target.write(source.read(min(1 << 20, size - start)))
 
 
-# MERGED: (layered)
-
-
 def open_store(location: str) -> Store:
     if "://" not in location:
         return DirectoryStore(Path(location).absolute())
@@ -134,14 +131,14 @@ class Stores:
         return None
 
     def _whole(self, record: Record) -> Record | None:
-        """Of a delta, the record that it stands for, unless its base is gone."""
+        """The record of the whole entry. For a delta whose base is gone, there is none."""
         if (delta := Delta.of(record)) is None:
             return record
         base = self.record(delta.base)
         return delta.whole(record) if base and base.files == delta.base_files else None
 
     def peek(self, key: str, scratch: Path, warn: Callable[[str], None]) -> Entry | Record | None:
-        """The entry if a folder has it. Of any other, only the record, so nothing is downloaded."""
+        """The entry from a folder store, or only the record from a remote one."""
         self._hold_too(key)
         found = self._find(key)
         if found and not isinstance(found[0], DirectoryStore):
@@ -162,7 +159,7 @@ class Stores:
         return entry
 
     def hold(self, keys: Iterable[str]) -> None:
-        """Keep collection away from these entries, made already or not, until `release`."""
+        """Keep `gc` from removing these entries until `release`, even those not yet made."""
         self._held.update(keys)
         self._note_hold()
 
@@ -171,13 +168,13 @@ class Stores:
         return frozenset(self._held)
 
     def _hold_too(self, key: str) -> None:
-        """A running build notes each further key before it uses that entry."""
+        """Add a key to the running build's hold, before its entry is used."""
         if self._notes and key not in self._held:
             self._held.add(key)
             self._note_hold()
 
     def release(self) -> None:
-        """The age of the held entries counts from now."""
+        """End the hold. The entries' age counts from now."""
         while self._notes:
             name = self._notes.pop()
             with suppress(KilnError, OSError):
@@ -235,7 +232,7 @@ class Stores:
             warn(f"entry {key[:12]} stays damaged, as it cannot be removed: {error}")
 
     def _note_use(self, key: str) -> None:
-        """Where the login may only read, the entry ages as if it had not been used."""
+        """Note that an entry was used. With read-only credentials, it ages as if it was not."""
         if key not in self._held:
             with suppress(KilnError, OSError):
                 usage.write(self.own, [key])
@@ -255,7 +252,7 @@ class Stores:
         warn: Callable[[str], None],
         like: tuple[str, Entry] | None = None,
     ) -> Entry:
-        """Store an entry, and return the one that won, so that racing builds go on alike.
+        """Store an entry. If another build stored one first, return that, so that both agree.
 
         `like` is the key and the entry of a wheel that this entry's wheel was made from.
         """

@@ -1,4 +1,4 @@
-"""What a store keeps, and what is asked of one. Hit, miss and error are three outcomes."""
+"""A store's entries, and the interface of a store. An error is never treated as a miss."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -42,7 +42,7 @@ class Record(BaseModel):
     inputs: dict[str, Any]
     # The digest of the image that it was built in, or of its packages if it was never exported.
     toolchain: str | None = None
-    # What the step's script noted.
+    # The output's facts: see kiln.execute.results.Facts.
     report: dict[str, Any] = {}
     files: dict[
         Annotated[str, AfterValidator(_inside)], Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -91,7 +91,7 @@ class Record(BaseModel):
 
 
 def _checksum(fields: dict[str, Any]) -> str:
-    """Of what a build takes from a record, and no file's hash vouches for."""
+    """A hash of the fields that a build trusts, and that no file's hash covers."""
     facts = [sorted(fields["files"]), fields.get("toolchain"), fields.get("report")]
     return sha256_json([*facts, *(fields.get("executable") or [])])
 
@@ -122,13 +122,13 @@ class Store(Protocol):
     def put(self, key: str, entry: Entry) -> bool:
         """Add an entry, which appears whole or not at all. False if another was there first."""
 
-    def discard(self, key: str, unless: Callable[[], bool] = bool) -> bool:
-        """Hide an entry, and then remove it, or put it back and return False if `unless()`."""
+    def discard(self, key: str, is_needed: Callable[[], bool] | None = None) -> bool:
+        """Hide an entry, then remove it. If `is_needed()` by then, restore it and return False."""
 
     def keys(self) -> Iterator[str]: ...
 
     def leftovers(self, before: datetime, *, delete: bool) -> int:
-        """The bytes that writes which began before that time left behind by dying or losing."""
+        """The bytes left by writes that began before that time, and were killed or lost a race."""
 
     def notes(self) -> list[str]: ...
 
@@ -141,7 +141,7 @@ class Store(Protocol):
 
 
 class Copies(Protocol):
-    """Keeps the files of entries close by, which would otherwise be downloaded or put together."""
+    """Local copies of entries, which would otherwise be downloaded or patched from a delta."""
 
     def get(self, record: Record, scratch: Path) -> Entry | None: ...
 

@@ -77,13 +77,13 @@ class S3Store:
             self._sweep(key, entry.record)
         return won
 
-    def discard(self, key: str, unless: Callable[[], bool] = bool) -> bool:
+    def discard(self, key: str, is_needed: Callable[[], bool] | None = None) -> bool:
         name = f"{self._top}{key}/{RECORD}"
         blobs = {each["Key"] for each in self._list(f"{key}/")} - {name}
         content = self._read(f"{key}/{RECORD}")
         # The record goes first, so that a reader sees a miss and never half an entry.
         self._delete([name])
-        if unless():
+        if is_needed and is_needed():
             if content is not None:
                 self._writer.write(name, content, None, ContentType="application/json")
             return False

@@ -1,4 +1,4 @@
-"""sccache's place in S3, and its access to that place as credentials are renewed."""
+"""sccache's bucket: its variables, and requests that are signed with current credentials."""
 
 import threading
 from urllib.parse import quote

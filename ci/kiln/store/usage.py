@@ -1,4 +1,4 @@
-"""When each entry was last used. Entries never change, so a build says it in a note."""
+"""When each entry was last used. Entries never change, so each build writes a note."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -23,7 +23,7 @@ class Use(BaseModel):
     running: bool = False
 
     def last(self, now: datetime) -> datetime:
-        """The time of a build that still runs lies ahead, so that no age reaches it."""
+        """When it used its keys. For a running build that is in the future, so `gc` keeps them."""
         is_alive = self.running and now < self.at + _LONGEST_BUILD
         return self.at + _LONGEST_BUILD if is_alive else self.at
 
@@ -54,7 +54,7 @@ class Uses:
         self.read_new()
 
     def read_new(self, keys: Collection[str] = ()) -> None:
-        """Also reads again the notes that a build which uses one of `keys` may have replaced."""
+        """Read the new notes, and those that a build which uses one of `keys` may have replaced."""
 
         def may_have_changed(name: str) -> bool:
             use = self._notes[name]
@@ -76,7 +76,7 @@ class Uses:
         return max(created, self._latest[key][0]) if key in self._latest else created
 
     def outdated(self, kept: Iterable[str], before: datetime) -> list[str]:
-        """The notes from before that time which tell the last use of no entry that is kept."""
+        """The notes from before that time that hold the last use of no kept entry."""
         needed = {self._latest[key][1] for key in kept if key in self._latest}
         return [
             name
