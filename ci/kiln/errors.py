@@ -95,6 +95,17 @@ class Hints:
         """Says how to get a base image when no registry can be reached."""
         return " Where no image can be pulled, `kiln host up` bootstraps Debian's."
 
+    def report_page(self, page: Path) -> str:
+        """Says where a failed build's HTML report is."""
+        return f"The report is {page}"
+
+    def pass_gpus(self) -> str:
+        return "Pass --gpus all."
+
+    def without_gpus(self) -> str:
+        """Ends the reason why a test area that needs a GPU does not run."""
+        return ", and --gpus was not given"
+
     def path(self, path: Path) -> str:
         """A path as the user would type it."""
         relative = os.path.relpath(path)

@@ -93,6 +93,12 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
+def own_folder(*names: str, inside: Path = Path()) -> Path:
+    """A folder of kiln's in a project. It is no source, and git ignores it."""
+    write_text(inside / ".kiln" / ".gitignore", "*\n")
+    return Path(inside, ".kiln", *names)
+
+
 def write_private(path: Path, content: bytes) -> None:
     """Write a file that only its owner can read, from its first byte on."""
     with replacing(path) as temporary:

@@ -4,64 +4,74 @@ import gc
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from kiln.cli import (
-    bake,
-    build,
-    diff,
-    doctor,
-    host,
-    init,
-    inspect,
-    lock,
-    manifest,
-    parsing,
-    pin,
-    pipeline,
-    plan,
-    promote,
-    prune,
-    publish,
-    reproduce,
-    shell,
-    store,
-    test,
-)
+from kiln.cli import build, inspection, machine, pipeline, project, release
+from kiln.cli.common import with_flags
 from kiln.errors import KilnError, first_leaf
 from kiln.files import disk_full
-from kiln.host import dagger_sdk
 
-app = typer.Typer(
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (
-    init.init,
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _add(parent: typer.Typer, *commands: Callable[..., None]) -> None:
+    for command in commands:
+        parent.command(cls=project.WithBareUpdate if command is project.lock else None)(
+            with_flags(command)
+        )
+
+
+def _add_group(name: str, summary: str, *commands: Callable[..., None]) -> None:
+    _add(group := typer.Typer(no_args_is_help=True, help=summary), *commands)
+    app.add_typer(group, name=name)
+
+
+_add(
+    app,
+    project.init,
     build.build,
-    plan.plan,
-    lock.lock,
-    bake.bake,
-    inspect.inspect,
-    pin.pin,
-    manifest.manifest,
-    promote.promote,
-    prune.prune,
-    reproduce.reproduce,
-    diff.diff,
-    shell.shell,
-    doctor.doctor,
-    init.schema,
-):
-    app.command(cls=parsing.WithBareUpdate if command is lock.lock else None)(command)
-app.command("test", cls=parsing.WithArguments)(test.run_tests)
-app.add_typer(pipeline.app, name="pipeline")
-app.add_typer(publish.app, name="publish")
-app.add_typer(store.app, name="store")
-app.add_typer(host.app, name="host")
+    build.plan,
+    project.lock,
+    build.bake,
+    inspection.inspect,
+    project.pin,
+    release.manifest,
+    release.promote,
+    release.prune,
+    inspection.reproduce,
+    inspection.diff,
+    build.shell,
+    machine.doctor,
+    project.schema,
+)
+app.command("test", cls=build.WithArguments)(with_flags(build.run_tests))
+_add_group(
+    "pipeline",
+    "Write a CI pipeline, or run one of its jobs.",
+    pipeline.buildkite,
+    pipeline.github,
+    pipeline.job,
+)
+_add_group("publish", "Publish a build's wheels.", release.wheels, release.pypi)
+_add_group(
+    "store",
+    "List, verify and clean up the entries of a store.",
+    machine.ls,
+    machine.verify,
+    machine.gc,
+    machine.rm,
+)
+_add_group(
+    "host",
+    "Set up what this machine lacks, or stop it.",
+    machine.up,
+    machine.down,
+    machine.env,
+    machine.dagger_env,
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -86,7 +96,7 @@ def _root(
 
 
 def _leave_soon(code: int) -> None:
-    """At its exit, Python waits for threads. After Ctrl-C, one may wait for a silent server."""
+    """Exits in three seconds at most. Python would wait for a thread stuck on a server."""
     sys.stdout.flush()
     timer = threading.Timer(3, os._exit, [code])
     timer.daemon = True
@@ -96,7 +106,6 @@ def _leave_soon(code: int) -> None:
 def main() -> None:
     # Imports make many objects and no garbage, and collecting among them slows a short command.
     gc.set_threshold(50_000)
-    dagger_sdk.checks_types = False
     try:
         app(prog_name="kiln")
     except SystemExit as end:

@@ -1,183 +1,273 @@
-"""kiln build"""
+"""The commands that work on a variant's steps: `build`, `plan`, `bake`, `shell` and `test`."""
 
+import json
 import shlex
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kiln.cli import common
-from kiln.cli.groups import NO_STORES, StoreOptions, with_groups
+from kiln.cli.common import Selection
+from kiln.commands.options import BuildOptions, PlanOptions
 from kiln.errors import InputError, KilnError, first_leaf
 
-BuilderName = common.BuilderName
+# The build options that each command takes, beside `build`, which takes all.
+_BAKE = "gpu_archs version jobs locked"
+_SHELL = "gpu_archs version store read_stores image_store read_image_stores secrets sccache jobs"
+_TEST = f"{_SHELL} builder layer_cache locked annotate"
 
 
-@with_groups
+class WithArguments(TyperCommand):
+    """Only what follows `--` goes to `arguments`, even if an earlier argument is left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:end])
+        if ctx.params.get("arguments") and not ctx.resilient_parsing:
+            ctx.fail(f"Put -- before the command's arguments: {' '.join(ctx.params['arguments'])}")
+        ctx.params["arguments"] = args[end + 1 :]
+        return rest
+
+
 def build(
     variant: common.Variant,
-    stack: common.Stack = None,
-    source: common.Source = Path(),
-    builder: common.Builder = None,
-    gpu_archs: common.GpuArchs = None,
-    platform: common.Platform = None,
-    target: common.Target = None,
-    version: common.Version = None,
-    release: Annotated[
+    selection: Selection,
+    options: BuildOptions,
+    as_json: common.Json = False,
+) -> None:
+    """Build a variant's wheels and images."""
+    from kiln.commands.build import output_folder, run_build
+    from kiln.report.build_report import summary
+
+    loaded = selection.load(variant)
+    try:
+        receipt = common.run(lambda: run_build(selection.host(), loaded, options))
+    except Exception as raised:
+        if isinstance(error := first_leaf(raised), KilnError) and error.step:
+            command = _shell_command(error.step, variant, selection, options)
+            common.say(f"To look around in that step: {command}")
+        raise
+    print(receipt.text() if as_json else summary(receipt, output_folder(loaded, options)), end="")
+
+
+def plan(
+    variant: common.Variant,
+    selection: Selection,
+    options: PlanOptions,
+    as_json: common.Json = False,
+) -> None:
+    """Show a variant's steps, and why each would run. Needs neither Docker nor Dagger."""
+    from kiln.commands.plan import forecast
+
+    loaded = selection.load(variant)
+    found = common.run(lambda: forecast(selection.host(), loaded, options), "")
+    for warning in found.warnings:
+        common.say(f"warning: {warning}")
+    document = {"steps": [*map(asdict, found.steps)], "skipped": found.skipped}
+    print(json.dumps(document, indent=2) if as_json else found)
+
+
+def bake(
+    variant: common.Variant,
+    selection: Selection,
+    options: Annotated[BuildOptions, _BAKE],
+    as_json: common.Json = False,
+) -> None:
+    """Print a variant's whole graph, for plain `docker buildx bake`.
+
+    The graph builds from a snapshot of the sources, which is written to .kiln/bake/VARIANT.
+    """
+    from kiln import resources
+    from kiln.builders.bakefile import render_graph
+    from kiln.commands.build import pinned_plan, settings_for
+    from kiln.commands.plan import request_for
+    from kiln.files import own_folder
+    from kiln.host import engines
+    from kiln.stack.document import shown
+
+    env, loaded = selection.host(), selection.load(variant)
+    fetcher = env.fetcher(settings_for(env, options))
+    request = request_for(env, loaded, options, with_changes=False)
+    network = engines.build_network(engines.find_docker())
+
+    async def render() -> str:
+        plan = await pinned_plan(env, loaded, options, request, fetcher)
+        return await render_graph(plan, fetcher, own_folder("bake", variant).absolute(), network)
+
+    print(common.run(render), end="")
+    allow = " --allow=network.host" if network == "host" else ""
+    definition = shlex.quote(shown(resources.BAKE_FILE))
+    common.say(f"Build this with: docker buildx bake{allow} -f {definition} -f GRAPH.json")
+
+
+def shell(
+    step: Annotated[
+        str, typer.Argument(help="The step to open: a component's name, kernels or engine.")
+    ],
+    selection: Selection,
+    options: Annotated[BuildOptions, _SHELL],
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- COMMAND...]", help="The command to run in the container.  [default: bash]"
+        ),
+    ] = None,
+    variant: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The variant to use.  [default: the stack's first]"),
+    ] = None,
+    network: Annotated[
+        bool,
+        typer.Option("--network", help="Turn the network on, for example to install a debugger."),
+    ] = False,
+    mount: Annotated[
         bool,
         typer.Option(
-            "--release",
-            help="Build a release: refuse uncommitted changes, an incomplete lock and direct URLs.",
+            "--mount",
+            help="Mount the step's checkout at /checkout, and install the tests' packages. "
+            "`kiln-build` then builds your latest edits.",
         ),
+    ] = False,
+    keep: Annotated[
+        bool,
+        typer.Option("--keep", help="Keep the build folder and sccache for the next shell."),
+    ] = False,
+    gpus: Annotated[
+        str | None,
+        typer.Option(
+            metavar="all|LIST", help="Give the shell these GPUs: all, or a list such as 0,1."
+        ),
+    ] = None,
+) -> None:
+    """Open a step's container on Docker, with its sources, needs and environment.
+
+    There, `kiln-build` runs the step's build. Without --mount or --keep, nothing is kept.
+    """
+    from kiln.host.engines import work_folder
+    from kiln.host.shell import open_shell
+    from kiln.testing.sandbox import Gpus
+
+    loaded, options = selection.load(variant), replace(options, target=step)
+    given = Gpus.parse(gpus, loaded.toolchain.backend).options if gpus else []
+    with work_folder() as work:
+        opened = common.run(lambda: open_shell(selection.host(work), loaded, options, mount=mount))
+        code = opened.enter(command or (), network=network, keep=keep, options=given)
+    raise typer.Exit(code)
+
+
+def run_tests(
+    selection: Selection,
+    options: Annotated[BuildOptions, _TEST],
+    variant: common.OnlyVariant = None,
+    area: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Run this test area, whether or not its sources changed."
+        ),
+    ] = None,
+    shard: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Run only this shard of the area, counted from 0."),
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Run every area.")] = False,
+    base: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REF",
+            help="Find changed files by comparing with the merge base of this ref.  "
+            "[default: the pull request's base, or the main branch]",
+        ),
+    ] = None,
+    gpus: Annotated[
+        str | None,
+        typer.Option(
+            metavar="all|LIST", help="Give the tests these GPUs: all, or a list such as 0,1."
+        ),
+    ] = None,
+    image: Annotated[
+        str | None,
+        typer.Option("--image", metavar="IMAGE", help="Test this image instead of building one."),
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(
+            metavar="IMAGE",
+            help="Also run the tests and benchmarks in this image, and compare the results.",
+        ),
+    ] = None,
+    max_broken: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="With --against: how many tests may be broken only in your image.",
+        ),
+    ] = 0,
+    only_list: Annotated[
+        bool, typer.Option("--list", help="Say which areas would run, and why.")
     ] = False,
     out: Annotated[
         Path | None,
         typer.Option(
             metavar="DIR",
-            help="The folder for the wheels, receipt and reports.  [default: dist/VARIANT]",
+            help="The folder for junit.xml and the logs.  [default: .kiln/tests/VARIANT]",
         ),
     ] = None,
-    tag: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME[:TAG]",
-            help="The image's name in Docker.  [default: localhost/STACK:VARIANT]",
-        ),
-    ] = None,
-    push: Annotated[
-        str | None,
-        typer.Option(
-            metavar="REPO[:TAG]",
-            help="Push the images to this repository once they pass the check.",
-        ),
-    ] = None,
-    check: Annotated[
-        bool, typer.Option(help="Start and check a new image before tagging or pushing it.")
-    ] = True,
-    secret: common.Secrets = None,
-    stores: StoreOptions = NO_STORES,
-    sccache: common.Sccache = None,
-    force: Annotated[
-        list[str] | None, typer.Option(metavar="STEP", help="Build this step even if it is stored.")
-    ] = None,
-    memory: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SIZE",
-            help="The memory that the build may plan for, such as 64GiB.  [default: the builder's]",
-        ),
-    ] = None,
-    jobs: common.Jobs = None,
-    parallel: Annotated[
-        int, typer.Option(min=1, metavar="N", help="The most steps that may compile at once.")
-    ] = 4,
-    locked: common.Locked = False,
     as_json: common.Json = False,
-    use: common.Use = None,
-    stage: Annotated[
-        bool,
-        typer.Option(
-            "--stage", help="Push the images to the staging repository, tagged by commit."
-        ),
-    ] = False,
-    staging: common.Staging = None,
-    sbom: Annotated[
-        bool, typer.Option("--sbom", help="Attach an SPDX document to each image, through syft.")
-    ] = False,
-    sign: common.Sign = None,
-    attach_toolchain: Annotated[
-        bool,
-        typer.Option(
-            "--attach-toolchain", help="Push the toolchain image too, for kiln reproduce."
-        ),
-    ] = False,
-    layer_cache: common.LayerCache = None,
-    load_image: Annotated[
-        bool, typer.Option("--load/--no-load", help="Load images that are not pushed into Docker.")
-    ] = True,
-    report: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="Also write the reports to this folder, even after a failure."
-        ),
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- ARGUMENTS...]", help="Arguments for each area's command."),
     ] = None,
-    annotate: common.Annotate = True,
-    keep_going: Annotated[
-        bool,
-        typer.Option(
-            "--keep-going",
-            help="After a failure, finish the steps that do not need the failed one.",
-        ),
-    ] = False,
-    wheels: Annotated[
-        str | None,
-        typer.Option(
-            metavar="STEPS",
-            help="Write only the wheels of these comma-separated steps, or none.  [default: all]",
-        ),
-    ] = None,
-    python: common.Python = None,
 ) -> None:
-    """Build a variant's wheels and images."""
-    from kiln.commands.build import Job, run_job
-    from kiln.commands.request import request_for
-    from kiln.host import logins
-    from kiln.release.images.layout import layouts
-    from kiln.report.build_report import summary
-    from kiln.stack.load import load
+    """Run the test areas whose sources changed, in the test image."""
+    from kiln.commands.test import RUNS, TestOptions, TestRun
+    from kiln.files import own_folder
+    from kiln.host.test_images import open_sandboxes
 
-    loaded = load(stack, source, use or (), variant, platform, python)
-    job = Job(
-        stack=loaded,
-        request=request_for(loaded, gpu_archs, target, version, release=release),
-        out=out or Path("dist", variant),
-        builder=builder,
-        tag=tag,
-        push=push,
-        secrets=common.read_secrets(secret),
-        **vars(stores),
-        sccache=sccache,
-        check=check,
-        force=force or (),
-        memory=_read_size(memory) if memory else None,
-        jobs=jobs,
-        parallel=parallel,
-        locked=locked,
-        stage=layouts(loaded, [variant], staging)[0] if stage or staging else None,
-        extras=logins.attachment_extras(toolchain=attach_toolchain, sbom=sbom, key=sign),
-        layer_cache=layer_cache,
-        load=load_image,
-        report=report,
-        annotate=annotate,
-        keep_going=keep_going,
-        wheels=None if wheels in (None, "all") else _read_steps(wheels or ""),
+    if sum(map(bool, (area, everything, base))) > 1:
+        raise InputError("--area, --all and --base each choose the areas", "Give one of them.")
+    if max_broken and not against:
+        raise InputError("--max-broken compares two images", "Pass --against.")
+    loaded = replace(selection, python=None).load(variant)
+    if variant is None and len(loaded.stack.variants) > 1:
+        variant = loaded.stack.default_variant
+        if variant is None:
+            raise InputError(
+                "the stack has several variants", f"Name one: {', '.join(loaded.stack.variants)}."
+            )
+        loaded = loaded.select(variant, selection.platform)
+    if selection.python and loaded.with_python:
+        loaded = loaded.with_python(selection.python)
+    wanted = TestOptions(
+        area or (), shard, everything, base, gpus, image, against, max_broken, arguments or ()
     )
-    try:
-        receipt = common.run(lambda: run_job(job))
-    except Exception as raised:
-        if isinstance(error := first_leaf(raised), KilnError) and error.step:
-            same = {"stack": stack, "gpu-archs": gpu_archs, "platform": platform, "python": python}
-            words = ["kiln", "shell", error.step, "--variant", variant]
-            words += [word for key, value in same.items() if value for word in (f"--{key}", value)]
-            words += [f"--source={source}"] if source != Path() else []
-            words += [f"--use={each}" for each in use or ()]
-            common.say(f"To look around in that step: {shlex.join(words)}")
-        raise
-    print(receipt.text() if as_json else summary(receipt, job.out), end="")
+    out = out or own_folder("tests", loaded.variant)
+    run = TestRun(selection.host(), loaded, options, wanted, out)
+    if only_list:
+        lines = [
+            f"{c.area}: {'runs' if c.runs else 'does not run'}, as {c.why}" for c in run.choices
+        ]
+        listed = json.dumps({"areas": [asdict(each) for each in run.choices]}, indent=2)
+        print(listed if as_json else "\n".join(lines))
+        return
+    verdict = common.run(lambda: run.run(open_sandboxes), "The tests did not finish.")
+    print(json.dumps(verdict.as_json(), indent=2) + "\n" if as_json else verdict.text(), end="")
+    if verdict.problems:
+        raise KilnError("\n    ".join(verdict.problems[:20]), f"The logs are in {out / RUNS}.")
 
 
-def _read_steps(text: str) -> list[str]:
-    return [] if text == "none" else text.replace(",", " ").split()
-
-
-def _read_size(text: str) -> int:
-    from pydantic import TypeAdapter, ValidationError
-
-    from kiln.stack.fields import Memory
-
-    try:
-        return int(TypeAdapter(Memory).validate_python(text))
-    except ValidationError:
-        raise InputError(
-            f"--memory {text} is not an amount of memory", "Write it as 64GiB."
-        ) from None
+def _shell_command(step: str, variant: str, selection: Selection, options: BuildOptions) -> str:
+    """The command that opens a step of this build."""
+    same = {
+        "stack": selection.stack,
+        "gpu-archs": options.gpu_archs,
+        "platform": selection.platform,
+        "python": selection.python,
+    }
+    words = ["kiln", "shell", step, "--variant", variant]
+    words += [word for key, value in same.items() if value for word in (f"--{key}", value)]
+    words += [f"--source={selection.source}"] if selection.source != Path() else []
+    return shlex.join([*words, *(f"--use={each}" for each in selection.use)])

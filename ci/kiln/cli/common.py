@@ -1,34 +1,38 @@
-"""The options that commands share, and how a command runs async code."""
+"""What the commands share: how options become flags, and how a command runs async code."""
 
+import inspect
 import json
 import os
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
-from enum import StrEnum
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from functools import wraps
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args, get_origin
 
 import typer
 
+from kiln.commands import options
+from kiln.commands.options import Option, option_of
 from kiln.errors import InputError, KilnError
+from kiln.host.environment import Host
+
+if TYPE_CHECKING:
+    from kiln.stack.loaded import LoadedStack
 
 T = TypeVar("T")
 
-_SECONDS_TO_STOP = 8
 RESUME = "Run the same command again to finish."
-
-
-class BuilderName(StrEnum):
-    dagger = "dagger"
-    bake = "bake"
+_SECONDS_TO_STOP = 8
+_COMPLETIONS = {"builder": lambda: ["dagger", "bake"]}
 
 
 def _variants(context: typer.Context) -> list[str]:
-    """For the shell's completion, which must never fail."""
+    """The stack's variants, for the shell's completion, which must never fail."""
     from kiln.stack.load import load
 
     with suppress(KilnError, OSError):
@@ -37,52 +41,6 @@ def _variants(context: typer.Context) -> list[str]:
     return []
 
 
-Builder = Annotated[
-    str | None,
-    typer.Option(
-        metavar="bake[:NAME]|dagger[:ADDRESS]",
-        autocompletion=lambda: [name.value for name in BuilderName],
-        help="The builder to use, with an optional Buildx builder name or Dagger engine "
-        "address.  "
-        "[default: Dagger if it is running, else Bake]",
-    ),
-]
-LayerCache = Annotated[
-    str | None,
-    typer.Option(
-        metavar="REPO",
-        envvar="KILN_LAYER_CACHE",
-        help="A repository for Bake's layer caches, one for each branch.",
-    ),
-]
-Annotate = Annotated[
-    bool, typer.Option(help="On Buildkite or GitHub, post the summary to the build's page.")
-]
-Secrets = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME[=FILE]", help="Pass a secret, from the variable NAME or from a file."
-    ),
-]
-Sccache = Annotated[
-    str | None,
-    typer.Option(
-        metavar="S3",
-        envvar="KILN_SCCACHE",
-        help="Keep sccache's cache at this S3 address, instead of in the builder.",
-    ),
-]
-Sign = Annotated[
-    str | None,
-    typer.Option(metavar="KEY", help="Sign the images with this cosign key."),
-]
-ImagePlatform = Annotated[
-    str | None,
-    typer.Option(
-        metavar="OS/ARCH",
-        help="The platform to take from a multi-arch image.  [default: linux/amd64]",
-    ),
-]
 Variant = Annotated[
     str,
     typer.Argument(
@@ -96,163 +54,64 @@ OnlyVariant = Annotated[
         autocompletion=_variants,
     ),
 ]
-Stack = Annotated[
-    str | None,
-    typer.Option(
-        metavar="FILE_OR_NAME",
-        help="A stack file, or the name of a shipped stack.  [default: kiln.yaml]",
-    ),
-]
-Source = Annotated[
-    Path,
-    typer.Option(
-        metavar="DIR",
-        help="The project's folder. --stack and a shipped stack's paths are relative to it.",
-    ),
-]
-Use = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME[=SOURCE]",
-        help="Turn on an optional component, or switch the source of a component or the "
-        "engine. SOURCE is ref:REF, path:DIR, git:URL#REF, url:ARCHIVE, "
-        "sdist:NAME==VERSION or wheel:NAME==VERSION@INDEX. `prebuilt` or `prebuilt@INDEX` takes "
-        "every base as a wheel, at the version that the engine asks for.",
-    ),
-]
-GpuArchs = Annotated[
-    str | None,
-    typer.Option(
-        metavar="LIST",
-        help='The GPU architectures to compile for, such as "gfx90a;gfx942" or "8.0 '
-        '9.0a+PTX".  '
-        "[default: the variant's]",
-    ),
-]
-Platform = Annotated[
-    str | None,
-    typer.Option(
-        metavar="OS/ARCH", help="The platform to build for.  [default: the variant's first]"
-    ),
-]
-Python = Annotated[
-    str | None,
-    typer.Option(
-        metavar="3.N",
-        help="One of the variant's Pythons.  [default: its first; a build adds the others' wheels]",
-    ),
-]
-Target = Annotated[
-    str | None,
-    typer.Option(
-        metavar="STEP",
-        help='Build only this step and what it needs. "wheels" builds the wheels and no image.',
-    ),
-]
-Version = Annotated[
-    str | None,
-    typer.Option(
-        "--version", metavar="VERSION", help="The engine's version.  [default: from git's tags]"
-    ),
-]
-Store = Annotated[
-    str | None,
-    typer.Option(
-        metavar="DIR_OR_S3",
-        envvar="KILN_STORE",
-        help="The store, which caches each step's output.  [default: the user's cache folder]",
-    ),
-]
-ReadStores = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--read-store",
-        metavar="DIR_OR_S3",
-        help="Also read from this store, but never write to it.",
-    ),
-]
-ImageStore = Annotated[
-    str | None,
-    typer.Option(
-        metavar="REPO",
-        envvar="KILN_IMAGE_STORE",
-        help="A repository that caches the toolchain and the other images.",
-    ),
-]
-ReadImageStores = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--read-image-store",
-        metavar="REPO",
-        help="Also read from this image store, but never write to it.",
-    ),
-]
-Jobs = Annotated[
-    int | None,
-    typer.Option(
-        min=1,
-        metavar="N",
-        help="The most compiler jobs that a step may run.  [default: the number of CPUs]",
-    ),
-]
-Locked = Annotated[
-    bool, typer.Option("--locked", help="Fail if the lock lacks a pin, instead of adding it.")
-]
-Variants = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[VARIANT]...", help="The variants to handle.  [default: all]"),
-]
-Commit = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SHA", help="The commit whose staged images to use.  [default: the checkout's HEAD]"
-    ),
-]
-GitTag = Annotated[
-    str | None,
-    typer.Option("--tag", metavar="TAG", help="The release's git tag.  [default: the commit's]"),
-]
-Repositories = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--to",
-        metavar="REPO",
-        help="A public repository.  [default: the stack's release.repositories]",
-    ),
-]
-Staging = Annotated[
-    str | None,
-    typer.Option(
-        metavar="REPO", help="The staging repository.  [default: the stack's release.staging]"
-    ),
-]
-AllowDroppedKernels = Annotated[
-    bool,
-    typer.Option(
-        "--allow-dropped-kernels", help="Release even if a GPU has fewer kernels than last time."
-    ),
-]
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 
 
-def read_secrets(arguments: list[str] | None) -> dict[str, str]:
-    return dict(map(_read_secret, arguments or []))
+@dataclass(frozen=True)
+class Project:
+    """The options that say which project a command is for."""
+
+    stack: options.Stack = None
+    source: options.Source = Path()
+
+    def host(self, work: Path | None = None) -> Host:
+        return Host(self.source, self.stack, check_types=False, work=work)
 
 
-def _read_secret(argument: str) -> tuple[str, str]:
-    name, from_file, file = argument.partition("=")
-    # The argument is never quoted back: by mistake, it may hold the value itself.
-    try:
-        return name, Path(file).read_text().removesuffix("\n") if from_file else os.environ[name]
-    except (KeyError, OSError, UnicodeDecodeError):
-        problem = "its file cannot be read as text" if from_file else "no such variable is set"
-        raise InputError(
-            f"--secret {name}: {problem}",
-            "Write --secret NAME to pass a variable, or --secret NAME=FILE to pass a file.",
-        ) from None
+@dataclass(frozen=True)
+class Selection(Project):
+    """The options that say how a variant of the stack is loaded."""
+
+    use: options.Use = ()
+    platform: options.Platform = None
+    python: options.Python = None
+
+    def load(self, variant: str | None) -> "LoadedStack":
+        return self.host().load_stack(variant, self.use, self.platform, self.python)
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the signature from which Typer makes its flags.
+
+    A parameter with an `Option` gets the flag that this declares. A parameter whose type is a
+    dataclass gets a flag for each field or, as `Annotated[Class, "a b"]`, for the fields a and b.
+    """
+    flat: list[Parameter] = []
+    groups: dict[str, tuple[type, list[str]]] = {}
+    for name, own in inspect.signature(command).parameters.items():
+        is_annotated = get_origin(own.annotation) is Annotated
+        kind, only = get_args(own.annotation)[:2] if is_annotated else (own.annotation, "")
+        if isinstance(kind, type) and is_dataclass(kind):
+            chosen = [each for each in fields(kind) if not only or each.name in only.split()]
+            groups[name] = kind, [each.name for each in chosen]
+            flat += [_flag(each.name, each.type, each.default) for each in chosen]
+        else:
+            flat.append(_flag(name, own.annotation, own.default))
+
+    @wraps(command)
+    def call(**given: Any) -> None:
+        for name, (kind, names) in groups.items():
+            # An option that is left out keeps its field's default.
+            values = {each: value for each in names if (value := given.pop(each)) is not None}
+            given[name] = kind(**{n: _READERS.get(n, _same)(value) for n, value in values.items()})
+        command(**given)
+
+    vars(call)["__signature__"] = inspect.Signature(flat)
+    call.__annotations__ = {each.name: each.annotation for each in flat}
+    return call
 
 
 def say(text: str) -> None:
@@ -275,7 +134,7 @@ def run(
     received: list[int] = []
 
     def leave() -> None:
-        """A thread that cannot be cancelled holds the job up. Kiln's watchers clean up for it."""
+        """Exits although a thread cannot be cancelled. The work folder's watcher cleans up."""
         show_cursor = "\x1b[?25h\n" if sys.stderr.isatty() else ""
         say(f"{show_cursor}Interrupted. {if_stopped}")
         os._exit(128 + received[0])
@@ -313,3 +172,72 @@ def run(
         say(f"Interrupted. {if_stopped}")
         raise typer.Exit(128 + received[0])
     return outcome[0]
+
+
+def _flag(name: str, annotation: Any, default: Any) -> Parameter:
+    if option := option_of(annotation):
+        kind = get_args(annotation)[0]
+        if option.repeated:
+            kind, default = list[str] | None, None
+        elif name in _READERS or kind not in (bool, int, int | None, Path):
+            kind = str | None
+        annotation = Annotated[kind, _typer_option(name, option, default)]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _typer_option(name: str, option: Option, default: Any) -> Any:
+    flag = option.flag or f"--{name.replace('_', '-')}"
+    return typer.Option(
+        f"{flag}/--no-{flag[2:]}" if default is True else flag,
+        metavar=option.metavar,
+        envvar=option.variable,
+        min=option.minimum,
+        autocompletion=_COMPLETIONS.get(name),
+        help=option.help + (f"  [default: {option.otherwise}]" if option.otherwise else ""),
+    )
+
+
+def _same(value: T) -> T:
+    return value
+
+
+def _read_secrets(arguments: Sequence[str]) -> dict[str, str]:
+    return dict(map(_read_secret, arguments))
+
+
+def _read_secret(argument: str) -> tuple[str, str]:
+    name, from_file, file = argument.partition("=")
+    # The argument is never quoted back: by mistake, it may hold the value itself.
+    try:
+        return name, Path(file).read_text().removesuffix("\n") if from_file else os.environ[name]
+    except (KeyError, OSError, UnicodeDecodeError):
+        problem = "its file cannot be read as text" if from_file else "no such variable is set"
+        raise InputError(
+            f"--secret {name}: {problem}",
+            "Write --secret NAME to pass a variable, or --secret NAME=FILE to pass a file.",
+        ) from None
+
+
+def _read_steps(text: str) -> list[str] | None:
+    return None if text == "all" else [] if text == "none" else text.replace(",", " ").split()
+
+
+def _read_size(text: str) -> int | None:
+    from pydantic import TypeAdapter, ValidationError
+
+    from kiln.stack.fields import Memory
+
+    try:
+        return int(TypeAdapter(Memory).validate_python(text)) if text else None
+    except ValidationError:
+        raise InputError(
+            f"--memory {text} is not an amount of memory", "Write it as 64GiB."
+        ) from None
+
+
+# For the options whose text on the command line is not yet their value.
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "secrets": _read_secrets,
+    "wheels": _read_steps,
+    "memory": _read_size,
+}

@@ -1,4 +1,4 @@
-"""kiln pipeline"""
+"""The commands of `kiln pipeline`, which write a CI pipeline or run one of its jobs."""
 
 import json
 import shlex
@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kiln.cli import common
-from kiln.cli.groups import with_groups
+from kiln.commands.options import Source, Stack
 from kiln.errors import InputError
 
 if TYPE_CHECKING:
     from kiln.pipelines.jobs import CiJob, CiRun, Inputs
-
-app = typer.Typer(no_args_is_help=True, help="Write a CI pipeline, or run one of its jobs.")
 
 Store = Annotated[
     str | None,
@@ -65,8 +63,8 @@ class RunOptions:
     release: Release = False
     gpu_archs: GpuArchs = None
     force: Force = False
-    stack: common.Stack = None
-    source: common.Source = Path()
+    stack: Stack = None
+    source: Source = Path()
     store: Store = None
     image_store: ImageStore = None
 
@@ -78,12 +76,8 @@ class RunOptions:
         return open_run(self.stack, self.source, self.store, self.image_store, inputs)
 
 
-_DEFAULTS = RunOptions()
-
-
-@app.command()
-@with_groups
 def buildkite(
+    options: RunOptions,
     upload: Annotated[
         bool,
         typer.Option(
@@ -100,7 +94,6 @@ def buildkite(
             "--from-gate", help="Generate a release from the answers in the Release gate."
         ),
     ] = False,
-    options: RunOptions = _DEFAULTS,
     as_json: common.Json = False,
 ) -> None:
     """Print a Buildkite pipeline, with a job for each step that is not stored yet."""
@@ -125,13 +118,11 @@ def buildkite(
         _print(document, as_yaml(document), as_json)
 
 
-@app.command()
-@with_groups
 def github(
+    options: RunOptions,
     retry: Annotated[
         bool, typer.Option("--retry", help="Print the second workflow, which retries lost runners.")
     ] = False,
-    options: RunOptions = _DEFAULTS,
     as_json: common.Json = False,
     matrices: Annotated[
         str | None,
@@ -140,7 +131,7 @@ def github(
 ) -> None:
     """Print a GitHub workflow to commit. Each run skips the steps that are already stored."""
     from kiln.pipelines import ci_job
-    from kiln.pipelines import github as host
+    from kiln.pipelines import github as provider
     from kiln.pipelines.document import as_yaml
     from kiln.pipelines.github import fingerprint, runner_warnings, stages_of
     from kiln.pipelines.jobs import Inputs
@@ -156,22 +147,21 @@ def github(
                 "the stack's jobs have changed since this workflow was written",
                 f"Write it again, and commit it: {command}",
             )
-        print(host.stage_outputs(run, listed, _due_jobs(run)), end="")
+        print(provider.stage_outputs(run, listed, _due_jobs(run)), end="")
     else:
         if not (retry or run.loaded.stack.ci.setup):
             common.say("warning: each runner needs kiln on its PATH. ci.setup can install it")
-        document = host.retry_workflow(run) if retry else host.workflow(run, jobs)
-        text = f"# Written by: {' '.join(command.splitlines())}\n{'' if retry else host.LEGEND}"
-        host.require_size(text := text + as_yaml(document, compact=not retry))
+        document = provider.retry_workflow(run) if retry else provider.workflow(run, jobs)
+        text = f"# Written by: {' '.join(command.splitlines())}\n{'' if retry else provider.LEGEND}"
+        provider.require_size(text := text + as_yaml(document, compact=not retry))
         _print(document, text, as_json)
 
 
-@app.command()
-@with_groups
 def job(
     name: Annotated[
         str, typer.Argument(metavar="ID", help="The job's id in the generated pipeline.")
     ],
+    options: RunOptions,
     retries: Annotated[
         int,
         typer.Option(
@@ -181,7 +171,6 @@ def job(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the job's commands, and run none.")
     ] = False,
-    options: RunOptions = _DEFAULTS,
 ) -> None:
     """Run one job of a generated pipeline, from the top of a checkout."""
     from kiln.host import checkout

@@ -1,1 +1,1 @@
-"""Runs the core on this machine, with what `host` finds there. A Dagger module has no host."""
+"""The body of each command. It runs on an `Environment`: the host's, or the Dagger module's."""

@@ -1,141 +1,294 @@
-"""`kiln build`: gathers what the build needs from this machine, and runs it."""
+"""`build` and `shell`: plan a build, give the executor what it needs, and run it.
 
-import shutil
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+`run_build` is the whole command. A caller that wants something else than an output folder opens
+a `Job`, and runs that.
+"""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kiln.commands import cache_scopes
-from kiln.commands.delivery import load_images
-from kiln.commands.reporting import LocalReporter
-from kiln.execute import output
-from kiln.execute.build import Outputs, build
-from kiln.execute.context import DEFAULT_PARALLEL, Context
-from kiln.execute.delivery import NO_EXTRAS, Destination, Extras
-from kiln.host.builders import choose_builder
-from kiln.host.engines import work_folder
-from kiln.host.environment import build_settings, host_fetcher, open_stores
-from kiln.host.state import new_log_folder, refused_folder
+from kiln.builders.protocol import Task
+from kiln.commands.environment import AnnotationStyle, Environment
+from kiln.commands.options import BuildOptions
+from kiln.commands.plan import request_for
+from kiln.errors import MissingRequirementsError, hints
+from kiln.execute import executor, output
+from kiln.execute.build import Outputs, Reporter, build
+from kiln.execute.check import Trial
+from kiln.execute.context import Context
+from kiln.execute.delivery import Destination, Extras
+from kiln.execute.results import Results
 from kiln.lock import locked_plan, replanned
 from kiln.oci.reference import Reference
-from kiln.oci.registry import Registries
 from kiln.plan.actions import force
 from kiln.plan.planner import Request
+from kiln.plan.steps import BuildStep, Plan
 from kiln.receipt import Receipt
-from kiln.release.images.layout import Layout
+from kiln.release.images.layout import layouts
+from kiln.report.build_report import PAGE, BuildReport, render_markdown, write_reports
 from kiln.report.progress import Progress
+from kiln.s3.location import S3Location
+from kiln.settings import Settings
+from kiln.sources.fetcher import Fetcher
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack
 from kiln.store.images import ImageStore
+from kiln.store.layered import Stores
 from kiln.wheels.tags import Target
+
+if TYPE_CHECKING:
+    from kiln.builders.dagger import DaggerBuilder
+
+
+@dataclass(frozen=True)
+class Clients:
+    """What a command has opened before it has a plan, so that a wrong address is found first."""
+
+    stores: Stores
+    images: ImageStore
+    fetcher: Fetcher
+    progress: Progress
 
 
 @dataclass(frozen=True)
 class Job:
-    stack: LoadedStack
+    """One build that is planned and ready to run."""
+
+    env: Environment
+    loaded: LoadedStack
+    options: BuildOptions
     request: Request
-    out: Path
-    builder: str | None = None
-    tag: str | None = None
-    push: str | None = None
-    secrets: dict[str, str] = field(default_factory=dict, repr=False)
-    store: str | None = None
-    read_stores: Sequence[str] | None = ()
-    image_store: str | None = None
-    read_image_stores: Sequence[str] | None = ()
-    sccache: str | None = None
-    check: bool = True
-    force: Sequence[str] = ()
-    memory: int | None = None
-    jobs: int | None = None
-    parallel: int = DEFAULT_PARALLEL
-    locked: bool = False
-    # Where its images are staged, if they are.
-    stage: Layout | None = None
-    extras: Extras = NO_EXTRAS
-    layer_cache: str | None = None
-    # Whether an image that is not pushed is handed to Docker.
-    load: bool = True
-    # A folder that gets the reports even if the build fails, and whether CI's page gets one.
-    report: Path | None = None
-    annotate: bool = False
-    keep_going: bool = False
-    # The steps whose wheels go to `out`, if not all.
-    wheels: Sequence[str] | None = None
+    plan: Plan
+    context: Context
+
+    async def run(self, outputs: Outputs) -> tuple[Results, Receipt]:
+        reporter = _PostingReporter(self)
+        return await build(self.plan, self.context, outputs, self.env.load_images, reporter)
+
+    def require_shell(self) -> None:
+        """Raises unless the target has a container, and every step has its secrets."""
+        executor.require_container(self.plan)
+        executor.require_secrets(self.plan, self.context.fetcher.settings)
+
+    async def prepare_shell(self) -> tuple[BuildStep, Task]:
+        """Builds the target's dependencies, and returns what its own container would be given."""
+        self.require_shell()
+        return await executor.prepare_container(self.plan, self.context)
 
 
-async def run_job(job: Job) -> Receipt:
-    """Returns the receipt of the first Python. Each other one gets a folder inside `out`."""
-    receipts = [await _run_one(job)]
-    output.remove_other_pythons(job.out)
-    if receipts[0].target not in ("runtime", "wheels") or not (job.wheels is None or job.wheels):
+class _PostingReporter(Reporter):
+    """Also copies the reports to the folder of `--report`, and posts the summary in CI."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.plan, job.context.progress, job.context.logs)
+        self._env, self._options = job.env, job.options
+
+    def _announce(self, report: BuildReport) -> None:
+        passed, folder = report.status == "passed", self._options.report
+        if self._options.annotate:
+            style: AnnotationStyle = "success" if passed else "error"
+            self._env.annotate(render_markdown(report), style, report.title)
+        if folder:
+            write_reports(report, Path(folder))
+        if not passed and (where := hints().report_page(Path(folder or self.logs, PAGE))):
+            self.progress.say(where)
+
+
+async def run_build(
+    env: Environment, loaded: LoadedStack, options: BuildOptions, request: Request | None = None
+) -> Receipt:
+    """Builds into the output folder, and returns the receipt of the variant's first Python.
+
+    Each other Python gets only its wheels, in a folder inside the output folder.
+    """
+    out = output_folder(loaded, options)
+    # The first build may add pins to the lock, which must not count as a change for the others.
+    request = request or build_request(env, loaded, options)
+    receipts = [await _build_one(env, loaded, replace(options, out=out), request)]
+    output.remove_other_pythons(out)
+    writes_wheels = options.wheels is None or options.wheels
+    if receipts[0].target not in ("runtime", "wheels") or not writes_wheels:
         return receipts[0]
-    for loaded in job.stack.other_pythons():
-        python = loaded.toolchain.python
+    for other in loaded.other_pythons():
+        python = other.toolchain.python
         if any(_serves(each, python) for each in receipts):
-            Progress().say(f"Python {python} takes the wheels that are already built")
+            env.say(f"Python {python} takes the wheels that are already built")
             continue
-        request, out = replace(job.request, target="wheels"), job.out / f"python{python}"
-        wheels_only = replace(job, tag=None, push=None, stage=None, extras=NO_EXTRAS)
-        forced = [name for name in job.force if name not in ("system", "base", "runtime")]
-        report = job.report and job.report / out.name
-        own = replace(wheels_only, stack=loaded, request=request, out=out, force=forced)
-        receipts.append(await _run_one(replace(own, report=report)))
+        own = _for_wheels_alone(options, out, f"python{python}")
+        receipts.append(await _build_one(env, other, own, replace(request, target="wheels")))
     return receipts[0]
 
 
+def output_folder(loaded: LoadedStack, options: BuildOptions) -> Path:
+    return Path(options.out or Path("dist", loaded.variant))
+
+
+def build_request(env: Environment, loaded: LoadedStack, options: BuildOptions) -> Request:
+    return replace(request_for(env, loaded, options, with_changes=True), release=options.release)
+
+
+async def outputs_for(env: Environment, loaded: LoadedStack, options: BuildOptions) -> Outputs:
+    """Where the results go. A wrong name, key or folder raises here, before anything is built."""
+    tag = Reference.to_write(options.tag, "--tag") if options.tag else None
+    push = Reference.to_write(options.push, "--push") if options.push else None
+    stages = options.stage or options.staging
+    stage = layouts(loaded, [loaded.variant], options.staging)[0] if stages else None
+    extras = Extras(
+        options.attach_toolchain,
+        await env.sbom_writer() if options.sbom else None,
+        await env.signer(options.sign) if options.sign else None,
+    )
+    if folder := Path(options.out) if options.out else None:
+        output.check_writable(folder)
+    if options.report:
+        Path(options.report).mkdir(parents=True, exist_ok=True)
+    local = options.load and bool(tag or not (push or stage))
+    images = Destination(tag, push, local, options.check, extras)
+    return Outputs(folder, images, stage, wheels=options.wheels)
+
+
+@asynccontextmanager
+async def open_job(
+    env: Environment, loaded: LoadedStack, options: BuildOptions, request: Request
+) -> AsyncIterator[Job]:
+    """Plans a build. Unless it is locked or a release, the pins that it lacks are added."""
+    async with open_clients(env, options) as clients:
+        fetcher, say = clients.fetcher, clients.progress.say
+        if loaded.stack.notice:
+            say(loaded.stack.notice.strip())
+        plan = force(await pinned_plan(env, loaded, options, request, fetcher), options.force)
+
+        async def replan(asked: MissingRequirementsError) -> Plan | None:
+            async with env.resolving_pins(loaded):
+                return await replanned(loaded, request, fetcher, say, asked)
+
+        with env.work_folder() as work:
+            label = f"{plan.stack}-{plan.variant}"
+            context = await make_context(
+                env, loaded, options, clients, work, label, plan.base_images
+            )
+            context = replace(context, replan=None if _is_frozen(options) else replan)
+            yield Job(env, loaded, options, request, plan, context)
+
+
+async def pinned_plan(
+    env: Environment, loaded: LoadedStack, options: BuildOptions, request: Request, fetcher: Fetcher
+) -> Plan:
+    """A plan with every pin in place."""
+    if _is_frozen(options):
+        return await locked_plan(loaded, request, fetcher, env.say, frozen=True)
+    async with env.resolving_pins(loaded):
+        plan = await locked_plan(loaded, request, fetcher, env.say)
+    env.note_pins(plan)
+    return plan
+
+
+@asynccontextmanager
+async def open_clients(env: Environment, options: BuildOptions) -> AsyncIterator[Clients]:
+    progress = env.progress()
+    stores, settings = (
+        await env.stores(options, release=options.release),
+        settings_for(env, options),
+    )
+    async with env.registries(settings) as registries:
+        images = ImageStore.open(registries, options.image_store, options.read_image_stores)
+        yield Clients(stores, images, env.fetcher(settings), progress)
+
+
+def settings_for(env: Environment, options: BuildOptions) -> Settings:
+    settings = replace(env.settings(), secrets=dict(options.secrets or {}), jobs=options.jobs)
+    if not options.sccache:
+        return settings
+    # It imports boto3, which takes long.
+    from kiln.store.sccache import SccacheBucket
+
+    return settings.with_sccache(SccacheBucket(S3Location.parse(options.sccache)))
+
+
+async def make_context(
+    env: Environment,
+    loaded: LoadedStack,
+    options: BuildOptions,
+    clients: Clients,
+    work: Path,
+    label: str,
+    pulls: Sequence[str],
+    *,
+    lend_logins: bool = True,
+) -> Context:
+    """Assembles what the executor is handed. No other code makes a `Context`.
+
+    `label` names the folder of the logs. `pulls` names the images that the builder may pull.
+    Without `lend_logins`, containers get the mirrors' addresses without their logins.
+    """
+    settings, logs = clients.fetcher.settings, env.log_folder(label)
+    lent = settings if lend_logins else settings.without_logins()
+    choice = await env.builder(loaded, options, lent, pulls, work, logs)
+    return Context(
+        builder=choice.builder,
+        stores=clients.stores,
+        images=clients.images,
+        fetcher=clients.fetcher,
+        progress=clients.progress,
+        work=work,
+        logs=logs,
+        parallel=options.parallel,
+        memory=options.memory,
+        builder_choice=choice.reason,
+        keep_going=options.keep_going,
+        refused=env.refused_folder(label),
+        builder_has=choice.has,
+        builder_disk=choice.free_disk,
+    )
+
+
+async def check_on_dagger(
+    builder: "DaggerBuilder", results: Results, context: Context, trial: Trial
+) -> None:
+    """Hands the target's image to a Dagger engine, and checks it there."""
+    from kiln.builders.dagger import run_in
+
+    with context.progress.running("check"):
+        async with builder.connect():
+            image = results.images[results.plan.target]
+            container = await builder.pulled(image, context.registries, context.work)
+            await trial(partial(run_in, container))
+
+
+async def _build_one(
+    env: Environment, loaded: LoadedStack, options: BuildOptions, request: Request
+) -> Receipt:
+    outputs = await outputs_for(env, loaded, options)
+    async with open_job(env, loaded, options, request) as job:
+        return (await job.run(outputs))[1]
+
+
+def _is_frozen(options: BuildOptions) -> bool:
+    return options.locked or options.release
+
+
 def _serves(receipt: Receipt, python: str) -> bool:
-    """Whether that Python can install every wheel, as with the stable ABI."""
+    """Whether that Python can install every wheel of a build, as with the stable ABI."""
     target = Target.of(python, PLATFORMS[receipt.platform])
     return all(target.takes(wheel.filename, None) for wheel in receipt.wheels)
 
 
-def _free_in_docker() -> int | None:
-    """None unless the engine's folder is on this machine."""
-    from kiln.host import engines
-
-    with suppress(OSError):
-        if (client := engines.find_docker()) and client.api.base_url == "http+docker://localhost":
-            return shutil.disk_usage(client.info()["DockerRootDir"]).free
-    return None
-
-
-async def _run_one(job: Job) -> Receipt:
-    progress = Progress()
-    tag = Reference.to_write(job.tag, "--tag") if job.tag else None
-    push = Reference.to_write(job.push, "--push") if job.push else None
-    stores = open_stores(job.store, job.read_stores)
-    output.check_writable(job.out)
-    if job.report:
-        job.report.mkdir(parents=True, exist_ok=True)
-    layer_cache = cache_scopes.layer_cache(job.layer_cache, job.stack) if job.layer_cache else None
-    settings = build_settings(job.secrets, job.jobs, job.sccache)
-    fetcher = host_fetcher(settings)
-    registries = Registries(settings.tls, fetcher.logins)
-    images = ImageStore.open(registries, job.image_store, job.read_image_stores)
-    if job.stack.stack.notice:
-        progress.say(job.stack.stack.notice.strip())
-    plan = await locked_plan(job.stack, job.request, fetcher, progress.say, frozen=job.locked)
-    plan = force(plan, job.force)
-    logs = new_log_folder(f"{plan.stack}-{plan.variant}")
-    local = job.load and bool(job.tag or not (push or job.stage))
-    outputs = Outputs(job.out, Destination(tag, push, local, job.check, job.extras), job.stage)
-    outputs = replace(outputs, wheels=job.wheels)
-    reporter = LocalReporter(plan, progress, logs, job.report, job.annotate)
-    with work_folder() as work:
-        builder, choice = choose_builder(
-            job.builder, settings, logs, layer_cache, plan.base_images, work
-        )
-        context = Context(builder, stores, images, fetcher, progress, work, logs)
-        context = replace(context, parallel=job.parallel, memory=job.memory, builder_choice=choice)
-        refused = refused_folder(f"{plan.stack}-{plan.variant}")
-        context = replace(context, keep_going=job.keep_going, refused=refused)
-        if builder.name == "bake" and job.builder in (None, "bake"):
-            context = replace(context, builder_disk=_free_in_docker)
-        if not (job.locked or plan.release):
-            again = partial(replanned, job.stack, job.request, fetcher, progress.say)
-            context = replace(context, replan=again)
-        async with registries:
-            return (await build(plan, context, outputs, load_images, reporter))[1]
+def _for_wheels_alone(options: BuildOptions, out: Path, folder: str) -> BuildOptions:
+    """The same options for a build without images, which writes to a folder inside `out`."""
+    return replace(
+        options,
+        out=out / folder,
+        report=options.report and Path(options.report, folder),
+        force=[name for name in options.force if name not in ("system", "base", "runtime")],
+        tag=None,
+        push=None,
+        stage=False,
+        staging=None,
+        sbom=False,
+        sign=None,
+        attach_toolchain=False,
+    )

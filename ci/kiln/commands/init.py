@@ -1,29 +1,26 @@
-"""`kiln init`: writes the stack that `adopt` drafts, and checks that it loads."""
+"""`init`: writes the stack that `kiln.init` drafts for a project, and checks that it loads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from kiln.binaries import archs
+from kiln.commands.environment import Environment
 from kiln.errors import InputError, choices
-from kiln.files import write_text
-from kiln.host.state import own_folder
+from kiln.files import own_folder, write_text
 from kiln.init.draft import SCHEMA, draft
 from kiln.init.survey import Survey, survey
 from kiln.stack import schema as stack_schema
-from kiln.stack.load import DEFAULT_STACK, load
+from kiln.stack.load import DEFAULT_STACK
 from kiln.stack.loaded import shipped_definition
 
 _BACKENDS = ("rocm", "cuda", "cpu")
 
 
 def write_stack(
-    source: Path,
-    backends: Sequence[str],
-    gpu_archs: str | None,
-    say: Callable[[str], None],
-    pythons: str = "",
+    env: Environment, backends: Sequence[str], gpu_archs: str | None, pythons: str = ""
 ) -> tuple[Path, list[str]]:
     """Returns the file and its variants."""
+    source, say = env.source, env.say
     file = source / DEFAULT_STACK
     if file.exists() or file.is_symlink():
         raise InputError(f"{file} exists", "Edit it, or move it away to start again.")
@@ -47,7 +44,7 @@ def write_stack(
     listed = {name: " ".join(own) for name, own in by_maker.items()}
     write_text(file, draft(found, chosen, listed, versions))
     try:
-        used = {load(None, source, variant=variant).toolchain.python for variant in chosen}
+        used = {env.load_stack(variant).toolchain.python for variant in chosen}
     except InputError as error:
         raise InputError(error.cause, f"{error.next_step} The file is there to edit.") from None
     own_folder(inside=source)

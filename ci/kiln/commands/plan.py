@@ -1,11 +1,11 @@
-"""`kiln plan`: which steps a build would run, and why. It downloads no output."""
+"""`plan`: which steps a build would run, and why. It downloads no output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from kiln.commands.environment import Environment
+from kiln.commands.options import PlanOptions
 from kiln.errors import hints
-from kiln.host.environment import open_stores
-from kiln.host.state import HostState
 from kiln.plan import changes
 from kiln.plan.planner import Request, make_plan
 from kiln.plan.steps import ImageStep, Plan
@@ -48,17 +48,11 @@ class Forecast:
         return "\n".join([str(self.plan), *self.plan.skips, *(f"  {s}" for s in self.steps)])
 
 
-async def forecast(
-    loaded: LoadedStack,
-    request: Request,
-    store: str | None,
-    read_stores: Sequence[str] | None,
-    image_store: str | None,
-    read_image_stores: Sequence[str] | None,
-) -> Forecast:
-    plan = make_plan(loaded, read_locks(loaded), request, HostState.load().image_overrides())
-    stores, warnings = open_stores(store, read_stores), changes.source_warnings(plan)
-    images = await stored_images(plan, image_store, read_image_stores, warnings.append)
+async def forecast(env: Environment, loaded: LoadedStack, options: PlanOptions) -> Forecast:
+    request = request_for(env, loaded, options, with_changes=False)
+    plan = make_plan(loaded, read_locks(loaded), request, env.image_overrides())
+    stores, warnings = await env.stores(options), changes.source_warnings(plan)
+    images = await stored_images(env, plan, options, warnings.append)
     todo = await history.pending(plan, stores, images)
     past = history.read(stores, plan)
     if plan.unlocked:
@@ -79,17 +73,26 @@ async def forecast(
     return Forecast(plan, steps, warnings)
 
 
+def request_for(
+    env: Environment, loaded: LoadedStack, options: PlanOptions, *, with_changes: bool
+) -> Request:
+    """What to ask of the planner. Without `with_changes`, git is not asked for its slow status."""
+    revision = env.revision(loaded, options.version, with_changes=with_changes)
+    return Request(
+        loaded.variant, options.gpu_archs, loaded.platform, options.target, revision=revision
+    )
+
+
 async def stored_images(
-    plan: Plan, own: str | None, others: Sequence[str] | None, warn: Callable[[str], None]
+    env: Environment, plan: Plan, options: PlanOptions, warn: Callable[[str], None]
 ) -> list[str]:
     """The image steps that an image store holds."""
-    if not (own or others):
+    if not (options.image_store or options.read_image_stores):
         return []
     # The registry client takes long to import.
-    from kiln.host.environment import host_registries
     from kiln.store.images import ImageStore
 
-    async with host_registries() as registries:
-        store = ImageStore.open(registries, own, others)
+    async with env.registries(env.settings()) as registries:
+        store = ImageStore.open(registries, options.image_store, options.read_image_stores)
         steps = [step for step in plan.steps.values() if isinstance(step, ImageStep)]
         return [step.name for step in steps if await store.get(step.name, step.key, warn)]

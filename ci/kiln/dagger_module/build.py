@@ -11,15 +11,23 @@ import dagger
 from dagger import Doc, function, object_type
 
 from kiln.dagger_module import volume_service
-from kiln.dagger_module.inputs import ModuleInputs, reporting, uncached
-from kiln.dagger_module.signing import Cosign, Key, KeyPassword, Signing
+from kiln.dagger_module.hints import reporting
+from kiln.dagger_module.inputs import (
+    Cosign,
+    Key,
+    KeyPassword,
+    ModuleInputs,
+    Signing,
+    doc_of,
+    uncached,
+)
 from kiln.tasks import in_thread
 
 if TYPE_CHECKING:
-    from kiln.dagger_module.building import Building
+    from kiln.dagger_module.outputs import BuildCall
 
 Commit = Annotated[str, Doc("The commit id, as `git rev-parse HEAD` prints it")]
-Staging = Annotated[str, Doc("The staging repository, by default the stack's release.staging")]
+Staging = Annotated[str, doc_of("staging")]
 Step = Annotated[
     str, Doc("The step: toolchain, system, a component, base, kernels, engine or runtime")
 ]
@@ -124,14 +132,14 @@ class Build:
     @uncached
     async def wheels(self) -> dagger.Directory:
         """Build the wheels and no image, and return them"""
-        async with _work(self) as work:
-            return await work.wheels()
+        async with _opened(self) as call:
+            return await call.wheels()
 
     @uncached
     async def image(self) -> dagger.Container:
         """Build the image, check that the engine imports in it, and return it"""
-        async with _work(self) as work:
-            return await work.image()
+        async with _opened(self) as call:
+            return await call.image()
 
     @uncached
     async def service(
@@ -139,14 +147,14 @@ class Build:
         args: Annotated[list[str] | None, Doc("Arguments for the image's entry point")] = None,
     ) -> dagger.Service:
         """Run the image as a service on the stack's ports. End the call with `up`"""
-        async with _work(self) as work:
-            return await work.service(args)
+        async with _opened(self) as call:
+            return await call.service(args)
 
     @uncached
     async def shell(self, step: Compiled) -> dagger.Container:
         """Return a step's container, with its sources and all that it needs"""
-        async with _work(self) as work:
-            return await work.shell(step)
+        async with _opened(self) as call:
+            return await call.shell(step)
 
     @uncached
     async def terminal(self, step: Compiled) -> dagger.Container:
@@ -159,32 +167,32 @@ class Build:
         areas: Annotated[list[str] | None, Doc("The test areas to run, by default all")] = None,
     ) -> str:
         """Run the stack's test areas in the test image, and fail if one fails"""
-        async with _work(self) as work:
-            return await work.test(areas)
+        async with _opened(self) as call:
+            return await call.test(areas)
 
     @uncached
     async def output(self) -> dagger.Directory:
         """Build everything, and return wheels/, the receipt and the reports"""
-        async with _work(self) as work:
-            return await work.output()
+        async with _opened(self) as call:
+            return await call.output()
 
     @uncached
     async def receipt(self) -> dagger.File:
         """Build everything, and return the receipt: the inputs and outputs, with their hashes"""
-        async with _work(self) as work:
-            return await work.receipt()
+        async with _opened(self) as call:
+            return await call.receipt()
 
     @uncached
     async def summary(self) -> str:
         """Build everything, and say what each step did and how to get the outputs"""
-        async with _work(self) as work:
-            return await work.summary()
+        async with _opened(self) as call:
+            return await call.summary()
 
     @uncached
     async def sync(self) -> str:
         """Build everything. This runs when a call asks for no output"""
-        async with _work(self) as work:
-            return await work.sync()
+        async with _opened(self) as call:
+            return await call.sync()
 
     @uncached
     async def publish(
@@ -196,8 +204,8 @@ class Build:
         password: Annotated[dagger.Secret | None, Doc("The password for the registry")] = None,
     ) -> str:
         """Push the checked image, and return its reference with the digest"""
-        async with _work(self) as work:
-            return await work.publish(address, username, password)
+        async with _opened(self, (address, username, password)) as call:
+            return await call.publish(address)
 
     @uncached
     async def stage(
@@ -206,32 +214,34 @@ class Build:
         staging: Staging = "",
     ) -> str:
         """Push the checked images to the staging repository, for `manifest` and `promote`"""
-        async with _work(self) as work:
-            return await work.stage(commit, staging)
+        async with _opened(self) as call:
+            return await call.stage(commit, staging)
 
     @uncached
     async def log(self, step: Compiled) -> str:
         """Return the full log of a step's latest run with these inputs, or else with any"""
-        async with _work(self) as work:
-            return await work.log(step)
+        async with _opened(self) as call:
+            return await call.log(step)
 
     @uncached
     async def refused(self) -> dagger.Directory:
         """Build everything, and return what the gates refuse, in a folder for each step"""
-        async with _work(self) as work:
-            return await work.refused()
+        async with _opened(self) as call:
+            return await call.refused()
 
 
 @asynccontextmanager
-async def _work(build: Build) -> "AsyncIterator[Building]":
+async def _opened(
+    build: Build, login: tuple[str, str, dagger.Secret | None] | None = None
+) -> "AsyncIterator[BuildCall]":
     from kiln.dagger_module.spans import quietly
 
     with reporting():
         # The engine starts the store's server while the rest of kiln is imported.
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(in_thread, lambda: import_module("kiln.dagger_module.building"))
+            tasks.start_soon(in_thread, lambda: import_module("kiln.dagger_module.outputs"))
             with quietly("open the store"):
                 await volume_service.started()
-        from kiln.dagger_module.building import Building
+        from kiln.dagger_module.outputs import BuildCall
 
-        yield Building(build)
+        yield await BuildCall.open(build, login)

@@ -1,18 +1,77 @@
-"""Makes sense of an uploaded checkout: its files and git's index, and none of its history."""
+"""Gets sources into a function: the caller's uploaded checkout, and git's through the engine.
 
+An upload has the files and git's index, and none of the history.
+"""
+
+import fnmatch
 import os
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import anyio
+import dagger
 from dagger import dag
 from pathspec import GitIgnoreSpec
 
-from kiln.dagger_module.commands import OWN_FILE
-from kiln.dagger_module.uploads import LARGE
-from kiln.errors import InputError
-from kiln.sources import checkout, tree
+from kiln import process
+from kiln.dagger_module.hints import OWN_FILE
+from kiln.dagger_module.inputs import LARGE
+from kiln.dagger_module.volume_service import base_container
+from kiln.errors import InputError, KilnError, ServiceError
+from kiln.oci.reference import is_loopback
+from kiln.sources import checkout, timeouts, tree
+from kiln.sources.git import UNREACHABLE, over_https
+from kiln.sources.kinds import GitSource
+from kiln.tasks import in_thread
 
 _GIT_DIR_ADVICE = 'Put --git-dir "$(git rev-parse --git-common-dir)" before the function\'s name.'
+
+
+@dataclass(frozen=True)
+class EngineGit:
+    """Fetches git sources through the engine, as a module's container has no git."""
+
+    # Whether an ssh address is tried over https.
+    anonymous: bool = False
+
+    async def resolve(self, url: str, ref: str) -> str:
+        with _git_errors(url, timeouts.SILENCE_SECONDS):
+            repository = dag.git(url)
+            return await _commit_of(repository.head() if ref == "HEAD" else repository.ref(ref))
+
+    async def checkout(self, source: GitSource, target: Path) -> None:
+        url = over_https(source.url) if self.anonymous else source.url
+        # A module sees nothing of a transfer, so only the first answer has a short limit.
+        with _git_errors(url, timeouts.SILENCE_SECONDS):
+            commit = dag.git(url).ref(source.pin)
+            await _commit_of(commit)
+        with _git_errors(url, timeouts.TOTAL_SECONDS):
+            await export_tree(commit.tree(discard_git_dir=True), target)
+        as_git_writes_it(target, source.submodules)
+
+
+async def export_tree(directory: dagger.Directory, target: Path) -> Path:
+    """Sends it as one tar file, because Dagger's export of many files can deadlock.
+
+    See https://github.com/dagger/dagger/issues/6355.
+    """
+    container = base_container().with_mounted_directory("/tree", directory)
+    archive = container.with_exec(["tar", "-cf", "/tree.tar", "-C", "/tree", "."]).file("/tree.tar")
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        file = await archive.export(str(Path(folder, "tree.tar")))
+        done = await in_thread(process.run, ["tar", "-xof", file, "-C", str(target)])
+    if not done.ok:
+        raise KilnError(
+            f"the module cannot unpack its files: {done.complaint}",
+            "Check the free space of the Dagger engine.",
+        )
+    return target
 
 
 def link_up(source: Path, git_dir: Path | None) -> list[str]:
@@ -45,6 +104,25 @@ def link_up(source: Path, git_dir: Path | None) -> list[str]:
     return warnings
 
 
+async def is_module_itself(source: Path) -> bool:
+    """Without --source, `dagger -m KILN call` hands a function the module's own folder."""
+    if not (source / OWN_FILE).is_file():
+        return False
+    return not await dag.current_workspace().directory("/", include=[OWN_FILE]).exists(OWN_FILE)
+
+
+def as_git_writes_it(target: Path, submodules: Sequence[str] | None) -> None:
+    """Makes the engine's checkout of a commit equal to the one that `HostGit` writes."""
+    if submodules is not None:
+        _empty_others(target.resolve(), submodules)
+    # The engine drops only the .git at the top.
+    for path in sorted(target.rglob(".git"), reverse=True):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    for path in (target, *target.rglob("*")):
+        if not path.is_symlink():
+            path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
+
+
 def _tops(source: Path) -> Iterator[Path]:
     for folder, folders, files in os.walk(source):
         if ".git" in (*folders, *files):
@@ -69,13 +147,44 @@ def _not_uploaded(source: Path, top: Path) -> list[str]:
     return list(map(str, GitIgnoreSpec.from_lines(LARGE).match_files(missing)))
 
 
-async def refuse_kiln_itself(source: Path) -> None:
-    """Without --source, `dagger -m KILN call` hands a function the module's own folder."""
-    if (source / OWN_FILE).is_file():
-        caller = dag.current_workspace().directory("/", include=[OWN_FILE])
-        if not await caller.exists(OWN_FILE):
-            raise InputError(
-                "the source is kiln's own folder, which takes six hours, and not your project",
-                "Add --source . after the function's name, or run `dagger toolchain install` on "
-                "kiln. To build kiln's own stack, add --stack release.",
-            )
+def _empty_others(top: Path, wanted: Sequence[str]) -> None:
+    """The engine fetches every submodule. git leaves an empty folder for one that it skips."""
+    for folder in sorted(path.parent for path in top.glob("*/**/.git")):
+        # As for git, a name stands for all below it, and may be a pattern.
+        path = folder.relative_to(top)
+        names = [str(each) for each in (path, *path.parents)]
+        is_wanted = any(fnmatch.filter(names, os.path.normpath(name)) for name in wanted)
+        if not is_wanted and folder.is_dir():
+            shutil.rmtree(folder)
+            folder.mkdir()
+
+
+async def _commit_of(ref: dagger.GitRef) -> str:
+    """Dagger 1.0 deprecates this call, and 0.21 has no other."""
+    return await ref.commit()
+
+
+@contextmanager
+def _git_errors(url: str, seconds: float) -> Iterator[None]:
+    if "://" in url and is_loopback(urlsplit(url).hostname or ""):
+        raise InputError(
+            f"{url} is on your loopback, which the Dagger engine cannot reach",
+            "Name an address that it can reach, or make the checkout a `path` source.",
+        )
+    what = f"the git server of {url}"
+    try:
+        with timeouts.waiting_for(what), anyio.fail_after(seconds):
+            yield
+    except TimeoutError:
+        raise timeouts.NoAnswerError(what, seconds) from None
+    except dagger.QueryError as error:
+        if UNREACHABLE.search(str(error)):
+            raise ServiceError(
+                f"git failed for {url}: {error}",
+                "Check that the Dagger engine can reach it.",
+            ) from error
+        raise InputError(
+            f"git failed for {url}: {error}",
+            "Check the URL and the ref. A module cannot see a repository on your disk, nor "
+            "complete a commit's id.",
+        ) from error

@@ -1,34 +1,66 @@
-"""The arguments that a call has gathered, and how its errors reach the caller."""
+"""The arguments that a call gathers on its way to the function that uses them.
 
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+Dagger imports this module at each start, so it holds only declarations.
+"""
+
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import dagger
-from dagger import dag, function, object_type
+from dagger import Doc, dag, function, object_type
 
-from kiln.dagger_module.caches import Caches
-from kiln.dagger_module.commands import COMMANDS, SCRATCH, SOURCE
-from kiln.errors import KilnError, first_leaf, using_hints
-
-if TYPE_CHECKING:
-    from kiln.execute.context import Context
-    from kiln.oci.reference import Login
-    from kiln.settings import Settings
-    from kiln.stack.loaded import LoadedStack
-
-LOGS = SCRATCH / "logs"
+from kiln.commands.options import BuildOptions, option_of
 
 F = TypeVar("F")
 
+# A function starts in an empty folder, and only files below it can be handed to the engine.
+SCRATCH = Path.cwd()
+SOURCE = SCRATCH / "source"
 
-def uncached(method: F) -> F:
-    """A Dagger function that always runs, as a ref, a mirror or a registry may have changed."""
-    # The SDK takes `cache`, but its type hints leave it out.
-    return cast(F, function(cache="never")(method))  # type: ignore[call-overload]
+# What a call leaves out when it uploads a checkout.
+LARGE = [
+    "**/.venv",
+    "**/.kiln",
+    "**/.*_cache",
+    "**/__pycache__",
+    "dist/**/*.whl",
+    "dist/**/*.tar*",
+]
+# These keep only the indexes of a .git folder. A submodule may itself be named "index".
+NOT_INDEX = ["*", "!**/index", "**/index/*", "!**/index/index", "!**/info/exclude"]
+NOT_SOURCE = [
+    *(f"!**/.git/{each[1:]}" if each[0] == "!" else f"**/.git/{each}" for each in NOT_INDEX),
+    *LARGE,
+]
+
+Cosign = Annotated[dagger.File, Doc("The cosign program, for Linux")]
+Key = Annotated[dagger.Secret, Doc("The private key that `cosign generate-key-pair` wrote")]
+KeyPassword = Annotated[dagger.Secret | None, Doc("The password of the private key")]
+
+
+@object_type
+@dataclass(kw_only=True)
+class Signing:
+    """What images are signed with"""
+
+    cosign: dagger.File
+    key: dagger.Secret
+    password: dagger.Secret | None
+
+
+@object_type
+@dataclass(kw_only=True)
+class Caches:
+    """Where a build finds earlier work, and keeps its own"""
+
+    store: str
+    read_stores: list[str]
+    image_store: str
+    read_image_stores: list[str]
+    sccache: str
+    aws: dagger.Secret | None
+    storage: dagger.Service | None
 
 
 @object_type
@@ -48,52 +80,28 @@ class ModuleInputs:
     uses: list[str]
     git_dir: dagger.Directory | None = None
 
-    async def open(
-        self,
-        extra: "Mapping[str, Login] | None" = None,
-        variant: str | None = None,
-        platform: str | None = None,
-    ) -> "tuple[LoadedStack, Context]":
-        """`extra` holds further logins, by registry."""
-        from kiln.dagger_module import opening
 
-        return await opening.open_stack(self, extra, variant, platform)
-
-    async def context(self, extra: "Mapping[str, Login] | None" = None) -> "Context":
-        from kiln.dagger_module import opening
-
-        return await opening.context(self, extra)
-
-    async def export(self) -> Path:
-        from kiln.dagger_module import opening
-
-        return await opening.export(self)
-
-    async def settings(self) -> "Settings":
-        from kiln.dagger_module import opening
-
-        return await opening.settings_of(self)
-
-    @staticmethod
-    def file(path: Path) -> dagger.File:
-        return dag.current_module().workdir_file(str(path.relative_to(SCRATCH)))
-
-    @staticmethod
-    def directory(path: Path) -> dagger.Directory:
-        return dag.current_module().workdir(str(path.relative_to(SCRATCH)))
+def doc_of(option: Any, note: str = "") -> Doc:
+    """The help of a build option, given as a field's name or as its type. `note` is added."""
+    if isinstance(option, str):
+        option = BuildOptions.__dataclass_fields__[option].type
+    declared = option_of(option)
+    assert declared is not None
+    default = f"By default {declared.otherwise}" if declared.otherwise else ""
+    return Doc(f"{declared.help} {note or default}".rstrip(". "))
 
 
-@contextmanager
-def reporting() -> Iterator[None]:
-    """Show the caller kiln's own error, with hints that hold outside the module's container."""
-    try:
-        with using_hints(COMMANDS):
-            yield
-    except Exception as raised:
-        error = first_leaf(raised)
-        if not isinstance(error, KilnError):
-            raise
-        # The SDK would log a traceback, which says nothing to the user.
-        logging.getLogger("dagger.mod").disabled = True
-        # Programs such as git quote the paths of the uploaded copy.
-        raise dagger.DaggerError(str(error).replace(f"{SOURCE}/", "")) from None
+def uncached(method: F) -> F:
+    """A Dagger function that always runs, as a ref, a mirror or a registry may have changed."""
+    # The SDK takes `cache`, but its type hints leave it out.
+    return cast(F, function(cache="never")(method))  # type: ignore[call-overload]
+
+
+def engine_file(path: Path) -> dagger.File:
+    """Hands a file below `SCRATCH` to the engine."""
+    return dag.current_module().workdir_file(str(path.relative_to(SCRATCH)))
+
+
+def engine_directory(path: Path) -> dagger.Directory:
+    """Hands a folder below `SCRATCH` to the engine."""
+    return dag.current_module().workdir(str(path.relative_to(SCRATCH)))

@@ -1,22 +1,44 @@
-"""The module's main object: a function for each variant, and the machine's settings."""
+"""The module's main object: a function for each command, and the machine's settings."""
 
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import dagger
 from dagger import DefaultPath, Doc, Ignore, check, dag, function, object_type, up
 
+from kiln.commands import options
 from kiln.dagger_module.build import Build, Commit, Staging
-from kiln.dagger_module.caches import Caches
-from kiln.dagger_module.inputs import ModuleInputs, reporting, uncached
-from kiln.dagger_module.signing import KeyPassword, Signing
-from kiln.dagger_module.uploads import NOT_INDEX, NOT_SOURCE
-from kiln.errors import InputError
+from kiln.dagger_module.hints import reporting
+from kiln.dagger_module.inputs import (
+    NOT_INDEX,
+    NOT_SOURCE,
+    SCRATCH,
+    SOURCE,
+    Caches,
+    KeyPassword,
+    ModuleInputs,
+    Signing,
+    doc_of,
+    engine_file,
+    uncached,
+)
+from kiln.errors import InputError, KilnError
 from kiln.resources import DEFAULT_STACK
+from kiln.tasks import in_thread
+
+if TYPE_CHECKING:
+    from kiln.dagger_module.environment import ModuleEnvironment
+    from kiln.release.channel import Channel
 
 # Dagger fails to apply Ignore to a default of null. It is not told of a default that is no JSON,
 # such as this one or a dataclass's factory.
 _OMITTED: Any = object()
+_IN_S3 = "Write it as s3://BUCKET/PREFIX"
+
 Source = Annotated[
     dagger.Directory,
     Doc("The project's folder, with the stack file and the sources that it names"),
@@ -24,22 +46,13 @@ Source = Annotated[
     Ignore(NOT_SOURCE),
 ]
 Stack = Annotated[str, Doc("A stack file inside the source, or the name of a shipped stack")]
-GpuArchs = Annotated[
-    str | None,
-    Doc('The GPU architectures to compile for, such as "gfx90a;gfx942" or "8.0 9.0a+PTX"'),
-]
-Platform = Annotated[str | None, Doc("The platform to build for, by default the variant's first")]
+GpuArchs = Annotated[str | None, doc_of("gpu_archs")]
+Platform = Annotated[str | None, doc_of(options.Platform)]
 Secrets = Annotated[
     dagger.Secret | None,
     Doc("Build secrets as NAME=value lines. A step gets those that its `secrets` lists"),
 ]
-Use = Annotated[
-    list[str] | None,
-    Doc(
-        "NAME turns on an optional component. NAME=SOURCE, such as NAME=ref:REF, "
-        "switches its source"
-    ),
-]
+Use = Annotated[list[str] | None, doc_of(options.Use)]
 Variant = Annotated[str, Doc("The name of a variant in the stack, by default its first")]
 Variants = Annotated[list[str] | None, Doc("The variants to handle, by default all")]
 GitTag = Annotated[
@@ -74,17 +87,11 @@ class Kiln:
     logins: Annotated[
         dagger.Secret | None, Doc("Registry logins, as REGISTRY=USER:PASSWORD lines")
     ] = None
-    store: Annotated[str, Doc("The store that caches wheels, as s3://BUCKET/PREFIX")] = ""
-    read_store: Annotated[
-        list[str] | None, Doc("Stores to read wheels from, but never write to")
-    ] = None
-    image_store: Annotated[
-        str, Doc("A repository that caches the toolchain and the other images")
-    ] = ""
-    read_image_store: Annotated[
-        list[str] | None, Doc("Image stores to read, but never write to")
-    ] = None
-    sccache: Annotated[str, Doc("The address of sccache's cache, as s3://BUCKET/PREFIX")] = ""
+    store: Annotated[str, doc_of("store", _IN_S3)] = ""
+    read_store: Annotated[list[str] | None, doc_of("read_stores", _IN_S3)] = None
+    image_store: Annotated[str, doc_of("image_store")] = ""
+    read_image_store: Annotated[list[str] | None, doc_of("read_image_stores")] = None
+    sccache: Annotated[str, doc_of("sccache", _IN_S3)] = ""
     aws: Annotated[
         dagger.Secret | None, Doc("AWS credentials as NAME=value lines, such as AWS_ACCESS_KEY_ID")
     ] = None
@@ -161,21 +168,26 @@ class Kiln:
         update: Annotated[list[str] | None, Doc("Steps or images whose pins to update")] = None,
     ) -> dagger.File:
         """Return the stack's lock file, with the pins that calls have used, and any others"""
-        from kiln.dagger_module import pins
+        from kiln.commands import lock
 
-        with reporting():
-            loaded, context = await self._inputs(source, stack, None, use).open()
-            await pins.lock(loaded, context, update or ())
-            return ModuleInputs.file(loaded.lock_file)
+        async with _opened(self._inputs(source, stack)) as env:
+            loaded = env.load_stack(use=use or ())
+            await lock.lock(env, loaded, update or ())
+            return engine_file(loaded.lock_file)
 
     @uncached
     @check
     async def check_lock(self, source: Source, stack: Stack = DEFAULT_STACK) -> str:
         """Fail if the committed lock lacks a pin, or if something that it pins has moved"""
-        from kiln.dagger_module import pins
+        from kiln.commands import lock
+        from kiln.dagger_module.spans import quietly
 
-        with reporting():
-            return await pins.check(*await self._inputs(source, stack).open())
+        async with _opened(self._inputs(source, stack)) as env:
+            loaded = env.load_stack()
+            with quietly("compare the lock"):
+                found = await lock.find_drift(env, loaded)
+            lock.refuse_drift(loaded, found)
+        return "The lock is complete, and nothing has moved."
 
     @uncached
     @check
@@ -222,6 +234,7 @@ class Kiln:
         dist: Annotated[dagger.Directory, Doc("A build's output: wheels/ and receipt.json")],
         to: Annotated[str, Doc("The index to publish to, as s3://BUCKET/PREFIX")],
         commit: Commit,
+        source: Source,
         channel: Annotated[str, Doc("A channel to move to these wheels: nightly or release")] = "",
         tag: GitTag = "",
         variant: Annotated[str, Doc("The wheels' variant, by default the receipt's")] = "",
@@ -230,26 +243,27 @@ class Kiln:
         dry_run: DryRun = False,
         allow_older: Annotated[bool, Doc("Publish a nightly that sorts below the release")] = False,
         allow_dropped_kernels: AllowDroppedKernels = False,
+        stack: Stack = DEFAULT_STACK,
     ) -> str:
         """Add wheels to a static index, and return the command that installs them"""
-        from kiln.dagger_module import release
+        from kiln.commands import release
+        from kiln.dagger_module.checkouts import export_tree
         from kiln.release.index.publish import PublishOptions
         from kiln.release.kernel_loss import AllowedKernelLoss
 
-        with reporting():
-            moved = release.channel_of(channel) if channel else None
-            options = PublishOptions(
+        async with _opened(self._inputs(source, stack)) as env:
+            wanted = PublishOptions(
                 variant,
                 commit,
-                moved,
-                [tag] if tag else [],
+                _channel(channel) if channel else None,
                 url=url,
                 dry_run=dry_run,
                 allow_older=allow_older,
                 dropped_kernels=AllowedKernelLoss(everything=allow_dropped_kernels),
             )
-            inputs = self._inputs(dist, DEFAULT_STACK)
-            return await release.publish_wheels(inputs, to, options, rehearse=rehearse)
+            folder = await export_tree(dist, SCRATCH / "dist")
+            publish = partial(release.publish_wheels, tag=tag, rehearse=rehearse)
+            return str(await in_thread(publish, env, folder, to, wanted))
 
     @uncached
     async def manifest(
@@ -262,11 +276,13 @@ class Kiln:
         dry_run: DryRun = False,
     ) -> str:
         """Join a commit's staged platforms under one tag for each variant"""
-        from kiln.dagger_module import release
+        from kiln.commands import release
 
-        with reporting():
-            inputs = self._inputs(source, stack)
-            return await release.manifest(inputs, commit, variants or (), staging, dry_run=dry_run)
+        async with _opened(self._inputs(source, stack)) as env:
+            report = await release.manifest(
+                env, variants or (), commit=commit, staging=staging, dry_run=dry_run
+            )
+        return str(report)
 
     @uncached
     async def promote(
@@ -284,22 +300,25 @@ class Kiln:
         password: KeyPassword = None,
     ) -> str:
         """Give a commit's staged images their public names, and move the aliases forward"""
-        from kiln.dagger_module import release
+        from kiln.commands import release
+        from kiln.dagger_module.environment import SIGNING_KEY
 
-        with reporting():
+        async with _opened(self._inputs(source, stack)) as env:
             if bool(cosign) != bool(key):
                 raise InputError("signing needs both --cosign and --key", "Pass both, or neither.")
-            signing = Signing(cosign=cosign, key=key, password=password) if cosign and key else None
-            return await release.promote(
-                self._inputs(source, stack),
-                channel,
-                commit,
-                tag,
+            if cosign and key:
+                env.signing = Signing(cosign=cosign, key=key, password=password)
+            report = await release.promote(
+                env,
                 variants or (),
+                _channel(channel),
+                commit=commit,
+                tag=tag or None,
+                sign=SIGNING_KEY if env.signing else None,
                 dry_run=dry_run,
-                signing=signing,
                 allow_dropped_kernels=allow_dropped_kernels,
             )
+        return str(report)
 
     @uncached
     async def roll_back(
@@ -313,13 +332,19 @@ class Kiln:
         dry_run: DryRun = False,
     ) -> str:
         """Move a channel's aliases back to an earlier build"""
-        from kiln.dagger_module import release
+        from kiln.commands import release
 
-        with reporting():
-            inputs = self._inputs(source, stack)
-            return await release.roll_back(
-                inputs, channel, commit, tag, variants or (), dry_run=dry_run
+        async with _opened(self._inputs(source, stack)) as env:
+            report = await release.promote(
+                env,
+                variants or (),
+                _channel(channel),
+                commit=commit,
+                tag=tag or None,
+                rollback=True,
+                dry_run=dry_run,
             )
+        return str(report)
 
     @uncached
     async def prune(
@@ -332,11 +357,13 @@ class Kiln:
         dry_run: DryRun = False,
     ) -> str:
         """Delete the images and wheels of old nightlies"""
-        from kiln.dagger_module import release
+        from kiln.commands import release
 
-        with reporting():
-            inputs = self._inputs(source, stack)
-            return await release.prune(inputs, variants or (), keep, pin or (), dry_run=dry_run)
+        async with _opened(self._inputs(source, stack)) as env:
+            pruned = await release.prune(
+                env, variants or (), keep=keep or None, pin=pin or (), dry_run=dry_run
+            )
+        return str(pruned).rstrip()
 
     @uncached
     async def publish_pypi(
@@ -352,13 +379,24 @@ class Kiln:
         dry_run: DryRun = False,
     ) -> str:
         """Upload the tagged version's engine wheels to PyPI"""
-        from kiln.dagger_module import release
+        from kiln.commands import release
+        from kiln.dagger_module.checkouts import export_tree
 
-        with reporting():
-            inputs, urls = self._inputs(dag.directory(), DEFAULT_STACK), (repository_url, index_url)
-            return await release.publish_pypi(
-                inputs, dists, tag, (username, password), urls, dry_run=dry_run
+        async with _opened(self._inputs(dag.directory(), DEFAULT_STACK), has_source=False) as env:
+            folders = [await export_tree(d, SCRATCH / f"dist-{n}") for n, d in enumerate(dists)]
+            env.install_twine()
+            if password:
+                os.environ.update(
+                    TWINE_USERNAME=username, TWINE_PASSWORD=await password.plaintext()
+                )
+            publish = partial(
+                release.publish_pypi,
+                tag=tag,
+                repository_url=repository_url or None,
+                index_url=index_url or None,
+                dry_run=dry_run,
             )
+            return str(await in_thread(publish, env, folders))
 
     @uncached
     async def reproduce(
@@ -377,14 +415,29 @@ class Kiln:
         trust: Annotated[bool, Doc("Give the build's commands the logins of your mirrors")] = False,
     ) -> str:
         """Build an image again with every cache off, and fail unless it comes out the same"""
-        from kiln.dagger_module import reproduce
+        from kiln.commands.reproduce import Reproduction, reproduce
+        from kiln.plan.revision import PROJECT
+        from kiln.reproduce.original import OTHER_KILN_ADVICE
 
-        with reporting():
-            source = None if source is _OMITTED else source
-            inputs = self._inputs(source or dag.directory(), DEFAULT_STACK, secrets)
-            return await reproduce.reproduce(
-                inputs, image, receipt, platform, has_source=bool(source), trust=trust
-            )
+        source = None if source is _OMITTED else source
+        inputs = self._inputs(source or dag.directory(), DEFAULT_STACK, secrets)
+        async with _opened(inputs, has_source=bool(source)) as env:
+            if bool(image) == bool(receipt):
+                raise InputError(
+                    "reproduce needs exactly one build to compare with",
+                    "Pass either --image or --receipt.",
+                )
+            name = await receipt.export(str(SCRATCH / "receipt.json")) if receipt else image
+            wanted = Reproduction(name, platform, {PROJECT: SOURCE} if source else {}, trust)
+            comparison = await reproduce(env, wanted, env.options)
+            if not comparison.identical:
+                raise KilnError(
+                    f"it did not come out the same:\n{comparison}",
+                    f"Note that {comparison.other_kiln}. {OTHER_KILN_ADVICE}"
+                    if comparison.other_kiln
+                    else "kiln reproduce --out DIR keeps the new wheels.",
+                )
+        return str(comparison)
 
     def _inputs(
         self,
@@ -414,3 +467,21 @@ class Kiln:
                 storage=self.storage,
             ),
         )
+
+
+@asynccontextmanager
+async def _opened(
+    inputs: ModuleInputs, *, has_source: bool = True
+) -> "AsyncIterator[ModuleEnvironment]":
+    from kiln.dagger_module.environment import ModuleEnvironment
+
+    with reporting():
+        yield await ModuleEnvironment.open(inputs, has_source=has_source)
+
+
+def _channel(text: str) -> "Channel":
+    from kiln.release.channel import Channel
+
+    if text not in list(Channel):
+        raise InputError(f'there is no channel "{text}"', "Choose nightly or release.")
+    return Channel(text)

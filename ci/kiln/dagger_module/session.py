@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -10,20 +10,23 @@ import dagger
 from dagger import dag
 
 from kiln.builders.protocol import Need, Task
-from kiln.dagger_module.caches import Caches, port_of
-from kiln.dagger_module.inputs import ModuleInputs
+from kiln.dagger_module.inputs import engine_directory, engine_file
 from kiln.dagger_module.volume import Volume
 from kiln.errors import InputError
 from kiln.oci.image import Image, digest_of
-from kiln.oci.reference import Reference
+from kiln.oci.reference import Reference, is_loopback
 from kiln.oci.registry import Registries
+from kiln.s3.location import S3Location
 from kiln.tasks import in_thread
 
 
 @dataclass(frozen=True)
 class ModuleSession:
+    """Implements `kiln.builders.dagger.Session`."""
+
+    # The services of `--registry` and `--storage`.
     registry: dagger.Service | None
-    caches: Caches
+    storage: dagger.Service | None
     sccache_endpoint: str
     volume: Volume | None = None
     # The port of `registry`.
@@ -38,10 +41,10 @@ class ModuleSession:
         yield
 
     def directory(self, path: Path) -> dagger.Directory:
-        return ModuleInputs.directory(path)
+        return engine_directory(path)
 
     def file(self, path: Path) -> dagger.File:
-        return ModuleInputs.file(path)
+        return engine_file(path)
 
     async def needed(self, need: Need, task: Task) -> dagger.Directory:
         if self.volume is not None and await in_thread(self.volume.has, need.sha256):
@@ -65,7 +68,7 @@ class ModuleSession:
 
     def loopback(self, host: str, port: int) -> dagger.Service:
         if port == urlsplit(self.sccache_endpoint).port:
-            return self.caches.service_for(self.sccache_endpoint)
+            return self._storage_at(self.sccache_endpoint)
         if self.registry is None or self.registry_port not in (None, port):
             other = f", and --registry leads to port {self.registry_port}" if self.registry else ""
             raise InputError(
@@ -78,9 +81,37 @@ class ModuleSession:
         service = await self.loopback(reference.host, reference.port or 80).start()
         return await service.endpoint()
 
+    async def reach(self, address: str) -> S3Location:
+        """A place in S3. One on the caller's loopback is reached through `--storage`."""
+        if "://" not in address:
+            raise InputError(
+                f"{address} is a folder, which a module cannot write to",
+                "Name a place in S3, or use the kiln command.",
+            )
+        place = S3Location.parse(address)
+        endpoint = urlsplit(place.endpoint or "")
+        if place.endpoint and is_loopback(endpoint.hostname or ""):
+            service = self._storage_at(place.endpoint)
+            if (port := await port_of(service)) not in (None, endpoint.port or 80):
+                raise InputError(
+                    f"{endpoint.netloc} is on your loopback, and --storage leads to port {port}",
+                    f"Put --storage tcp://{endpoint.netloc} before the function's name.",
+                )
+            service = await service.start()
+            place = replace(place, endpoint=await service.endpoint(scheme=endpoint.scheme))
+        return place
 
-async def open_session(
-    registry: dagger.Service | None, caches: Caches, sccache_endpoint: str, volume: Volume
-) -> ModuleSession:
-    port = await port_of(registry) if registry else None
-    return ModuleSession(registry, caches, sccache_endpoint, volume, port)
+    def _storage_at(self, endpoint: str) -> dagger.Service:
+        if self.storage is None:
+            address = urlsplit(endpoint).netloc
+            raise InputError(
+                f"{address} is on your loopback, which a module cannot see",
+                f"Put --storage tcp://{address} before the function's name.",
+            )
+        return self.storage
+
+
+async def port_of(service: dagger.Service) -> int | None:
+    """Where a service on the caller's machine listens, if it has one port."""
+    ports = await (await service.start()).ports()
+    return await ports[0].port() if len(ports) == 1 else None

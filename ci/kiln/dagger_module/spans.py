@@ -18,13 +18,13 @@ _outside: ContextVar[context.Context | None] = ContextVar("outside", default=Non
 
 
 def say_always(text: str) -> None:
-    """A call that ends at the build hides what a function prints, but shows its spans."""
+    """Shows a line as a span, as Dagger can hide what a function prints."""
     telemetry.get_tracer().start_span(text, _outside.get(), attributes=_SHOWN).end()
 
 
 @contextmanager
 def quietly(name: str) -> Iterator[None]:
-    """For calls to the engine that are no step of the build."""
+    """A collapsed span, for calls to the engine that are not a step of the build."""
     tracer, token = telemetry.get_tracer(), _outside.set(_outside.get() or context.get_current())
     try:
         with tracer.start_as_current_span(name, attributes=_CLOSED, record_exception=False):
@@ -34,6 +34,8 @@ def quietly(name: str) -> Iterator[None]:
 
 
 class SpanProgress(Progress):
+    """Also gives each step and each message a span."""
+
     def __init__(self) -> None:
         super().__init__()
         self._call = context.get_current()

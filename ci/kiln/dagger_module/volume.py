@@ -1,4 +1,4 @@
-"""What a module keeps between calls: a store in a cache volume of the Dagger engine."""
+"""What a module keeps between calls in a cache volume of the Dagger engine: a store, and pins."""
 
 import uuid
 from collections.abc import Callable, Iterator
@@ -14,15 +14,17 @@ import httpx
 from kiln.dagger_module import volume_service
 from kiln.errors import ServiceError
 from kiln.files import HashingWriter, set_executable
+from kiln.stack.loaded import LoadedStack
+from kiln.stack.lock import Lock, read_locks
 from kiln.store.protocol import DamagedEntryError, Entry, Record
 
-# No key and no stack's name starts with this.
+# The prefix of a release's entries. No key and no stack's name starts with it.
 _RELEASES = "_release."
 
 
 @dataclass(frozen=True)
 class Volume:
-    """Files by name. A blob is named by its hash. All but the methods that return a file block."""
+    """A client of the volume's server. A blob is named by its SHA-256. The methods block."""
 
     service: dagger.Service
     client: httpx.Client
@@ -81,13 +83,15 @@ class Volume:
 
     @staticmethod
     def directory(sha256: str, name: str) -> dagger.Directory:
-        """It holds the blob under that name. The engine copies it once, and then caches it."""
+        """A directory with the blob as the file `name`. The engine copies it once."""
         copy = ["install", "-D", "--mode=644", "--", f"/volume/blobs/{sha256}", f"/out/{name}"]
         return volume_service.mounted().with_exec(copy).directory("/out")
 
 
 @dataclass(frozen=True)
 class VolumeCopies:
+    """Keeps the files of store entries as blobs of the volume."""
+
     volume: Volume
 
     def get(self, record: Record, scratch: Path) -> Entry | None:
@@ -107,6 +111,8 @@ class VolumeCopies:
 
 @dataclass(frozen=True)
 class VolumeStore:
+    """The store of a call that names none."""
+
     volume: Volume
     location: str = "the Dagger engine's store"
     # What the names of its entries and notes start with.
@@ -117,7 +123,7 @@ class VolumeStore:
         return VolumeStore(self.volume, "the Dagger engine's store for releases", _RELEASES)
 
     def check_writable(self) -> None:
-        """It always is."""
+        """The volume is always writable."""
 
     def record(self, key: str) -> Record | None:
         if (content := self.volume.read(f"entries/{self.prefix}{key}")) is None:
@@ -166,6 +172,39 @@ class VolumeStore:
 
     def discard_note(self, name: str) -> None:
         self.volume.delete(f"notes/{self.prefix}{name}")
+
+
+@dataclass(frozen=True)
+class KeptPins:
+    """The pins that calls had to resolve, as a module cannot write the caller's lock file."""
+
+    volume: Volume
+    loaded: LoadedStack
+    # The pins of the project's own files, which always win.
+    committed: Lock
+
+    @classmethod
+    def restore(cls, volume: Volume, loaded: LoadedStack) -> "KeptPins":
+        """Add the pins of earlier calls to the module's copy of the lock."""
+        pins = cls(volume, loaded, read_locks(loaded))
+        if (kept := pins.uncommitted(pins._read())).queries():
+            kept.updated(Lock.read(loaded.lock_file)).write(loaded.lock_file)
+        return pins
+
+    def uncommitted(self, lock: Lock) -> Lock:
+        return lock.only(want for want in lock.queries() if self.committed.get(want) is None)
+
+    def save(self) -> None:
+        loose, kept = self.uncommitted(Lock.read(self.loaded.lock_file)), self._read()
+        if kept.only(loose.queries()) != loose:
+            self.volume.write(self._name, kept.updated(loose).model_dump_json().encode())
+
+    def _read(self) -> Lock:
+        return Lock.model_validate_json(self.volume.read(self._name) or "{}")
+
+    @property
+    def _name(self) -> str:
+        return f"pins/{self.loaded.stack.name}.lock"
 
 
 @contextmanager

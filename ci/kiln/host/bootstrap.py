@@ -1,4 +1,8 @@
-"""Lets this machine run another platform's programs, through QEMU and binfmt_misc."""
+"""Gets from Debian's mirror what this machine lacks, without installing any package.
+
+It unpacks programs into kiln's own folder, bootstraps a base image where none can be pulled, and
+registers QEMU with binfmt_misc to run another platform's programs.
+"""
 
 import os
 import platform
@@ -20,8 +24,6 @@ from kiln.oci.image import Image, Layer, Manifest
 from kiln.oci.reference import Reference
 from kiln.oci.registry import Registries
 
-# MERGED: (debian) Unpacks Debian's packages into kiln's own folder, leaving the system as it is.
-
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 # Program -> its package, and the suite to take that from (None: this machine's own).
@@ -37,6 +39,16 @@ _PACKAGES: dict[str, tuple[str, str | None]] = {
     "runc": ("runc", None),
     "mmdebstrap": ("mmdebstrap", None),
 }
+
+BASE_IMAGE = Reference.parse("debian:13-slim")
+
+_SUITE = "trixie"
+_REPOSITORY = "kiln/debian"
+# What mmdebstrap copies from this machine, its mirror included.
+_HOST_FILES = ("etc/apt/sources.list", "etc/hostname", "etc/resolv.conf")
+
+_TABLE = Path("/proc/sys/fs/binfmt_misc")
+_ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 
 
 def debian_release() -> str | None:
@@ -72,6 +84,82 @@ def unpack_packages(programs: Iterable[str], say: Callable[[str], None]) -> dict
             _download(wanted, Path(work))
             _extract(Path(work))
     return {program: path for program in programs if (path := unpacked(program))}
+
+
+def ensure_base_image(state: HostState, say: Callable[[str], None]) -> None:
+    if override := state.image_overrides().get(str(BASE_IMAGE)):
+        if anyio.run(exists, Reference.parse(override)):
+            return
+    elif not os.environ.get("KILN_BOOTSTRAP") and anyio.run(exists, BASE_IMAGE):
+        return
+    if os.geteuid() != 0 or not debian_release():
+        raise KilnError(
+            f"{BASE_IMAGE} cannot be pulled, and kiln bootstraps one only as root on Debian",
+            "Set `image` in your toolchain to a Debian 13 image in a registry that you can reach.",
+        )
+    say(f"Bootstrapping {BASE_IMAGE} from the Debian mirror")
+    machine = platform.machine()
+    image = _add(state, {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine), say)
+    state.stand_ins[str(BASE_IMAGE)] = f"{_REPOSITORY}@{image.digest}"
+    state.save()
+
+
+def ensure_platform(name: str, state: HostState, say: Callable[[str], None]) -> None:
+    """Make the bootstrapped image, if there is one, an index that has this platform too."""
+    if (override := state.image_overrides().get(str(BASE_IMAGE))) is None:
+        return
+    held = anyio.run(_index_of, Reference.parse(override))
+    if not held.children_for(name):
+        say(f"Bootstrapping {BASE_IMAGE} on {name}")
+        added = anyio.run(_index_of, _add(state, name.partition("/")[2], say))
+        index = Manifest.index([*held.children, *added.children], {})
+        anyio.run(_put, Reference(state.registry_address, _REPOSITORY, _SUITE), index)
+        state.stand_ins[str(BASE_IMAGE)] = f"{_REPOSITORY}@{index.digest}"
+        state.save()
+
+
+async def exists(reference: Reference) -> bool:
+    try:
+        async with Registries(host_settings().tls) as registries:
+            return await registries.resolve(reference) is not None
+    except KilnError:
+        return False
+
+
+def add_emulator(machine: str, state: HostState, say: Callable[[str], None]) -> None:
+    """Registers QEMU for a CPU architecture, unless the system or kiln already has."""
+    if platform.machine().replace("arm64", "aarch64") == machine:
+        return None
+    if any((_TABLE / f"{owner}-{machine}").exists() for owner in ("qemu", "kiln")):
+        return None
+    how = "Install your system's qemu-user-static, or build that platform on a machine of its own."
+    if os.geteuid() != 0 or not debian_release():
+        raise KilnError(f"kiln sets up emulation of {machine} only as root on Debian", how)
+    (qemu,) = unpack_packages([f"qemu-{machine}"], say).values()
+    if not (_TABLE / "register").exists():
+        mounted = process.run(["mount", "-t", "binfmt_misc", "binfmt_misc", _TABLE])
+        if not mounted.ok:
+            raise KilnError(f"binfmt_misc cannot be mounted: {mounted.complaint}", how)
+        return add_emulator(machine, state, say)
+    say(f"Registering QEMU for {machine} programs with the kernel")
+    state.emulators = sorted({*state.emulators, machine})
+    state.save()
+    # A 64-bit little-endian ELF file for any ABI, which is a program or a shared object.
+    magic = struct.pack("<4s3B9x2H", b"\x7fELF", 2, 1, 1, 2, _ELF_MACHINES[machine])
+    mask = b"\xff" * 7 + b"\0" + b"\xff" * 8 + b"\xfe\xff\xff\xff"
+    escaped = ["".join(f"\\x{byte:02x}" for byte in each) for each in (magic, mask)]
+    # With F the kernel holds the emulator open, so that it works inside any container.
+    (_TABLE / "register").write_text(f":kiln-{machine}:M::{':'.join(escaped)}:{qemu}:FP")
+    return None
+
+
+def remove_emulators(state: HostState, say: Callable[[str], None]) -> None:
+    for machine in state.emulators:
+        with suppress(FileNotFoundError):
+            (_TABLE / f"kiln-{machine}").write_text("-1")
+            say(f"Unregistered QEMU for {machine}")
+    state.emulators = []
+    state.save()
 
 
 def _download(wanted: dict[str, str], work: Path) -> None:
@@ -113,57 +201,6 @@ def _extract(work: Path) -> None:
         target.mkdir(parents=True, exist_ok=True)
         for path in (work / "root" / folder).glob("*"):
             shutil.move(path, target / path.name)
-
-
-# MERGED: (bootstrap) Bootstraps Debian's base image from the package mirror, where none can be
-# MERGED: pulled.
-
-BASE_IMAGE = Reference.parse("debian:13-slim")
-
-_SUITE = "trixie"
-_REPOSITORY = "kiln/debian"
-# What mmdebstrap copies from this machine, its mirror included.
-_HOST_FILES = ("etc/apt/sources.list", "etc/hostname", "etc/resolv.conf")
-
-
-def ensure_base_image(state: HostState, say: Callable[[str], None]) -> None:
-    if override := state.image_overrides().get(str(BASE_IMAGE)):
-        if anyio.run(exists, Reference.parse(override)):
-            return
-    elif not os.environ.get("KILN_BOOTSTRAP") and anyio.run(exists, BASE_IMAGE):
-        return
-    if os.geteuid() != 0 or not debian_release():
-        raise KilnError(
-            f"{BASE_IMAGE} cannot be pulled, and kiln bootstraps one only as root on Debian",
-            "Set `image` in your toolchain to a Debian 13 image in a registry that you can reach.",
-        )
-    say(f"Bootstrapping {BASE_IMAGE} from the Debian mirror")
-    machine = platform.machine()
-    image = _add(state, {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine), say)
-    state.stand_ins[str(BASE_IMAGE)] = f"{_REPOSITORY}@{image.digest}"
-    state.save()
-
-
-def ensure_platform(name: str, state: HostState, say: Callable[[str], None]) -> None:
-    """Make the bootstrapped image, if there is one, an index that has this platform too."""
-    if (override := state.image_overrides().get(str(BASE_IMAGE))) is None:
-        return
-    held = anyio.run(_index_of, Reference.parse(override))
-    if not held.children_for(name):
-        say(f"Bootstrapping {BASE_IMAGE} on {name}")
-        added = anyio.run(_index_of, _add(state, name.partition("/")[2], say))
-        index = Manifest.index([*held.children, *added.children], {})
-        anyio.run(_put, Reference(state.registry_address, _REPOSITORY, _SUITE), index)
-        state.stand_ins[str(BASE_IMAGE)] = f"{_REPOSITORY}@{index.digest}"
-        state.save()
-
-
-async def exists(reference: Reference) -> bool:
-    try:
-        async with Registries(host_settings().tls) as registries:
-            return await registries.resolve(reference) is not None
-    except KilnError:
-        return False
 
 
 def _add(state: HostState, architecture: str, say: Callable[[str], None]) -> Reference:
@@ -226,45 +263,3 @@ def _bootstrap(mmdebstrap: Path, architecture: str, tar: Path) -> Image:
         "history": [{"created_by": f"mmdebstrap --variant=apt {_SUITE}"}],
     }
     return Image(config, (Layer.compress(tar),))
-
-
-# MERGED: (emulation)
-
-_TABLE = Path("/proc/sys/fs/binfmt_misc")
-_ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
-
-
-def add_emulator(machine: str, state: HostState, say: Callable[[str], None]) -> None:
-    """An emulator that is registered already, by anyone, is left as it is."""
-    if platform.machine().replace("arm64", "aarch64") == machine:
-        return None
-    if any((_TABLE / f"{owner}-{machine}").exists() for owner in ("qemu", "kiln")):
-        return None
-    how = "Install your system's qemu-user-static, or build that platform on a machine of its own."
-    if os.geteuid() != 0 or not debian_release():
-        raise KilnError(f"kiln sets up emulation of {machine} only as root on Debian", how)
-    (qemu,) = unpack_packages([f"qemu-{machine}"], say).values()
-    if not (_TABLE / "register").exists():
-        mounted = process.run(["mount", "-t", "binfmt_misc", "binfmt_misc", _TABLE])
-        if not mounted.ok:
-            raise KilnError(f"binfmt_misc cannot be mounted: {mounted.complaint}", how)
-        return add_emulator(machine, state, say)
-    say(f"Registering QEMU for {machine} programs with the kernel")
-    state.emulators = sorted({*state.emulators, machine})
-    state.save()
-    # A 64-bit little-endian ELF file for any ABI, which is a program or a shared object.
-    magic = struct.pack("<4s3B9x2H", b"\x7fELF", 2, 1, 1, 2, _ELF_MACHINES[machine])
-    mask = b"\xff" * 7 + b"\0" + b"\xff" * 8 + b"\xfe\xff\xff\xff"
-    escaped = ["".join(f"\\x{byte:02x}" for byte in each) for each in (magic, mask)]
-    # With F the kernel holds the emulator open, so that it works inside any container.
-    (_TABLE / "register").write_text(f":kiln-{machine}:M::{':'.join(escaped)}:{qemu}:FP")
-    return None
-
-
-def remove_emulators(state: HostState, say: Callable[[str], None]) -> None:
-    for machine in state.emulators:
-        with suppress(FileNotFoundError):
-            (_TABLE / f"kiln-{machine}").write_text("-1")
-            say(f"Unregistered QEMU for {machine}")
-    state.emulators = []
-    state.save()

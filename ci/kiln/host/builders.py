@@ -1,46 +1,48 @@
-"""Chooses the builder, and connects it to this machine's engine."""
+"""Chooses this machine's builder, and hands a build's images to its container engine.
 
+The SDKs of Docker and Dagger take long to import, so they are imported only when they are used.
+"""
+
+import os
 import re
+import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import anyio
+
 from kiln.builders.protocol import SESSION_LOG, Builder, Capacity, Task
+from kiln.commands.build import check_on_dagger
 from kiln.errors import InputError, ServiceError
-from kiln.host import dagger_sdk
-from kiln.host.builder_logins import builder_env
+from kiln.execute.check import Trial
+from kiln.execute.context import Context
+from kiln.execute.delivery import Delivery, Destination
+from kiln.execute.results import Results
+from kiln.host import checkout, engines
+from kiln.host.ci import Event
+from kiln.host.logins import builder_env
 from kiln.masking import hide_login
+from kiln.oci import daemon
 from kiln.oci.image import Image
+from kiln.oci.reference import Reference
 from kiln.plan.steps import BuildStep, ImageRecipe
 from kiln.settings import Settings
+from kiln.stack.loaded import LoadedStack
+from kiln.tasks import in_thread
 
 if TYPE_CHECKING:
+    from docker import DockerClient
+
     from kiln.builders.bake import BakeBuilder
-
-
-def bake_builder(settings: Settings, name: str = "", pulls: Sequence[str] = ()) -> "BakeBuilder":
-    """`name` is that of a Buildx builder, instead of the current one.
-
-    `pulls` names the images and repositories for which it may need a login.
-    """
-    from kiln.builders.bake import BakeBuilder
-    from kiln.host import engines
-
-    client = None if name else engines.connect_docker()
-    if (buildx := engines.find_buildx()) is None:
-        raise ServiceError("Docker Buildx is missing or too old", engines.NO_BUILDX)
-    if name:
-        engines.require_builder(buildx, name)
-    env = buildx.env | builder_env(pulls) | ({"BUILDX_BUILDER": name} if name else {})
-    return BakeBuilder(buildx.command, env, client, engines.build_network(client), settings)
 
 
 @dataclass
 class LazyBuilder:
-    """Finds its engine once a step must run, as each SDK takes long to import."""
+    """A builder that connects to its engine only once a step must run."""
 
     name: str
     settings: Settings
@@ -50,6 +52,8 @@ class LazyBuilder:
     layer_cache: Mapping[str, str] = field(default_factory=dict)
     pulls: Sequence[str] = ()
     work: Path | None = None
+    # Whether Dagger's SDK checks the types of its arguments.
+    check_types: bool = True
 
     @cached_property
     def real(self) -> Builder:
@@ -58,13 +62,12 @@ class LazyBuilder:
                 self.settings, self.where, [*self.pulls, *self.layer_cache.values()]
             )
             return replace(bake, layer_cache=self.layer_cache)
-        dagger_sdk.load()
+        engines.import_dagger(check_types=self.check_types)
         from kiln.builders.dagger import DaggerBuilder
         from kiln.host.dagger_session import HostSession
-        from kiln.host.engines import use_dagger_at
 
         if self.where:
-            use_dagger_at(self.where)
+            engines.use_dagger_at(self.where)
         session = HostSession(self.logs / SESSION_LOG, env=builder_env(self.pulls))
         folder = self.work and self.work / ".settings"
         return DaggerBuilder(session, self.settings, settings_folder=folder)
@@ -89,13 +92,11 @@ def choose_builder(
     layer_cache: Mapping[str, str] | None = None,
     pulls: Sequence[str] = (),
     work: Path | None = None,
-) -> tuple[Builder, str]:
+) -> tuple[LazyBuilder, str]:
     """The builder, and a few words on why it was taken. `work` is the build's work folder."""
     kind, where = parse_builder(name) if name else ("", "")
     reason = f"{kind.capitalize()} on {hide_login(where)}" if where else kind.capitalize()
     if not name:
-        from kiln.host import engines
-
         kind, reason = "bake", "Bake, as no Dagger engine answers"
         if version := engines.find_dagger():
             kind, reason = "dagger", f"Dagger, as its engine {version} answers"
@@ -112,3 +113,105 @@ def parse_builder(text: str) -> tuple[str, str]:
         )
     kind, _, where = text.partition(":")
     return kind, where
+
+
+def bake_builder(settings: Settings, name: str = "", pulls: Sequence[str] = ()) -> "BakeBuilder":
+    """Connects to the Buildx builder called `name`, or else to the current one.
+
+    `pulls` names the images and repositories for which it may need a login.
+    """
+    from kiln.builders.bake import BakeBuilder
+
+    client = None if name else engines.connect_docker()
+    if (buildx := engines.find_buildx()) is None:
+        raise ServiceError("Docker Buildx is missing or too old", engines.NO_BUILDX)
+    if name:
+        engines.require_builder(buildx, name)
+    env = buildx.env | builder_env(pulls) | ({"BUILDX_BUILDER": name} if name else {})
+    return BakeBuilder(buildx.command, env, client, engines.build_network(client), settings)
+
+
+def layer_cache_variables(repository: str, loaded: LoadedStack) -> dict[str, str]:
+    """The variables from which bake/ci.hcl derives the scopes of the layer caches."""
+    event, home = Event.of(os.environ), checkout.home_of(loaded)
+    here = "" if event.host or event.pull_request else checkout.branch_of(home)
+    return {
+        "KILN_LAYER_CACHE": Reference.of_repository(repository, "--layer-cache").name,
+        "KILN_PULL_REQUEST": event.pull_request,
+        # Buildkite calls a tag a branch too, and anyone may push a branch of that name.
+        "KILN_BRANCH": "" if event.tag else event.branch or here,
+        "KILN_COMMIT": checkout.resolved(home, "HEAD"),
+        "KILN_PARENT_COMMIT": checkout.resolved(home, "HEAD^"),
+        "KILN_MAIN_BRANCH": loaded.stack.ci.main_branch,
+    }
+
+
+def free_in_docker() -> int | None:
+    """The free bytes on Docker's disk, or None if that is on another machine."""
+    with suppress(OSError):
+        if (client := engines.find_docker()) and client.api.base_url == "http+docker://localhost":
+            return shutil.disk_usage(client.info()["DockerRootDir"]).free
+    return None
+
+
+async def load_images(
+    results: Results, context: Context, destination: Destination, trial: Trial | None
+) -> Delivery:
+    """Loads and checks the images in Docker. Without Docker, they become archives."""
+    from docker.errors import DockerException
+    from requests import RequestException
+
+    plan = results.plan
+    tag = destination.tag or Reference.to_write(f"localhost/{plan.stack}", "--tag")
+    if client := engines.find_docker():
+        try:
+            with context.progress.running("check" if trial else "load"):
+                load = partial(_load_and_check, client, results, context, tag, trial)
+                loaded = await daemon.while_answering(client, load)
+        except (DockerException, RequestException) as error:
+            raise ServiceError(
+                f"Docker did not take the image: {error}", "Check its free space, and try again."
+            ) from error
+        return Delivery(loaded)
+    if trial:
+        await _check_without_docker(results, context, trial)
+    archives = {}
+    for step, image in () if destination.push else results.deliverable.items():
+        archive = archives[f"{step}.tar"] = context.work / f"{step}.tar"
+        whole = await context.registries.download(image, context.work)
+        name = f"{tag.name}:{plan.tag(step, tag.tag)}"
+        await in_thread(whole.write_archive, archive, name)
+    return Delivery(archives=archives)
+
+
+async def _load_and_check(
+    client: "DockerClient", results: Results, context: Context, tag: Reference, trial: Trial | None
+) -> dict[str, str]:
+    """An image gets its name only once it has passed, so a name never points to a broken one."""
+    plan, system = results.plan, results.images.get("system")
+    final = {step: f"{tag.name}:{plan.tag(step, tag.tag)}" for step in results.deliverable}
+    names: dict[str, str] = {}
+    try:
+        for step, image in results.deliverable.items():
+            if not trial and await in_thread(daemon.name_if_held, client, image, final[step]):
+                continue
+            names[step] = daemon.temporary_name()
+            await daemon.load(client, context.registries, image, system, names[step], context.work)
+        if trial:
+            await trial(partial(daemon.run, client, names[plan.target]))
+        for step, name in names.items():
+            client.api.tag(name, tag.name, plan.tag(step, tag.tag))
+    finally:
+        with anyio.move_on_after(daemon.SILENT_SECONDS, shield=True):
+            for name in names.values():
+                await in_thread(daemon.untag, client, name)
+    return final
+
+
+async def _check_without_docker(results: Results, context: Context, trial: Trial) -> None:
+    from kiln.builders.dagger import DaggerBuilder
+
+    builder = context.builder.real if isinstance(context.builder, LazyBuilder) else context.builder
+    if not isinstance(builder, DaggerBuilder):
+        raise ServiceError("Docker stopped answering", "Start it, and run the build again.")
+    await check_on_dagger(builder, results, context, trial)

@@ -1,76 +1,34 @@
-"""Asks git which revision a project is at."""
+"""Asks git about a project's checkout: its commit, version, tags and changes."""
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 from packaging.version import Version
 
 from kiln.errors import InputError
+from kiln.host.ci import Event
 from kiln.plan.changes import checkouts_in, differs, without_history
 from kiln.plan.revision import NO_REVISION, Clone, Revision, version_after, version_of_ref
 from kiln.release.channel import commit_id
 from kiln.sources import checkout
 from kiln.sources.checkout import OUTPUT_MARKER, written_by_kiln
 from kiln.sources.timeouts import NoAnswerError
-from kiln.stack.load import load
 from kiln.stack.loaded import LoadedStack, is_shipped
 
-# MERGED: (git_version) Works out a commit's version from the tags of its checkout.
+if TYPE_CHECKING:
+    from kiln.testing.areas import Changes
 
 _TAG = re.compile(r"v[0-9].*|[0-9].*\..*")
 
 
-def version_at_head(folder: Path) -> str | None:
-    """The highest tag of HEAD, or else a version between the last release and the next."""
-    if own := _tags(folder, "--points-at=HEAD"):
-        return str(max(own))
-    earlier = _tags(folder, "--merged=HEAD")
-    if not earlier:
-        return None
-    # An old tag with a higher number, from another scheme, loses to the tags that follow it.
-    latest = checkout.git_answer(
-        folder, "merge-base", "--independent", *set(earlier.values())
-    ).split()
-    tag = max(version for version, commit in earlier.items() if commit in latest)
-    distance = int(checkout.git_answer(folder, "rev-list", "--count", f"{earlier[tag]}..HEAD"))
-    # A release that was tagged on a side branch is as much in the past as one on this branch.
-    aside = _tags(folder, "--no-merged=HEAD", "--no-contains=HEAD")
-    series = [each for each in aside if _series(each) == _series(tag)]
-    return max((version_after(each, distance) for each in (tag, *series)), key=Version)
-
-
-def is_shallow(folder: Path) -> bool:
-    return checkout.git_answer(folder, "rev-parse", "--is-shallow-repository") == "true"
-
-
-def _series(version: Version) -> tuple[int, int, int]:
-    return version.epoch, version.major, version.minor
-
-
-def _tags(folder: Path, *filters: str) -> dict[Version, str]:
-    """Maps each version to its commit."""
-    names = checkout.git_answer(
-        folder, "for-each-ref", "--format=%(refname:strip=2)", *filters, "refs/tags"
-    )
-    found = {n: v for n in names.split() if _TAG.fullmatch(n) and (v := version_of_ref(n))}
-    if not found:
-        return {}
-    commits = checkout.git_answer(
-        folder, "rev-parse", *(f"refs/tags/{name}^{{commit}}" for name in found)
-    )
-    return dict(zip(map(Version, found.values()), commits.split(), strict=False))
-
-
-# MERGED: (checkout)
-
-
 def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = True) -> Revision:
-    """The engine's folder gives the version and the commit. Changes count in any source's."""
+    """The version and commit of the engine's checkout, and the changes in every source's."""
     folders = [
         loaded.path_of(node.find("source", "path"))
         for part in loaded.parts()
@@ -79,7 +37,7 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
     ]
     folder, engine = home_of(loaded), loaded.stack.engine
     told = Revision.parse(given) if given is not None else NO_REVISION
-    # The second fails for a folder that merely lies inside another project's checkout.
+    # `HEAD:./` fails for an untracked folder inside another project's checkout.
     head = checkout.run_git(folder, "rev-parse", "HEAD", "HEAD:./")
     revision = told
     if head.ok:
@@ -105,43 +63,14 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
     )
 
 
-def _without_head(loaded: LoadedStack, folders: Collection[Path], told: Revision) -> Revision:
-    """git refuses another user's checkout, but its index still shows an edit."""
-    tops = {
-        top
-        for each in folders
-        if (top := checkout.top_of(each)) and checkout.tracked_files(top, each)
-    }
-    for top in sorted(top for top in tops if os.path.lexists(top / ".git")):
-        told = told.with_changes(
-            without_history(top, loaded.own_files, (), is_described=bool(told.commit))
-        )
-    return told
-
-
-def _remote(top: Path) -> str:
-    """The address as it was written, before this machine's `insteadOf`."""
-    listed = checkout.git_answer(top, "config", "--get-regexp", r"^remote\..*\.url$").splitlines()
-    urls = dict(line.partition(" ")[::2] for line in listed)
-    return urls.get("remote.origin.url") or next(iter(urls.values()), "")
-
-
 def home_of(loaded: LoadedStack) -> Path:
     """The folder whose checkout a build is named after."""
     engine = (part for part in loaded.parts() if part.name == "engine" and part.spec.source.path)
     return next(map(loaded.source_folder, engine), loaded.project)
 
 
-def home_in(source: Path, stack: str | None = None) -> Path:
-    """`home_of` the project in `source`, for a command that also works without a stack."""
-    try:
-        return home_of(load(stack, source))
-    except InputError:
-        return source
-
-
 def commit_of(folder: Path, name: str | None) -> str:
-    """The whole id of a ref, by default of HEAD. An id that git does not know is taken as it is."""
+    """The whole id of a ref, by default of HEAD. An id that git lacks is returned unchanged."""
     if found := resolved(folder, name or "HEAD"):
         return found
     if name is None:
@@ -150,7 +79,7 @@ def commit_of(folder: Path, name: str | None) -> str:
 
 
 def tags_of(folder: Path, commit: str | None, given: str | None) -> list[str]:
-    """A commit's tags. One that is given is believed only where git does not know the commit."""
+    """A commit's tags. The `given` tag is checked, unless git does not know the commit."""
     if not (known := resolved(folder, commit or "HEAD")):
         return [given] if given else []
     tags = checkout.git_answer(folder, "tag", "--points-at", known).split()
@@ -162,7 +91,7 @@ def tags_of(folder: Path, commit: str | None, given: str | None) -> list[str]:
 
 
 def fetch_tags(folder: Path) -> None:
-    """A CI agent's clone may be older than a tag. Where this fails, the tags at hand count."""
+    """Fetches tags that are newer than a CI agent's clone. A failure is ignored."""
     fetch = ("fetch", "--progress", "--tags", "origin")
     with suppress(NoAnswerError):
         anyio.run(checkout.run_git_remote, folder.resolve(), '"origin"', *fetch)
@@ -197,14 +126,103 @@ def changed_since(top: Path, base: str) -> list[str] | None:
 
 
 def resolved(folder: Path, name: str) -> str:
-    """The id of a commit, or nothing."""
+    """The id of the commit that `name` stands for, or an empty string."""
     return checkout.git_answer(
         folder, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}"
     )
 
 
+def changes_of(loaded: LoadedStack, base: str | None, warn: Callable[[str], None]) -> "Changes":
+    """What this checkout has changed since the merge base, for choosing test areas.
+
+    If git cannot tell, every area runs: a missed test costs more than a needless one.
+    """
+    from kiln.testing.areas import Changes
+
+    event, main = Event.of(os.environ), loaded.stack.ci.main_branch
+    if (
+        not base
+        and not event.pull_request
+        and (event.tag or event.scheduled or event.branch == main)
+    ):
+        return Changes(everything="this is a build of the main branch or of a tag")
+    top = top_of(loaded.project)
+    if base and not (top and resolved(top, base)):
+        raise InputError(f"--base: git knows no commit {base}", "Fetch it, or pass --all.")
+    branch = (event.pull_request and event.branch) or main
+    for ref in [base] if base else [f"refs/remotes/origin/{branch}", f"refs/heads/{branch}"]:
+        if top and (paths := changed_since(top, ref)) is not None:
+            own = [file for file in loaded.own_files if file.is_relative_to(top)]
+            names = [file.relative_to(top).as_posix() for file in own]
+            return Changes(paths, "the merge base", own=names)
+    warn("git finds no merge base, so every area runs. Fetch the history, or pass --base")
+    return Changes(everything="there is no merge base")
+
+
+def version_at_head(folder: Path) -> str | None:
+    """The highest tag of HEAD, or else a version between the last release and the next."""
+    if own := _tags(folder, "--points-at=HEAD"):
+        return str(max(own))
+    earlier = _tags(folder, "--merged=HEAD")
+    if not earlier:
+        return None
+    # An old tag with a higher number, from another scheme, loses to the tags that follow it.
+    latest = checkout.git_answer(
+        folder, "merge-base", "--independent", *set(earlier.values())
+    ).split()
+    tag = max(version for version, commit in earlier.items() if commit in latest)
+    distance = int(checkout.git_answer(folder, "rev-list", "--count", f"{earlier[tag]}..HEAD"))
+    # A release of the same series on a side branch counts as an earlier release too.
+    aside = _tags(folder, "--no-merged=HEAD", "--no-contains=HEAD")
+    series = [each for each in aside if _series(each) == _series(tag)]
+    return max((version_after(each, distance) for each in (tag, *series)), key=Version)
+
+
+def is_shallow(folder: Path) -> bool:
+    return checkout.git_answer(folder, "rev-parse", "--is-shallow-repository") == "true"
+
+
+def _series(version: Version) -> tuple[int, int, int]:
+    return version.epoch, version.major, version.minor
+
+
+def _tags(folder: Path, *filters: str) -> dict[Version, str]:
+    """Maps each version to its commit."""
+    names = checkout.git_answer(
+        folder, "for-each-ref", "--format=%(refname:strip=2)", *filters, "refs/tags"
+    )
+    found = {n: v for n in names.split() if _TAG.fullmatch(n) and (v := version_of_ref(n))}
+    if not found:
+        return {}
+    commits = checkout.git_answer(
+        folder, "rev-parse", *(f"refs/tags/{name}^{{commit}}" for name in found)
+    )
+    return dict(zip(map(Version, found.values()), commits.split(), strict=False))
+
+
+def _without_head(loaded: LoadedStack, folders: Collection[Path], told: Revision) -> Revision:
+    """Finds edits through git's index, as git itself refuses to read another user's checkout."""
+    tops = {
+        top
+        for each in folders
+        if (top := checkout.top_of(each)) and checkout.tracked_files(top, each)
+    }
+    for top in sorted(top for top in tops if os.path.lexists(top / ".git")):
+        told = told.with_changes(
+            without_history(top, loaded.own_files, (), is_described=bool(told.commit))
+        )
+    return told
+
+
+def _remote(top: Path) -> str:
+    """The remote's URL as it is configured, without this machine's `insteadOf` rules."""
+    listed = checkout.git_answer(top, "config", "--get-regexp", r"^remote\..*\.url$").splitlines()
+    urls = dict(line.partition(" ")[::2] for line in listed)
+    return urls.get("remote.origin.url") or next(iter(urls.values()), "")
+
+
 def _changes(top: Path, own_files: Collection[Path] = ()) -> list[str]:
-    """The content of the sources is compared later, once the plan has listed their files."""
+    """The files that git calls changed. The sources' content is compared later, with the plan."""
     options = [
         "--porcelain",
         "-z",

@@ -1,21 +1,22 @@
-"""Shows Markdown on the page of the CI build that this process runs in, if there is one."""
+"""The CI job that kiln runs in, if there is one: what started it, and how to post to its page."""
 
 import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from kiln import process
+from kiln.commands.environment import AnnotationStyle
 from kiln.files import sha256_json
-
-# MERGED: (ci_event) What started this build, from the variables of the CI host.
 
 
 @dataclass(frozen=True)
 class Event:
-    """Its texts are anyone's. None of them may reach a pipeline, a shell or a tag as it is."""
+    """What started the CI build, read from the CI provider's variables.
+
+    Anyone can choose these texts, so none may reach a pipeline, a shell or a tag unescaped.
+    """
 
     host: str | None = None
     pull_request: str = ""
@@ -60,15 +61,10 @@ class Event:
         return cls(None, number, branch, scheduled=nightly)
 
 
-# MERGED: (annotations)
-
-AnnotationStyle = Literal["success", "warning", "error"]
-
-
 def annotate(
     markdown: str, style: AnnotationStyle, subject: str, warn: Callable[[str], None]
 ) -> None:
-    """A job that is retried replaces what it said of the same subject. A failure only warns."""
+    """Posts Markdown. A retried job replaces its post on that subject. A failure only warns."""
     env = os.environ
     if summary := env.get("GITHUB_STEP_SUMMARY"):
         try:
@@ -84,5 +80,5 @@ def annotate(
 
 
 def is_retry() -> bool:
-    """Whether this job may have posted before, to a page that still shows that."""
+    """Whether an earlier try of this job may have left a post on the build's page."""
     return os.environ.get("BUILDKITE_RETRY_COUNT", "0") != "0"

@@ -14,7 +14,7 @@ import dagger
 
 from kiln.builders.protocol import Need, Task
 from kiln.errors import ServiceError
-from kiln.host import dagger_sdk, engines
+from kiln.host import engines
 from kiln.oci.image import Image
 from kiln.oci.registry import Registries
 from kiln.oci.server import Pulls
@@ -48,7 +48,7 @@ class HostSession:
             try:
                 # With its retries, the SDK would wait for ever for a session that cannot start.
                 connection = dagger.Connection(dagger.Config(log_output=log, retry=None))
-                with dagger_sdk.inherited(self.env):
+                with engines.process_variables(self.env):
                     self._client = await stack.enter_async_context(connection)
             except dagger.DaggerError as error:
                 raise ServiceError(

@@ -1,4 +1,11 @@
-"""Finds the container engines that answer on this machine."""
+"""Finds the container engines on this machine, and cleans up after a run that used one.
+
+A run holds a lock in its work folder. If the run is killed, a watcher runs this module, which
+removes the folder and what the run left in Docker. After a power cut, or if Docker did not
+answer then, the next run does so.
+
+Docker's SDK takes long to import, so only `connect_docker` imports it.
+"""
 
 import fcntl
 import os
@@ -7,28 +14,31 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
-
-import docker
-import docker.errors
-import requests
+from typing import TYPE_CHECKING
 
 from kiln import process
 from kiln.errors import InputError, ServiceError
 from kiln.files import writing_to
 from kiln.host.state import HostState, cache_dir, pruned, unpacked
 from kiln.masking import hide_login
+from kiln.oci import daemon
 from kiln.oci.daemon import MARKER, WORK_FOLDER
 
-# MERGED: (engines)
+if TYPE_CHECKING:
+    from docker import DockerClient
 
 OLDEST_DOCKER = (25, 0)
 OLDEST_BUILDX = (0, 19)
 DAGGER_VERSION = "0.21.8"
 _REMOTE_SECONDS = 30
+_LOCK = ".lock"
+# The wait for a killed run's programs to end, as they still write to its folder.
+_SETTLING_SECONDS = 3
 
 NO_DOCKER = (
     "Start Docker 25 or newer, or run `kiln host up`, which as root on Debian 12 or 13 starts a "
@@ -48,18 +58,17 @@ class Buildx:
     version: str
 
 
-def _at_least(version: str, oldest: tuple[int, int]) -> bool:
-    match = re.search(r"(\d+)\.(\d+)", version)
-    return match is not None and (int(match[1]), int(match[2])) >= oldest
-
-
 def docker_env() -> dict[str, str]:
-    """What points a Docker client to the private engine, unless the user chose another."""
+    """The variables that select kiln's private Docker engine, unless the user chose one."""
     private = HostState.load().docker_host
     return {"DOCKER_HOST": private} if private and not os.environ.get("DOCKER_HOST") else {}
 
 
-def connect_docker() -> docker.DockerClient:
+def connect_docker() -> "DockerClient":
+    import docker
+    import docker.errors
+    import requests
+
     env = {**os.environ, **docker_env()}
     if not env.get("DOCKER_HOST"):
         # The SDK knows nothing of contexts, which Docker Desktop and rootless Docker use.
@@ -78,7 +87,7 @@ def connect_docker() -> docker.DockerClient:
     return client
 
 
-def find_docker() -> docker.DockerClient | None:
+def find_docker() -> "DockerClient | None":
     try:
         return connect_docker()
     except ServiceError:
@@ -95,7 +104,7 @@ def find_buildx() -> Buildx | None:
     return None
 
 
-def build_network(client: docker.DockerClient | None) -> str:
+def build_network(client: "DockerClient | None") -> str:
     """The network for Bake's containers: the host's, where the engine has no bridge."""
     if chosen := os.environ.get("KILN_NETWORK"):
         return chosen
@@ -140,18 +149,28 @@ def find_dagger(seconds: float = 180) -> str | None:
     return found.output.strip() if found.ok else None
 
 
-# MERGED: (work) A run's work folder, and the removal of what a run that was killed has left.  A
-# MERGED: run holds a lock in its folder. When it is killed, a watcher runs this module to clean
-# MERGED: up. After a power cut, or if Docker did not answer then, the next run does.
+def import_dagger(*, check_types: bool) -> None:
+    """Imports Dagger's SDK. Its type checks take a second, unless beartype sees this variable."""
+    with process_variables({} if check_types else {"PYTHONOPTIMIZE": "1"}):
+        import_module("dagger")
 
-_LOCK = ".lock"
-# For the killed run's programs to end, as they write to its folder.
-_SETTLING_SECONDS = 3
+
+@contextmanager
+def process_variables(env: Mapping[str, str]) -> Iterator[None]:
+    """Sets variables for a while. Dagger's SDK takes some settings in no other way."""
+    before = {name: os.environ[name] for name in env if name in os.environ}
+    os.environ.update(env)
+    try:
+        yield
+    finally:
+        for name in env:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 @contextmanager
 def work_folder() -> Iterator[Path]:
-    """Beside the default store, so that outputs are linked into it and not copied."""
+    """A run's own folder. It is beside the default store, so that outputs can be hard-linked."""
     with writing_to(cache_dir()):
         _sweep(cache_dir() / "work")
         folder = pruned("work") / uuid.uuid4().hex[:16]
@@ -169,6 +188,11 @@ def work_folder() -> Iterator[Path]:
                 _remove(folder)
 
 
+def _at_least(version: str, oldest: tuple[int, int]) -> bool:
+    match = re.search(r"(\d+)\.(\d+)", version)
+    return match is not None and (int(match[1]), int(match[2])) >= oldest
+
+
 def _sweep(root: Path) -> None:
     for path in root.glob(f"*/{_LOCK}"):
         with suppress(OSError), path.open("r+") as lock:
@@ -177,7 +201,7 @@ def _sweep(root: Path) -> None:
 
 
 def _remove(folder: Path) -> None:
-    """The lock goes last, so whatever cannot be removed now is found again."""
+    """Removes a work folder. Its lock goes last, so a later run finds whatever is left."""
     with suppress(OSError):
         for path in folder.iterdir():
             if path.is_dir():
@@ -191,8 +215,6 @@ def _remove(folder: Path) -> None:
 
 
 def _remove_from_docker(run: str) -> bool:
-    from kiln.oci import daemon
-
     if client := find_docker():
         daemon.remove_leftovers(client, run)
     return client is not None

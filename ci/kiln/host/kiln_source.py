@@ -1,4 +1,7 @@
-"""Finds a revision of kiln in the user's own source of it: a checkout, or a git address."""
+"""Finds the revision of kiln that made a receipt, and installs it, for `kiln reproduce --kiln`.
+
+It comes only from the checkout or git address that the user names.
+"""
 
 import re
 import sys
@@ -16,16 +19,16 @@ from kiln.receipt import FOLDERS, WATCHED, KilnRevision
 from kiln.sources.git import HostGit
 from kiln.sources.kinds import GitSource
 
-# MERGED: (kiln_source)
-
-# Not every ref, and not every commit that a server has: anyone's pull request is among those.
+# These leave out `refs/pull/*` and unreachable commits, which are untrusted.
 _OWN_HISTORY = ("HEAD", "--branches", "--tags", "--remotes=origin")
+REQUIREMENTS = "requirements/dev.txt"
+_UNREACHABLE = re.compile(r"Retrying \(Retry\(total=0|Read timed out|too many \d+ error responses")
 
 
 async def check_out(
     source: str, wanted: KilnRevision, work: Path, warn: Callable[[str], None]
 ) -> Path:
-    """Returns a folder that holds the revision. `wanted` comes from a receipt, and only selects."""
+    """Returns a folder that holds the revision. `wanted` is untrusted, and only selects it."""
     if Path(source).is_dir():
         repository = Path(source).resolve()
         if receipt.hash_checkout(repository) == wanted.files:
@@ -38,6 +41,29 @@ async def check_out(
     commit = await to_thread.run_sync(_find, repository, wanted, warn, abandon_on_cancel=True)
     await HostGit().checkout(GitSource("kiln", str(repository), commit), work / "kiln")
     return work / "kiln"
+
+
+async def install(checkout: Path, work: Path, say: Callable[[str], None]) -> list[str]:
+    """Installs a kiln and its pinned requirements once. Returns the command that runs it."""
+    if not (checkout / REQUIREMENTS).is_file():
+        raise InputError(f"--kiln: that kiln has no {REQUIREMENTS}", "Name a whole clone of kiln.")
+    identity = [receipt.hash_checkout(checkout), sha256_file(checkout / REQUIREMENTS)]
+    folder = environments_folder() / sha256_json([*identity, sys.version, sys.base_prefix])[:16]
+    if not folder.exists():
+        say(f"Installing that kiln and its pinned requirements into {folder}")
+        venv.create(new := work / "venv", symlinks=True)
+        log = new_log_folder("kiln") / "install.log"
+        await _pip(new, checkout, log, "--require-hashes", "--requirement", REQUIREMENTS)
+        await _pip(new, checkout, log, "--no-build-isolation", ".")
+        try:
+            new.rename(folder)
+        except OSError:
+            # Another kiln may have been faster.
+            if not folder.exists():
+                raise
+    folder.touch()
+    # Isolated, so that neither PYTHONPATH nor the current folder can stand in for it.
+    return [str(folder / "bin" / "python"), "-I", "-m", "kiln"]
 
 
 def _find(repository: Path, wanted: KilnRevision, warn: Callable[[str], None]) -> str:
@@ -77,36 +103,6 @@ def _git(repository: Path, *arguments: str) -> str:
             "Name the top folder of a clone of kiln.",
         )
     return result.output
-
-
-# MERGED: (kiln_environment) Installs a revision of kiln into an environment of its own, with its
-# MERGED: pinned requirements.
-
-REQUIREMENTS = "requirements/dev.txt"
-_UNREACHABLE = re.compile(r"Retrying \(Retry\(total=0|Read timed out|too many \d+ error responses")
-
-
-async def install(checkout: Path, work: Path, say: Callable[[str], None]) -> list[str]:
-    """Returns the command that runs it. The environment appears whole, and is kept."""
-    if not (checkout / REQUIREMENTS).is_file():
-        raise InputError(f"--kiln: that kiln has no {REQUIREMENTS}", "Name a whole clone of kiln.")
-    identity = [receipt.hash_checkout(checkout), sha256_file(checkout / REQUIREMENTS)]
-    folder = environments_folder() / sha256_json([*identity, sys.version, sys.base_prefix])[:16]
-    if not folder.exists():
-        say(f"Installing that kiln and its pinned requirements into {folder}")
-        venv.create(new := work / "venv", symlinks=True)
-        log = new_log_folder("kiln") / "install.log"
-        await _pip(new, checkout, log, "--require-hashes", "--requirement", REQUIREMENTS)
-        await _pip(new, checkout, log, "--no-build-isolation", ".")
-        try:
-            new.rename(folder)
-        except OSError:
-            # Another kiln may have been faster.
-            if not folder.exists():
-                raise
-    folder.touch()
-    # Isolated, so that neither PYTHONPATH nor the current folder can stand in for it.
-    return [str(folder / "bin" / "python"), "-I", "-m", "kiln"]
 
 
 async def _pip(environment: Path, checkout: Path, log: Path, *arguments: str) -> None:

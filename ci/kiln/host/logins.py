@@ -1,43 +1,36 @@
-"""Registry credentials, from where `docker login` puts them, or from AWS."""
+"""Registry logins, from where `docker login` puts them, or from AWS.
+
+BuildKit and Dagger read only Docker's configuration. To give them the ECR logins that kiln gets
+from boto3, `builder_env` makes a copy of it in which this module is the credential helper. The
+helper is asked whenever a login is needed, so no password is written to a disk.
+"""
 
 import json
 import os
-import shutil
-from collections.abc import Iterator
+import shlex
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kiln import process
-from kiln.errors import InputError, ServiceError
-from kiln.execute.delivery import Extras
-from kiln.oci import attachments
-from kiln.oci.ecr import ecr_login
-from kiln.oci.reference import REFRESH_TOKEN, Login, Reference
-from kiln.oci.reference import server_of as server_of
-
-# MERGED: (logins)
+from kiln.errors import InputError, KilnError, ServiceError
+from kiln.files import replacing, sha256_json, write_private
+from kiln.host.state import cache_dir
+from kiln.oci.ecr import ecr_login, private_registries
+from kiln.oci.reference import DOCKER_HUB, REFRESH_TOKEN, Login, server_of
 
 _TIMED_OUT = 124
+_HELPER = "kiln"
 
 
 def host_login(registry: str) -> Login | None:
     return ecr_login(registry, docker_login(registry))
 
 
-def docker_folder() -> Path:
-    return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
-
-
-def docker_config() -> dict[str, Any]:
-    with _reading(), suppress(FileNotFoundError):
-        return dict(json.loads((docker_folder() / "config.json").read_bytes()))
-    return {}
-
-
 def docker_login(registry: str) -> Login | None:
-    config, server = docker_config(), server_of(registry)
+    config, server = _docker_config(), server_of(registry)
     with _reading():
         helpers = config.get("credHelpers", {})
         if helper := helpers.get(registry) or helpers.get(server) or config.get("credsStore"):
@@ -56,48 +49,72 @@ def docker_login(registry: str) -> Login | None:
     return None
 
 
+def builder_env(images: Iterable[str]) -> dict[str, str]:
+    """The variables for a builder that may pull these images. Only an image on ECR needs any."""
+    registries = private_registries(" ".join(images))
+    if not registries or registries <= (config := _docker_config()).get("credHelpers", {}).keys():
+        return {}
+    # A credential store serves every registry. Without one, the passwords are in the file.
+    stored = config.pop("auths", {})
+    servers = [*registries, *(() if config.get("credsStore") else stored)]
+    helpers = {server_of(_registry_of(server)): _HELPER for server in servers}
+    config["credHelpers"] = helpers | config.get("credHelpers", {})
+    own = _docker_folder().absolute()
+    # Builders, contexts and plugins stay where they are.
+    rest = sorted(path.name for path in own.glob("*") if path.name != "config.json")
+    command = shlex.join(["env", f"DOCKER_CONFIG={own}", sys.executable, "-P", "-m", __name__])
+    folder = cache_dir() / "docker-config" / sha256_json([config, rest, command])[:16]
+    write_private(folder / "config.json", json.dumps(config).encode())
+    with replacing(folder / "bin" / f"docker-credential-{_HELPER}") as script:
+        script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        script.chmod(0o755)
+    for name in rest:
+        with suppress(FileExistsError):
+            (folder / name).symlink_to(own / name)
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(folder / "bin")])
+    return {"DOCKER_CONFIG": str(folder), "PATH": path}
+
+
+def _docker_folder() -> Path:
+    return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+
+
+def _docker_config() -> dict[str, Any]:
+    with _reading(), suppress(FileNotFoundError):
+        return dict(json.loads((_docker_folder() / "config.json").read_bytes()))
+    return {}
+
+
 @contextmanager
 def _reading() -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
         raise InputError(
-            f"{docker_folder() / 'config.json'} cannot be read: {error}",
+            f"{_docker_folder() / 'config.json'} cannot be read: {error}",
             "Fix it, or run `docker login` again.",
         ) from error
 
 
-# MERGED: (attesting) Attaches an SBOM and a signature with this machine's syft, cosign and
-# MERGED: logins.
+def _registry_of(server: str) -> str:
+    host = server.rpartition("://")[2].partition("/")[0]
+    return DOCKER_HUB if host == f"index.{DOCKER_HUB}" else host
 
 
-def attachment_extras(*, toolchain: bool, sbom: bool, key: str | None) -> Extras:
-    """A missing program or a wrong key is refused here, before the build."""
-    if sbom:
-        _require("syft", "--sbom")
-    return Extras(
-        toolchain, attachments.sbom if sbom else None, Signer.of(key).sign if key else None
-    )
+def _answer() -> int:
+    """Answers as a Docker credential helper, whose errors go to standard output too."""
+    server = sys.stdin.read().strip()
+    try:
+        login = host_login(_registry_of(server)) if sys.argv[1:] == ["get"] else None
+    except KilnError as error:
+        print(error)
+        return 1
+    if login is None:
+        print("credentials not found in native keychain")
+        return 1
+    print(json.dumps({"ServerURL": server, "Username": login.username, "Secret": login.password}))
+    return 0
 
 
-@dataclass(frozen=True)
-class Signer:
-    key: str
-
-    @classmethod
-    def of(cls, key: str) -> "Signer":
-        _require("cosign", "--sign")
-        _cosign(key).require_key()
-        return cls(key)
-
-    async def sign(self, image: Reference) -> None:
-        await _cosign(self.key).sign(image, host_login(image.registry))
-
-
-def _cosign(key: str) -> attachments.Cosign:
-    return attachments.Cosign(key, os.environ.get("COSIGN_PASSWORD", ""))
-
-
-def _require(program: str, option: str) -> None:
-    if not shutil.which(program):
-        raise InputError(f"{option} needs {program}, which is not installed", "Put it on PATH.")
+if __name__ == "__main__":
+    sys.exit(_answer())

@@ -1,4 +1,7 @@
-"""`kiln host up` and `down`: adds what this machine lacks for a build, and stops it again."""
+"""`kiln doctor` and `kiln host`: find what this machine lacks for a build, start it, and stop it.
+
+That may be a private Docker engine, a registry on the loopback, and a base image.
+"""
 
 import fcntl
 import json
@@ -9,8 +12,10 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+import anyio
 import docker.errors
 import httpx
 
@@ -19,10 +24,10 @@ from kiln.errors import InputError, KilnError, ServiceError, choices
 from kiln.files import write_private, write_text
 from kiln.host import bootstrap, engines
 from kiln.host.mirrors import host_settings
-from kiln.host.state import Daemon, HostState, host_dir, search_path, unpacked
+from kiln.host.state import Daemon, HostState, cache_dir, host_dir, search_path, unpacked
+from kiln.oci.reference import Reference
+from kiln.sources.index import Index
 from kiln.stack.fields import PLATFORMS
-
-# MERGED: (services) Starts and stops the private Docker engine and the loopback registry.
 
 Say = Callable[[str], None]
 
@@ -30,9 +35,98 @@ _REGISTRY_IMAGE = "registry:2"
 _FIRST_PORT = 5000
 # A unix socket's path holds 107 bytes, and containerd adds about 40 to the folder's.
 _LONGEST_HOST_DIR = 60
+# Free bytes for the stack `debian`, and for torch from source with its dependents.
+_ENOUGH_DISK, _ENOUGH_FOR_TORCH = 20 * 10**9, 50 * 10**9
 
 
-def start_engine(state: HostState, say: Say) -> None:
+@dataclass(frozen=True)
+class Finding:
+    """One line of `kiln doctor`."""
+
+    name: str
+    ok: bool
+    detail: str
+    next_step: str = ""
+
+
+def up(say: Say, platforms: Sequence[str] = ()) -> None:
+    if unknown := set(platforms) - PLATFORMS.keys():
+        raise InputError(f"{min(unknown)} is no platform", choices(min(unknown), PLATFORMS))
+    with _locked_state() as state:
+        if os.environ.get("DOCKER_HOST", "") not in ("", f"unix://{host_dir() / 'docker.sock'}"):
+            # An engine that the user named is never replaced by another.
+            engines.connect_docker()
+        elif engines.find_docker() is None and state.docker_host is None:
+            _start_engine(state, say)
+        if engines.find_buildx() is None:
+            if not bootstrap.debian_release():
+                raise KilnError("Docker Buildx is missing or too old", engines.NO_BUILDX)
+            bootstrap.unpack_packages(["docker-buildx"], say)
+        if not registry_answers(state):
+            _start_registry(state, say)
+        bootstrap.ensure_base_image(state, say)
+        for platform in platforms:
+            bootstrap.add_emulator(PLATFORMS[platform], state, say)
+            bootstrap.ensure_platform(platform, state, say)
+
+
+def down(say: Say) -> None:
+    with _locked_state() as state:
+        _stop_all(state, say)
+        bootstrap.remove_emulators(state, say)
+
+
+def dagger_defaults() -> dict[str, str]:
+    """This machine's settings, as the defaults that `dagger call` reads from a .env file."""
+    settings, defaults = host_settings(), {}
+    for name, content in settings.mounts().items():
+        write_private(host_dir() / name, content.encode())
+    if settings.ca_bundle:
+        defaults["KILN_CABUNDLE"] = str(host_dir() / "kiln-ca")
+    if settings.env:
+        defaults["KILN_MIRRORS"] = f"file://{host_dir() / 'kiln-settings'}"
+    if settings.image_overrides:
+        pairs = map("=".join, settings.image_overrides.items())
+        defaults["KILN_IMAGEOVERRIDES"] = " ".join(pairs)
+    if (state := HostState.load()).registry_port:
+        defaults["KILN_REGISTRY"] = f"tcp://{state.registry_address}"
+    return defaults
+
+
+def shell_env() -> dict[str, str]:
+    """The variables that let `docker` and `docker buildx` use what `up` set up."""
+    state = HostState.load()
+    env = {"DOCKER_HOST": state.docker_host} if state.docker_host else {}
+    if unpacked("docker"):
+        env["PATH"] = search_path()
+    if buildx := unpacked("docker-buildx"):
+        config = host_dir() / "client" / "config.json"
+        if not config.exists():
+            write_text(config, json.dumps({"cliPluginsExtraDirs": [str(buildx.parent)]}))
+        env["DOCKER_CONFIG"] = str(config.parent)
+    if registry_answers(state):
+        env["KILN_REGISTRY"] = state.registry_address
+    return env
+
+
+def examine() -> list[Finding]:
+    return [*_builders(), _base_image(), _index(), *_basics()]
+
+
+def can_build(findings: list[Finding]) -> bool:
+    ok = {finding.name for finding in findings if finding.ok}
+    return ({"docker", "buildx"} <= ok or "dagger" in ok) and {"base image", "package index"} <= ok
+
+
+@contextmanager
+def _locked_state() -> Iterator[HostState]:
+    host_dir().mkdir(parents=True, exist_ok=True)
+    with (host_dir() / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield HostState.load()
+
+
+def _start_engine(state: HostState, say: Say) -> None:
     if os.geteuid() != 0 or not bootstrap.debian_release():
         raise KilnError(
             "no Docker engine answers, and kiln starts its own only as root on Debian 12 or 13",
@@ -77,7 +171,7 @@ def start_engine(state: HostState, say: Say) -> None:
 
 
 def _cache_size(home: Path) -> str:
-    """Half of the disk. The default policy would drop a step's sccache after two idle days."""
+    """Half of the disk, as BuildKit's default would drop a step's sccache after two idle days."""
     return f"{max(40, shutil.disk_usage(home).total // 2 >> 30)}GB"
 
 
@@ -90,7 +184,7 @@ def registry_answers(state: HostState) -> bool:
         return False
 
 
-def start_registry(state: HostState, say: Say) -> None:
+def _start_registry(state: HostState, say: Say) -> None:
     _stop_registry(state)
     state.registry_port = _free_port(state.registry_port or _FIRST_PORT)
     log = host_dir() / "registry.log"
@@ -117,7 +211,7 @@ def start_registry(state: HostState, say: Say) -> None:
     _wait("the registry", lambda: registry_answers(state), state.registry, log)
 
 
-def stop_all(state: HostState, say: Say) -> None:
+def _stop_all(state: HostState, say: Say) -> None:
     """Stop what kiln started, and nothing else. Images and caches stay on disk."""
     if _stop_registry(state):
         say("Stopped the registry")
@@ -201,72 +295,57 @@ def _wait(what: str, ready: Callable[[], bool], daemon: Daemon | None, log: Path
         time.sleep(0.2)
 
 
-# MERGED: (setup)
+def _builders() -> Iterator[Finding]:
+    try:
+        version = engines.connect_docker().version()["Version"]
+        yield Finding("docker", True, version + (", private" if engines.docker_env() else ""))
+    except KilnError as error:
+        yield Finding("docker", False, error.cause, error.next_step)
+    if buildx := engines.find_buildx():
+        yield Finding("buildx", True, buildx.version)
+    else:
+        yield Finding("buildx", False, "not found, or too old", engines.NO_BUILDX)
+    if version := engines.find_dagger():
+        tested = version.startswith(f"v{engines.DAGGER_VERSION}")
+        note = "" if tested else f" (kiln is tested with v{engines.DAGGER_VERSION})"
+        yield Finding("dagger", True, version + note)
+    elif engines.dagger_cli():
+        next_step = "See why with `dagger core version`."
+        yield Finding("dagger", False, "installed, but its engine does not answer", next_step)
+    else:
+        yield Finding("dagger", False, "not installed; builds use Bake", engines.NO_DAGGER)
 
 
-@contextmanager
-def _locked_state() -> Iterator[HostState]:
-    host_dir().mkdir(parents=True, exist_ok=True)
-    with (host_dir() / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield HostState.load()
+def _base_image() -> Finding:
+    name = str(bootstrap.BASE_IMAGE)
+    override = HostState.load().image_overrides().get(name)
+    if anyio.run(bootstrap.exists, Reference.parse(override or name)):
+        return Finding("base image", True, f"bootstrapped, at {override}" if override else name)
+    return Finding(
+        "base image",
+        False,
+        f"{override or name} cannot be pulled",
+        "Run `kiln host up`, which serves one from the Debian mirror on a loopback registry.",
+    )
 
 
-def up(say: Say, platforms: Sequence[str] = ()) -> None:
-    if unknown := set(platforms) - PLATFORMS.keys():
-        raise InputError(f"{min(unknown)} is no platform", choices(min(unknown), PLATFORMS))
-    with _locked_state() as state:
-        if os.environ.get("DOCKER_HOST", "") not in ("", f"unix://{host_dir() / 'docker.sock'}"):
-            # An engine that the user named is never replaced by another.
-            engines.connect_docker()
-        elif engines.find_docker() is None and state.docker_host is None:
-            start_engine(state, say)
-        if engines.find_buildx() is None:
-            if not bootstrap.debian_release():
-                raise KilnError("Docker Buildx is missing or too old", engines.NO_BUILDX)
-            bootstrap.unpack_packages(["docker-buildx"], say)
-        if not registry_answers(state):
-            start_registry(state, say)
-        bootstrap.ensure_base_image(state, say)
-        for platform in platforms:
-            bootstrap.add_emulator(PLATFORMS[platform], state, say)
-            bootstrap.ensure_platform(platform, state, say)
+def _index() -> Finding:
+    try:
+        Index(host_settings()).files("build==1.2.2", "wheel")
+    except KilnError as error:
+        return Finding("package index", False, error.cause, error.next_step)
+    return Finding("package index", True, "answers")
 
 
-def down(say: Say) -> None:
-    with _locked_state() as state:
-        stop_all(state, say)
-        bootstrap.remove_emulators(state, say)
-
-
-def dagger_defaults() -> dict[str, str]:
-    """This machine's settings, as the defaults that `dagger call` reads from a .env file."""
-    settings, defaults = host_settings(), {}
-    for name, content in settings.mounts().items():
-        write_private(host_dir() / name, content.encode())
-    if settings.ca_bundle:
-        defaults["KILN_CABUNDLE"] = str(host_dir() / "kiln-ca")
-    if settings.env:
-        defaults["KILN_MIRRORS"] = f"file://{host_dir() / 'kiln-settings'}"
-    if settings.image_overrides:
-        pairs = map("=".join, settings.image_overrides.items())
-        defaults["KILN_IMAGEOVERRIDES"] = " ".join(pairs)
-    if (state := HostState.load()).registry_port:
-        defaults["KILN_REGISTRY"] = f"tcp://{state.registry_address}"
-    return defaults
-
-
-def shell_env() -> dict[str, str]:
-    """The variables that let `docker` and `docker buildx` use what `up` set up."""
-    state = HostState.load()
-    env = {"DOCKER_HOST": state.docker_host} if state.docker_host else {}
-    if unpacked("docker"):
-        env["PATH"] = search_path()
-    if buildx := unpacked("docker-buildx"):
-        config = host_dir() / "client" / "config.json"
-        if not config.exists():
-            write_text(config, json.dumps({"cliPluginsExtraDirs": [str(buildx.parent)]}))
-        env["DOCKER_CONFIG"] = str(config.parent)
-    if registry_answers(state):
-        env["KILN_REGISTRY"] = state.registry_address
-    return env
+def _basics() -> Iterator[Finding]:
+    if git := shutil.which("git"):
+        yield Finding("git", True, git)
+    else:
+        yield Finding("git", False, "not installed", "Install git if your stack has git sources.")
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(cache_dir()).free
+    next_step = "" if free >= _ENOUGH_DISK else "Free 20 GB, or move XDG_CACHE_HOME."
+    detail = f"{free / 1e9:.0f} GB free in {cache_dir()}"
+    if _ENOUGH_DISK <= free < _ENOUGH_FOR_TORCH:
+        detail += ", enough for a small stack. Torch from source needs 50 GB or more"
+    yield Finding("disk", not next_step, detail, next_step)

@@ -1,4 +1,4 @@
-"""host.json: the record of what `kiln host up` set up."""
+"""What kiln keeps on this machine: its folders, its unpacked programs, and host.json."""
 
 import os
 import shutil
@@ -13,85 +13,14 @@ from pydantic import BaseModel, ValidationError
 from kiln.errors import InputError
 from kiln.files import write_text
 
-# MERGED: (folders) Where kiln keeps its own files on this machine.
-
 _KEPT_DAYS = 14
-
-
-def cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln"
-
-
-def host_dir() -> Path:
-    if chosen := os.environ.get("KILN_HOST_DIR"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "kiln"
-
-
-def new_log_folder(label: str) -> Path:
-    """Logs outlive a build, and stay out of its output folder."""
-    root = pruned("logs")
-    return Path(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-", dir=root))
-
-
-def refused_folder(label: str) -> Path:
-    """For what the gates refused last of each step. It does not grow with each try."""
-    return pruned("refused") / label
-
-
-def environments_folder() -> Path:
-    """For the other revisions of kiln that `kiln reproduce --kiln` has installed."""
-    return pruned("environments")
-
-
-def own_folder(*names: str, inside: Path = Path()) -> Path:
-    """A folder of kiln's in a project. It is no source, and git ignores it."""
-    write_text(inside / ".kiln" / ".gitignore", "*\n")
-    return Path(inside, ".kiln", *names)
-
-
-def pruned(name: str) -> Path:
-    """A folder of the cache, less what has not changed for two weeks."""
-    root = cache_dir() / name
-    root.mkdir(parents=True, exist_ok=True)
-    for old in root.iterdir():
-        with suppress(FileNotFoundError):
-            if time.time() - old.stat().st_mtime > _KEPT_DAYS * 86400:
-                shutil.rmtree(old, ignore_errors=True)
-    return root
-
-
-# MERGED: (programs) Finds the programs that `kiln host up` has unpacked.
-
+# Where Debian's packages put the programs that `kiln host up` unpacks.
 PROGRAM_DIRS = ("usr/bin", "usr/sbin", "usr/libexec/docker/cli-plugins")
 
 
-def program_dirs() -> list[Path]:
-    return [host_dir() / "programs" / folder for folder in PROGRAM_DIRS]
-
-
-def search_path() -> str:
-    return os.pathsep.join([*map(str, program_dirs()), os.environ.get("PATH", os.defpath)])
-
-
-def unpacked(program: str) -> Path | None:
-    return next((d / program for d in program_dirs() if (d / program).is_file()), None)
-
-
-# MERGED: (state)
-
-
-def _identity(pid: int) -> str | None:
-    """What tells a process from a later one with the same id: the boot and its start time."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return None
-    return None if fields[0] == "Z" else f"{boot}/{fields[19]}"
-
-
 class Daemon(BaseModel):
+    """A process that `kiln host up` started."""
+
     pid: int
     identity: str | None
 
@@ -105,15 +34,17 @@ class Daemon(BaseModel):
 
 
 class HostState(BaseModel):
+    """host.json: the record of what `kiln host up` set up."""
+
     format: Literal[1] = 1
     engine: Daemon | None = None
     registry: Daemon | None = None
-    # Set where the registry runs on the user's own Docker instead.
+    # The registry's container, if it runs on the user's Docker and not as a process.
     registry_container: str | None = None
     registry_port: int | None = None
     # Image -> REPOSITORY@DIGEST of its override in the local registry. host.json fixes the name.
     stand_ins: dict[str, str] = {}
-    # The machines that kiln registered QEMU for.
+    # The CPU architectures that kiln registered QEMU for.
     emulators: list[str] = []
 
     @classmethod
@@ -144,3 +75,62 @@ class HostState(BaseModel):
 
     def image_overrides(self) -> dict[str, str]:
         return {image: f"{self.registry_address}/{at}" for image, at in self.stand_ins.items()}
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kiln"
+
+
+def host_dir() -> Path:
+    if chosen := os.environ.get("KILN_HOST_DIR"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "kiln"
+
+
+def new_log_folder(label: str) -> Path:
+    """Logs outlive a build, and stay out of its output folder."""
+    root = pruned("logs")
+    return Path(tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-", dir=root))
+
+
+def refused_folder(label: str) -> Path:
+    """Holds each step's latest refused output, so it does not grow with each try."""
+    return pruned("refused") / label
+
+
+def environments_folder() -> Path:
+    """Holds the other revisions of kiln that `kiln reproduce --kiln` has installed."""
+    return pruned("environments")
+
+
+def pruned(name: str) -> Path:
+    """Returns a folder of the cache, after deleting its entries that are two weeks old."""
+    root = cache_dir() / name
+    root.mkdir(parents=True, exist_ok=True)
+    for old in root.iterdir():
+        with suppress(FileNotFoundError):
+            if time.time() - old.stat().st_mtime > _KEPT_DAYS * 86400:
+                shutil.rmtree(old, ignore_errors=True)
+    return root
+
+
+def program_dirs() -> list[Path]:
+    return [host_dir() / "programs" / folder for folder in PROGRAM_DIRS]
+
+
+def search_path() -> str:
+    return os.pathsep.join([*map(str, program_dirs()), os.environ.get("PATH", os.defpath)])
+
+
+def unpacked(program: str) -> Path | None:
+    return next((d / program for d in program_dirs() if (d / program).is_file()), None)
+
+
+def _identity(pid: int) -> str | None:
+    """The boot id and start time of a process, which a later one with its pid lacks."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return None
+    return None if fields[0] == "Z" else f"{boot}/{fields[19]}"

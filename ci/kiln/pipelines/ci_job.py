@@ -10,14 +10,16 @@ from pathlib import Path
 import anyio
 
 from kiln import process
+from kiln.commands.options import PlanOptions
 from kiln.commands.plan import stored_images
 from kiln.errors import InputError, ServiceError, choices
+from kiln.files import own_folder
 from kiln.host import checkout, ci
 from kiln.host.builders import parse_builder
 from kiln.host.ci import Event
 from kiln.host.engines import work_folder
-from kiln.host.environment import host_registries, open_stores
-from kiln.host.state import HostState, own_folder
+from kiln.host.environment import Host, host_registries, open_stores
+from kiln.host.state import HostState
 from kiln.masking import find_logins
 from kiln.pipelines import jobs as graph
 from kiln.pipelines.commands import Command, Places, artifacts, command_line, commands, is_forced
@@ -34,7 +36,6 @@ from kiln.stack.lock import read_locks
 from kiln.stack.validation import TEST
 from kiln.store.history import pending
 from kiln.testing import areas
-from kiln.testing.run import changes_of
 
 _SHOWN = "which anyone could read in the pipeline"
 # A command gets its stores as options. It must not find others in these variables.
@@ -125,7 +126,7 @@ async def due_jobs(run: CiRun, say: Say) -> list[CiJob]:
     jobs = jobs_of(run)
     changes = areas.Changes(everything="all that may be published is tested")
     if not run.is_trusted and any(job.kind == "test" for job in jobs):
-        changes = changes_of(run.loaded, None, warn)
+        changes = checkout.changes_of(run.loaded, None, warn)
     if not any((run.store, run.loaded.stack.ci.store, os.environ.get("KILN_STORE"))):
         warn("there is no shared store, so each runner builds all that it needs. Set ci.store")
     due = {job.id for job in jobs if not job.channels or run.channel in job.channels}
@@ -195,7 +196,8 @@ async def _has_test_image(run: CiRun, target: CiTarget) -> bool:
 async def _unstored(target: CiTarget, places: Places, warn: Say) -> set[str]:
     stores = open_stores(places.store, _listed(places.read_store))
     others = _listed(places.read_image_store)
-    images = await stored_images(target.plan, places.image_store, others, warn)
+    options = PlanOptions(image_store=places.image_store, read_image_stores=others)
+    images = await stored_images(Host(), target.plan, options, warn)
     steps = await pending(target.plan, stores, images)
     # Only an image store can hand a toolchain on.
     return steps if places.image_store and "toolchain" not in images else steps - {"toolchain"}

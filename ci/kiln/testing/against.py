@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from kiln.stack.model import Benchmark
-from kiln.testing.areas import Outcome
-from kiln.testing.sandbox import Sandbox
+from kiln.testing.areas import Outcome, Runner
 
 FigureVerdict = Literal["within noise", "better", "worse", "too much worse", "missing", "new"]
 
@@ -92,7 +91,7 @@ class ImageComparison:
 
     async def add_benchmarks(
         self,
-        sandboxes: tuple[Sandbox, Sandbox],
+        sandboxes: tuple[Runner, Runner],
         benchmarks: Mapping[str, Benchmark],
         folder: Path,
         say: Callable[[str], None],

@@ -9,7 +9,7 @@ from checkouts import awkward_checkout, fill, stack
 from demo import one_step_project
 from support import commit, git, kiln, kiln_json, write
 
-from kiln.dagger_module.uploads import NOT_SOURCE
+from kiln.dagger_module.inputs import NOT_SOURCE
 from kiln.host import engines
 
 pytestmark = pytest.mark.dagger

@@ -15,7 +15,8 @@ from hosted.registries import Ecr
 from releases import small_image
 from support import write
 
-from kiln.host.builders import bake_builder, builder_env, choose_builder
+from kiln.host.builders import bake_builder, choose_builder
+from kiln.host.logins import builder_env
 from kiln.oci.reference import Reference
 from kiln.settings import Settings
 

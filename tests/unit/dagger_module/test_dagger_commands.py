@@ -5,15 +5,15 @@ import dagger
 import pytest
 from support import ROOT, write
 
-from kiln.dagger_module.commands import SOURCE, Commands
-from kiln.dagger_module.inputs import reporting
+from kiln.dagger_module.hints import CallHints, reporting
+from kiln.dagger_module.inputs import SOURCE
 from kiln.errors import hints
 from kiln.report import failure
 from kiln.stack.document import shown
 
 
 def called_on(source, stack):
-    commands = Commands()
+    commands = CallHints()
     anyio.run(commands.learn, source, stack)
     return commands
 

@@ -7,9 +7,8 @@ import pytest
 
 CODE = """
 import os
-from kiln.host import dagger_sdk
-dagger_sdk.checks_types = {}
-dagger_sdk.load()
+from kiln.host import engines
+engines.import_dagger(check_types={})
 import dagger
 print(hasattr(dagger.Container.with_exec, "__wrapped__"), os.getenv("PYTHONOPTIMIZE"))
 """

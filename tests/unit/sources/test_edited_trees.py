@@ -10,8 +10,8 @@ from checkouts import add_submodule, stack, track, update_submodules
 from support import commit, git, python_project, write
 
 from kiln import KilnError
-from kiln.dagger_module.git import as_git_writes_it
-from kiln.dagger_module.uploads import LARGE
+from kiln.dagger_module.checkouts import as_git_writes_it
+from kiln.dagger_module.inputs import LARGE
 from kiln.host.checkout import revision_of
 from kiln.plan.changes import with_changes, without_history
 from kiln.plan.planner import Request, make_plan

@@ -1,38 +1,88 @@
-"""kiln store"""
+"""The commands for this machine and its store: `doctor`, `host` and `store`."""
 
 import json
+import shlex
+from dataclasses import asdict
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kiln.cli import common
+from kiln.commands import options
 from kiln.errors import InputError, KilnError
+from kiln.host.environment import open_stores
 
 if TYPE_CHECKING:
     from kiln.store.history import Item
 
-app = typer.Typer(no_args_is_help=True, help="List, verify and clean up the entries of a store.")
+
+def doctor(as_json: common.Json = False) -> None:
+    """Say what this machine lacks for a build, and how to get it. Exits 1 if nothing can build."""
+    from kiln.host.setup import can_build, examine
+
+    findings = examine()
+    ready = can_build(findings)
+    if as_json:
+        print(json.dumps({"ready": ready, "checks": [*map(asdict, findings)]}, indent=2))
+    else:
+        for finding in findings:
+            print(f"{'ok' if finding.ok else 'missing':<9}{finding.name}: {finding.detail}")
+            if finding.next_step:
+                print(f"{'':<9}{finding.next_step}")
+        print("This machine can build." if ready else "This machine cannot build yet.")
+    raise typer.Exit(0 if ready else 1)
 
 
-@app.command()
-def ls(store: common.Store = None, as_json: common.Json = False) -> None:
+def up(
+    platforms: Annotated[
+        list[str] | None,
+        typer.Option("--platform", metavar="OS/ARCH", help="Set up emulation of this platform."),
+    ] = None,
+) -> None:
+    """Start a local registry. Also start Docker and bootstrap a base image, if they are missing."""
+    from kiln.host import setup
+
+    setup.up(common.say, platforms or ())
+
+
+def down() -> None:
+    """Stop everything that `up` started. Images and caches stay on disk."""
+    from kiln.host import setup
+
+    setup.down(common.say)
+
+
+def env() -> None:
+    """Print the variables that point docker to kiln's private engine: eval "$(kiln host env)"."""
+    from kiln.host import setup
+
+    for name, value in setup.shell_env().items():
+        print(f"export {name}={shlex.quote(value)}")
+
+
+def dagger_env() -> None:
+    """Print this machine's mirrors as defaults for `dagger call`: kiln host dagger-env > .env"""
+    from kiln.host import setup
+
+    for name, value in setup.dagger_defaults().items():
+        print(f"{name}={shlex.quote(value)}")
+
+
+def ls(store: options.Store = None, as_json: common.Json = False) -> None:
     """List the store's entries."""
-    from kiln.host.environment import open_stores
     from kiln.store import history
 
     _print(list(history.items(open_stores(store).own)), as_json)
 
 
-@app.command()
 def verify(
-    store: common.Store = None,
+    store: options.Store = None,
     repair: Annotated[bool, typer.Option("--repair", help="Remove the damaged entries.")] = False,
     as_json: common.Json = False,
 ) -> None:
     """Hash every file, and list the damaged entries. Exits 1 if any is left."""
     from kiln.host.engines import work_folder
-    from kiln.host.environment import open_stores
     from kiln.store import history
 
     opened = open_stores(store).own
@@ -49,9 +99,8 @@ def verify(
     common.say(f"{len(items) - len(damaged)} entries are intact, and {len(damaged)} were removed.")
 
 
-@app.command()
 def gc(
-    store: common.Store = None,
+    store: options.Store = None,
     days: Annotated[
         int, typer.Option(min=0, max=36500, help="Keep entries used within this many days.")
     ] = 30,
@@ -59,7 +108,6 @@ def gc(
     as_json: common.Json = False,
 ) -> None:
     """Remove old entries and abandoned uploads. The latest build of each variant stays."""
-    from kiln.host.environment import open_stores
     from kiln.store import history
 
     old, size = history.collect(open_stores(store).own, timedelta(days=days), delete=not dry_run)
@@ -69,14 +117,12 @@ def gc(
     )
 
 
-@app.command()
 def rm(
     key: Annotated[str, typer.Argument(help="An entry's key, or the start of it.")],
-    store: common.Store = None,
+    store: options.Store = None,
     dry_run: common.DryRun = False,
 ) -> None:
     """Remove one entry, so that the next build makes it again."""
-    from kiln.host.environment import open_stores
     from kiln.store import history
 
     opened = open_stores(store).own

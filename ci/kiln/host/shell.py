@@ -10,43 +10,38 @@ from kiln import process, resources
 from kiln.builders import jobs
 from kiln.builders.bake import BakeBuilder
 from kiln.builders.protocol import ContainerError, Task
+from kiln.commands.build import Job, open_job, pinned_plan
+from kiln.commands.environment import Environment
+from kiln.commands.options import BuildOptions
+from kiln.commands.plan import request_for
 from kiln.errors import InputError, ServiceError
-from kiln.execute import executor
-from kiln.execute.context import Context
-from kiln.execute.executor import require_secrets
 from kiln.files import link_files, sha256_json, write_private
 from kiln.host import engines
-from kiln.host.builders import bake_builder
-from kiln.host.environment import host_fetcher, open_stores
-from kiln.host.state import new_log_folder, search_path
-from kiln.lock import Say, locked_plan
+from kiln.host.builders import LazyBuilder
+from kiln.host.state import search_path
 from kiln.oci import daemon
-from kiln.oci.registry import Registries
-from kiln.plan.planner import Request
 from kiln.plan.steps import BuildStep, ImageStep, Layer, Plan
 from kiln.report import failure
-from kiln.report.progress import Progress
-from kiln.settings import Settings
-from kiln.sources.fetcher import Fetcher
 from kiln.sources.kinds import FolderSource
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.validation import TEST_TOOLS
-from kiln.store.images import ImageStore
 
 
 @dataclass(frozen=True)
 class Shell:
+    """A step's image in Docker, with the files to mount into its container."""
+
     builder: BakeBuilder
     step: BuildStep
     task: Task
     image: str
-    # The folder to mount, and the project's.
+    # The checkout to mount, if any, and the project's folder.
     checkout: Path | None = None
     project: Path | None = None
 
     @property
     def volume(self) -> str:
-        """Where the build folder is kept. CMake would miss a new compiler or environment."""
+        """The volume for `--keep`. Its name hashes what CMake would not notice a change of."""
         step = self.step
         setting = [str(self.project), step.toolchain.inputs, step.env, step.sees]
         return f"{step.cache}-{sha256_json(setting)[:12]}"
@@ -65,7 +60,7 @@ class Shell:
         """
         folder, settings = self.task.folder, self.builder.settings
         if settings.sccache_access:
-            # Building what the step needs may have taken hours.
+            # Renew the credentials, as building the dependencies may have taken hours.
             settings = settings.with_sccache(settings.sccache_access)
         job = jobs.write_step(self.step, folder / "job")
         # The shell installs the large wheels itself.
@@ -112,32 +107,33 @@ class Shell:
 
 
 async def open_shell(
-    loaded: LoadedStack,
-    request: Request,
-    settings: Settings,
-    work: Path,
-    store: str | None,
-    read_stores: Sequence[str] | None,
-    image_store: str | None,
-    read_image_stores: Sequence[str] | None,
-    *,
-    mount: bool = False,
+    env: Environment, loaded: LoadedStack, options: BuildOptions, *, mount: bool = False
 ) -> Shell:
-    fetcher, stores, progress = host_fetcher(settings), open_stores(store, read_stores), Progress()
-    plan = await locked_plan(loaded, request, fetcher, progress.say)
-    require_secrets(plan, settings)
-    checkout = _checkout(plan) if mount else None
-    tools = await _test_packages(loaded, request, fetcher, progress.say) if mount else ()
-    builder, logs = bake_builder(settings, pulls=plan.base_images), new_log_folder("shell")
-    async with Registries(settings.tls, fetcher.logins) as registries:
-        images = ImageStore.open(registries, image_store, read_image_stores)
-        context = Context(builder, stores, images, fetcher, progress, work, logs)
-        shell = await prepare_shell(plan, context, builder, tools)
-    return replace(shell, checkout=checkout, project=loaded.project)
+    """Builds the dependencies of `options.target`, and loads its image into Docker.
+
+    The shell's files are in the work folder of `env`, which must outlast this call.
+    """
+    request = request_for(env, loaded, options, with_changes=False)
+    async with open_job(env, loaded, replace(options, builder="bake"), request) as job:
+        job.require_shell()
+        checkout = _checkout(job.plan) if mount else None
+        tools = await _test_packages(job) if mount else []
+        _docker()
+        lazy = job.context.builder
+        assert isinstance(lazy, LazyBuilder)
+        builder = lazy.real
+        assert isinstance(builder, BakeBuilder)
+        step, task = await job.prepare_shell()
+        step = replace(step, image=replace(step.image, layers=(*step.image.layers, *tools)))
+        shell = Shell(builder, step, task, daemon.temporary_name(), checkout, loaded.project)
+        try:
+            await builder.load_step_image(step, task, shell.image)
+        except ContainerError:
+            raise failure.explain(f'the image of "{step.name}"', task.log) from None
+        return shell
 
 
 def _checkout(plan: Plan) -> Path:
-    executor.require_container(plan)
     (source,) = (step.source for step in plan.build_steps if step.name == plan.target)
     if not isinstance(source, FolderSource):
         raise InputError(
@@ -147,30 +143,13 @@ def _checkout(plan: Plan) -> Path:
     return source.tree.folder
 
 
-async def _test_packages(
-    loaded: LoadedStack, request: Request, fetcher: Fetcher, say: Say
-) -> list[Layer]:
+async def _test_packages(job: Job) -> list[Layer]:
     """The Python packages of the test image, or of the system image if the stack has no tests."""
-    name = TEST_TOOLS if loaded.stack.tests else "system"
-    step = (await locked_plan(loaded, replace(request, target=name), fetcher, say)).steps[name]
+    name = TEST_TOOLS if job.loaded.stack.tests else "system"
+    request, fetcher = replace(job.request, target=name), job.context.fetcher
+    step = (await pinned_plan(job.env, job.loaded, job.options, request, fetcher)).steps[name]
     assert isinstance(step, ImageStep)
     return [Layer(x.python, (), x.requirements, ()) for x in step.image.layers if x.requirements]
-
-
-async def prepare_shell(
-    plan: Plan, context: Context, builder: BakeBuilder, layers: Sequence[Layer] = ()
-) -> Shell:
-    """Build what the plan's target needs, unless a store has it. Its image also gets `layers`."""
-    executor.require_container(plan)
-    _docker()
-    step, task = await executor.prepare_container(plan, replace(context, builder=builder))
-    step = replace(step, image=replace(step.image, layers=(*step.image.layers, *layers)))
-    shell, name = Shell(builder, step, task, daemon.temporary_name()), plan.target
-    try:
-        await builder.load_step_image(shell.step, shell.task, shell.image)
-    except ContainerError:
-        raise failure.explain(f'the image of "{name}"', shell.task.log) from None
-    return shell
 
 
 def _docker() -> str:

@@ -1,24 +1,28 @@
-"""Words the commands and hints of a Dagger call, as its caller has to type them."""
+"""Words errors and suggested commands for the caller of a Dagger function."""
 
 import json
+import logging
 import shlex
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import dagger
 from dagger import dag
 
-from kiln.errors import Hints
+from kiln.dagger_module.inputs import SOURCE
+from kiln.errors import Hints, KilnError, first_leaf, using_hints
 from kiln.resources import DEFAULT_STACK
 
-# A function starts in an empty folder, and only files below it can be handed to the engine.
-SCRATCH = Path.cwd()
-SOURCE = SCRATCH / "source"
+# Only kiln's own checkout has this file.
 OWN_FILE = "ci/kiln/dagger_module/main.py"
 
 
 @dataclass
-class Commands(Hints):
+class CallHints(Hints):
+    """How this call was made, so that it can suggest commands which its caller can type."""
+
     # A module cannot learn the address under which it was called.
     start: tuple[str, ...] = ("dagger", "-m", "KILN", "call")
     source: tuple[str, ...] = ("--source", ".")
@@ -62,8 +66,37 @@ class Commands(Hints):
     def bootstrap(self) -> str:
         return ""
 
+    def report_page(self, page: Path) -> str:
+        return ""
+
+    def pass_gpus(self) -> str:
+        return "Run it with: kiln test --gpus all"
+
+    def without_gpus(self) -> str:
+        return ""
+
     def path(self, path: Path) -> str:
         return str(path.relative_to(SOURCE)) if path.is_relative_to(SOURCE) else super().path(path)
+
+
+# A process of the module runs one function.
+CALL = CallHints()
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Show the caller kiln's own error, with hints that hold outside the module's container."""
+    try:
+        with using_hints(CALL):
+            yield
+    except Exception as raised:
+        error = first_leaf(raised)
+        if not isinstance(error, KilnError):
+            raise
+        # The SDK would log a traceback, which says nothing to the user.
+        logging.getLogger("dagger.mod").disabled = True
+        # Programs such as git quote the paths of the uploaded copy.
+        raise dagger.DaggerError(str(error).replace(f"{SOURCE}/", "")) from None
 
 
 def _toolchains(source: Path) -> list[str]:
@@ -72,7 +105,3 @@ def _toolchains(source: Path) -> list[str]:
         config = json.loads((source / "dagger.json").read_bytes())
         return [each["name"] for each in config["toolchains"]]
     return []
-
-
-# A process of the module runs one function.
-COMMANDS = Commands()
