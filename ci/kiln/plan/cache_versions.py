@@ -13,7 +13,6 @@ from importlib import metadata
 from kiln.files import sha256_json
 from kiln.wheels import tags
 
-
 # A layer of the toolchain or the system: docker/install.sh, and the files beside it in
 # LAYER_FILES. Raising it compiles everything again.
 INSTALL = 3

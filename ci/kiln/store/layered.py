@@ -19,7 +19,6 @@ from kiln.store.directory import DirectoryStore
 from kiln.store.protocol import Copies, DamagedEntryError, Entry, Record, Store
 from kiln.wheels.rewrite import data_offset
 
-
 _FILE = "wheel.delta"
 _SMALLEST_MEMBER, _LEAST_SAVED = 1 << 16, 8 << 20
 

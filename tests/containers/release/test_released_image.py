@@ -8,10 +8,12 @@ import uuid
 import anyio
 import pytest
 from servers import git_server
-from support import ROOT, commit, git, kiln, python_project, write
+from support import ROOT, commit, git, kiln, kiln_json, python_project, write
 
+from kiln import read_receipt
 from kiln.host import kiln_source
 from kiln.receipt import UNNAMED_REVISION, KilnRevision
+from kiln.stack.lock import Lock
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +58,14 @@ def test_an_image_of_a_release_reproduces_and_its_lock_and_store_serve(
         git(project, "tag", "v1.0")
         git(project, "remote", "add", "origin", f"git://{address}/tiny")
         places = ["--image-store", f"{name}/cache", "--attach-toolchain", "--push", f"{name}:v1"]
-        receipt = json.loads(run_released("build", "cpu", "--builder=bake", "--json", *places))
+        staging, public = ["--staging", f"{name}/staging"], ["--to", f"{name}/public"]
+        build_it = ["build", "cpu", "--builder=bake", "--json", "--release", *places, *staging]
+        receipt = json.loads(run_released(*build_it))
+        index = tmp_path / "index"
+        publish = ["publish", "wheels", "dist/cpu", "--to", index, "--channel", "release"]
+        promote = ["promote", "--channel", "release", *staging, *public]
+        run_released(*publish, "--no-rehearse")
+        run_released(*promote)
         assert ("kiln_revision" in receipt) == (release is RELEASED)
 
         arguments = [f"{name}:v1", "--builder=bake", "--json", "--kiln", ROOT]
@@ -66,8 +75,21 @@ def test_an_image_of_a_release_reproduces_and_its_lock_and_store_serve(
     assert found["identical"]
     assert found["image"]["found"] == receipt["images"]["runtime"]["digest"]
 
-    # Today's kiln uses the store that the release has written to.
-    built = build(project, "bake", "--store", tmp_path / "cache/kiln/store")
+    # Today's kiln reads all that the release stored, and finds nothing to change in it.
+    store = ["--store", tmp_path / "cache/kiln/store"]
+    assert read_receipt(project / "dist/cpu").model_dump(mode="json", exclude_unset=True) == receipt
+    Lock.read(project / "kiln.lock").write(tmp_path / "again.lock")
+    assert (tmp_path / "again.lock").read_bytes() == (project / "kiln.lock").read_bytes()
+    assert kiln_json("store", "verify", *store) == {"entries": []}
+    keys = {each["key"] for each in kiln_json("store", "ls", *store)["entries"]}
+    old = {each["key"] for each in kiln_json("store", "gc", "--days", 0, *store)["entries"]}
+    assert {s["key"] for s in receipt["steps"] if s["name"] in ("part", "engine")} <= keys - old
+    pages = {path: path.read_bytes() for path in index.rglob("*") if path.is_file()}
+    kiln(*publish, "--no-rehearse", cwd=project)
+    assert {path: path.read_bytes() for path in index.rglob("*") if path.is_file()} == pages
+    assert not kiln_json(*promote, cwd=project)["written"]
+
+    built = build(project, "bake", *store)
     assert not built.step("part")["cached"]
     assert "kiln" in " ".join(built.step("part")["reasons"])
     # Only the toolchain's packages are pinned again, as they now have another sccache.
