@@ -24,7 +24,7 @@ from unittest import mock
 import typer.main
 
 from kiln import cli
-from kiln.host import dagger_sdk, engines
+from kiln.host import engines
 
 ROOT = Path(__file__).resolve().parent.parent
 KILN = [sys.executable, "-m", "kiln"]
@@ -109,7 +109,6 @@ def _run_here(words, cwd, env):
                 (sys, "argv", ["kiln", *words]),
                 # With no handler, logging writes a warning to stderr.
                 (logging.root, "handlers", []),
-                (dagger_sdk, "checks_types", True),
                 (typer.main, "get_command", _parser_of),
                 (gc, "freeze", lambda: None),
                 (os, "_exit", lambda code: None),
