@@ -1,4 +1,4 @@
-"""The CPUs, memory and disk that a container on this builder may use. Run, it prints them."""
+"""The CPUs, memory and disk that this container may use. As a script, it prints them."""
 
 import json
 import math

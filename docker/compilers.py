@@ -1,218 +1,242 @@
-"""Runs sccache for a step's compilers, and says where that did not work."""
+"""Finds a step's compilers, wraps them in launcher.py, and tries them before the build starts.
 
-import json
+gcc gets a wrapper on PATH. Projects call nvcc, HIP's clang and sccache by their paths, and find a
+toolkit from those, so each of these is moved aside and its wrapper takes its place.
+"""
+
 import os
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
-import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import compile_cache
 import launcher
-import relay
-import wrappers
 from console import Console, StepError
 
-# The section that holds a language's GPU code, and the language's name.
-_GPU_SECTIONS = {b".hip_fatbin\0": "HIP", b".nv_fatbin\0": "CUDA"}
-# sccache's own limit of 10 GiB is less than one build of torch for several GPUs can take.
-_LEAST_BYTES, _MOST_BYTES = 10 << 30, 100 << 30
-_WRITE_SECONDS = 30
+WRAPPERS = Path("/build/bin")
+# Python's own builds call gcc by its target, as in x86_64-linux-gnu-gcc.
+_GCC = re.compile(r"(\w+-linux-\w+-)?(cc|c\+\+|gcc|g\+\+)(-\d+)?")
+# This must not match clang's configuration files, such as clang++.cfg. amdclang++ calls clang++.
+_CLANG = re.compile(r"clang\+\+(-\d+(\.\d+)?)?")
+# These programs need no wrapper, as they call a compiler that has one.
+_FRONT_ENDS = ("ccache", "sccache", "hipcc", "env")
 
-
-@dataclass
-class _Server:
-    # Set while it runs.
-    program: Path | None = None
-
-
-_server = _Server()
+# With fewer files, a default build runs each compiler in its first minute, and needs no preflight.
+_FEWEST_FILES = 20
+_LANGUAGES = {".c": "C", ".cc": "C++", ".cpp": "C++", ".cxx": "C++", ".rs": "Rust"}
+_KERNEL = "__global__ void set(int *x) { *x = 1; }\nvoid start(int *x) { set<<<1, 1>>>(x); }\n"
+_PREFLIGHT_FILES = {
+    "C": ("preflight.c", '#include <stdio.h>\nint say(void) { return puts("kiln"); }\n'),
+    "C++": ("preflight.cpp", "#include <new>\nint *one() { return new int(1); }\n"),
+    "HIP": ("preflight.hip", f"#include <hip/hip_runtime.h>\n{_KERNEL}"),
+    "CUDA": ("preflight.cu", _KERNEL),
+    "Rust": ("preflight.rs", "pub fn one() -> i32 { 1 }\n"),
+}
 
 
 @contextmanager
-def cached(
-    console: Console, folder: Path, remote: Mapping[str, str], *, off: bool = False
-) -> Iterator[dict[str, dict[str, int]]]:
-    """Run sccache for the block. Afterwards, the value holds each language's hits and misses.
+def wrapped(sccache: Path, *, cache: bool) -> Iterator[Path]:
+    """Wrap the compilers for the block. Yields the path that the real sccache is moved to."""
+    env, real = os.environ, _aside(sccache)
+    through = str(real) if cache else ""
+    # `kiln shell --keep` may have left this folder behind.
+    shutil.rmtree(launcher.WORK, ignore_errors=True)
+    _write_script(compile_cache.STAND_IN, compile_cache.STAND_IN_SCRIPT)
+    # A project's own copy of sccache gets a server of its own, and passes each compile on to here.
+    env.update(SCCACHE_SERVER_UDS=str(launcher.WORK / "project.sock"), SCCACHE_RECACHE="1")
+    with ExitStack() as stack:
+        stack.enter_context(_replaced(sccache, _sccache_wrapper(real, through)))
+        for clang in _hip_clangs():
+            stack.enter_context(_replaced(clang, _wrapper(through, '"$0"', _aside(clang))))
+        if nvcc := _find_nvcc():
+            path = Path(nvcc).resolve()
+            stack.enter_context(_replaced(path, _wrapper(through, '"$0"', _aside(path))))
+            if not shutil.which("nvcc"):
+                env["PATH"] += f"{os.pathsep}{Path(nvcc).parent}"
+            env.setdefault("CUDACXX", nvcc)
+        _wrap_host_compilers(through)
+        # For a compiler that a CMake project names by its path.
+        for language in ("C", "CXX", "CUDA", "HIP"):
+            env.setdefault(f"CMAKE_{language}_COMPILER_LAUNCHER", str(sccache))
+        yield real
 
-    With sccache `off`, the build still finds it and its compilers under the same names.
+
+def add_script(name: str, text: str) -> str:
+    """Write an executable to the wrappers' folder, and return its path."""
+    return _write_script(WRAPPERS / name, text)
+
+
+def preflight(console: Console, source: Path, spec: Mapping[str, Any]) -> None:
+    """Compile and link one small file in each language of the source.
+
+    A large project may reach its first GPU file, or its first link, only after hours.
     """
-    totals: dict[str, dict[str, int]] = {}
-    if not (found := shutil.which("sccache")):
-        console.warn("the toolchain has no sccache, so nothing is cached")
-        yield totals
+    gpu = {"rocm": "HIP", "cuda": "CUDA"}.get(os.environ.get("KILN_BACKEND", ""))
+    languages = _LANGUAGES | ({".cu": gpu, ".hip": gpu} if gpu else {})
+    names = (name for _, _, files in os.walk(source) for name in files)
+    counts = Counter(filter(None, (languages.get(Path(name).suffix) for name in names)))
+    if not spec["command"] and counts.total() < _FEWEST_FILES:
         return
-    sccache = Path(found).resolve()
-    if off:
-        with wrappers.installed(sccache, cache=False):
-            yield totals
+    compilers = {name: list(_preflight_compiler(name)) for name in sorted(counts)}
+    # A compiler of the project's own may not be made yet, or may work only on the project's files.
+    for language, variable in (("C", "CC"), ("C++", "CXX")):
+        if re.search(r"(^|\s)(/build/|[^\s/-][^\s/]*/)", spec["env"].get(variable, "")):
+            compilers.pop(language, None)
+    # A source can hold files in a language that its build never compiles.
+    compilers = {name: words for name, words in compilers.items() if shutil.which(words[0])}
+    with tempfile.TemporaryDirectory(prefix="preflight") as work:
+        for language, compiler in compilers.items():
+            for command in _preflight_commands(language, compiler, work):
+                _run_preflight(console, language, command, work)
+
+
+def _find_nvcc() -> str | None:
+    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    return shutil.which("nvcc") or shutil.which("nvcc", path=f"{toolkit}/bin")
+
+
+def _find_hip_program(name: str) -> str | None:
+    rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
+    return shutil.which(name) or shutil.which(name, path=f"{rocm}/bin")
+
+
+def _wrap_host_compilers(sccache: str) -> None:
+    env = os.environ
+    folders = [Path(folder) for folder in os.get_exec_path()]
+    names = {path.name for each in folders for path in each.glob("*") if _GCC.fullmatch(path.name)}
+
+    def wrap(name: str, program: str) -> str | None:
+        found = shutil.which(program)
+        if not found or Path(found).name in _FRONT_ENDS or _aside(Path(found).resolve()).exists():
+            return None
+        return add_script(name, _wrapper(sccache, shlex.quote(found), Path(found)))
+
+    for variable in ("CC", "CXX"):
+        program, _, flags = env.get(variable, "").strip().partition(" ")
+        if "/" not in program:
+            names.add(program)
+        elif wrapper := wrap(f"{variable}/{Path(program).name}", program):
+            env[variable] = f"{wrapper} {flags}".rstrip()
+    for name in names - {""}:
+        wrap(name, name)
+    env["PATH"] = os.pathsep.join([str(WRAPPERS), env["PATH"]])
+
+
+def _hip_clangs() -> set[Path]:
+    """The clang++ beneath hipcc, and the one that CMake's HIP language is given."""
+    named = list[Path]()
+    if found := shutil.which(os.environ.get("HIPCXX", "")):
+        named += [Path(found), Path(found).resolve().with_name("clang++")]
+    if hipconfig := _find_hip_program("hipconfig"):
+        asked = subprocess.run([hipconfig, "--hipclangpath"], capture_output=True, text=True)
+        if folder := asked.stdout.strip():
+            named += Path(folder).glob("clang++*")
+    return {_last_cxx_name(p) for p in named if _CLANG.fullmatch(p.name) and shutil.which(p)}
+
+
+def _last_cxx_name(path: Path) -> Path:
+    """Follow links as long as they are named clang++. Under the name clang, it would compile C."""
+    while path.is_symlink() and _CLANG.fullmatch(path.readlink().name):
+        path = path.parent / path.readlink()
+    return path.parent.resolve() / path.name
+
+
+def _launch(sccache: str) -> str:
+    return shlex.join([sys.executable, "-BIS", launcher.__file__, sccache])
+
+
+def _wrapper(sccache: str, name: str, program: Path) -> str:
+    real = shlex.quote(str(program))
+    # clang finds its headers from its argv[0], which sh cannot set.
+    nested = f'[ -z "${launcher.NESTED}" ] || exec {real} "$@"\n' if name == real else ""
+    return f'{launcher.HEADER}{nested}exec {_launch(sccache)} {name} {real} "$@"\n'
+
+
+def _sccache_wrapper(real: Path, sccache: str) -> str:
+    """A script that keeps a project from stopping the step's server or resetting its counts."""
+    return (
+        f'{launcher.HEADER}case "$1" in\n'
+        "--start-server | --stop-server | --zero-stats | -z) exit 0 ;;\n"
+        f'"" | -*) SCCACHE_SERVER_UDS={launcher.SOCKET} exec {shlex.quote(str(real))} "$@" ;;\n'
+        f'esac\nexec {_launch(sccache)} "$1" "$@"\n'
+    )
+
+
+def _aside(path: Path) -> Path:
+    """Where a program is moved to, to make room for its wrapper.
+
+    A compiler stays in its folder, from which it finds its files, and clang takes its language from
+    the end of its name. sccache keeps its name, as it acts as a compiler under any other.
+    """
+    if path.name == "sccache":
+        return path.parent / ".kiln" / path.name
+    return path.with_name(f"kiln-{path.name}")
+
+
+@contextmanager
+def _replaced(path: Path, text: str) -> Iterator[None]:
+    _aside(path).parent.mkdir(exist_ok=True)
+    path.rename(_aside(path))
+    try:
+        _write_script(path, text)
+        yield
+    finally:
+        _aside(path).replace(path)
+
+
+def _write_script(path: Path, text: str) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+    return str(path)
+
+
+def _run_preflight(console: Console, language: str, command: list[str], work: str) -> None:
+    env = {**os.environ, launcher.PREFLIGHT: "1"}
+    done = subprocess.run(command, cwd=work, env=env, capture_output=True)
+    if done.returncode:
+        # Kiln shows the lines around the compiler's first error, so the reason follows that one.
+        said = (done.stdout + done.stderr).decode(errors="replace").splitlines()
+        at = next((n for n, line in enumerate(said, 1) if "error" in line), len(said))
+        said.insert(at, f"error: the toolchain cannot compile and link a small {language} file")
+        console.say("\n".join([f"+ {shlex.join(command)}", *said]))
+        raise StepError("mend the step's packages or env")
+
+
+def _preflight_compiler(language: str) -> Iterator[str]:
+    env = os.environ
+    if language == "HIP":
+        yield _find_hip_program("hipcc") or env.get("HIPCXX", "hipcc")
+        yield from (f"--offload-arch={gpu}" for gpu in env["KILN_GPU_ARCHS"].split(";") if gpu)
+    elif language == "CUDA":
+        yield from (_find_nvcc() or "nvcc", "-allow-unsupported-compiler")
+        # CMake takes the first of these for the host's code, and torch the second.
+        host = shlex.split(env.get("CUDAHOSTCXX") or env.get("CC", ""))
+        yield from (f"-ccbin={word}" for word in host if len(host) == 1)
+        for number in filter(None, env.get("CUDAARCHS", "").replace("-real", "").split(";")):
+            if number[0].isdigit() and "-" not in number:
+                yield f"-gencode=arch=compute_{number},code=sm_{number}"
+    elif language == "Rust":
+        yield "rustc"
+    else:
+        variable, default = ("CC", "cc") if language == "C" else ("CXX", "c++")
+        yield from shlex.split(env.get(variable, "")) or [default]
+
+
+def _preflight_commands(language: str, compiler: list[str], work: str) -> Iterator[list[str]]:
+    name, text = _PREFLIGHT_FILES[language]
+    Path(work, name).write_text(text)
+    if language == "Rust":
+        yield [*compiler, "--crate-type=cdylib", name]
         return
-    reasons, started = list[str](), time.time()
-    with relay.relayed(remote, reasons) as settings:
-        _start(console, sccache, folder, settings)
-        try:
-            with wrappers.installed(sccache, cache=True) as program:
-                _server.program = program
-                try:
-                    yield totals
-                    stats = _final_stats()
-                    totals.update(counts())
-                finally:
-                    _server.program = None
-        finally:
-            _tell(sccache, "--stop-server")
-    if not remote:
-        _warn_of_eviction(console, stats, folder, started)
-    if "SCCACHE_S3_NO_CREDENTIALS" not in remote:
-        _warn_of_losses(console, stats, remote, reasons)
-    _warn_of_failures(console)
-
-
-def counts() -> dict[str, dict[str, int]]:
-    """The hits and misses so far, by language. Any thread may ask."""
-    found: dict[str, dict[str, int]] = {}
-    stats = _stats()
-    for outcome in ("hits", "misses"):
-        by_language = _noted(outcome)
-        # Only Rust goes to sccache under its own name.
-        by_language["Rust"] = stats.get(f"cache_{outcome}", {}).get("counts", {}).get("Rust", 0)
-        for language, count in (+by_language).items():
-            found.setdefault(language, {"hits": 0, "misses": 0})[outcome] = count
-    return found
-
-
-def facts() -> dict[str, object]:
-    """What the step's report says of its compiles, beside the hits and misses."""
-    ways = _noted("hip")
-    found = {
-        # The first few files that were compiled for the builder's own processor, with the flag.
-        "native": sorted(_noted("native"))[:5],
-        # How many HIP files were compiled one GPU target at a time, and how many whole.
-        "hip": {way: ways[way] for way in ("split", "whole") if ways},
-        "uncached": dict(_noted("uncached")),
-    }
-    return {name: value for name, value in found.items() if value}
-
-
-def _noted(kind: str) -> Counter[str]:
-    try:
-        lines = launcher.LEDGER.read_text(errors="replace").splitlines()
-    except FileNotFoundError:
-        return Counter()
-    return Counter(line[len(kind) + 1 :] for line in lines if line.startswith(f"{kind} "))
-
-
-def warn_of_bypass(console: Console, objects: Iterable[Path]) -> None:
-    """Warn where these object files hold GPU code of a language that no wrapper saw."""
-    seen = _noted("gpu")
-    unseen = {section: name for section, name in _GPU_SECTIONS.items() if name not in seen}
-    for path in objects if shutil.which("sccache") else ():
-        if not unseen:
-            return
-        content = path.read_bytes()
-        for section in [section for section in unseen if section in content]:
-            language = unseen.pop(section)
-            console.warn(f"{language} bypasses sccache: it saw no request for {path.name}")
-
-
-def _start(console: Console, sccache: Path, folder: Path, remote: Mapping[str, str]) -> None:
-    if remote and re.search(r"S3:\s+false", subprocess.getoutput("sccache --help")):
-        # It would ignore the settings, and fill a local cache without a word.
-        raise StepError("this sccache is built without S3: add sccache to python_packages")
-    server = {
-        # One GPU source file can outlast the idle timer.
-        "SCCACHE_IDLE_TIMEOUT": "0",
-        "SCCACHE_SERVER_UDS": launcher.SOCKET,
-        # The direct mode would skip the preprocessor, which is what prints kiln's key.
-        "SCCACHE_DIRECT": "false",
-        **(remote or {"SCCACHE_DIR": str(folder), "SCCACHE_CACHE_SIZE": _size_for(folder)}),
-    }
-    # Only the server is given the credentials. It outlives this call, so it must hold no pipe.
-    with tempfile.TemporaryFile("w+") as output:
-        command, env = [str(sccache), "--start-server"], {**os.environ, **server}
-        if subprocess.run(command, env=env, stdout=output, stderr=output).returncode:
-            output.seek(0)
-            console.say(output.read())
-            raise StepError("sccache could not open its cache", "sccache_unavailable")
-
-
-def _size_for(folder: Path) -> str:
-    """Half of the room that the cache could take, unless the stack sets a size."""
-    if chosen := os.environ.get("SCCACHE_CACHE_SIZE"):
-        return chosen
-    held = sum(path.stat().st_size for path in folder.rglob("*"))
-    room = shutil.disk_usage(folder.parent).free + held
-    return f"{max(_LEAST_BYTES, min(_MOST_BYTES, room // 2)) >> 20}M"
-
-
-def _tell(sccache: Path, *arguments: str) -> bytes:
-    env = {"SCCACHE_SERVER_UDS": launcher.SOCKET}
-    return subprocess.run([sccache, *arguments], env=env, capture_output=True, timeout=60).stdout
-
-
-def _stats() -> dict[str, Any]:
-    if not (program := _server.program):
-        return {}
-    try:
-        found = json.loads(_tell(program, "--show-stats", "--stats-format=json"))
-        return {**found["stats"], "size": found["cache_size"], "limit": found["max_cache_size"]}
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        # It was stopped meanwhile.
-        return {}
-
-
-def _final_stats() -> dict[str, Any]:
-    """sccache answers a compile before it has stored the result, and drops that when stopped."""
-    stats, deadline = _stats(), time.monotonic() + _WRITE_SECONDS
-    while (pending := _pending_writes(stats)) and time.monotonic() < deadline:
-        time.sleep(0.1)
-        if _pending_writes(stats := _stats()) < pending:
-            deadline = time.monotonic() + _WRITE_SECONDS
-    return stats
-
-
-def _pending_writes(stats: Mapping[str, Any]) -> int:
-    misses = sum(stats["cache_misses"]["counts"].values()) if stats else 0
-    return max(0, misses - int(stats.get("cache_writes", 0) + stats.get("cache_write_errors", 0)))
-
-
-def _warn_of_losses(
-    console: Console, stats: Mapping[str, Any], remote: Mapping[str, str], reasons: list[str]
-) -> None:
-    lost = stats.get("cache_write_errors", 0) + _pending_writes(stats)
-    why = f" ({reasons[-1]})" if reasons else ""
-    if "Token" in why:
-        why = f" (its credentials may have expired: {reasons[-1]})"
-    elif "AWS_ACCESS_KEY_ID" in remote and stats.get("cache_writes"):
-        why = " (its credentials may have expired, and cannot be renewed within this step)"
-    if lost and not stats["cache_writes"]:
-        console.warn(f"sccache's cache is unwritable: all {lost} writes failed{why}")
-    elif lost:
-        console.warn(f"sccache lost {lost} of its {lost + stats['cache_writes']} writes{why}")
-
-
-def _warn_of_eviction(
-    console: Console, stats: Mapping[str, Any], folder: Path, started: float
-) -> None:
-    """Any cache fills up in time. That costs something only if one build's objects do not fit."""
-    is_full = stats.get("size") and stats["size"] > 0.9 * stats["limit"]
-    # sccache dates an object by its last use, and drops the oldest first.
-    if is_full and all(p.stat().st_mtime >= started for p in folder.rglob("*") if p.is_file()):
-        console.warn(
-            f"this step's objects fill sccache's {stats['limit'] >> 20} MiB, so it drops some: "
-            "free the builder's disk, or use --sccache"
-        )
-
-
-def _warn_of_failures(console: Console) -> None:
-    if failures := _noted("failures"):
-        console.warn(
-            f"sccache failed on {failures.total()} of the compiles, which then ran without it. "
-            f"It said: {next(iter(failures))}"
-        )
+    independent = "-Xcompiler=-fPIC" if language == "CUDA" else "-fPIC"
+    yield [*compiler, independent, "-c", name, "-o", "preflight.o"]
+    yield [*compiler, "-shared", "preflight.o", "-o", "preflight.so"]

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import launcher
 
 if TYPE_CHECKING:
-    from objects import Compiler, Done
+    from compile_cache import Compiler, Done
 
 _TARGETS = re.compile(r"--(?:offload-arch|cuda-gpu-arch)=(.*)")
 # With these, a part would write other bytes or other files than the same job of the whole.
@@ -33,9 +33,9 @@ _QUIET = "-Wno-unused-command-line-argument"
 
 
 def cuid(arguments: Sequence[str], sources: Sequence[str]) -> list[str]:
-    """Clang names some symbols after a hash of a file's path and of all its arguments.
+    """A -cuid flag that leaves out the GPU targets, so that one's code does not depend on others.
 
-    This hash leaves the GPU targets out, so one target's code does not depend on the others.
+    Clang names some symbols after this id. Its own is a hash of the path and of all arguments.
     """
     if len(sources) != 1 or any(word.startswith(("-cuid", "-fuse-cuid")) for word in arguments):
         return []
@@ -44,7 +44,7 @@ def cuid(arguments: Sequence[str], sources: Sequence[str]) -> list[str]:
 
 
 def run(compiler: "Compiler", arguments: Sequence[str]) -> "Done":
-    split = Split.of(compiler.program, compiler.name, arguments)
+    split = _Split.of(compiler.program, compiler.name, arguments)
     done = split.run(compiler) if split else None
     # A part may fail for a flag that only the whole takes. The step retries a kill itself.
     if done is None or (done.returncode > 0 and not _KILLED.search(done.stderr)):
@@ -55,16 +55,16 @@ def run(compiler: "Compiler", arguments: Sequence[str]) -> "Done":
 
 
 @dataclass(frozen=True)
-class Split:
+class _Split:
     # The arguments, less the targets.
     common: list[str]
     targets: list[str]
     bundler: list[str]
-    # What the driver itself had to say of the arguments.
+    # The driver's own warnings about the arguments.
     warnings: bytes
 
     @classmethod
-    def of(cls, program: str, name: str, arguments: Sequence[str]) -> "Split | None":
+    def of(cls, program: str, name: str, arguments: Sequence[str]) -> "_Split | None":
         """None unless clang would make code for each target, bundle it, and embed the bundle."""
         if any(map(_INSEPARABLE.fullmatch, arguments)):
             return None
@@ -88,7 +88,7 @@ class Split:
         return cls(common, targets, bundler, b"".join(n for n in lines if b": warning: " in n))
 
     def run(self, compiler: "Compiler") -> "Done":
-        """The parts take turns, as clang's own jobs do, unless the project asks otherwise."""
+        """Compile the parts one at a time, as clang would, unless the project sets a job count."""
         asked = re.search(r"-(?:parallel|offload)-jobs=(\d+)", " ".join(self.common))
         with launcher.scratch() as folder:
             codes = [f"{folder}/{index}.hsaco" for index in range(len(self.targets))]

@@ -26,14 +26,14 @@ SCRATCH = f"{WORK}/scratch-"
 NESTED = "KILN_IN_SCCACHE"
 # Set for the compiles that only try the toolchain. They are neither stored nor counted.
 PREFLIGHT = "KILN_PREFLIGHT"
-# How a script that leads here starts.
+# The first lines of every wrapper script.
 HEADER = "#!/bin/sh\n# kiln's compiler wrapper\n"
 SOURCE = re.compile(r"[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|f|f90|F90|rs|S)")
 NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 # Without this option, nvcc puts its process id in an object, by way of a temporary file's name.
 BESIDE_OBJECT = ("--objdir-as-tempdir", "-objtemp")
 COMPILES = re.compile(r"-c|--compile|-d[cw]|--device-[cw]|--?(cubin|fatbin|ptx)")
-# With these, a call is a question, or writes no object.
+# With these, a call only queries the compiler, or writes no object.
 _QUESTION = re.compile(
     r"-[EMSV]|-MM|-###|-fsyntax-only|-o/dev/.*|/dev/.*|--?(help|version|dryrun|dump|print-).*"
 )
@@ -62,7 +62,7 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
     if not (found := shutil.which(program)):
         print(f"{program}: not found", file=sys.stderr)
         sys.exit(127)
-    # What a project's script runs is cached if it calls a wrapper. What else it does is unknown.
+    # A project's script is not cached itself, but the wrappers that it calls are.
     leads_on = is_wrapper(found) or Path(found).name == "hipcc" or is_own_script(found)
     if leads_on or NESTED in os.environ:
         _become(found, name, arguments)
@@ -78,7 +78,7 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
     is_compile = any(map(COMPILES.fullmatch, words)) and not any(map(_QUESTION.fullmatch, words))
     by_variable = " ".join(os.environ.get(each, "") for each in NVCC_VARIABLES if is_nvcc).split()
     talks = any(map(_TALKS.fullmatch, (*words, *by_variable)))
-    # With or without the cache, so that the object is the same.
+    # These flags are added with or without the cache, so that the object is the same.
     if is_hip:
         import hip
 
@@ -95,15 +95,15 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
             note("uncached", "the builder's own processor" if is_native else "other outputs")
         _become(found, name, arguments)
 
-    import objects
+    import compile_cache
 
-    compiler = objects.Compiler(sccache, name, found)
+    compiler = compile_cache.Compiler(sccache, name, found)
     done = hip.run(compiler, words) if is_hip else compiler.run(arguments)
-    sys.exit(objects.finish(done))
+    sys.exit(compile_cache.finish(done))
 
 
 def note(kind: str, text: str) -> None:
-    """Add a line to the ledger. Its kinds: hits, misses, uncached, failures, gpu, hip, native."""
+    """Add a ledger line of a kind: hits, misses, uncached, failures, killed, gpu, hip, native."""
     if PREFLIGHT not in os.environ:
         with LEDGER.open("a", errors="replace") as ledger:
             ledger.write(f"{kind} {text}\n")
@@ -150,7 +150,7 @@ def without(
 
 
 def with_forced_archs(name: str, arguments: tuple[str, ...], forced: list[str]) -> tuple[str, ...]:
-    """Where a command names GPUs, `forced` takes their place."""
+    """Replace the GPU targets of a command, if it has any, by `forced`."""
     is_cuda = bool(forced) and forced[0].startswith("-gencode")
     # These write the code of one GPU, which the project then picks for itself.
     is_for_one = any(word.lstrip("-") in ("ptx", "cubin") for word in arguments if word[:1] == "-")
@@ -185,7 +185,7 @@ def _is_probe(words: Sequence[str]) -> bool:
 def _rustc(
     sccache: str, program: str, name: str, arguments: Sequence[str], words: Sequence[str]
 ) -> NoReturn:
-    """sccache keys Rust itself, by what rustc says it read. A procedural macro reads unseen."""
+    """sccache keys Rust itself, by what rustc reports. A macro's reads are not reported."""
     crate = Path(os.environ.get("CARGO_MANIFEST_DIR", "."))
     is_published = (crate / ".cargo-checksum.json").exists() or (crate / ".cargo-ok").exists()
     folders = (Path(w.removeprefix("dependency=")) for w in words if w.startswith("dependency="))
@@ -248,6 +248,6 @@ def _become(program: str, name: str, arguments: Sequence[str]) -> NoReturn:
 
 
 if __name__ == "__main__":
-    # The scripts that it imports then do not compile it again.
+    # Keeps `import launcher` in the other scripts from compiling this file again.
     sys.modules["launcher"] = sys.modules[__name__]
     main(*sys.argv[1:])

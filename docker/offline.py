@@ -58,7 +58,7 @@ _is_kept_offline = threading.Event()
 
 
 def is_online() -> bool:
-    """Whether the step's commands have a way to anything but their own loopback."""
+    """Whether the step's commands can reach anything but their own loopback."""
     devices = set()
     for table, header, column in (("route", 1, 0), ("ipv6_route", 0, -1)):
         devices |= {row[column] for row in _table(table)[header:]}

@@ -1,26 +1,39 @@
-"""Repacks a wheel, so that its order, times, modes and RECORD depend on its files alone."""
+"""Packs a step's output, so that its bytes depend on the names and contents of its files alone.
+
+The output is a wheel, an install prefix, which becomes a tar file, or a folder of kernels.
+"""
 
 import base64
 import csv
 import hashlib
 import io
 import os
+import re
+import shutil
 import stat
 import struct
+import subprocess
+import tarfile
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, NamedTuple
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
-from console import StepError
+from console import Console, StepError
 
 _PIECE = 1 << 20
-# So many files are in the works at once, each in memory or in a temporary file.
+# How many files are packed at once, each in memory or in a temporary file.
 _BATCH = 64
+_SEARCH_PATHS = {
+    "LD_LIBRARY_PATH": "/lib",
+    "PKG_CONFIG_PATH": "/lib/pkgconfig",
+    "CMAKE_PREFIX_PATH": "",
+}
+_PREFIX_FILE = "prefix/files.tar"
 
 
 class _Packed(NamedTuple):
@@ -31,9 +44,10 @@ class _Packed(NamedTuple):
 
 
 def repack(wheel: Path, folder: Path, *, recompress: bool) -> Path:
-    """Write the wheel to `folder`. What the build has deflated is not deflated again.
+    """Write the wheel to `folder`, with a fixed order, times, modes and RECORD.
 
-    With `recompress` it is, to the bytes that kiln gives a verbatim file.
+    Deflated files keep their compressed bytes. With `recompress` they are deflated again, in the
+    way that kiln deflates a verbatim file.
     """
     folder.mkdir(parents=True)
     with ExitStack() as stack:
@@ -57,6 +71,62 @@ def repack(wheel: Path, folder: Path, *, recompress: bool) -> Path:
         rows.writerow([records[0], "", ""])
         archive.writestr(_entry(records[0], 0), listing.getvalue())
     return folder / wheel.name
+
+
+def pack_prefix(made: Path, prefix: str, epoch: int, out: Path) -> None:
+    top, paths = made / prefix.lstrip("/"), sorted(made.rglob("*"))
+    for path in paths:
+        if not (path.is_relative_to(top) or (path in top.parents and not path.is_symlink())):
+            raise StepError(f"the build wrote /{path.relative_to(made)}, which is outside {prefix}")
+    if not any(path.is_file() for path in paths):
+        raise StepError(f"the build wrote nothing to $KILN_OUT{prefix}")
+    (out / _PREFIX_FILE).parent.mkdir(parents=True)
+    with tarfile.open(out / _PREFIX_FILE, "w", format=tarfile.PAX_FORMAT) as archive:
+        for path in paths:
+            member = tarfile.TarInfo(str(path.relative_to(made)))
+            member.mtime = epoch
+            member.mode = 0o755 if path.lstat().st_mode & 0o100 else 0o644
+            if path.is_symlink():
+                member.type, member.linkname = tarfile.SYMTYPE, str(path.readlink())
+                archive.addfile(member)
+            elif path.is_dir():
+                member.type = tarfile.DIRTYPE
+                archive.addfile(member)
+            else:
+                member.size = path.stat().st_size
+                with path.open("rb") as stream:
+                    archive.addfile(member, stream)
+
+
+def install_prefixes(needs: Path, prefixes: Mapping[str, str]) -> None:
+    """Unpack the install prefixes of other steps, and add them to the search paths."""
+    for step, prefix in prefixes.items():
+        # /opt/rocm and /usr/local/cuda are links, which tar would replace with folders.
+        unpack = ["tar", "--keep-directory-symlink", "--no-overwrite-dir", "-C", "/", "-xf"]
+        subprocess.run([*unpack, needs / step / _PREFIX_FILE], check=True)
+        os.environ["PATH"] += f":{prefix}/bin"
+        for name, folder in _SEARCH_PATHS.items():
+            os.environ[name] = f"{prefix}{folder}:{os.environ.get(name, '')}".rstrip(":")
+
+
+def copy_without_links(console: Console, folder: Path, out: Path) -> None:
+    """Copy a folder as plain files, as a wheel can hold no links.
+
+    A library with several names is kept once. Each other name becomes a tiny library that loads it.
+    """
+    names: dict[Path, list[Path]] = {}
+    for path in _linked_files(console, folder, ()):
+        names.setdefault(path.resolve(), []).append(out / path.relative_to(folder))
+    for file, targets in names.items():
+        for target in targets:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        if len(targets) > 1 and (soname := _soname(file)) is not None:
+            # The library's own path comes first, as its RUNPATH is relative to that.
+            own = out / os.path.relpath(file, folder.resolve())
+            _keep_once(console, file, soname, sorted(targets, key=lambda each: each != own))
+        else:
+            for target in targets:
+                shutil.copy2(file, target)
 
 
 def _entry(name: str, mode: int) -> ZipInfo:
@@ -99,3 +169,43 @@ def _append(archive: ZipFile, info: ZipInfo, data: Iterator[bytes]) -> None:
     archive.fp.writelines(data)
     archive.filelist.append(info)
     archive.start_dir = archive.fp.tell()
+
+
+def _linked_files(console: Console, folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not any(
+            each.is_relative_to(path.resolve()) for each in (*above, folder.resolve())
+        ):
+            yield from _linked_files(console, path, (*above, folder.resolve()))
+        else:
+            console.warn(f"{path.name} is left out: it leads to no file, or in a circle")
+
+
+def _soname(file: Path) -> str | None:
+    """A shared library's SONAME, which may be empty. None for any other file."""
+    with file.open("rb") as stream:
+        if stream.read(4) != b"\x7fELF":
+            return None
+    command = ["readelf", "--wide", "--program-headers", "--dynamic", str(file)]
+    shown = subprocess.run(command, capture_output=True, env=os.environ | {"LC_ALL": "C"}).stdout
+    if b"DYN (Shared object" not in shown or b" INTERP " in shown:
+        return None
+    found = re.search(rb"\(SONAME\).*\[([^/\n]+)\]", shown)
+    return os.fsdecode(found[1]) if found else ""
+
+
+def _keep_once(console: Console, file: Path, soname: str, targets: list[Path]) -> None:
+    """Copy a library under its SONAME, which others link to, with stubs for its other names."""
+    kept = targets[0].with_name(soname or targets[0].name)
+    shutil.copy2(file, kept)
+    for target in (each for each in targets if each != kept):
+        if target.name == kept.name:
+            # The loader would take a stub of this name for the library that the stub needs.
+            shutil.copy2(file, target)
+            continue
+        search = f"$ORIGIN/{os.path.relpath(kept.parent, target.parent)}".removesuffix("/.")
+        link = ["ld", "-shared", "-z", "noexecstack", "--no-as-needed", "--enable-new-dtags"]
+        link += ["-rpath", search, "-L", str(kept.parent), f"-l:{kept.name}", "-o", str(target)]
+        console.run(link)

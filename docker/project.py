@@ -83,7 +83,7 @@ def _install_missing(
 
 
 def _satisfied(requirement: Requirement, online: bool) -> bool:
-    """Only pip can tell whether extras are there. Offline, the lock has seen to them."""
+    """Whether it is installed. Online, pip checks any extras. Offline, the lock included them."""
     version = _version(requirement.name)
     if version is None or (requirement.extras and online):
         return False

@@ -13,10 +13,10 @@ from typing import Any
 
 # A link to every placeholder and to every copy of one.
 _LINKS = "/build/placeholders"
-# What wheels/verbatim.py writes.
+# How a placeholder starts: see kiln/wheels/rewrite.py.
 _START = b'raise RuntimeError("kiln: this file is verbatim, so the build cannot read it: '
 _LARGEST = 8192
-# Until the year 2001, a time is one that kiln or a copier has set.
+# An atime before the year 2001 was set by kiln or a copier, and not by a read.
 _UNREAD = 10**9
 # How the name of each copier's module ends, and its function that opens the files.
 _COPIERS = {
@@ -48,7 +48,7 @@ def _unseen(path: Any, flags: int) -> int:
 
 
 def _content(path: Any) -> bytes:
-    """Of a placeholder, and empty for any other file."""
+    """A placeholder's content, or nothing for any other file."""
     try:
         if not len(_START) < os.stat(path)[6] < _LARGEST:
             return b""
@@ -60,7 +60,7 @@ def _content(path: Any) -> bytes:
 
 
 def _link(path: Any, content: bytes) -> None:
-    """The link's name says which placeholder it is, as the build may write to the file."""
+    """Link a placeholder. The link's name identifies it, as the build may overwrite the file."""
     name = f"{_LINKS}/{_identity(content)}-{os.urandom(8).hex()}"
     try:
         os.link(path, name)
@@ -70,7 +70,7 @@ def _link(path: Any, content: bytes) -> None:
 
 
 def _mark(content: bytes) -> None:
-    """A new file has today's atime, and so stands for a read."""
+    """Record a placeholder as read, by creating a file, whose atime is the present."""
     _open(f"{_LINKS}/{_identity(content)}-read", "wb").close()
 
 
@@ -103,7 +103,7 @@ class _Open:
 
 
 def _size(status: os.stat_result) -> int:
-    """A build that asks for a file's size depends on its content too."""
+    """st_size, which counts as a read: a build that uses the size depends on the content."""
     size = int(status[6])
     if len(_START) < size < _LARGEST and status[3] > 1 and not _copier_function()[0]:
         for entry in os.scandir(_LINKS):

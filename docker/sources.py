@@ -15,7 +15,7 @@ _MOUNTED, _JOB = Path("/in/source"), Path(__file__).parent
 
 
 def lay_out(console: Console, spec: dict[str, Any], build: Path) -> Path:
-    """Returns the folder to build in, and sets the variable of each input."""
+    """Lay out the sources, set each input's variable, and return the folder to build in."""
     root = build / "src"
     folder = _unpack(spec["source"], root)
     apply = ["git", "apply", *(f"--exclude={glob.escape(name)}" for name in spec["unpatched"])]
@@ -51,7 +51,7 @@ def _unpack(source: dict[str, Any], target: Path) -> Path:
 
 
 def _extract(archive: Path, folder: Path) -> None:
-    """By its content, as an address need not end in the archive's kind."""
+    """Unpack a tar or zip file. Its content decides which, as a URL need not have a suffix."""
     folder.mkdir(parents=True)
     if tarfile.is_tarfile(archive):
         shutil.unpack_archive(archive, folder, "tar")

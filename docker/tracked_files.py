@@ -18,7 +18,7 @@ _ASKS_GIT = re.compile(rb"(?i)setuptools[-_.](scm|git\b(?!-))|\bpbr\b")
 
 
 def offer(root: Path, project: Path, *, is_archive: bool) -> None:
-    """An archive is built as pip would build it, which is without git too."""
+    """Install the finder if the project asks git. pip builds an archive without git too."""
     declared = (project / name for name in ("pyproject.toml", "setup.cfg", "setup.py"))
     if is_archive or not any(_ASKS_GIT.search(f.read_bytes()) for f in declared if f.is_file()):
         return

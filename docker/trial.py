@@ -21,7 +21,7 @@ _MISSING = re.compile(r"([^\s/]+): cannot open shared object file")
 
 
 class _Built(loading.Package):
-    """Its metadata does not name its needs yet, as kiln writes the pins later."""
+    """The built wheel. Its metadata lacks its dependencies, as kiln writes the pins later."""
 
     needs: list[loading.Package]
 
@@ -45,7 +45,7 @@ def _lacks_package(package: _Built, module: str) -> bool:
 
 
 def failures(package: _Built, backend: str) -> Iterator[list[str]]:
-    """For each, the library or module, the cause, and the library that is missing."""
+    """Yields each failure as the library or module, the cause, and the missing library if any."""
     imports = {top: loading.apart(partial(_lacks_package, package, top)) for top in package.tops()}
     if any(lacks for lacks, _ in imports.values()):
         return
@@ -66,7 +66,7 @@ def main(backend: str, wheel: str, *needs: str) -> None:
     del sys.modules["loading"]
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]
     if subprocess.run([*pip, "--force-reinstall", wheel]).returncode:
-        # The gates or the image's check will say why.
+        # Kiln's checks of the wheel or the image will say why.
         return
     importlib.invalidate_caches()
     package = _Built(_distribution(wheel), is_ours=True)

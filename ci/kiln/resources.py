@@ -23,38 +23,29 @@ STEP_FILES = (
     "step.Dockerfile",
     "enter.sh",
     "step.py",
-    "cache.py",
     "capacity.py",
-    "compile_key.py",
+    "compile_cache.py",
     "compilers.py",
     "console.py",
-    "determinism.py",
     "environment.py",
     "hip.py",
-    "jobs.py",
     "launcher.py",
-    "links.py",
     "loading.py",
     "masking.py",
-    "needs.py",
-    "objects.py",
     "offline.py",
     "ordered.py",
     "packing.py",
-    "prefixes.py",
-    "preflight.py",
-    "progress.py",
     "project.py",
     "reads.py",
-    "relay.py",
+    "sccache_server.py",
     "sources.py",
     "tracked_files.py",
     "trial.py",
-    "wrappers.py",
 )
+NEED_FILES = ("need.Dockerfile", "enter.sh", "environment.py")
 CHECK_FILES = ("installed.py", "loading.py", "probe.py", "watch.py")
 # What a shell gets of docker/, beside a step's files.
-SHELL_FILES = ("shell.py", "syncing.py")
+SHELL_FILES = ("shell.py",)
 
 
 def shipped(folder: Path) -> dict[str, Path]:

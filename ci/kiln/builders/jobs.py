@@ -21,7 +21,7 @@ from kiln.plan.steps import (
     Extra,
     Layer,
 )
-from kiln.resources import CONDA_FILES, LAYER_FILES, STEP_FILES
+from kiln.resources import CONDA_FILES, LAYER_FILES, NEED_FILES, STEP_FILES
 from kiln.sources.kinds import Download
 from kiln.sources.tree import date_by_content
 from kiln.wheels import tags
@@ -29,7 +29,7 @@ from kiln.wheels.stamp import Stamp
 
 LAYER_COMMAND = ["sh", "/kiln/enter.sh", "sh", "/kiln/install.sh"]
 PROBE_COMMAND = [f"{VENV}/bin/python", "/kiln/capacity.py"]
-NEED_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/needs.py"]
+NEED_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/environment.py"]
 SHELL_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/shell.py"]
 STEP_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
 
@@ -114,8 +114,7 @@ def write_stamp(stamp: Stamp, key: str, folder: Path) -> Path:
 
 
 def write_need(folder: Path) -> Path:
-    scripts = ("need.Dockerfile", "enter.sh", "needs.py", "determinism.py")
-    return write_job(folder, scripts, {"epoch": str(EPOCH)})
+    return write_job(folder, NEED_FILES, {"epoch": str(EPOCH)})
 
 
 def write_probe(folder: Path) -> Path:

@@ -2,7 +2,7 @@
 
 A build secret is read once, and the project's build could read it too. The only way into a running
 BuildKit container is an SSH agent's socket, so this is an agent: it is asked to sign a method and a
-key, and its signature is a presigned address. docker/relay.py is the other end.
+key, and its signature is a presigned address. docker/sccache_server.py is the other end.
 """
 
 import json

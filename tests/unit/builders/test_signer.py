@@ -1,6 +1,5 @@
 """The two ends of the socket through which a step's requests to S3 are signed."""
 
-import importlib.util
 import io
 from urllib.parse import parse_qs, urlsplit
 
@@ -8,7 +7,6 @@ import httpx
 import pytest
 from relay import relaying
 from stores import refusal
-from support import ROOT
 
 from kiln.builders import signer
 from kiln.checks.leaks import Secrets
@@ -48,9 +46,10 @@ def test_only_sccaches_requests_are_signed_and_every_token_is_a_secret(log_in):
 
 
 @pytest.mark.parametrize("folder", ["short", "long" * 30])
-def test_the_relay_serves_only_sccache_and_passes_on_no_secret(log_in, tmp_path, folder):
-    spec = importlib.util.spec_from_file_location("step_relay", ROOT / "docker/relay.py")
-    spec.loader.exec_module(relay := importlib.util.module_from_spec(spec))
+def test_the_relay_serves_only_sccache_and_passes_on_no_secret(
+    log_in, script, monkeypatch, tmp_path, folder
+):
+    relay = script("sccache_server")
     (tmp_path / folder).mkdir()
     with relaying() as server:
         server.answer = lambda request: (
@@ -62,7 +61,7 @@ def test_the_relay_serves_only_sccache_and_passes_on_no_secret(log_in, tmp_path,
         bucket, failures = SccacheBucket(S3Location.parse(address)), []
         remote = {"SCCACHE_ENDPOINT": f"http://{server.address}", relay.SIGNED: "true"}
         with signer.serving(bucket, tmp_path / folder) as socket:
-            relay.SIGNER = str(socket)
+            monkeypatch.setattr(relay, "SIGNER", str(socket))
             with relay.relayed(remote, failures) as env:
                 client = httpx.Client(base_url=env["SCCACHE_ENDPOINT"], trust_env=False)
                 assert client.get("/builds/cache/a").status_code == 403

@@ -11,7 +11,7 @@ from kiln.report.progress import LiveStatus
 
 
 def test_the_time_left_follows_the_recent_rate_and_not_the_first_hits(script):
-    tally = script("progress").Tally()
+    tally = script("console").Tally()
     for done in range(1, 501):
         tally.note(b"[%d/1000] Building\n" % done, done / 100)
     for done in range(501, 561):
@@ -22,7 +22,7 @@ def test_the_time_left_follows_the_recent_rate_and_not_the_first_hits(script):
 
 
 def test_gpu_files_and_others_have_a_rate_each(script):
-    tally, now = script("progress").Tally(lambda: 100), 0
+    tally, now = script("console").Tally(lambda: 100), 0
 
     def compile_files(first, last, name, seconds):
         nonlocal now
@@ -43,13 +43,13 @@ def test_the_running_ninja_says_how_many_gpu_files_it_has(script, tmp_path):
         ["ninja", "-j", "1", "-C", tmp_path, "a.hip.o", "b.cu.o", "c.cpp.o"]
     ) as ninja:
         wait_until((tmp_path / "started").exists)
-        found = script("progress").planned_gpu_files()
+        found = script("console").planned_gpu_files()
         ninja.terminate()
     assert found == 2
 
 
 def test_the_heartbeat_names_a_file_that_compiles_for_long(script):
-    progress = script("progress")
+    progress = script("console")
     with subprocess.Popen(["sh", "-c", "read _", "csrc/endless.cu"], stdin=subprocess.PIPE):
         ((folder, words, _),) = [p for p in progress._processes() if "csrc/endless.cu" in p[1]]
     assert progress.slowest_file([(folder, words, 100.0)]) == ""
@@ -57,7 +57,7 @@ def test_the_heartbeat_names_a_file_that_compiles_for_long(script):
 
 
 def test_one_slow_file_gives_no_time_left(script):
-    tally = script("progress").Tally()
+    tally = script("console").Tally()
     for done in range(1, 35):
         tally.note(b"[%d/291] Building\n" % done, done * 8)
     assert "left" in tally.describe({}, 280)
@@ -65,7 +65,7 @@ def test_one_slow_file_gives_no_time_left(script):
 
 
 def test_a_second_run_of_ninja_starts_a_new_estimate(script):
-    tally = script("progress").Tally()
+    tally = script("console").Tally()
     assert tally.describe({}, 0) == ""
     for now, line in enumerate([b"[1/2] a", b"[2/2] b", b"x[9/9] no count", b"[  1%] c"]):
         tally.note(line, now * 100)

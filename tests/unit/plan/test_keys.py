@@ -151,7 +151,7 @@ def test_golden_output_of_a_container(planned, container, tmp_path):
     made = write(tmp_path / "made", {"opt/x/lib/libx.so.1": "native", "opt/x/bin/x": "script"})
     (made / "opt/x/bin/x").chmod(0o700)
     (made / "opt/x/lib/libx.so").symlink_to("libx.so.1")
-    container("prefixes").pack(made, "/opt/x", EPOCH, tmp_path)
+    container("packing").pack_prefix(made, "/opt/x", EPOCH, tmp_path)
     golden.check("packed prefix", key, sha256_file(tmp_path / steps.PREFIX_FILE), "BUILD")
 
 

@@ -1,25 +1,43 @@
-"""The cache key of one compile: a hash of all that the compiler would read.
+"""Gets a compile's outputs from sccache, or runs the compiler and stores them there.
 
-sccache's own key leaves out line numbers, the programs behind a driver, and the files that only
-those read. This key starts from the jobs that the driver says it would run (`-###`, or nvcc's
-`--dryrun`), so configuration files, spec files and the environment have had their effect. It hashes
-each job's words, program and named files, the preprocessor's output, and every file in that.
+sccache only stores. It is given a stand-in compiler, whose preprocessor prints kiln's key and whose
+object is a file with all the outputs. So the real compiler runs as the project called it, with its
+own arguments, environment and limits, and sccache needs to know neither its flags nor its release.
+
+The key is a hash of all that the compiler would read. sccache's own key leaves out line numbers,
+the programs behind a driver, and the files that only those read. Kiln's starts from the jobs that
+the driver says it would run (`-###`, or nvcc's `--dryrun`), so configuration files, spec files and
+the environment have had their effect. It hashes each job's words, program and named files, the
+preprocessor's output, and every file that this output names.
 """
 
 import codecs
 import hashlib
+import json
 import os
 import re
 import shlex
 import shutil
+import signal
 import stat
 import subprocess
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import launcher
+
+STAND_IN = launcher.WORK / "stand-in"
+# Without $PUT a miss fails, and sccache stores nothing. With it, the object is there already.
+STAND_IN_SCRIPT = """#!/bin/sh
+case " $* " in *" -E "*) printf 'compiler_id=gcc\\n%s\\n' "$KEY"; exit ;; esac
+[ -n "$PUT" ] || exit 3
+"""
+_MISS = 3
+
+Done = subprocess.CompletedProcess[bytes]
 
 # Raise it whenever the same key could stand for other bytes.
 _VERSION = "1"
@@ -59,7 +77,7 @@ _VARIABLE = re.compile(
     r"SOURCE_DATE_EPOCH|SCCACHE_C_CUSTOM_CACHE_BUSTER|LANG.*"
     r"|(LC|GCC|CLANG|LLVM|AMD|NVVM|NV_NVVM|LIBNVVM|PTXAS)_.*"
 )
-# A security update of these changes no object, and would empty the cache.
+# These libraries are in no key: a security update changes no object, and would empty the cache.
 _SYSTEM_LIBRARY = re.compile(
     r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|tinfo|edit|xml2|icu\w+|ffi|bsd|md|lzma)\.so.*"
 )
@@ -73,12 +91,69 @@ _ASSEMBLER_READS = re.compile(rb'\.(?i:incbin\b|include(?:\s|\\t)*[\\"])')
 Job = list[str]
 
 
-class UncacheableError(Exception):
-    """Its text is the reason, as the receipt gives it."""
+class _UncacheableError(Exception):
+    """A compile cannot be cached. The message is the reason that the receipt gives."""
 
 
-class Compile:
-    """Raises UncacheableError unless it knows every input and output of the compile."""
+class Compiler:
+    """A compiler whose runs go through the cache."""
+
+    def __init__(self, sccache: str, name: str, program: str) -> None:
+        self.sccache, self.name, self.program = sccache, name, program
+
+    def run(self, arguments: Sequence[str]) -> Done:
+        with launcher.scratch() as scratch:
+            try:
+                found = _Compile(self.name, self.program, launcher.expanded(arguments), scratch)
+            except _UncacheableError as reason:
+                return self._uncached(arguments, str(reason))
+            if found.is_header:
+                # A precompiled header holds the times of its inputs, and the compiler checks them.
+                if not (done := self._uncached(arguments, "a precompiled header")).returncode:
+                    found.name_header()
+                return done
+            packed = scratch / "outputs"
+            asked = self._sccache(found.key, packed, put=False)
+            if not asked.returncode:
+                launcher.note("hits", found.language)
+                return _unpack(packed, found.outputs)
+            if asked.returncode != _MISS:
+                return self._uncached(arguments, "a failure of sccache", asked)
+            if (done := self._compile(arguments)).returncode or launcher.PREFLIGHT in os.environ:
+                return done
+            if found.inputs_changed():
+                launcher.note("uncached", "an input that changed meanwhile")
+                return done
+            if not Path(found.outputs[0]).is_file():
+                launcher.note("uncached", "other outputs")
+                return done
+            _pack(packed, found.outputs, done)
+            launcher.note("misses", found.language)
+            if (stored := self._sccache(found.key, packed, put=True)).returncode:
+                _note_failure(stored)
+            return done
+
+    def _compile(self, arguments: Sequence[str]) -> Done:
+        command = [self.name, *arguments]
+        return subprocess.run(
+            command, executable=self.program, capture_output=True, close_fds=False
+        )
+
+    def _uncached(self, arguments: Sequence[str], reason: str, failure: Done | None = None) -> Done:
+        if not (done := self._compile(arguments)).returncode:
+            launcher.note("uncached", reason)
+            if failure:
+                _note_failure(failure)
+        return done
+
+    def _sccache(self, key: str, packed: Path, *, put: bool) -> Done:
+        env = {"SCCACHE_SERVER_UDS": launcher.SOCKET, "KEY": key, "PUT": "1" if put else ""}
+        command = [self.sccache, str(STAND_IN), "-c", "kiln.c", "-o", packed.name]
+        return subprocess.run(command, cwd=packed.parent, env=env, capture_output=True)
+
+
+class _Compile:
+    """A compile's key and outputs. Raises _UncacheableError if any input or output is unknown."""
 
     def __init__(self, name: str, program: str, arguments: Sequence[str], scratch: Path) -> None:
         """`arguments` have no response files. `scratch` is an empty launcher.scratch()."""
@@ -88,7 +163,7 @@ class Compile:
         self.outputs: list[str] = []
         self.is_header = False
         if os.environ.get("LD_PRELOAD"):
-            raise UncacheableError("a plug-in")
+            raise _UncacheableError("a plug-in")
         variables = sorted(item for item in os.environ.items() if _VARIABLE.fullmatch(item[0]))
         self._add(_VERSION, os.confstr("CS_GNU_LIBC_VERSION"), variables)
         self._add_program(program)
@@ -115,14 +190,14 @@ class Compile:
         jobs = self._jobs(name, program, arguments)
         words = [word for job in jobs for word in job]
         if not any(_is_front_end(job) or _is_assembler(job) for job in jobs[:1]):
-            raise UncacheableError("another language")
+            raise _UncacheableError("another language")
         front_ends = " ".join(word for job in filter(_is_front_end, jobs) for word in job)
         if found := re.search(r" -x (hip|cuda)\b", front_ends):
             self.language = found[1].upper()
         self.is_header = "-emit-pch" in words or "--output-pch" in front_ends
         made = self._lasting(jobs, "--output-pch", "-o", "-output", "-outputs")
         if len(made) != 1:
-            raise UncacheableError("several files")
+            raise _UncacheableError("several files")
         self.outputs = [*made, *_split_debug_files(jobs)]
         if any(map(_RECORDS_COMMAND.fullmatch, words)):
             self._add(name, program, arguments, _folder())
@@ -150,7 +225,7 @@ class Compile:
                 job = shlex.split(line.replace("$CICC_PATH", env.get("CICC_PATH", "")))
                 self._add_nvcc_job([shutil.which(job[0], path=env["PATH"]) or job[0], *job[1:]])
         if not self.outputs or not all(self.outputs):
-            raise UncacheableError("other outputs")
+            raise _UncacheableError("other outputs")
         # The generated host code includes these, and cicc links libdevice.
         top = Path(env.get("TOP", "/usr"))
         unnamed = [*top.glob("include/crt/*"), *top.glob("include/fatbinary_section.h")]
@@ -166,14 +241,14 @@ class Compile:
             return
         if not launcher.is_wrapper(job[0]):
             self._add_program(job[0])
-        # The host's compiler. Its generated source does not exist yet.
+        # This job is the host compiler's, and nvcc has not generated its source yet.
         words = [
             os.devnull if self._is_temporary(word) and word not in written else word
             for word in job[1:]
         ]
         jobs = self._jobs(job[0], job[0], launcher.expanded(words))
         if _split_debug_files(jobs):
-            raise UncacheableError("other outputs")
+            raise _UncacheableError("other outputs")
         self._add_jobs(jobs)
 
     def _ask(self, name: str, program: str, arguments: Sequence[str]) -> str:
@@ -182,7 +257,7 @@ class Compile:
         command = [name, *arguments]
         shown = subprocess.run(command, executable=program, env=env, capture_output=True)
         if shown.returncode:
-            raise UncacheableError("an unknown compiler")
+            raise _UncacheableError("an unknown compiler")
         return os.fsdecode(shown.stderr)
 
     def _jobs(self, name: str, program: str, arguments: Sequence[str]) -> list[Job]:
@@ -198,7 +273,7 @@ class Compile:
         for job in jobs:
             for reason, pattern in _UNCACHEABLE.items():
                 if any(map(pattern.fullmatch, job[1:])):
-                    raise UncacheableError(reason)
+                    raise _UncacheableError(reason)
             self._add_program(shutil.which(job[0]) or job[0])
             words = list(launcher.without(job[1:], _PLACES, _PLACE))
             self._add(words)
@@ -214,17 +289,17 @@ class Compile:
             elif "elf64_amdgpu" in job and (
                 not all(map(self._is_temporary, named)) or any(w[:2] == "-l" for w in words)
             ):
-                raise UncacheableError("a file for the device linker")
+                raise _UncacheableError("a file for the device linker")
 
     def _add_preprocessed(self, job: Job) -> None:
-        """This also writes the dependency file that the compile would, so a hit has one too."""
+        """Hash the preprocessor's output. This also writes the dependency file, for a cache hit."""
         words = list(launcher.without(job, {"-o", "--output-pch"}, _ACTION))
         words += ["-E", "-w", *(["-o", "-"] if "-cc1" in job else ["-fpch-preprocess"])]
         done = subprocess.run(words, capture_output=True)
         if done.returncode:
             # With -E, clang reads a precompiled header's text again, under this file's macros.
             is_header = "-include-pch" in job
-            raise UncacheableError(_CLASHING_MACROS if is_header else "a failed preprocessor")
+            raise _UncacheableError(_CLASHING_MACROS if is_header else "a failed preprocessor")
         _refuse_includes(text := done.stdout)
         self._hash.update(text)
         # Comments, columns and macros reach debug information, source locations and warnings.
@@ -234,15 +309,15 @@ class Compile:
 
     def _add_program(self, path: str) -> None:
         if not os.path.isfile(path):
-            raise UncacheableError("an unknown compiler")
+            raise _UncacheableError("an unknown compiler")
         if launcher.is_own_script(path):
-            raise UncacheableError("a script of the project's")
+            raise _UncacheableError("a script of the project's")
         if path not in self._files:
             self._add_files([path])
             self._add_files(_libraries(path))
 
     def _add_files(self, paths: Iterable[str]) -> None:
-        """What is no file, such as the preprocessor's <built-in>, is left out."""
+        """Hash these files. A name that is no file, such as <built-in>, is left out."""
         for path in paths:
             if path not in self._files and (status := _status(path)):
                 self._files[path] = _state(status)
@@ -255,6 +330,43 @@ class Compile:
         """The files that the jobs write with these options, but for their temporary ones."""
         paths = {path for job in jobs for option in options for path in _values(job, option)}
         return {path for path in paths if path != "-" and not self._is_temporary(path)}
+
+
+def finish(done: Done) -> int:
+    """Print what the compiler did, and return its exit code."""
+    sys.stdout.buffer.write(done.stdout)
+    sys.stderr.buffer.write(done.stderr)
+    if done.returncode >= 0:
+        return done.returncode
+    if done.returncode == -signal.SIGKILL:
+        launcher.note("killed", "")
+    sys.stderr.buffer.write(b"the compiler was terminated by signal %d\n" % -done.returncode)
+    return 128 - done.returncode
+
+
+def _note_failure(done: Done) -> None:
+    said = " ".join(done.stderr.decode(errors="replace").split())
+    launcher.note("failures", said[:300] or f"exit code {done.returncode}")
+
+
+def _pack(packed: Path, outputs: Sequence[str], done: Done) -> None:
+    """A line with the size of each part, and then the parts. An absent output has no size."""
+    files = [path.read_bytes() if path.is_file() else None for path in map(Path, outputs)]
+    parts = [done.stdout, done.stderr, *files]
+    sizes = [None if part is None else len(part) for part in parts]
+    with packed.open("wb") as stream:
+        stream.writelines([json.dumps(sizes).encode(), b"\n", *filter(None, parts)])
+
+
+def _unpack(packed: Path, outputs: Sequence[str]) -> Done:
+    with packed.open("rb") as stream:
+        sizes = json.loads(stream.readline())
+        done = Done([], 0, stream.read(sizes[0]), stream.read(sizes[1]))
+        for path, size in zip(map(Path, outputs), sizes[2:], strict=True):
+            if size is not None:
+                path.unlink(missing_ok=True)
+                path.write_bytes(stream.read(size))
+    return done
 
 
 def _is_front_end(job: Job) -> bool:
@@ -279,13 +391,13 @@ def _split_debug_files(jobs: Sequence[Job]) -> list[str]:
 
 
 def _refuse_includes(text: bytes) -> None:
-    """Which files `.incbin` and `.include` name, only the assembler knows."""
+    """Refuse `.incbin` and `.include`, as only the assembler knows which files they name."""
     if _ASSEMBLER_READS.search(_STRING_BREAK.sub(b"", text)):
-        raise UncacheableError("a file that the assembler includes")
+        raise _UncacheableError("a file that the assembler includes")
 
 
 def _folder() -> tuple[str, str | None]:
-    """A compiler records $PWD if that leads to the working directory."""
+    """The working directory, and its name in an object: $PWD, if that leads there."""
     with suppress(KeyError, OSError):
         if os.path.samefile(os.environ["PWD"], "."):
             return os.getcwd(), os.environ["PWD"]
@@ -293,7 +405,7 @@ def _folder() -> tuple[str, str | None]:
 
 
 def _status(path: str) -> os.stat_result | None:
-    """None unless it is a plain file."""
+    """The status of a regular file, or None."""
     with suppress(OSError):
         if stat.S_ISREG((status := os.stat(path)).st_mode):
             return status
@@ -301,7 +413,7 @@ def _status(path: str) -> os.stat_result | None:
 
 
 def _state(status: os.stat_result | None) -> str:
-    """No program can set a file's ctime, so any write changes this."""
+    """A text that any write to the file changes, as no program can set a ctime."""
     if status is None:
         return "none"
     return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
@@ -339,7 +451,7 @@ def _digest(path: str, status: os.stat_result) -> str:
 
 
 def _libraries(program: str) -> list[str]:
-    """Most of clang is in libLLVM, and most of the assembler in libbfd."""
+    """A program's shared libraries. Most of clang is in libLLVM, and most of `as` in libbfd."""
     search = hashlib.sha256(os.environb.get(b"LD_LIBRARY_PATH", b"")).hexdigest()[:16]
     if (known := _recall(name := f"{_state(_status(program))}-{search}")) is not None:
         return known
