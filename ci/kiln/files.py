@@ -1,4 +1,4 @@
-"""Hashing, and writes that a reader sees whole or not at all."""
+"""Hashes, atomic writes, and the error for a full disk."""
 
 import errno
 import hashlib
@@ -19,7 +19,7 @@ LARGE = 1 << 20
 
 
 class HashingWriter:
-    """Hashes what is written through it. It can only go forward."""
+    """A stream that hashes what is written through it. It cannot seek."""
 
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write, self._hash, self._size = write, hashlib.sha256(), 0
@@ -66,7 +66,7 @@ def disk_full(error: BaseException, place: Path | None = None) -> KilnError | No
 
 @contextmanager
 def writing_to(place: Path) -> Iterator[None]:
-    """Name this place if its disk turns out to be full."""
+    """Turn a full disk in the block into an error that names this place."""
     try:
         yield
     except Exception as raised:
@@ -108,7 +108,7 @@ def write_private(path: Path, content: bytes) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """Give a file that nobody will change a second name, without copying where possible."""
+    """Hard-link a file that nobody will change, or copy it where a link is not possible."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         target.hardlink_to(source)
@@ -117,7 +117,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def is_executable(path: Path) -> bool:
-    """This is all that kiln keeps of a file's mode, as it is for git and for wheels."""
+    """The owner's executable bit. Like git and wheels, kiln keeps nothing else of a mode."""
     return bool(path.stat().st_mode & 0o100)
 
 

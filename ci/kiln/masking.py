@@ -1,4 +1,4 @@
-"""What a login is. The logic is in docker/masking.py, as containers need it without kiln."""
+"""Finds and masks logins. The code is docker/masking.py, as containers need it without kiln."""
 
 import runpy
 from typing import TYPE_CHECKING

@@ -55,7 +55,7 @@ def if_killed(command: Command) -> Iterator[None]:
 
 
 def _stop(pid: int) -> Command:
-    """What ends a process, or with a negative id a group, and kills it if it lingers."""
+    """A command that ends a process, or a group for a negative id, and kills it after a wait."""
     wait = f'n=0; while kill -0 "$0" && [ $((n += 1)) -le {_GRACE_SECONDS} ]; do sleep 1; done'
     script = f'kill -TERM "$0"; {wait}; [ "$n" -le {_GRACE_SECONDS} ] || kill -KILL "$0"'
     return ["/bin/sh", "-c", script, str(pid)]
@@ -94,7 +94,7 @@ def run(
 
 
 def run_attached(command: Command, *, env: Mapping[str, str]) -> int:
-    """Run a program on this terminal. A Ctrl-C is for it to answer."""
+    """Run a program on this terminal. Ctrl-C goes to the program, and does not stop kiln."""
     with subprocess.Popen(command, env={**os.environ, **env}) as child, if_killed(_stop(child.pid)):
         while child.returncode is None:
             with suppress(KeyboardInterrupt):
@@ -107,7 +107,7 @@ async def run_logged(
 ) -> int:
     """Run a program with its output in `log`, and unless told otherwise its errors too.
 
-    When cancelled, interrupt it and let it clean up. What it started ends with it.
+    When cancelled, send it SIGTERM and let it clean up. Its children end with it.
     """
     with log.open("wb") as stream:
         child = await anyio.open_process(

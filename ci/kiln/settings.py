@@ -12,7 +12,7 @@ from kiln.masking import secrets_of, spellings, with_scheme, without_login
 
 # BuildKit refuses a larger secret.
 _SECRET_LIMIT = 500 * 1024
-# What the variables that hold a named index's address start with.
+# The prefix of the variables that hold the addresses of named indexes.
 INDEX_VARIABLE = "KILN_INDEX_"
 # The addresses of mirrors of conda-forge and of cargo's default registry.
 CONDA_CHANNEL, CARGO_REGISTRY = "KILN_CONDA_CHANNEL", "KILN_CARGO_REGISTRY"
@@ -68,12 +68,12 @@ class Settings:
         return replace(self, sccache=access.env(), sccache_access=access)
 
     def without_logins(self) -> "Settings":
-        """For containers that run someone else's commands."""
+        """These settings with no login in an address, for containers that run others' commands."""
         env = {name: with_scheme(name, url) for name, url in self.env.items()}
         return replace(self, env={n: without_login(url, literal=True) for n, url in env.items()})
 
     def for_commands(self, *, online: bool) -> "Settings":
-        """For a project's build or tests. Offline, they have no use for a mirror or a proxy.
+        """The settings for a project's build or tests. Offline, they get no mirror or proxy.
 
         Kiln's own variables are for installing an image's packages, so they lose their logins.
         """

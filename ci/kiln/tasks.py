@@ -1,4 +1,4 @@
-"""Runs work beside other work, so that an error or a Ctrl-C ends it at once."""
+"""Concurrent tasks and threads, which an error or a Ctrl-C ends at once."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar, TypeVarTuple
@@ -14,7 +14,7 @@ _AT_ONCE = 8
 
 
 async def each(action: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
-    """The results, in the items' order. The first error cancels the rest."""
+    """Run `action` on several items at once, and keep their order. An error cancels the rest."""
     results: dict[int, R] = {}
     due = enumerate(list(items))
 
@@ -29,5 +29,5 @@ async def each(action: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[
 
 
 async def in_thread(action: Callable[[*Arguments], R], *arguments: *Arguments) -> R:
-    """A cancelled caller does not wait for the thread, so it must be safe to cut off."""
+    """Run `action` in a thread. A cancelled caller abandons it, so it must be safe to cut off."""
     return await to_thread.run_sync(action, *arguments, abandon_on_cancel=True)

@@ -24,7 +24,7 @@ from kiln.report.failure import StepFailure
 from kiln.settings import Settings
 from kiln.tasks import in_thread
 
-# BuildKit shares work between builds, and with it the failure of one that was stopped just before.
+# BuildKit shares work between builds, so a build can fail on the session of one that just stopped.
 _TRIES = 3
 _LOST_SESSION = re.compile(
     rb"(?m)^ERROR: (?!.*did not complete).*"
@@ -36,7 +36,7 @@ _LOST_SESSION = re.compile(
 class BakeBuilder:
     buildx: Sequence[str]
     env: Mapping[str, str]
-    # A named builder needs none.
+    # None for a named builder, which needs no Docker engine.
     docker: DockerClient | None
     network: str
     settings: Settings
@@ -149,7 +149,7 @@ class BakeBuilder:
     async def _bake(
         self, bake: Bakefile, name: str, log: Path, env: Mapping[str, str], tag: str | None = None
     ) -> None:
-        # Only a target of its own can give a layer a cache of its own.
+        # A layer cache is set for a target, so with one the layers must stay separate targets.
         if not self.layer_cache:
             bake.join(name)
         (bake.folder / "graph.json").write_text(bake.render())

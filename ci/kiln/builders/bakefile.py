@@ -1,4 +1,8 @@
-"""Bake targets for images and steps, in the JSON form that extends bake/docker-bake.hcl."""
+"""Bake targets for images and steps, in the JSON form that extends bake/docker-bake.hcl.
+
+`Bakefile` collects the targets of one call. `render_graph` writes a whole plan as one graph, for
+plain `docker buildx bake` to build without kiln.
+"""
 
 import json
 import re
@@ -24,98 +28,32 @@ from kiln.plan.steps import (
 from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
 
-# MERGED: (stages) Joins a Bake target and those that it builds on, as the stages of one
-# MERGED: Dockerfile.  Buildx gives each linked target a solve and a session of its own. A target
-# MERGED: fails if it is still reading through the session of one that has ended. Each also checks
-# MERGED: the layers beneath it again.
-
-Target = dict[str, Any]
+_Target = dict[str, Any]
 
 _LINK = "target:"
-# Kiln writes all of these Dockerfiles, and none of them holds a user's text.
+# Patterns can rename the stages, as kiln writes these Dockerfiles and they hold no user's text.
 _REFERENCE = re.compile(r"(?m)(?:(?<=^FROM )|(?<= AS )|(?<=from=))[a-z]+\b")
 _FROM = re.compile(r"(?m)^FROM \S+(?: AS (\S+))?$")
-
-
-def join_stages(targets: dict[str, Target], name: str, empty: Path) -> Target:
-    """One target that builds what `name` does, with the same cache keys."""
-    joined = _Stages(targets)
-    last = joined.add(name)
-    target = targets[name]
-    wanted = f"{_label(name)}--{target['target']}" if "target" in target else last
-    return {key: target[key] for key in ("platforms", "output", "args", "ssh") if key in target} | {
-        "inherits": ["_common"],
-        # BuildKit knows an earlier copy of a context by its name and this folder's.
-        "context": str(empty),
-        "contexts": joined.contexts,
-        "dockerfile-inline": "\n".join(joined.dockerfiles),
-        "secret": list(joined.secrets.values()),
-        "target": wanted,
-    }
-
-
-@dataclass
-class _Stages:
-    targets: dict[str, Target]
-    dockerfiles: list[str] = field(default_factory=list)
-    contexts: dict[str, str] = field(default_factory=dict)
-    secrets: dict[str, dict[str, str]] = field(default_factory=dict)
-    last_stages: dict[str, str] = field(default_factory=dict)
-
-    def add(self, name: str) -> str:
-        """Add a target's stages after those that they need, and return the name of its last."""
-        if name in self.last_stages:
-            return self.last_stages[name]
-        target, label = self.targets[name], _label(name)
-        names = {"scratch": "scratch"}
-        for key, source in {"job": target["context"], **target["contexts"]}.items():
-            if source.startswith(_LINK):
-                names[key] = self.add(source.removeprefix(_LINK))
-            else:
-                self.contexts[f"{label}--{key}"] = source
-        text = _dockerfile(target).replace("--mount=target=", "--mount=from=job,target=")
-        text = _REFERENCE.sub(lambda found: names.get(found[0], f"{label}--{found[0]}"), text)
-        if target.get("network") == "none":
-            text = re.sub(r"(?m)^RUN (?!--network)", "RUN --network=none ", text)
-        *_, last = _FROM.finditer(text)
-        if not last[1]:
-            text = f"{text[: last.end()]} AS {label}{text[last.end() :]}"
-        self.dockerfiles.append(text)
-        self.secrets |= {secret["id"]: secret for secret in target.get("secret", ())}
-        return self.last_stages.setdefault(name, last[1] or label)
-
-
-def _dockerfile(target: Target) -> str:
-    (kind,) = target["inherits"]
-    path = Path(target["context"], f"{kind.removeprefix('_')}.Dockerfile")
-    return target.get("dockerfile-inline") or path.read_text("utf-8")
-
-
-def _label(name: str) -> str:
-    """A step's name can start with a digit, and a stage's cannot."""
-    return f"kiln-{name}"
-
-
-# MERGED: (bakefile)
 
 # A step's secrets reach Bake in this variable, as a JSON object, so that they never touch a disk.
 SECRETS_VARIABLE = "KILN_SECRETS"
 GRANT_VARIABLE = "KILN_GRANT"
 
 
-class Template(str):
+class _Template(str):
     """Text in which Bake is to expand ${...}. All other text is escaped."""
 
 
 @dataclass
 class Bakefile:
-    # Where the contexts are written.
+    """The targets of one Bake file. Their contexts are written to `folder` as they are added."""
+
     folder: Path
     platform: str
     settings: Settings
     network: str
     prefix: str = ""
-    targets: dict[str, dict[str, Any]] = field(default_factory=dict)
+    targets: dict[str, _Target] = field(default_factory=dict)
     groups: dict[str, dict[str, Any]] = field(default_factory=dict)
     sockets: list[Path] = field(default_factory=list)
 
@@ -138,7 +76,7 @@ class Bakefile:
         return self.folder / "steps" / step.name
 
     def add(self, name: str, parent: str, **attributes: Any) -> str:
-        """Add a target, and return what names it as another's context."""
+        """Add a target, and return the link by which other targets use it as a context."""
         self.targets[self.name(name)] = {
             "inherits": [parent],
             "platforms": [self.platform],
@@ -147,7 +85,7 @@ class Bakefile:
         return self.link(name)
 
     def image(self, recipe: ImageRecipe) -> str:
-        """Add a target for each layer. Images that start alike share theirs."""
+        """Add a target for each layer. Images with the same first layers share those targets."""
         link, identity = f"docker-image://{recipe.base}", recipe.base
         for layer in recipe.layers:
             identity = sha256_json([identity, layer.inputs])[:12]
@@ -161,7 +99,9 @@ class Bakefile:
                 context=str(context),
                 contexts={"parent": link},
                 secret=self._secrets,
-                **{f"cache-{way}": Template(f"${{cache_{way}{cached}}}") for way in ("from", "to")},
+                **{
+                    f"cache-{way}": _Template(f"${{cache_{way}{cached}}}") for way in ("from", "to")
+                },
             )
         return link
 
@@ -188,14 +128,15 @@ class Bakefile:
         remote_cache: bool = False,
         **attributes: Any,
     ) -> str:
-        """A `task` names the large wheels to install beneath the step.
+        """Add a step's target. `task` names the large wheels to install beneath it.
 
-        A `remote_cache` needs a network. docker/offline.py then keeps the build off it.
+        With a `remote_cache` the container has a network, and docker/offline.py keeps the build
+        off it.
         """
         job = jobs.write_step(step, self.job_of(step), task.installs if task else ())
         image = self._with_needs(step, task)
         secret = [{"type": "env", "id": "kiln-secrets", "env": SECRETS_VARIABLE}]
-        # One id stands for one content in a whole graph, and the layers beneath have all settings.
+        # A secret's id has one content in a whole graph, and the layers use kiln-settings.
         own = "kiln-online" if step.network else "kiln-offline"
         mounts = self.settings.for_commands(online=step.network).mounts()
         ids = {"kiln-settings": own, "kiln-ca": "kiln-ca"}
@@ -213,7 +154,7 @@ class Bakefile:
         )
 
     def forward(self, name: str, mount: str, socket: Path) -> None:
-        """Give a target's ssh mount an agent's socket."""
+        """Connect a target's ssh mount to an agent's socket."""
         self.targets[self.name(name)]["ssh"] = [{"id": mount, "paths": [str(socket)]}]
         self.sockets.append(socket)
 
@@ -226,24 +167,11 @@ class Bakefile:
     def join(self, name: str) -> None:
         """Keep only this target, with those that it builds on as its stages."""
         (empty := self.folder / "empty").mkdir(parents=True, exist_ok=True)
-        self.targets = {self.name(name): join_stages(self.targets, self.name(name), empty)}
+        self.targets = {self.name(name): _join_stages(self.targets, self.name(name), empty)}
 
     def render(self) -> str:
         document = {"KILN_NETWORK": self.network, "group": self.groups, "target": self.targets}
         return json.dumps(_escaped({k: v for k, v in document.items() if v}), indent=2) + "\n"
-
-
-def _escaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_escaped(key): _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    if isinstance(value, str) and not isinstance(value, Template):
-        return value.replace("${", "$${").replace("%{", "%%{")
-    return value
-
-
-# MERGED: (bakegraph) A whole plan as one graph, for `docker buildx bake` to build without kiln.
 
 
 async def render_graph(plan: Plan, fetcher: Fetcher, folder: Path, network: str) -> str:
@@ -266,7 +194,7 @@ async def render_graph(plan: Plan, fetcher: Fetcher, folder: Path, network: str)
     wheels = [step.name for step in plan.build_steps if step.is_public]
     outputs = ["base", "runtime", "check"]
     if wheels:
-        output = [Template(f"type=local,dest=${{KILN_OUT}}/{plan.variant}")]
+        output = [_Template(f"type=local,dest=${{KILN_OUT}}/{plan.variant}")]
         _gather(bake, "wheels", dict.fromkeys(wheels, ("/wheels", "/wheels")), output=output)
         outputs.insert(0, "wheels")
     _add_check(bake, plan)
@@ -276,7 +204,7 @@ async def render_graph(plan: Plan, fetcher: Fetcher, folder: Path, network: str)
 
 
 def _tags(plan: Plan, step: str) -> list[str]:
-    return [Template(f"${{KILN_REGISTRY}}/{plan.stack}:{plan.tag(step)}")]
+    return [_Template(f"${{KILN_REGISTRY}}/{plan.stack}:{plan.tag(step)}")]
 
 
 def _gather(
@@ -388,3 +316,76 @@ def _add_check(bake: Bakefile, plan: Plan) -> None:
         lines.append(f"RUN --network=none {json.dumps(runtime.check)}")
     context = jobs.write_job(bake.folder / "check", ("probe.py",), {})
     bake.inline("check", "_common", lines, context=str(context), contexts=contexts)
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_escaped(key): _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    if isinstance(value, str) and not isinstance(value, _Template):
+        return value.replace("${", "$${").replace("%{", "%%{")
+    return value
+
+
+def _join_stages(targets: dict[str, _Target], name: str, empty: Path) -> _Target:
+    """One target that has `name` and the targets beneath it as stages, with the same cache keys.
+
+    Buildx gives each linked target its own solve and session. A target fails if it still reads
+    through the session of one that has ended, and each checks the layers beneath it again.
+    """
+    joined = _Stages(targets)
+    last = joined.add(name)
+    target = targets[name]
+    wanted = f"{_label(name)}--{target['target']}" if "target" in target else last
+    return {key: target[key] for key in ("platforms", "output", "args", "ssh") if key in target} | {
+        "inherits": ["_common"],
+        # BuildKit knows an earlier copy of a context by its name and this folder's.
+        "context": str(empty),
+        "contexts": joined.contexts,
+        "dockerfile-inline": "\n".join(joined.dockerfiles),
+        "secret": list(joined.secrets.values()),
+        "target": wanted,
+    }
+
+
+@dataclass
+class _Stages:
+    targets: dict[str, _Target]
+    dockerfiles: list[str] = field(default_factory=list)
+    contexts: dict[str, str] = field(default_factory=dict)
+    secrets: dict[str, dict[str, str]] = field(default_factory=dict)
+    last_stages: dict[str, str] = field(default_factory=dict)
+
+    def add(self, name: str) -> str:
+        """Add a target's stages after those that they need, and return the name of its last."""
+        if name in self.last_stages:
+            return self.last_stages[name]
+        target, label = self.targets[name], _label(name)
+        names = {"scratch": "scratch"}
+        for key, source in {"job": target["context"], **target["contexts"]}.items():
+            if source.startswith(_LINK):
+                names[key] = self.add(source.removeprefix(_LINK))
+            else:
+                self.contexts[f"{label}--{key}"] = source
+        text = _dockerfile(target).replace("--mount=target=", "--mount=from=job,target=")
+        text = _REFERENCE.sub(lambda found: names.get(found[0], f"{label}--{found[0]}"), text)
+        if target.get("network") == "none":
+            text = re.sub(r"(?m)^RUN (?!--network)", "RUN --network=none ", text)
+        *_, last = _FROM.finditer(text)
+        if not last[1]:
+            text = f"{text[: last.end()]} AS {label}{text[last.end() :]}"
+        self.dockerfiles.append(text)
+        self.secrets |= {secret["id"]: secret for secret in target.get("secret", ())}
+        return self.last_stages.setdefault(name, last[1] or label)
+
+
+def _dockerfile(target: _Target) -> str:
+    (kind,) = target["inherits"]
+    path = Path(target["context"], f"{kind.removeprefix('_')}.Dockerfile")
+    return target.get("dockerfile-inline") or path.read_text("utf-8")
+
+
+def _label(name: str) -> str:
+    """A step's name can start with a digit, and a stage's cannot."""
+    return f"kiln-{name}"

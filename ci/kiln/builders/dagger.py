@@ -24,7 +24,7 @@ from kiln.report.failure import StepFailure
 from kiln.settings import Settings
 from kiln.tasks import in_thread
 
-# In a step's cache.
+# The name of a step's latest log, in its cache mount.
 LATEST_LOG = "build.log"
 
 
@@ -49,7 +49,7 @@ class Session(Protocol):
         """A registry that has this image, and its port."""
 
     def loopback(self, host: str, port: int) -> dagger.Service:
-        """The way to a server on the user's loopback, which is not the engine's."""
+        """A service that forwards to the user's loopback, which the engine cannot reach itself."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class DaggerBuilder:
     # For a module, which has no Docker configuration for the engine to read.
     logins: Logins | None = None
     name: str = "dagger"
-    # For a module, which has no socket to give a step: reads the credentials again.
+    # Reads the credentials again. Only a module sets it, as it cannot give a step a socket.
     renew: Callable[[], Awaitable[None]] | None = None
     # Where the settings are written for the engine to read. It must not outlast the build.
     settings_folder: Path | None = None
@@ -120,7 +120,7 @@ class DaggerBuilder:
     async def _laid_out(
         self, step: BuildStep, task: Task, access: signer.StepAccess, key: str = ""
     ) -> tuple[dagger.Container, dict[str, dagger.Secret]]:
-        """The run's log is also kept under `key`."""
+        """The step's container with its mounts, and its secrets. Its log is kept under `key`."""
         with self._logging_failure(task):
             await self._log_in(step.image)
             container = self._with_cache(step, task)
@@ -144,7 +144,7 @@ class DaggerBuilder:
                 task, sccache, whole_output=True, key=key, warning=access.warning
             ),
         }
-        # A name stands for one value in a session, and each step has values of its own.
+        # A secret's name has one value in a session, so each step needs names of its own.
         client, owner = self.session.client, step.name + ("--again" if access.warning else "")
         return container, {n: client.set_secret(f"{n}-{owner}", v) for n, v in own.items()}
 
@@ -161,9 +161,9 @@ class DaggerBuilder:
         return self._exec(given, job, jobs.NEED_COMMAND, {}).directory("/layer")
 
     async def recover_log(self, step: BuildStep, task: Task, *names: str) -> None:
-        """An error holds only the end of the output. The whole log is in the step's cache.
+        """Fetch a whole log from the step's cache, as Dagger's error has only the output's end.
 
-        Takes the first of `names` that is there, and by default the latest run's.
+        Takes the first of `names` that exists, and by default the latest run's log.
         """
         copy = 'for name; do cp "/cache/$name" /build.log && exit; done'
         container = self._with_cache(step, task).with_env_variable("ATTEMPT", uuid.uuid4().hex)
@@ -205,7 +205,7 @@ class DaggerBuilder:
         return self.session.client.container(platform=platform).import_(self.session.file(archive))
 
     async def _log_in(self, image: ImageRecipe) -> None:
-        """A login holds for the whole session. In a container's history, it defeats the cache."""
+        """Log in once for the session. A login on the image's container would miss the cache."""
         registry, client = Reference.parse(image.base).registry, self.session.client
         if login := self.logins and self.logins(registry):
             password = client.set_secret(f"login-{registry}", login.password)
@@ -228,7 +228,7 @@ class DaggerBuilder:
         command: list[str],
         secrets: dict[str, dagger.Secret],
     ) -> dagger.Container:
-        """The equivalent of a RUN in docker/: these mounts last for one command."""
+        """Run a job as a Dockerfile's RUN would: its mounts last for this one command."""
         container = (
             self._with_job(container, job, secrets).with_exec(command).without_mount("/kiln")
         )

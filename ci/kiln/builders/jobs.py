@@ -37,7 +37,7 @@ STEP_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
 def write_layer(layer: Layer, folder: Path) -> Path:
     files = {
         "python": layer.python,
-        # Whatever raised it, the builder must not answer from its own cache.
+        # A new cache version must miss the builder's own cache too.
         "cache-version": str(cache_versions.INSTALL),
         **({"nonce": layer.nonce} if layer.nonce else {}),
         "packages": "\n".join(layer.packages),
@@ -98,7 +98,7 @@ def _source(name: str, extra: Extra) -> dict[str, object]:
 
 
 def write_stamp(stamp: Stamp, key: str, folder: Path) -> Path:
-    """For plain Bake, which has no kiln: the part of it that stamps a wheel."""
+    """The job that stamps a wheel on plain Bake. It holds the modules of kiln that do so."""
     package = resources.PACKAGE
     code = [*package.glob("binaries/*.py"), *package.glob("wheels/*.py")]
     code += [package / name for name in ("errors.py", "files.py", "masking.py", "resources.py")]
@@ -130,7 +130,7 @@ def grant(
     key: str = "",
     warning: str = "",
 ) -> str:
-    """/run/secrets/kiln-grant: what a step is given that must stay out of every cache key."""
+    """The content of /run/secrets/kiln-grant: a step's settings that must be in no cache key."""
     jobs = None if task.measures else task.jobs
     granted = {"jobs": jobs, "sccache": sccache, "without_sccache": task.without_sccache}
     return json.dumps(granted | {"whole_output": whole_output, "key": key, "warning": warning})

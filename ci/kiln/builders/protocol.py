@@ -1,4 +1,4 @@
-"""What the core asks of a builder. Scheduling, keys, checks and storage are not its concern."""
+"""The interface of a builder. A builder runs containers, and does no scheduling or storage."""
 
 import re
 from collections.abc import Sequence
@@ -44,13 +44,13 @@ class Need:
     step: str
     filename: str
     sha256: str
-    # It holds the wheel in wheels/. None if the builder has the wheel already.
+    # The folder that has the wheel in wheels/. None if the builder has the wheel already.
     folder: Path | None
 
 
 @dataclass(frozen=True)
 class Task:
-    """The folder in which a builder does one step. Nothing in it outlives the build."""
+    """One run of a builder: its folder, log and job count. The folder ends with the build."""
 
     folder: Path
     log: Path
@@ -59,9 +59,9 @@ class Task:
     without_sccache: bool = False
     # Whether the step measures the builder and picks its own job count, instead of `jobs`.
     measures: bool = False
-    # Those of its needs that are in `large_needs`, and not in `needs`.
+    # The dependencies that lie in `large_needs`, and not in `needs`.
     installs: Sequence[Need] = ()
-    # Of the files in `out`, the hashes that are known already.
+    # The hashes of files in `out`, as far as they are known already.
     hashes: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property

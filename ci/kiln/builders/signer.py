@@ -41,32 +41,8 @@ class StepAccess:
 
     env: dict[str, str]
     socket: Path | None = None
-    # For the step to repeat.
+    # A warning that the step adds to its report.
     warning: str = ""
-
-
-@asynccontextmanager
-async def step_access(settings: Settings, folder: Path | None) -> AsyncIterator[StepAccess]:
-    """`folder` is for the socket. Without one, the step gets the credentials as they are now."""
-    access = settings.sccache_access
-    env = await in_thread(access.env) if access else dict(settings.sccache)
-    env |= _proxy_for(settings, env.get("SCCACHE_ENDPOINT", ""))
-    if not (folder and access and access.given):
-        yield StepAccess(env)
-        return
-    with serving(access, folder) as socket:
-        public = {name: value for name, value in env.items() if name not in access.given.values()}
-        yield StepAccess(public | {"KILN_SIGNED": "true"}, socket)
-
-
-def _proxy_for(settings: Settings, url: str) -> dict[str, str]:
-    """The variable of the proxy that leads to this address, as an offline step has none."""
-    address = urlsplit(url)
-    if (name := f"{address.scheme}_proxy") not in settings.env:
-        return {}
-    is_direct = is_loopback(address.hostname or "")
-    is_direct |= should_bypass_proxies(url, settings.env.get("no_proxy", ""))
-    return {} if is_direct else {name: settings.env[name]}
 
 
 async def run_with_access(
@@ -83,8 +59,23 @@ async def run_with_access(
         await run(StepAccess({}, warning=_NO_FILTER))
 
 
+@asynccontextmanager
+async def step_access(settings: Settings, folder: Path | None) -> AsyncIterator[StepAccess]:
+    """Serve the socket in `folder`. Without a folder, the step gets the current credentials."""
+    access = settings.sccache_access
+    env = await in_thread(access.env) if access else dict(settings.sccache)
+    env |= _proxy_for(settings, env.get("SCCACHE_ENDPOINT", ""))
+    if not (folder and access and access.given):
+        yield StepAccess(env)
+        return
+    with serving(access, folder) as socket:
+        public = {name: value for name, value in env.items() if name not in access.given.values()}
+        yield StepAccess(public | {"KILN_SIGNED": "true"}, socket)
+
+
 @contextmanager
 def serving(access: SccacheAccess, folder: Path) -> Iterator[Path]:
+    """Run the agent for the block, and yield its socket."""
     with ExitStack() as stack:
         if len(bytes(folder / MOUNT)) > _LONGEST_SOCKET_PATH:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=MOUNT)))
@@ -105,7 +96,7 @@ class _Agent(ThreadingUnixStreamServer):
         self.access = access
 
     def handle_error(self, *_: object) -> None:
-        """A container that ends drops its connections."""
+        """Ignore the connections that a container drops when it ends."""
 
 
 class _Handler(StreamRequestHandler):
@@ -131,6 +122,16 @@ class _Handler(StreamRequestHandler):
         except KilnError:
             answer = {"error": "kiln could not renew the credentials"}
         return _SIGN_RESPONSE + _sized(_sized(b"kiln") + _sized(json.dumps(answer).encode()))
+
+
+def _proxy_for(settings: Settings, url: str) -> dict[str, str]:
+    """The proxy variable that this URL needs, if any. An offline step has none of its own."""
+    address = urlsplit(url)
+    if (name := f"{address.scheme}_proxy") not in settings.env:
+        return {}
+    is_direct = is_loopback(address.hostname or "")
+    is_direct |= should_bypass_proxies(url, settings.env.get("no_proxy", ""))
+    return {} if is_direct else {name: settings.env[name]}
 
 
 def _sized(content: bytes) -> bytes:

@@ -1,4 +1,8 @@
-"""What the reports of a build say, whether it passed or not."""
+"""The reports of a build, whether it passed or not.
+
+They are a Markdown summary for a CI provider's page, an HTML page that loads nothing and runs no
+script, and the lines that end a build on the terminal.
+"""
 
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,11 +20,19 @@ from kiln.report.text import duration, size
 from kiln.sources.checkout import written_by_kiln
 from kiln.wheels.folder import other_pythons
 
-# MERGED: (build_report)
+# Heads the summary's last part, whose command only works beside the wheels.
+INSTALL = "In the build's output folder:"
+
+_STYLE = Path(__file__).with_name("page.css")
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+
+SUMMARY, PAGE = "summary.md", "report.html"
 
 
 @dataclass(frozen=True)
 class BuildReport:
+    """The facts that every report of a build shows."""
+
     plan: Plan
     status: Literal["passed", "failed", "interrupted"]
     spans: Sequence[Span]
@@ -49,14 +61,14 @@ class BuildReport:
         return ", ".join(span.reasons)
 
     def sccache(self, name: str) -> list[tuple[str, int, int]]:
-        """Language, hits and requests. Of a stored step, those of the build that made it."""
+        """Each language's hits and requests. A cached step has those of the build that made it."""
         step = self.step(name)
         counts = step.sccache.items() if step else ()
         return [(language, n["hits"], n["hits"] + n["misses"]) for language, n in counts]
 
     @property
     def critical_path(self) -> list[str]:
-        """From the step that ended last, back through whichever need ended last."""
+        """The chain of steps that set the build's length: each waited last for the one before."""
         ran = {span.name: span for span in self.spans if span.end is not None}
         order, path = list(ran), list[str]()
         candidates = order
@@ -74,7 +86,7 @@ class BuildReport:
 
     @property
     def install(self) -> str | None:
-        """Run in the output folder."""
+        """The command that installs the wheels, when run in the output folder."""
         wheels = [f"wheels/{each.filename}" for each in self.receipt.wheels] if self.receipt else []
         return shlex.join(["pip", "install", *wheels]) if wheels and self.has_all_wheels else None
 
@@ -85,10 +97,32 @@ class BuildReport:
         return [f"docker pull --platform {self.plan.platform} {place}" for place in places]
 
 
-# MERGED: (markdown) A build's summary, for a CI host's page.
+def write_reports(report: BuildReport, folder: Path) -> dict[str, Path]:
+    write_text(folder / SUMMARY, render_markdown(report))
+    write_text(folder / PAGE, _render_html(report))
+    return {name: folder / name for name in (SUMMARY, PAGE)}
 
-# Starts the last part, whose command only works beside the wheels.
-INSTALL = "In the build's output folder:"
+
+def summary(receipt: Receipt, out: Path) -> str:
+    """The lines that end a build: where each output is."""
+    wheels = (out / "wheels" / wheel.filename for wheel in receipt.wheels)
+    rows = [("wheel", str(wheel)) for wheel in wheels if wheel.exists()]
+    rows += [
+        ("wheel", str(w)) for each in other_pythons(out) for w in sorted(each.glob("wheels/*"))
+    ]
+    if receipt.target == "kernels":
+        rows.append(("kernels", str(out / "kernels")))
+    if any(step.name == receipt.target and step.inputs.get("prefix") for step in receipt.steps):
+        rows.append(("prefix", str(out / f"{receipt.target}.tar")))
+    for step, image in receipt.images.items():
+        places = [place for place in (image.loaded, image.pushed, image.staged) if place]
+        if not places and (out / f"{step}.tar").exists():
+            places.append(str(out / f"{step}.tar"))
+        rows += [(step, place) for place in places]
+    if PAGE in written_by_kiln(out):
+        rows.append(("report", str(out / PAGE)))
+    rows.append(("receipt", str(out / RECEIPT)))
+    return "".join(f"{kind:<10}{place}\n" for kind, place in rows)
 
 
 def has_failed(summary: str) -> bool:
@@ -124,13 +158,7 @@ def render_markdown(report: BuildReport) -> str:
     return text.markdown_document(*blocks)
 
 
-# MERGED: (page) A build's report as one HTML page, which loads nothing and runs no script.
-
-_STYLE = Path(__file__).with_name("page.css")
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-
-
-def render_html(report: BuildReport) -> str:
+def _render_html(report: BuildReport) -> str:
     facts = [f"{report.status} in {duration(report.seconds)}"]
     if report.receipt:
         facts.append(f"on {report.receipt.builder.capitalize()}")
@@ -206,7 +234,7 @@ def _commands(report: BuildReport) -> Iterator[str]:
 def _section(
     title: str, head: Sequence[str], rows: Iterable[Sequence[str]], kind: str = ""
 ) -> Iterator[str]:
-    """The rows are HTML already."""
+    """A titled table, or nothing if it has no rows. The cells are HTML already."""
     if body := [f"<tr>{''.join(f'<td>{cell}' for cell in row)}" for row in rows]:
         yield f'<section><h2>{escape(title)}</h2><table class="{kind}">'
         yield f"<tr>{''.join(f'<th>{escape(cell)}' for cell in head)}"
@@ -217,38 +245,3 @@ def _section(
 def _bar(length: float, start: float = 0, kind: str = "") -> str:
     style = f"margin-left:{start:.2%};width:{length:.2%}"
     return f'<div class="track"><div class="bar {kind}" style="{style}"></div></div>'
-
-
-# MERGED: (files) The two reports that a build leaves.
-
-SUMMARY, PAGE = "summary.md", "report.html"
-
-
-def write_reports(report: BuildReport, folder: Path) -> dict[str, Path]:
-    write_text(folder / SUMMARY, render_markdown(report))
-    write_text(folder / PAGE, render_html(report))
-    return {name: folder / name for name in (SUMMARY, PAGE)}
-
-
-# MERGED: (summary) The lines that end a build: where each output is.
-
-
-def summary(receipt: Receipt, out: Path) -> str:
-    wheels = (out / "wheels" / wheel.filename for wheel in receipt.wheels)
-    rows = [("wheel", str(wheel)) for wheel in wheels if wheel.exists()]
-    rows += [
-        ("wheel", str(w)) for each in other_pythons(out) for w in sorted(each.glob("wheels/*"))
-    ]
-    if receipt.target == "kernels":
-        rows.append(("kernels", str(out / "kernels")))
-    if any(step.name == receipt.target and step.inputs.get("prefix") for step in receipt.steps):
-        rows.append(("prefix", str(out / f"{receipt.target}.tar")))
-    for step, image in receipt.images.items():
-        places = [place for place in (image.loaded, image.pushed, image.staged) if place]
-        if not places and (out / f"{step}.tar").exists():
-            places.append(str(out / f"{step}.tar"))
-        rows += [(step, place) for place in places]
-    if PAGE in written_by_kiln(out):
-        rows.append(("report", str(out / PAGE)))
-    rows.append(("receipt", str(out / RECEIPT)))
-    return "".join(f"{kind:<10}{place}\n" for kind, place in rows)

@@ -121,7 +121,7 @@ class Inspection:
 
 
 def _unloadable(path: Path, libraries: list[Library]) -> tuple[Problem, ...]:
-    """The wheels that it requires count where they lie beside it, one of each, for its platform."""
+    """Why a wheel's libraries cannot load. Required wheels count if they lie beside it."""
     if not any(each.linkage for each in libraries):
         return ()
     try:

@@ -17,33 +17,7 @@ from rich.text import Text
 from kiln.masking import hide_login
 from kiln.report.text import duration
 
-# MERGED: (live) Finds the latest line in which a running step says how far it is: see
-# MERGED: docker/progress.py.
-
 _LONGEST_LINE = 400
-
-
-class LiveStatus:
-    def __init__(self, step: str, logs: Sequence[Path]) -> None:
-        """The builder writes the step's output to one of these `logs`."""
-        self._pattern = re.compile(
-            rb"kiln-progress %b: ([ -~]{1,200})[\r\n\x1b]" % re.escape(step.encode())
-        )
-        self._read = dict.fromkeys(logs, 0)
-        self._text = ""
-
-    def latest(self) -> str:
-        for log, position in self._read.items():
-            with suppress(OSError), log.open("rb") as stream:
-                # A line may have been cut by the last read, and a flood is not read whole.
-                stream.seek(max(0, position - _LONGEST_LINE, log.stat().st_size - (4 << 20)))
-                if found := self._pattern.findall(stream.read()):
-                    self._text = found[-1].decode()
-                self._read[log] = stream.tell()
-        return self._text
-
-
-# MERGED: (progress)
 
 State = Literal[
     "waiting", "running", "done", "stored", "not needed", "skipped", "failed", "stopped", "blocked"
@@ -54,13 +28,28 @@ HEARTBEAT_SECONDS = 60.0
 _STYLES = {"running": "bold yellow", "done": "green", "stored": "cyan", "failed": "bold red"}
 
 
+@dataclass(frozen=True)
+class Span:
+    """A step's state and times, in seconds since the build began."""
+
+    name: str
+    state: State
+    reasons: Sequence[str]
+    start: float | None
+    end: float | None
+
+    @property
+    def seconds(self) -> float:
+        return (self.end or 0) - (self.start or 0)
+
+
 @dataclass
 class _Row:
     state: State = "waiting"
     detail: str = ""
     started: float | None = None
     ended: float | None = None
-    # Says how far it is while it runs.
+    # Returns the step's progress while it runs.
     status: Callable[[], str] = str
 
     @property
@@ -80,22 +69,9 @@ class _Row:
         )
 
 
-@dataclass(frozen=True)
-class Span:
-    """A step as it stands. Times are seconds since the build began."""
-
-    name: str
-    state: State
-    reasons: Sequence[str]
-    start: float | None
-    end: float | None
-
-    @property
-    def seconds(self) -> float:
-        return (self.end or 0) - (self.start or 0)
-
-
 class Progress:
+    """Tracks the state of a build's steps, and prints it."""
+
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True)
         self._rows: dict[str, _Row] = {}
@@ -137,7 +113,7 @@ class Progress:
 
     @contextmanager
     def _heartbeat(self) -> Iterator[None]:
-        """Shows a log's reader that the build lives, and keeps CI from ending a silent job."""
+        """Print the running steps every minute, so that CI does not end the job as silent."""
         ended = threading.Event()
 
         def beat() -> None:
@@ -177,7 +153,7 @@ class Progress:
 
     @contextmanager
     def paused(self, step: str) -> Iterator[None]:
-        """A running step waits for another. That is no part of its time."""
+        """Mark a running step as waiting for another. The wait is left out of its time."""
         row, since = self._rows[step], time.monotonic()
         row.state = "waiting"
         try:
@@ -190,7 +166,7 @@ class Progress:
         self._rows[step].detail = detail
 
     def follow(self, step: str, status: Callable[[], str]) -> None:
-        """`status` says how far a running step is. Another thread calls it."""
+        """Show `status()` as a running step's progress. It is called from another thread."""
         self._rows[step].status = status
 
     def mark(self, step: str, state: State) -> None:
@@ -211,3 +187,25 @@ class Progress:
             state = Text(row.state, style=_STYLES.get(row.state, "dim"))
             table.add_row(Text(name), state, row.time, Text(row.text, style="dim"))
         return table
+
+
+class LiveStatus:
+    """Finds the latest progress line of a running step: see docker/console.py."""
+
+    def __init__(self, step: str, logs: Sequence[Path]) -> None:
+        """The builder writes the step's output to one of these `logs`."""
+        self._pattern = re.compile(
+            rb"kiln-progress %b: ([ -~]{1,200})[\r\n\x1b]" % re.escape(step.encode())
+        )
+        self._read = dict.fromkeys(logs, 0)
+        self._text = ""
+
+    def latest(self) -> str:
+        for log, position in self._read.items():
+            with suppress(OSError), log.open("rb") as stream:
+                # Go back for a line that the last read cut, but read only the last 4 MiB.
+                stream.seek(max(0, position - _LONGEST_LINE, log.stat().st_size - (4 << 20)))
+                if found := self._pattern.findall(stream.read()):
+                    self._text = found[-1].decode()
+                self._read[log] = stream.tell()
+        return self._text

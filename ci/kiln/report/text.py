@@ -1,9 +1,9 @@
-"""Pieces of Markdown in which any text stays text."""
+"""Times and sizes as a person reads them, and pieces of Markdown in which any text stays text."""
 
 import re
 from collections.abc import Iterable, Sequence
 
-# MERGED: (units) Times and sizes as a person reads them.
+_LONGEST_CELL = 300
 
 
 def duration(seconds: float) -> str:
@@ -20,13 +20,8 @@ def size(count: int) -> str:
     return f"{count} B"
 
 
-# MERGED: (markup)
-
-_LONGEST_CELL = 300
-
-
 def markdown_text(value: object) -> str:
-    """Entities, because Buildkite and GitHub both read some marks after a backslash."""
+    """Escape with entities, as Buildkite and GitHub both interpret some marks after a backslash."""
     line = " ".join(str(value).split())
     marks = r"[\\`*\[\]<>|&~#!$@:]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])"
     return re.sub(marks, lambda found: f"&#{ord(found[0])};", line)
