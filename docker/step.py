@@ -37,6 +37,7 @@ NEEDS, OUT = Path("/in/needs"), Path("/out")
 BUILD = Path("/build")
 MADE = BUILD / "out"
 _SPEC = Path(__file__).with_name("step.json")
+_SECRETS = Path("/run/secrets")
 _AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 # The defaults of kiln's own memory budget, for a step that picks its own job count.
 _RESERVE, _MEMORY_PER_JOB = 0.15, 512 << 20
@@ -93,7 +94,7 @@ def set_up(
 ) -> Path:
     """Lay out the sources and install the dependencies. Returns the folder to build in."""
     if missing := sorted(set(spec["secrets"]) - _secrets(spec).keys()):
-        raise StepError(f"the secret {missing[0]} was not given")
+        raise StepError(f"the secret {missing[0]} was not given: export a variable of that name")
     MADE.mkdir(parents=True)
     os.environ["KILN_OUT"] = str(MADE)
     environment.make_deterministic(spec["epoch"], spec["env"], strip=spec["strip"])
@@ -205,13 +206,16 @@ def _run_with_retries(console: Console, jobs: int, attempt: Callable[[], None]) 
 
 
 def _secrets(spec: dict[str, Any]) -> dict[str, str]:
-    """The step's secrets that it was given."""
-    given = _read_secret("kiln-secrets")
+    """Those of the step's secrets that it was given: in one object, or on plain Bake in files."""
+    files = {name: _SECRETS / f"kiln-secret-{name}" for name in spec["secrets"]}
+    values = {name: os.fsdecode(f.read_bytes()) for name, f in files.items() if f.is_file()}
+    # Bake gives an empty file for a variable that is not set.
+    given = {name: value for name, value in values.items() if value} | _read_secret("kiln-secrets")
     return {name: given[name] for name in spec["secrets"] if name in given}
 
 
 def _read_secret(name: str) -> dict[str, Any]:
-    file = Path("/run/secrets", name)
+    file = _SECRETS / name
     return dict(json.loads(file.read_text() or "{}")) if file.is_file() else {}
 
 

@@ -181,7 +181,7 @@ def kiln_json(*arguments, **options):
     return json.loads(kiln(*arguments, "--json", **options).stdout)
 
 
-def buildx_bake(project, *arguments, env=None):
+def buildx_bake(project, *arguments, env=None, code=0):
     buildx = engines.find_buildx()
     files = ["-f", ROOT / "bake/docker-bake.hcl", "-f", "graph.json"]
     done = subprocess.run(
@@ -191,8 +191,8 @@ def buildx_bake(project, *arguments, env=None):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    assert done.returncode == code, done.stderr
+    return done.stderr if code else done.stdout
 
 
 def write(folder, files):

@@ -38,6 +38,7 @@ _FROM = re.compile(r"(?m)^FROM \S+(?: AS (\S+))?$")
 # A step's secrets reach Bake in this variable, as a JSON object, so that they never touch a disk.
 SECRETS_VARIABLE = "KILN_SECRETS"
 GRANT_VARIABLE = "KILN_GRANT"
+_IN_ONE_OBJECT = {jobs.ALL_SECRETS: SECRETS_VARIABLE}
 
 
 class _Template(str):
@@ -126,16 +127,17 @@ class Bakefile:
         suffix: str = "",
         task: Task | None = None,
         remote_cache: bool = False,
+        secrets: Mapping[str, str] = _IN_ONE_OBJECT,
         **attributes: Any,
     ) -> str:
         """Add a step's target. `task` names the large wheels to install beneath it.
 
         With a `remote_cache` the container has a network, and docker/offline.py keeps the build
-        off it.
+        off it. `secrets` maps the ids of the step's secrets to the variables that Bake reads.
         """
-        job = jobs.write_step(step, self.job_of(step), task.installs if task else ())
+        job = jobs.write_step(step, self.job_of(step), task.installs if task else (), secrets)
         image = self._with_needs(step, task)
-        secret = [{"type": "env", "id": "kiln-secrets", "env": SECRETS_VARIABLE}]
+        secret = [{"type": "env", "id": name, "env": env} for name, env in secrets.items()]
         # A secret's id has one content in a whole graph, and the layers use kiln-settings.
         own = "kiln-online" if step.network else "kiln-offline"
         mounts = self.settings.for_commands(online=step.network).mounts()
@@ -229,19 +231,30 @@ def _add_step(bake: Bakefile, plan: Plan, step: BuildStep, source: Path) -> None
     outputs = {each.name: each.output for each in plan.build_steps if each.name in seen}
     copies = {name: (f"/{output}", f"/{name}/{output}") for name, output in outputs.items()}
     needs = _gather(bake, f"{step.name}--needs", copies) if copies else empty
+    secrets = _secrets(plan, step)
     if step.stamp is None:
-        bake.step(step, source, needs)
+        bake.step(step, source, needs, secrets=secrets)
         return
     pinned = {name: ("/wheels", f"/{name}/wheels") for name in step.pins}
     pinned |= {"kernels": ("/files", "/kernels/files")} if "kernels" in step.sees else {}
     contexts = {
         "toolchain": bake.link("toolchain"),
-        "built": bake.step(step, source, needs, suffix="--built"),
+        "built": bake.step(step, source, needs, suffix="--built", secrets=secrets),
         "pinned": _gather(bake, f"{step.name}--pins", pinned) if pinned else empty,
     }
     context = jobs.write_stamp(step.stamp, step.content_key, bake.folder / "stamps" / step.name)
     description = f"{step.source} at {step.source.pin}"
     bake.add(step.name, "_stamp", context=str(context), contexts=contexts, description=description)
+
+
+def _secrets(plan: Plan, step: BuildStep) -> dict[str, str]:
+    """Each secret comes from the variable of its name, so that a step gets only its own.
+
+    Bake cannot split the JSON object. Only a step that names all of the plan's secrets mounts it.
+    """
+    own = {jobs.ONE_SECRET.format(name): name for name in step.secrets}
+    has_all = all(set(other.secrets) <= set(step.secrets) for other in plan.build_steps)
+    return own | (_IN_ONE_OBJECT if has_all else {})
 
 
 def _add_image(bake: Bakefile, plan: Plan, step: AssemblyStep) -> None:

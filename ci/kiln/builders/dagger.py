@@ -139,7 +139,7 @@ class DaggerBuilder:
             container = container.with_service_binding("sccache", self.session.loopback(host, port))
             sccache["SCCACHE_ENDPOINT"] = f"{endpoint.scheme}://sccache:{port}"
         own = self.settings.for_commands(online=step.network).mounts() | {
-            "kiln-secrets": self.settings.granted(step.secrets),
+            jobs.ALL_SECRETS: self.settings.granted(step.secrets),
             "kiln-grant": jobs.grant(
                 task, sccache, whole_output=True, key=key, warning=access.warning
             ),

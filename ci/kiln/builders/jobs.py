@@ -6,7 +6,7 @@ Values from a stack travel in these files, so no shell, Dockerfile or template e
 import hashlib
 import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -32,6 +32,8 @@ PROBE_COMMAND = [f"{VENV}/bin/python", "/kiln/capacity.py"]
 NEED_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/environment.py"]
 SHELL_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/shell.py"]
 STEP_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
+# The ids of the secret that is a JSON object of several, and of one that is a single value.
+ALL_SECRETS, ONE_SECRET = "kiln-secrets", "kiln-secret-{}"
 
 
 def write_layer(layer: Layer, folder: Path) -> Path:
@@ -50,7 +52,13 @@ def write_layer(layer: Layer, folder: Path) -> Path:
     return write_job(folder, LAYER_FILES, files)
 
 
-def write_step(step: BuildStep, folder: Path, installed: Sequence[Need] = ()) -> Path:
+def write_step(
+    step: BuildStep,
+    folder: Path,
+    installed: Sequence[Need] = (),
+    secret_ids: Iterable[str] = (ALL_SECRETS,),
+) -> Path:
+    """`secret_ids` are the Bake secrets that the Dockerfile mounts for the step's `secrets`."""
     if step.script:
         script = (resources.DOCKER / step.script).read_bytes()
         files = {"step.py": script, "nonce": step.nonce.encode()}
@@ -79,7 +87,13 @@ def write_step(step: BuildStep, folder: Path, installed: Sequence[Need] = ()) ->
     }
     patches = {f"{index}.patch": content for index, (_, content) in enumerate(step.patches)}
     text = json.dumps(spec, indent=2, sort_keys=True)
-    return write_job(folder, STEP_FILES, {"step.json": text, **patches})
+    # BuildKit finds a secret in the session of any target that depends on the step. So the mount
+    # itself has to go: it is not enough that the step's own target lacks the secret.
+    mount = "    --mount=type=secret,id={} \\\n".format
+    dockerfile = (resources.DOCKER / "step.Dockerfile").read_text("utf-8")
+    dockerfile = dockerfile.replace(mount(ALL_SECRETS), "".join(map(mount, secret_ids)))
+    written = {"step.json": text, "step.Dockerfile": dockerfile}
+    return write_job(folder, STEP_FILES, {**written, **patches})
 
 
 def failure_tag(job: Path) -> str | None:

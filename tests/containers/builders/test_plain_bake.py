@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import uuid
+import zipfile
 
 import anyio
 import production
 import pytest
-from demo import HOSTILE, demo_project
-from support import ROOT, buildx_bake, kiln
+from demo import BUILD_WHEEL, HOSTILE, demo_project
+from support import ROOT, buildx_bake, kiln, python_project, write
 
 from kiln.builders.bakefile import render_graph
 from kiln.settings import Settings
@@ -39,6 +41,30 @@ def test_the_graph_gives_kilns_wheels_and_a_working_image(
     assert labels["org.opencontainers.image.title"] == "demo"
     assert labels["org.opencontainers.image.revision"] == "abc123"
     assert labels["demo.text"] == HOSTILE
+
+
+def test_a_step_can_read_only_its_own_secrets(docker_client, tmp_path):
+    secrets = {"none": [], "one": ["FIRST"], "both": ["FIRST", "SECOND"]}
+    look = "(env; cat /run/secrets/kiln-secret* || true) > {}/seen.txt"
+    components = {}
+    # Each step is built in the session of the next one too.
+    for name, needs in (("none", []), ("one", ["none"]), ("both", ["one"])):
+        command = f"{look.format(name)}; {BUILD_WHEEL} # {uuid.uuid4()}"
+        components[name] = {"source": {"path": name}, "build": command, "needs": needs}
+        components[name]["secrets"] = secrets[name]
+        write(tmp_path, python_project(name))
+    stack = {"name": "three", "variants": {"cpu": {"toolchain": "debian-cpu"}}}
+    write(tmp_path, {"kiln.yaml": json.dumps(stack | {"components": components})})
+    (tmp_path / "graph.json").write_text(kiln("bake", "cpu", cwd=tmp_path).stdout)
+
+    env = {"KILN_SECRETS": json.dumps({"SECOND": "canary-2"})}
+    said = buildx_bake(tmp_path, "cpu-wheels", env=env, code=1)
+    assert "kiln: the secret FIRST was not given: export a variable" in said
+    buildx_bake(tmp_path, "cpu-wheels", env=env | {"FIRST": "canary-1"})
+    for name, names in secrets.items():
+        (wheel,) = tmp_path.glob(f"dist/cpu/wheels/{name}-*")
+        seen = zipfile.ZipFile(wheel).read(f"{name}/seen.txt").decode()
+        assert ("canary-1" in seen, "canary-2" in seen) == ("FIRST" in names, "SECOND" in names)
 
 
 def test_the_rocm_graph_is_valid_and_shows_its_pins(tmp_path):
