@@ -58,13 +58,13 @@ class Built:
         return {wheel["filename"]: wheel["sha256"] for wheel in self.receipt["wheels"]}
 
 
-def kiln(*arguments, cwd=ROOT, env=None, code=0, own_process=False, **options):
+def kiln(*arguments, cwd=ROOT, env=None, code=0, **options):
     """Run the command line, and check its exit code unless `code` is None.
 
     Kiln runs in this process, unless the call needs a new one. `options` go to subprocess.run.
     """
     words, env = [*map(str, arguments)], env or {}
-    if own_process or options or _needs_process(words, env):
+    if options or _needs_process(words, env):
         done = subprocess.run(
             [*KILN, *words],
             cwd=cwd,
@@ -84,6 +84,8 @@ def _needs_process(words, env):
     return (
         # Only the main thread can take signals.
         threading.current_thread() is not threading.main_thread()
+        # A daemon that is a child of this process would stay as a zombie after it is stopped.
+        or words[:2] == ["host", "up"]
         # Python reads these when it starts.
         or any(name.startswith(("PYTHON", "LC_", "LANG", "TZ", "TMPDIR")) for name in env)
         # Dagger's SDK keeps its connection in a global.

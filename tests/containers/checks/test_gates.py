@@ -152,7 +152,7 @@ def test_a_mirrors_password_in_a_layer(refused, tmp_path):
     [
         ("wheel_size", "2MB", r"3.0 MB  solo/noise.bin"),
         ("layer_size", "5MB", r"MB  /usr/"),
-        ("image_size", "20MB", r"MB  /usr/bin/python3"),
+        pytest.param("image_size", "20MB", r"MB  /usr/bin/python3", marks=pytest.mark.slow),
     ],
 )
 def test_a_budget_names_the_biggest_paths(refused, registry, tmp_path, key, budget, biggest):

@@ -47,6 +47,7 @@ def test_a_passed_build_says_what_ran_and_why(build, builder, registry, docker_c
     for name in re.findall(r"(?m)^docker pull .* (\S+)$", summary):
         docker_client.api.pull(name)
         assert docker_client.images.get(name).labels["kiln.variant"] == "cpu"
+        docker_client.images.remove(name)
     (install,) = re.findall(r"(?m)^pip install .*", summary)
     elsewhere = ["--dry-run", "--no-index", "--python-version=3.13", "--only-binary=:all:"]
     done = subprocess.check_output(

@@ -107,6 +107,7 @@ def test_each_of_those_compiles_is_cached(kernels, build):
     assert second.step("kernels")["sccache"]["HIP"]["misses"] == 0
 
 
+@pytest.mark.slow
 def test_a_prefix_below_opt_rocm_leaves_its_link(build, run_in, tmp_path):
     made = '"$KILN_OUT/opt/rocm/extra"'
     extra = {"prefix": "/opt/rocm/extra", "build": f"mkdir -p {made}; echo extra > {made}/note"}

@@ -111,7 +111,7 @@ def test_a_download_names_the_projects_switch(build, refused, tmp_path):
     ("flag", "line"),
     [
         ("-Wall", 'env: {CPPFLAGS: "-Wno-error=unused-variable"}'),
-        ("-Wno-all", 'env: {LDFLAGS: "-Wno-error=odr"}'),
+        pytest.param("-Wno-all", 'env: {LDFLAGS: "-Wno-error=odr"}', marks=pytest.mark.slow),
     ],
     ids=["compile", "link"],
 )

@@ -125,6 +125,7 @@ def test_a_prefix_is_delivered_when_it_is_the_target(project, build):
         assert tar.getmember("opt/library/lib/libvalue.so").issym()
 
 
+@pytest.mark.slow
 def test_plain_bake_builds_the_same_image(project, plain_bake, run_in):
     image = f"{plain_bake(project)}/recipes:cpu"
     assert run_in(image, "python", "-c", PRODUCT) == "42\n"

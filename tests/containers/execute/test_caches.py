@@ -109,8 +109,8 @@ def test_an_unwritable_sccache_is_told_from_a_read_only_one(build, s3, tmp_path,
     [
         # The wrapper takes this for a call from another compiler, and stands aside.
         ("KILN_IN_SCCACHE=1 /usr/bin/hipcc", 1),
-        ("HIP_CLANG_LAUNCHER=env /usr/bin/hipcc", 0),
-        ("/usr/bin/hipcc", 0),
+        pytest.param("HIP_CLANG_LAUNCHER=env /usr/bin/hipcc", 0, marks=pytest.mark.slow),
+        pytest.param("/usr/bin/hipcc", 0, marks=pytest.mark.slow),
         ("hipcc", 0),
     ],
 )

@@ -67,6 +67,7 @@ def test_a_kernel_edit_starts_no_container_for_the_engine(large, build, builder,
     assert run_in(built.image, "python", "-m", "motor") == f"0 {value}\n"
 
 
+@pytest.mark.slow
 def test_a_large_need_replaces_the_toolchains_version_of_it(large, build, builder, tmp_path):
     project = large_project(tmp_path)
     stack = json.loads((project / "kiln.yaml").read_text())

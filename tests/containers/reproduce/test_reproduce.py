@@ -93,6 +93,7 @@ def timed(publish):
     return publish({"csrc/triple.c": FILES["csrc/triple.c"] + stamp})
 
 
+@pytest.mark.slow
 def test_a_library_that_holds_the_time_is_named(timed, tmp_path):
     done = kiln("reproduce", timed.name, "--builder=bake", cwd=tmp_path, code=1)
     assert re.search(r"(?m)^same +alpha-", done.stdout)

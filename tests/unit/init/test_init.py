@@ -167,7 +167,7 @@ def test_the_generated_files_are_current():
 )
 def test_bash_completes(project, typed, offered):
     script = f"""
-        eval "$(kiln --show-completion bash)"
+        {kiln("--show-completion", "bash").stdout}
         COMP_WORDS=({typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
         _kiln_completion kiln; echo "${{COMPREPLY[@]}}"
         """
