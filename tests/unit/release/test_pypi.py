@@ -6,6 +6,8 @@ from indices import sha, with_receipt
 from relay import relaying
 from support import kiln, kiln_json, make_wheel
 
+pytestmark = pytest.mark.installers
+
 TAGS = [f"py3-none-manylinux_2_28_{machine}" for machine in ("aarch64", "x86_64")]
 NAMES = [f"motor-1.0-{tag}.whl" for tag in TAGS]
 
