@@ -141,7 +141,8 @@ async def prune(
     if not (chosen or indices):
         raise InputError(
             "there is nothing to prune",
-            "Set release.repositories or release.index in the stack, or pass --to or --index.",
+            "Set release.repositories or release.index in the stack. The kiln command also takes "
+            "--to and --index.",
         )
     # A wrong address is found before any image is deleted.
     storages = [await to_thread.run_sync(env.index_storage, address) for address in indices]

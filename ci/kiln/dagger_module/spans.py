@@ -42,9 +42,8 @@ class SpanProgress(Progress):
 
     def say(self, text: str) -> None:
         super().say(text)
-        # A step's own span tells of its start and end. The heartbeat comes from another thread.
-        if not text.startswith("[") or "] running for " in text:
-            telemetry.get_tracer().start_span(text, self._call, attributes=_SHOWN).end()
+        # The heartbeat calls this from another thread, which has no span of its own.
+        telemetry.get_tracer().start_span(text, self._call, attributes=_SHOWN).end()
 
     @contextmanager
     def running(self, step: str) -> Iterator[None]:

@@ -96,7 +96,8 @@ class Progress:
         ]
 
     def say(self, text: str) -> None:
-        self._console.print(Text(hide_login(text)), soft_wrap=True)
+        """Print a message. A change of a step's state is not one: see `mark`."""
+        self._print(text)
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")
@@ -176,7 +177,10 @@ class Progress:
         row.state = state
         if not self._console.is_interactive:
             took = f" in {row.time}" if row.ended else ""
-            self.say(f"[{step}] {state}{took}" + (f": {row.detail}" if row.detail else ""))
+            self._print(f"[{step}] {state}{took}" + (f": {row.detail}" if row.detail else ""))
+
+    def _print(self, text: str) -> None:
+        self._console.print(Text(hide_login(text)), soft_wrap=True)
 
     def _table(self) -> Table:
         table = Table.grid(padding=(0, 2))
