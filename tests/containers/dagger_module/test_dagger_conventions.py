@@ -130,7 +130,8 @@ def installed(tmp_path_factory):
     (port,) = s3_server.free_ports(1)
     areas = {
         "imports": {"command": "python tests/check.py"},
-        "gpu": {"command": "false", "gpus": 1},
+        # It does not run, so nobody has to pass its secret.
+        "gpu": {"command": "false", "gpus": 1, "secrets": ["MODEL_TOKEN"]},
     }
     runtime = {
         "entrypoint": ["python", "-m", "http.server", str(port), "-d", "/etc"],

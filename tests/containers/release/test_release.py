@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import releases
 from calls import call
-from demo import demo_project, one_step_project
-from indices import sha
+from demo import demo_project, one_step_project, with_keys
+from indices import sha, wheels
 from s3_server import login
 from support import ROOT, commit, git, kiln, kiln_json, make_wheel, write
 
@@ -107,11 +107,30 @@ def test_dagger_call_publishes_wheels_with_a_secret(build, s3, tmp_path):
 
 
 @pytest.mark.dagger
+def test_dagger_call_publishes_an_older_nightly_only_if_the_stack_allows_it(s3, tmp_path):
+    (tmp_path / "aws").write_text("".join(f"{k}={v}\n" for k, v in login("writer").items()))
+    access = [f"--aws=file://{tmp_path / 'aws'}", f"--storage={s3.endpoint.replace('http', 'tcp')}"]
+    project, url = one_step_project(tmp_path / "project"), s3.new_url()
+
+    def publish(version, number, *options, ok=True):
+        named = ["--dist", wheels(tmp_path, version), "--commit", sha(number), "--variant=cpu"]
+        where = ["--to", url, "--source", project, "--rehearse=false"]
+        return call(*access, "publish-wheels", *named, *where, *options, ok=ok)
+
+    publish("1.1", 1, "--channel=release", "--tag=v1.1")
+    assert "sorts below the release" in publish("1.1rc3.dev3", 2, "--channel=nightly", ok=False)
+    with_keys(project, release={"older_nightlies": True})
+    assert "/nightly/cpu/" in publish("1.1rc3.dev3", 2, "--channel=nightly")
+
+
+@pytest.mark.dagger
 def test_dagger_call_rolls_back_and_prunes(registry, tmp_path):
     project = releases.Project.create(tmp_path, registry, variants=["cpu"])
     for number in (1, 2, 3):
         project.ship(number)
-    call("roll-back", "--channel=nightly", "--source", project.folder)
+    back = ["roll-back", "--channel=nightly", "--source", project.folder]
+    assert "a nightly has no git tag" in call(*back, "--tag=v1.0", ok=False)
+    call(*back)
     assert project.shown("nightly") == {"1.0.dev2"}
     assert sha(1) in call("prune", "--keep=1", "--source", project.folder)
     assert not [tag for tag in project.tags() if sha(1) in tag]
