@@ -19,6 +19,9 @@ INSTALL = 3
 # What a step's container makes: docker/step.py, all that it imports, enter.sh and step.Dockerfile.
 # Raising it compiles everything again.
 BUILD = 4
+# What is measured of a prebuilt wheel: Download in kiln.execute.wheels. Raising it compiles
+# nothing again.
+DOWNLOAD = 1
 # A wheel's version, pins, tag, kernels and verbatim files: kiln.wheels. Raising it compiles every
 # component again, as a wheel's version holds its key.
 STAMP = 3

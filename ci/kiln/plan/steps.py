@@ -265,6 +265,8 @@ class BuildStep:
     @property
     def inputs(self) -> dict[str, Any]:
         inputs = self._content_inputs
+        if self.prebuilt:
+            return inputs | {"kiln": {"download": cache_versions.DOWNLOAD}}
         if self.stamp:
             inputs["stamp"] = asdict(self.stamp)
             inputs["kiln"]["manylinux"] = cache_versions.manylinux_policies(self.stamp.machine)

@@ -12,7 +12,8 @@ from kiln.plan.steps import BuildStep, Step
 from kiln.store.history import LastBuild
 
 _SHOWN_FILES = 3
-_CODE = ("install", "build", "stamp", "layer", "image")
+_UPGRADED = "kiln was upgraded, and its keys have changed"
+_CODE = ("install", "build", "download", "stamp", "layer", "image")
 _INSTALLED = ("before_packages", "conda_environments", "python_packages", "setup")
 # Variables that follow from the GPU list, which is named once instead.
 _GPU_VARIABLES = {*archs.environment("rocm", []), *archs.environment("cuda", [])}
@@ -25,7 +26,7 @@ def reasons(step: Step, past: LastBuild | None) -> list[str]:
         return ["other steps run in it" if step.name == "toolchain" else "not in the store"]
     now = LastBuild.of(step)
     if "docker" in past.inputs or any("docker" in each for each in past.inputs.get("layers", ())):
-        return ["kiln was upgraded, and its keys have changed"]
+        return [_UPGRADED]
     found: list[str] = []
     before, after = without_logins(past.inputs), without_logins(now.inputs)
     for name in _differing(before, after):
@@ -57,7 +58,7 @@ def reasons(step: Step, past: LastBuild | None) -> list[str]:
             found.append(f"{name} changed")
     if before == after and find_logins(json.dumps(step.inputs)):
         return ["a login in the stack changed"]
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(found)) or [_UPGRADED]
 
 
 def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

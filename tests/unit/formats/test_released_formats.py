@@ -9,10 +9,15 @@ import pytest
 from support import ROOT, kiln, kiln_json, make_wheel
 
 from kiln import read_receipt
+from kiln.files import sha256_json
 from kiln.host.state import HostState, host_dir
+from kiln.plan.planner import Request, make_plan
 from kiln.release.index import open_storage
 from kiln.release.index.view import Place
+from kiln.report.reasons import reasons
+from kiln.stack.load import load
 from kiln.stack.lock import Lock
+from kiln.store.history import LastBuild
 from kiln.store.layered import Stores, open_store
 
 
@@ -74,3 +79,16 @@ def test_an_index_moves_on_and_still_serves_its_release(old):
     subprocess.run([*pip, "--index-url", (old / "index/1.0/cpu").as_uri()], check=True)
     code = [sys.executable, "-c", "import motor; print(motor.TWICE)"]
     assert subprocess.check_output(code, cwd=old / "site") == b"84\n"
+
+
+def test_a_prebuilt_wheel_that_a_release_stored_is_measured_again(old):
+    """Its entry there has the hash of its pin as its key, and lacks some of today's facts."""
+    plan = make_plan(
+        load(None, old / "project"), Lock.read(old / "project/kiln.lock"), Request("more"), {}
+    )
+    six = plan.steps["six"]
+    released = LastBuild(
+        key=sha256_json({"source": six.source.pin}), inputs={"source": six.source.pin}
+    )
+    assert six.key != released.key
+    assert reasons(six, released) == ["kiln was upgraded, and its keys have changed"]
