@@ -11,6 +11,7 @@ import signal
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
@@ -40,6 +41,7 @@ _QUESTION = re.compile(
 # With these, a compile prints or writes what the cache would lose.
 _TALKS = re.compile(r"-|-[Hv]|-MJ.*|--?(verbose|keep|save-temps|time|fdevice-time-trace).*")
 _NATIVE = re.compile(r"(?:-march|-mcpu|-?-[\w-]*arch(?:itecture)?|target-cpu)=native\b|-xHost\b")
+_OPTIMISATION = re.compile(r"-O([0-9sgz]?|fast)|-G|--device-debug")
 # Where build systems try a flag before they decide on it.
 _PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|conftest|meson-private|flag_?check|^/tmp/")
 # A word of a response file, and a quote or an escape in it, as GCC and clang read them.
@@ -72,6 +74,7 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
     given = expanded(arguments)
     words = with_forced_archs(Path(found).name, given, os.environ.get(_FORCED, "").split())
     is_native = _note_native(words)
+    _note_optimisation(Path(found).name, words)
     if Path(found).name == "rustc":
         _rustc("" if is_native else sccache, found, name, arguments, words)
     is_hip, is_nvcc = "clang" in Path(found).name and is_hip_compile(words), found.endswith("nvcc")
@@ -103,7 +106,10 @@ def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
 
 
 def note(kind: str, text: str) -> None:
-    """Add a ledger line of a kind: hits, misses, uncached, failures, killed, gpu, hip, native."""
+    """Add a line to the ledger.
+
+    Its kinds: hits, misses, uncached, failures, killed, gpu, hip, native, object and library.
+    """
     if PREFLIGHT not in os.environ:
         with LEDGER.open("a", errors="replace") as ledger:
             ledger.write(f"{kind} {text}\n")
@@ -176,6 +182,34 @@ def _note_native(words: Sequence[str]) -> bool:
         for source in filter(SOURCE.fullmatch, words):
             note("native", f"{Path(source).name} with {flag[0]}")
     return True
+
+
+def _note_optimisation(compiler: str, words: Sequence[str]) -> None:
+    """Note each object's optimisation level and each library's inputs, with tabs between fields."""
+    after = dict(pairwise(words))
+    if compiler == "rustc":
+        is_optimised = any(re.fullmatch(r"-O|(-C)?opt-level=[^0]", word) for word in words)
+        if "cdylib" in words and not is_optimised and (crate := after.get("--crate-name")):
+            note("object", f"{crate}\tthe crate {crate}\t")
+            note("library", f"{crate}\t{crate}")
+        return
+    sources = [w for w in words if SOURCE.fullmatch(w) and not w.endswith(".S")]
+    if any(map(_QUESTION.fullmatch, words)) or (sources and _is_probe(words)):
+        return
+    output = after.get("-o") or next((w[2:] for w in words if re.fullmatch(r"-o.*\..*", w)), "")
+    # nvcc optimises GPU code unless it is told not to.
+    levels = ["-O3" if compiler == "nvcc" else "", *filter(_OPTIMISATION.fullmatch, words)]
+    is_library = not {"-shared", "--shared"}.isdisjoint(words)
+    is_compile = any(map(COMPILES.fullmatch, words))
+    for source in sources if is_compile or is_library else ():
+        made = (output or f"{Path(source).stem}.o") if is_compile else source
+        note("object", f"{os.path.abspath(made)}\t{Path(source).name}\t{levels[-1]}")
+    if is_library and output and not is_compile:
+        folders = [word[2:] for word in words if word.startswith("-L")]
+        archives = (f"{f}/lib{w[2:]}.a" for w in words if w.startswith("-l") for f in folders)
+        named = [w for w in ",".join(words).split(",") if w.endswith((".o", ".obj", ".a"))]
+        inputs = map(os.path.abspath, [*sources, *named, *filter(os.path.isfile, archives)])
+        note("library", "\t".join([Path(output).name, *inputs]))
 
 
 def _is_probe(words: Sequence[str]) -> bool:

@@ -16,20 +16,21 @@ import mmap
 import os
 import re
 import signal
+import struct
 import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _SECONDS = 120
 _DRIVER = re.compile(r"lib(cuda|cudadebugger|nvcuvid|nvoptix|nvidia-[\w-]+)\.so.*")
 _DRIVER_SYMBOL = re.compile(r"cu(vid)?[A-Z]|nvml[A-Z]|NvEnc")
-_WANTS_GPU = re.compile(
+WANTS_GPU = re.compile(
     r"(?i)no (\w+[- ]){0,3}(gpu|device|driver)|cuda ?(error|driver)|hipError|nvml|rocminfo|/dev/kfd"
 )
 _MISSING = re.compile(r"(\S+): cannot open shared object file")
@@ -41,6 +42,42 @@ _BACKENDS = {"cuda": r"(?i)cu(da|[0-9])", "rocm": r"(?i)rocm|hip"}
 _FOR_ONE_PYTHON = re.compile(r"\.cpython-[\w-]+\.so$")
 
 Way = Callable[[], object]
+
+
+class Trace(NamedTuple):
+    """What the dynamic loader finds for a binary, less the GPU's driver. No code of it is run."""
+
+    found: dict[str, str]
+    missing: list[str]
+    undefined: list[str]
+    too_old: str
+
+    @classmethod
+    def of(cls, path: Path, *folders: str, symbols: bool = True) -> "Trace":
+        loader = loader_of(path) or loader_of(Path("/proc/self/exe"))
+        if not os.path.exists(loader):
+            return cls({}, [loader], [], "")
+        names = ("LD_TRACE_LOADED_OBJECTS", *(("LD_WARN", "LD_BIND_NOW") if symbols else ()))
+        search = ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH", ""), *folders]))
+        env = dict.fromkeys(names, "1") | {"LD_LIBRARY_PATH": search}
+        # Any other loader than glibc's would start the program.
+        command = [loader, *([] if "ld-linux" in loader else ["--list"]), os.path.realpath(path)]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
+        shown = done.stdout + done.stderr
+        missing = re.findall(r"(\S+) => not found", shown)
+        undefined = re.findall(r"undefined symbol: ([^\s,]+)", shown)
+        return cls(
+            dict(re.findall(r"(\S+) => (/\S+)", shown)),
+            [name for name in missing if not _DRIVER.fullmatch(name)],
+            [name for name in undefined if not _DRIVER_SYMBOL.match(name)],
+            "".join(re.findall(r"(?<!weak )version `\S+' not found", shown)[:1]),
+        )
+
+    @property
+    def cause(self) -> str:
+        if self.missing:
+            return f"{self.missing[0]}: cannot open shared object file"
+        return self.too_old or "".join(f"undefined symbol: {name}" for name in self.undefined[:1])
 
 
 def in_memory() -> int:
@@ -91,16 +128,25 @@ def mapped() -> list[str]:
     return sorted({row[5] for row in rows if len(row) == 6 and row[5].startswith("/")})
 
 
+def loader_of(path: Path) -> str:
+    """The dynamic loader that a 64-bit program names. Any other file has none."""
+    with suppress(OSError, OverflowError, ValueError, struct.error), path.open("rb") as stream:
+        head = stream.read(4096)
+        start, count = struct.unpack_from("<32xQ16xH", head)
+        for index in range(count if head.startswith(b"\x7fELF\2") else 0):
+            kind, offset, size = struct.unpack_from("<I4xQ16xQ", head, start + 56 * index)
+            if kind == 3:
+                return os.fsdecode(os.pread(stream.fileno(), min(size, 4096), offset).rstrip(b"\0"))
+    return ""
+
+
 def is_library(path: Path) -> bool:
-    """A shared library for this CPU. A program has a segment that names its loader."""
+    """Whether it is a shared library for this CPU, and no program."""
     if not (re.search(r"\.so(\.|$)", path.name) and path.is_file()):
         return False
     with path.open("rb") as stream, Path("/proc/self/exe").open("rb") as python:
-        head, own = stream.read(4096), python.read(20)
-    if head[:5] != own[:5] or head[16:20] != b"\3\0" + own[18:20]:
-        return False
-    start, count = int.from_bytes(head[32:40], "little"), int.from_bytes(head[56:58], "little")
-    return all(head[start + 56 * index :][:4] != b"\3\0\0\0" for index in range(count))
+        head, own = stream.read(20), python.read(20)
+    return head[:5] == own[:5] and head[16:20] == b"\3\0" + own[18:20] and not loader_of(path)
 
 
 def holds(path: Path, text: str) -> bool:
@@ -113,22 +159,11 @@ def lacks_driver(path: Path) -> bool:
     return bool(missing and _DRIVER.fullmatch(missing[1]))
 
 
-def trace(path: Path, *others: Path) -> str:
-    """The loader stops at the driver's library. This is what it would have met after that."""
-    loader = next(each for each in mapped() if Path(each).name.startswith("ld-"))
-    parents = {str(Path(each).parent) for each in (*mapped(), *map(str, others))}
-    folders = [os.environ.get("LD_LIBRARY_PATH", ""), *parents]
-    env = dict.fromkeys(("LD_TRACE_LOADED_OBJECTS", "LD_WARN", "LD_BIND_NOW"), "1")
-    env["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
-    done = subprocess.run([loader, path], env=env, capture_output=True, text=True, errors="replace")
-    shown, process = done.stdout + done.stderr, ctypes.CDLL(None)
-    for name in re.findall(r"(\S+) => not found", shown):
-        if not _DRIVER.fullmatch(name):
-            return f"{name}: cannot open shared object file"
-    for name in re.findall(r"undefined symbol: ([^\s,]+)", shown):
-        if not (_DRIVER_SYMBOL.match(name) or hasattr(process, name)):
-            return f"undefined symbol: {name}"
-    return "".join(re.findall(r"version `\S+' not found", shown)[:1])
+def cause_beyond_driver(path: Path, *others: Path) -> str:
+    """dlopen stops at the driver's library. This is the failure that it would have met next."""
+    folders = {str(Path(each).parent) for each in (*mapped(), *map(str, others))}
+    trace, process = Trace.of(path, *folders), ctypes.CDLL(None)
+    return trace._replace(undefined=[n for n in trace.undefined if not hasattr(process, n)]).cause
 
 
 class Package:
@@ -136,7 +171,30 @@ class Package:
         self.distribution, self.is_ours = distribution, is_ours
         site = Path(str(distribution.locate_file(""))).resolve()
         rows = filter(None, csv.reader((distribution.read_text("RECORD") or "").splitlines()))
-        self.files = {row[0]: site / row[0] for row in rows if re.search(r"\.py$|\.so", row[0])}
+        names = (row[0] for row in rows if re.search(r"\.py$|\.so", row[0]))
+        # A wheel's data lies outside site-packages, and is compared with the paths in /proc.
+        self.files = {name: Path(os.path.normpath(site / name)) for name in names}
+
+    def member(self, name: str) -> str:
+        """The path that a file had in its wheel."""
+        if not name.startswith("../"):
+            return name
+        folder = f"{key(self.distribution.name)}-{self.distribution.version}.data/data"
+        return f"{folder}/{os.path.relpath(self.files[name], os.path.realpath(sys.prefix))}"
+
+    def is_unused(self, name: str) -> bool:
+        """Whether it is no extension module, and the package's Python does not name it."""
+        return not (self.module(name) or self._is_named(name))
+
+    def _is_named(self, name: str) -> bool:
+        """Whether the package's Python that loads libraries names this one, or has a pattern."""
+        stem = re.escape(Path(name).name.partition(".")[0].removeprefix("lib"))
+        return bool(re.search(rf"lib{stem}\b|[\"']{stem}[\"'.]|\*[\w.]*\.so", self._loaders))
+
+    @cached_property
+    def _loaders(self) -> str:
+        texts = (f.read_text(errors="replace") for n, f in self.files.items() if n.endswith(".py"))
+        return "\n".join(t for t in texts if re.search(r"CDLL|[Ll]oad_?[Ll]ibrary|dlopen", t))
 
     def module(self, name: str) -> str | None:
         """The name that a file is imported by, if it is an extension module for this Python."""
@@ -150,8 +208,11 @@ class Package:
         )
 
     def tops(self) -> list[str]:
-        names = (name for name in self.files if name.endswith((".py", ".so")))
-        found = sorted(filter(str.isidentifier, {re.split(r"[/.]", name)[0] for name in names}))
+        """Its top-level modules and packages."""
+        paths = (name.split("/") for name in self.files if name.endswith((".py", ".so")))
+        names = {top if rest else top.partition(".")[0] for top, *rest in paths}
+        found = sorted(filter(str.isidentifier, names))
+        # Beside the package of its own name, a wheel may ship tests or examples that do not import.
         return [each for each in found if each.lower() == key(self.distribution.name)] or found
 
     def required(self) -> Iterator["Package"]:
@@ -172,11 +233,12 @@ class Package:
         try:
             ctypes.CDLL(str(path))
         except OSError as error:
-            missing = "".join(_MISSING.findall(str(error))[:1])
+            missing = missing_in(str(error))
             # The package may load such a library of its own first, but not without the driver.
             first = [f for f in self.files.values() if f.name == missing and lacks_driver(f)]
             is_driver = first or _DRIVER.fullmatch(missing)
-            if cause := trace(path, *first) if is_driver else str(error).removeprefix(f"{path}: "):
+            cause = cause_beyond_driver(path, *first) if is_driver else str(error)
+            if cause := cause.removeprefix(f"{path}: "):
                 raise OSError(cause) from None
             return [str(path)]
         if self.is_ours and (module := self.module(name)):
@@ -191,7 +253,7 @@ class Package:
             except Exception as error:
                 # A library of operators may have a start function that does nothing.
                 said = f"{error} {error.__cause__}"
-                if not (_WANTS_GPU.search(said) or "without raising" in said):
+                if not (WANTS_GPU.search(said) or "without raising" in said):
                     raise ImportError(with_causes(error)) from None
         return mapped()
 
@@ -203,11 +265,8 @@ class Package:
     def preload(self, libraries: list[str]) -> None:
         """Those that the package's Python names, for all later ones to see."""
         self.import_all(list(self.required()))
-        texts = (f.read_text(errors="replace") for n, f in self.files.items() if n.endswith(".py"))
-        loaders = "\n".join(t for t in texts if re.search(r"CDLL|[Ll]oad_?[Ll]ibrary|dlopen", t))
         for name in libraries * 2:
-            stem = re.escape(Path(name).name.partition(".")[0].removeprefix("lib"))
-            if re.search(rf"lib{stem}\b|[\"']{stem}[\"'.]|\*[\w.]*\.so", loaders):
+            if self._is_named(name):
                 load = partial(ctypes.CDLL, str(self.files[name]), os.RTLD_GLOBAL)
                 if apart(lambda load=load: bool(load()))[0]:  # type: ignore[misc]
                     load()
@@ -243,6 +302,11 @@ class Package:
                 # The cause to tell is that of the usual way.
                 failed = {name: failed[name] if named == "alone" else left[name] for name in left}
         return failed
+
+
+def missing_in(cause: str) -> str:
+    """The library that the loader did not find, if that is the cause."""
+    return "".join(_MISSING.findall(cause)[:1])
 
 
 def key(name: str) -> str:
@@ -295,15 +359,37 @@ def problems(package: Package, backend: str) -> dict[str, str]:
     return found | failed
 
 
+def for_vendor(package: Package, failed: dict[str, str]) -> Iterator[tuple[str, bool]]:
+    """The failures that count in a prebuilt wheel, and whether each is a fault or only a loss.
+
+    Vendors ship plug-ins for hardware and frameworks that a user need not have, and libraries that
+    only another library loads.
+    """
+    working = [f for name, f in package.files.items() if name not in failed and is_library(f)]
+    own = {file.name for file in package.files.values()}
+    for name, cause in failed.items():
+        absent = re.search(r"ModuleNotFoundError: No module named '(\w+)", cause)
+        symbol = re.search(r"undefined symbol: ([^\s,]+)", cause)
+        if absent and absent[1] not in package.tops():
+            continue
+        if not (working and package.is_unused(name)):
+            yield name, True
+        elif missing := _MISSING.search(cause):
+            yield from [] if missing[1] in own else [(name, False)]
+        elif not (symbol and any(holds(file, symbol[1]) for file in working)):
+            yield name, True
+
+
 def main(backend: str, *arguments: str) -> None:
     """With --only, just the wheels are tried, as all else in the image has passed before.
 
-    With --without=WHEEL, no file of that wheel is opened.
+    With --without=WHEEL, no file of that wheel is opened. --prebuilt=WHEEL marks a vendor's.
     """
     only = "--only" in arguments
-    without = {
-        _project(each.partition("=")[2]) for each in arguments if each.startswith("--without=")
-    }
+    without, prebuilt = (
+        {_project(each.removeprefix(option)) for each in arguments if each.startswith(option)}
+        for option in ("--without=", "--prebuilt=")
+    )
     ours = {_project(each) for each in arguments if not each.startswith("--")}
     site = Path(sysconfig.get_path("platlib"))
     folders = [*site.glob("*.dist-info"), *site.glob("*.egg-info")]
@@ -314,9 +400,13 @@ def main(backend: str, *arguments: str) -> None:
         name = key(each.name or "")
         if only and name not in ours:
             continue
-        for path, cause in problems(Package(each, is_ours=name in ours), backend).items():
-            missing = "".join(_MISSING.findall(cause)[:1])
-            print(f"kiln-unloadable {json.dumps([name, path, cause[:500], missing])}", flush=True)
+        package = Package(each, is_ours=name in ours)
+        failed = problems(package, backend)
+        faults = dict.fromkeys(failed, True).items()
+        for path, is_fault in for_vendor(package, failed) if name in prebuilt else faults:
+            missing = missing_in(failed[path])
+            row = [name, package.member(path), failed[path][:500], missing, is_fault]
+            print(f"kiln-unloadable {json.dumps(row)}", flush=True)
 
 
 if __name__ == "__main__":

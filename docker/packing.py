@@ -28,11 +28,6 @@ from console import Console, StepError
 _PIECE = 1 << 20
 # How many files are packed at once, each in memory or in a temporary file.
 _BATCH = 64
-_SEARCH_PATHS = {
-    "LD_LIBRARY_PATH": "/lib",
-    "PKG_CONFIG_PATH": "/lib/pkgconfig",
-    "CMAKE_PREFIX_PATH": "",
-}
 _PREFIX_FILE = "prefix/files.tar"
 
 
@@ -104,9 +99,18 @@ def install_prefixes(needs: Path, prefixes: Mapping[str, str]) -> None:
         # /opt/rocm and /usr/local/cuda are links, which tar would replace with folders.
         unpack = ["tar", "--keep-directory-symlink", "--no-overwrite-dir", "-C", "/", "-xf"]
         subprocess.run([*unpack, needs / step / _PREFIX_FILE], check=True)
-        os.environ["PATH"] += f":{prefix}/bin"
-        for name, folder in _SEARCH_PATHS.items():
-            os.environ[name] = f"{prefix}{folder}:{os.environ.get(name, '')}".rstrip(":")
+        triplet = f"lib/{os.uname().machine}-linux-gnu"
+        os.environ["PATH"] += "".join(
+            f":{f}" for f in _prefix_folders(prefix, "bin", "sbin", "libexec")
+        )
+        libraries = _prefix_folders(prefix, "lib", "lib64", triplet)
+        settings = (f"{each}/pkgconfig" for each in ("lib", "lib64", triplet, "share"))
+        for name, folders in {
+            "LD_LIBRARY_PATH": libraries,
+            "PKG_CONFIG_PATH": _prefix_folders(prefix, *settings),
+            "CMAKE_PREFIX_PATH": [prefix],
+        }.items():
+            os.environ[name] = ":".join([*folders, os.environ.get(name, "")]).rstrip(":")
 
 
 def copy_without_links(console: Console, folder: Path, out: Path) -> None:
@@ -209,3 +213,8 @@ def _keep_once(console: Console, file: Path, soname: str, targets: list[Path]) -
         link = ["ld", "-shared", "-z", "noexecstack", "--no-as-needed", "--enable-new-dtags"]
         link += ["-rpath", search, "-L", str(kept.parent), f"-l:{kept.name}", "-o", str(target)]
         console.run(link)
+
+
+def _prefix_folders(prefix: str, first: str, *others: str) -> list[str]:
+    """The first of these folders, and the others that exist."""
+    return [f"{prefix}/{first}", *(f"{prefix}/{e}" for e in others if Path(prefix, e).is_dir())]

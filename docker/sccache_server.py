@@ -147,6 +147,7 @@ def facts() -> dict[str, object]:
         # How many HIP files were compiled one GPU target at a time, and how many whole.
         "hip": {way: ways[way] for way in ("split", "whole") if ways},
         "uncached": dict(_noted("uncached")),
+        "unoptimised": _unoptimised(),
     }
     return {name: value for name, value in found.items() if value}
 
@@ -183,6 +184,30 @@ def relayed(remote: Mapping[str, str], failures: list[str]) -> Iterator[Mapping[
             }
         finally:
             relay.shutdown()
+
+
+def _unoptimised() -> dict[str, str]:
+    """Maps each library that was linked from unoptimised code to the first such source.
+
+    Projects turn optimisation off for single files on purpose. So an explicit -O0 counts only if
+    at least half of the library has it.
+    """
+    rows = (line.split("\t") for line in _noted("object"))
+    compiled = {row[0]: (row[1], row[2]) for row in rows if len(row) == 3}
+    off = ("", "-O0", "-G", "--device-debug")
+    if not any(level in off for _, level in compiled.values()):
+        return {}
+    by_name, found = {Path(path).name: each for path, each in compiled.items()}, {}
+    for name, *inputs in sorted(line.split("\t") for line in _noted("library")):
+        parts = [compiled[path] for path in inputs if path in compiled]
+        for archive in (path for path in inputs if path.endswith(".a") and shutil.which("ar")):
+            listed = subprocess.run(["ar", "t", archive], capture_output=True).stdout
+            members = (Path(each).name for each in os.fsdecode(listed).splitlines())
+            parts += [by_name[each] for each in members if each in by_name]
+        slow = sorted((level, source) for source, level in parts if level in off)
+        if slow and (not slow[0][0] or 2 * len(slow) >= len(parts)):
+            found[name] = slow[0][1]
+    return found
 
 
 def _noted(kind: str) -> Counter[str]:

@@ -43,7 +43,9 @@ STEP_FILES = (
     "trial.py",
 )
 NEED_FILES = ("need.Dockerfile", "enter.sh", "environment.py")
-CHECK_FILES = ("installed.py", "loading.py", "probe.py", "watch.py")
+# probe.py comes after the scripts that it imports.
+PROBE_FILES = ("loading.py", "programs.py", "probe.py")
+CHECK_FILES = ("installed.py", *PROBE_FILES, "watch.py")
 # What a shell gets of docker/, beside a step's files.
 SHELL_FILES = ("shell.py",)
 

@@ -1,6 +1,7 @@
 """A reader for the parts of an ELF file that kiln needs. Unlike pyelftools, it bounds counts."""
 
 import os
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,12 +17,25 @@ CUDA, AMDGPU = "cuda", "amdgpu"
 _CPUS = {3: "i686", 21: "ppc64le", 22: "s390x", 40: "armv7l", 62: "x86_64", 183: "aarch64"}
 _MACHINES = _CPUS | {190: CUDA, 224: AMDGPU}
 
-_DYNAMIC, _NO_BITS, _DYNSYM = 6, 8, 11
+_PROGRAM_BITS, _DYNAMIC, _NO_BITS, _DYNSYM, _INIT_ARRAY = 1, 6, 8, 11, 14
 _VERDEF, _VERNEED, _VERSYM = 0x6FFFFFFD, 0x6FFFFFFE, 0x6FFFFFFF
 _NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
 _INTERPRETER, _STACK, _GLOBAL = 3, 0x6474E551, 1
 _LARGEST_TABLE, _LONGEST_SYMBOL = 256 << 20, 1 << 16
 _MOST_SECTIONS, _MOST_SYMBOLS, _MOST_NAMES = 200_000, 10_000_000, 1024
+
+# The start of a function that sets the floating-point mode and returns, without a jump or a call.
+_SETS_FLOAT_MODE = {
+    "x86_64": re.compile(
+        # stmxcsr and ldmxcsr, or fnstcw and fldcw, each on the stack. Then ret.
+        rb"[^\xc3\xe8\xe9\xeb]{0,24}"
+        rb"(?:(?:\x0f|\xc5\xf8)\xae[\x5c\x5d][^\xc3\xe8]{3,96}\xae[\x54\x55]"
+        rb"|\xd9[\x7c\x7d][^\xc3\xe8]{3,48}\xd9[\x6c\x6d]).{1,10}\xc3",
+        re.DOTALL,
+    ),
+    # msr fpcr, after instructions of which none is b, bl or ret.
+    "aarch64": re.compile(rb"(?:...[^\x14-\x17\x94-\x97\xd6]){0,16}.\x44\x1b\xd5", re.DOTALL),
+}
 
 
 class MalformedError(Exception):
@@ -60,6 +74,13 @@ class Region:
         content = self.peek(offset, _LONGEST_NAME).partition(b"\0")[0]
         return printable(content.decode(errors="replace"))
 
+    def find(self, text: bytes) -> int | None:
+        """The offset at which these bytes first occur."""
+        for offset in range(0, self.size, _CHUNK):
+            if (found := self.peek(offset, _CHUNK + len(text)).find(text)) >= 0:
+                return offset + found
+        return None
+
     def after_padding(self, offset: int) -> int:
         """The offset of the next byte that is not zero, or else the end of the range."""
         step = 64
@@ -92,7 +113,7 @@ class Elf:
         self.is_loadable = cpu_of(file.read(0, 20)) is not None
 
         def section(index: int) -> _Section:
-            layout = f"II{8 * bits}xWWII"
+            layout = f"II{4 * bits}xWWWII"
             return _Section(*self._unpack(file, layout, table + index * stride))
 
         # A count or index that overflows the ELF header is kept in section 0.
@@ -140,6 +161,33 @@ class Elf:
 
     def has_executable_stack(self) -> bool:
         return bool(self._segments().get(_STACK, 0) & 1)
+
+    def changes_float_mode(self) -> bool:
+        """Whether a constructor sets the process's floating-point mode, as -ffast-math adds one."""
+        if not (pattern := _SETS_FLOAT_MODE.get(self.machine)) or self._word != "Q":
+            return False
+        code = [each for each in self._sections if each.kind == _PROGRAM_BITS and each.address]
+        for address in self._constructors():
+            for each in code[:_MOST_NAMES]:
+                if 0 <= (start := address - each.address) < each.size:
+                    if pattern.match(self._file.part(each.offset, each.size).peek(start, 160)):
+                        return True
+                    break
+        return False
+
+    def _constructors(self) -> Iterator[int]:
+        """The addresses in .init_array. Some linkers leave those to a relocation's addend."""
+        array = next((each for each in self._sections if each.kind == _INIT_ARRAY), None)
+        if array is None:
+            return
+        size = at_most(array.size // 8, _MOST_SECTIONS, "constructors") * 8
+        stated = struct.unpack(f"{self._order}{size // 8}Q", self._file.read(array.offset, size))
+        yield from filter(None, stated)
+        if not all(stated) and (table := self.section(".rela.dyn")):
+            count = at_most(table.size // 24, _MOST_SYMBOLS, "relocations")
+            rows = struct.iter_unpack(f"{self._order}Q8xQ", table.read(0, count * 24))
+            found = (addend for at, addend in rows if 0 <= at - array.address < size)
+            yield from islice(found, len(stated))
 
     def _segments(self) -> dict[int, int]:
         """The flags of each kind of segment."""
@@ -267,6 +315,7 @@ def cpu_of(header: bytes) -> str | None:
 class _Section(NamedTuple):
     name: int
     kind: int
+    address: int
     offset: int
     size: int
     link: int

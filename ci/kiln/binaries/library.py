@@ -35,6 +35,8 @@ from kiln.errors import InputError
 _START = len(PLAIN_BUNDLE)
 FAMILIES = ("GLIBC", "GLIBCXX", "CXXABI")
 PYTHON_SYMBOL = re.compile(r"_?Py[A-Z_]")
+# $KILN_OUT, which a build may take for its install prefix.
+_OUTPUT_FOLDER = b"/build/out"
 
 
 # Real libraries shrink to a thirtieth at best. Deflate itself can reach a thousandth.
@@ -67,6 +69,8 @@ class Linkage:
     has_executable_stack: bool
     # Whether a compiler linked it, which adds the C library and so gives its symbols versions.
     has_start_files: bool
+    # The first string constant that is a path in the build's output folder.
+    output_path: str | None
 
 
 @dataclass(frozen=True)
@@ -84,10 +88,13 @@ class Library:
     gpu_code: dict[str, Code] = field(default_factory=dict)
     # The symbols that it needs from the Python interpreter.
     python_symbols: list[str] = field(default_factory=list)
+    # Whether loading it sets the floating-point mode of the whole process.
+    changes_float_mode: bool = False
     linkage: Linkage | None = field(default=None, compare=False, repr=False)
 
     def document(self) -> dict[str, object]:
-        return {k: v for k, v in asdict(replace(self, linkage=None)).items() if k != "linkage"}
+        fields = asdict(replace(self, linkage=None))
+        return {k: v for k, v in fields.items() if k != "linkage" and v is not False}
 
     @property
     def names(self) -> set[str]:
@@ -133,6 +140,8 @@ def read(path: str, file: Region, *, gpu: bool = True, linkage: bool = False) ->
         undefined = [each for each in symbols if not (each.is_defined or each.is_weak)]
         python = sorted(each.name for each in undefined if PYTHON_SYMBOL.match(each.name))
         found = Library(path, file.size, header.machine, soname, needed, versions, code, python)
+        if header.changes_float_mode() and not header.is_program():
+            found = replace(found, changes_float_mode=True)
         return replace(found, linkage=_linkage(header, symbols, undefined)) if linkage else found
     return Library(path, file.size, gpu_code=code) if code else None
 
@@ -181,7 +190,7 @@ def of_wheel(
 def of_tar(path: Path) -> list[Library]:
     with tarfile.open(path) as archive:
         streams = ((f"/{m.name}", archive.extractfile(m)) for m in archive if m.isfile())
-        found = [_of_member(name, stream, gpu=True) for name, stream in streams if stream]
+        found = [_of_member(n, stream, gpu=True, linkage=True) for n, stream in streams if stream]
     return [each for each in found if each]
 
 
@@ -225,7 +234,18 @@ def _linkage(header: elf.Elf, symbols: list[elf.Symbol], undefined: list[elf.Sym
         is_program=header.is_program(),
         has_executable_stack=header.has_executable_stack(),
         has_start_files=any(each.name == "__gmon_start__" for each in symbols),
+        output_path=_output_path(header.section(".rodata")),
     )
+
+
+def _output_path(constants: Region | None) -> str | None:
+    for end in (b"\0", b"/"):
+        if constants and (at := constants.find(_OUTPUT_FOLDER + end)) is not None:
+            # In /src/build/out, the folder is another one.
+            before = constants.peek(at - 1, 1) if at else b""
+            if not before.isalpha():
+                return constants.text(at)
+    return None
 
 
 def _pieces(file: Region, header: elf.Elf | None) -> Iterator[tuple[str, int]]:

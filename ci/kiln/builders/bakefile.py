@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kiln import resources
 from kiln.builders import jobs
 from kiln.builders.protocol import Task
 from kiln.files import sha256_json, write_private
@@ -27,6 +28,7 @@ from kiln.plan.steps import (
 )
 from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
+from kiln.stack.fields import PLATFORMS
 
 _Target = dict[str, Any]
 
@@ -271,8 +273,12 @@ def _add_image(bake: Bakefile, plan: Plan, step: AssemblyStep) -> None:
     for name in step.env:
         lines += [f"ARG KILN_ENV_{name}", f"ENV {name}=$KILN_ENV_{name}"]
     for prefix in step.prefixes.values():
-        libraries = f"{prefix}/lib${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
-        lines.append(f"ENV PATH=$PATH:{prefix}/bin LD_LIBRARY_PATH={libraries}")
+        # The graph is printed before a prefix is built, so it lists every usual folder.
+        triplet = f"lib/{PLATFORMS[plan.platform]}-linux-gnu"
+        programs = ":".join(f"{prefix}/{each}" for each in ("bin", "sbin", "libexec"))
+        libraries = ":".join(f"{prefix}/{each}" for each in ("lib", triplet, "lib64"))
+        libraries += "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        lines.append(f"ENV PATH=$PATH:{programs} LD_LIBRARY_PATH={libraries}")
     if step.entrypoint:
         lines.append(f"ENTRYPOINT {json.dumps(step.entrypoint)}")
     args = {f"KILN_ENV_{name}": value for name, value in step.env.items()}
@@ -327,7 +333,7 @@ def _add_check(bake: Bakefile, plan: Plan) -> None:
         lines.append(f"RUN --network=none {mounts} python /kiln/probe.py /in/wheels/*.whl")
     if runtime.check:
         lines.append(f"RUN --network=none {json.dumps(runtime.check)}")
-    context = jobs.write_job(bake.folder / "check", ("probe.py",), {})
+    context = jobs.write_job(bake.folder / "check", resources.PROBE_FILES, {})
     bake.inline("check", "_common", lines, context=str(context), contexts=contexts)
 
 

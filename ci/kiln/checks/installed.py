@@ -1,8 +1,12 @@
 """The checks of what is installed: consistent packages, shared files, and libraries that load."""
 
+import posixpath
+import re
+import tarfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -10,11 +14,14 @@ from pydantic import BaseModel
 
 from kiln.binaries.library import open_wheel
 from kiln.errors import KilnError
-from kiln.wheels import pins
+from kiln.plan.steps import VENV
+from kiln.wheels import pins, tags
 from kiln.wheels.linking import Problem
 from kiln.wheels.metadata import WheelSummary, installed_path
 
 _MOST_SHOWN = 10
+_PROGRAM_FOLDERS = ("bin", "sbin", "libexec")
+_OTHER_LIBRARY_FOLDER = re.compile(r"lib64|lib/\w+-linux-gnu")
 LOADING_OVERRIDE = (
     "If it need not load, add its path, or the library that it lacks, to optional_libraries."
 )
@@ -41,7 +48,7 @@ def unexcused(problems: Iterable[Problem], optional: Sequence[str]) -> list[Prob
 
     def is_excused(problem: Problem) -> bool:
         names = (problem.path, problem.path.rpartition("/")[2], problem.missing)
-        return any(fnmatchcase(name, pattern) for pattern in optional for name in names if name)
+        return any(tags.matches(name, [pattern]) for pattern in optional for name in names if name)
 
     return [each for each in problems if not is_excused(each)]
 
@@ -54,6 +61,41 @@ def refuse_unloadable(step: str, problems: Sequence[Problem]) -> None:
         lines.append(f"and {len(problems) - _MOST_SHOWN} more")
     advice = " ".join(dict.fromkeys(map(_loading_advice, problems)))
     raise KilnError("\n".join(lines), f"{advice} {LOADING_OVERRIDE}".strip())
+
+
+def prefix_contents(tar: Path, prefix: str) -> dict[str, list[str]]:
+    """What an image must know of an install prefix, from its tar file.
+
+    `PATH` and `LD_LIBRARY_PATH` are the folders to add to those variables. `programs` are the
+    executable files in its folders for programs.
+    """
+    with tarfile.open(tar) as archive:
+        members = [each for each in archive if not each.isdir()]
+    files = {posixpath.relpath(f"/{each.name}", prefix): each for each in members}
+    filled = {posixpath.dirname(name) for name in files}
+    holding = {posixpath.dirname(name) for name in files if re.search(r"\.so(\.|$)", name)}
+    program_folders = ["bin", *(each for each in _PROGRAM_FOLDERS[1:] if each in filled)]
+    library_folders = ["lib", *sorted(filter(_OTHER_LIBRARY_FOLDER.fullmatch, holding))]
+    return {
+        "PATH": [f"{prefix}/{each}" for each in program_folders],
+        "LD_LIBRARY_PATH": [f"{prefix}/{each}" for each in library_folders],
+        "programs": [
+            f"/{each.name}"
+            for name, each in files.items()
+            if name.partition("/")[0] in _PROGRAM_FOLDERS and each.isfile() and each.mode & 0o100
+        ],
+    }
+
+
+def commands_of(settings: Mapping[str, Any]) -> dict[str, list[str]]:
+    """What an image with this configuration runs, by the words that a message uses for each."""
+    entrypoint, cmd = (settings.get(key) or [] for key in ("Entrypoint", "Cmd"))
+    kind, *health = (settings.get("Healthcheck") or {}).get("Test") or ["NONE"]
+    shell = (settings.get("Shell") or ["/bin/sh", "-c"]) if kind == "CMD-SHELL" else []
+    return {
+        "its entry point" if entrypoint else "its command": [*entrypoint, *cmd],
+        "its health check": [] if kind == "NONE" else [*shell, *health],
+    }
 
 
 def files_in_conflict(wheels: Sequence[Path]) -> dict[str, list[str]]:
@@ -121,6 +163,11 @@ def _loading_advice(problem: Problem) -> str:
         return "Link what defines the symbol, and compile both with the same headers and C++ ABI."
     if "executable stack" in problem.cause:
         return "Link it with -z noexecstack."
+    if problem.missing and problem.path.startswith("/"):
+        return (
+            "Add the package that has the library to runtime.packages. If the prefix has it in "
+            "another folder than lib, link with a RUNPATH."
+        )
     if problem.missing:
         return "Add the package that has the library to runtime.packages or python_packages."
     return "Fix the build of that library."
@@ -132,20 +179,31 @@ def _unmet(
     conflicts: Mapping[str, Collection[str]],
     within: str,
 ) -> Iterator[str]:
-    for name, package in sorted(packages.items()):
+    """Follows each package's requirements, and those of every extra that a requirement names."""
+    queue = [(name, "") for name in sorted(packages)]
+    # The loop also visits what it appends.
+    for name, extra in queue:
+        package = packages[name]
         for requirement in filter(None, map(pins.parse, package.requires)):
             wanted, marker = canonicalize_name(requirement.name), requirement.marker
-            if wanted in conflicts.get(name, ()):
-                continue
-            if marker and not marker.evaluate(environment | {"extra": ""}):
+            applies = {
+                e: not marker or marker.evaluate(environment | {"extra": e}) for e in ("", extra)
+            }
+            if wanted in conflicts.get(name, ()) or not applies[extra] or (extra and applies[""]):
                 continue
             found = packages.get(wanted)
-            if not any(each.place.startswith(within) for each in (package, found) if each):
+            places = [each.place for each in (package, found) if each]
+            if not (extra or any(place.startswith(within) for place in places)):
                 continue
             version = _version(found.version) if found else None
             if not found or (version and not requirement.specifier.contains(version, True)):
                 has = f"{wanted} is {found.version}" if found else "that is missing"
-                yield f"{name} {package.version} requires {requirement}, but {has}"
+                subject = f"{name}[{extra}]" if extra else name
+                yield f"{subject} {package.version} requires {requirement}, but {has}"
+            # A system's package manager has its own idea of extras, so only pip's packages ask.
+            elif extra or package.place.startswith(VENV):
+                asked = ((wanted, canonicalize_name(each)) for each in sorted(requirement.extras))
+                queue += [each for each in asked if each not in queue]
 
 
 def _version(text: str) -> Version | None:

@@ -1,8 +1,10 @@
 """The checks of a step's output: its CPUs, GPU code, system requirements, size and secrets."""
 
 import re
+import tarfile
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -17,10 +19,10 @@ from kiln.errors import KilnError, NoGpuCodeError
 from kiln.plan.steps import BuildStep, Plan
 from kiln.report.text import size
 from kiln.stack.fields import PLATFORMS
-from kiln.wheels import pins, tags
+from kiln.wheels import linking, pins, tags
 from kiln.wheels.metadata import WheelSummary
 
-_BIGGEST_SHOWN = 5
+_MOST_SHOWN = 5
 
 
 # How paths spell a CPU. A longer spelling comes before one that it starts with.
@@ -33,6 +35,15 @@ _PACKAGE = re.compile(r"/.*/(?:site|dist)-packages/[^/]+|/[^/]+/[^/]+|")
 
 
 _NATIVE_FLAG = re.compile(r"(?:-march|-mcpu|target-cpu)=native\b")
+
+# The folders that kiln makes for a build. Others under /build may be a project's own words.
+_BUILD_PATH = r"/(?:build/(?:out|src|inputs|cmake|skbuild|compilers)|in/(?:needs|source))"
+# In these files, which other builds read, any path under /build counts.
+_BUILD_RECIPE = re.compile(r".*(\.(pc|cmake|la|pth|mk)|-config)")
+# Documents, and the sources that a build generates with their origin in them.
+_NEVER_USED = re.compile(r".*\.dist-info/.*|.*\.(md|rst|txt|html|log|map|c|cc|cpp|cxx|cu|hip|d)")
+_COMMENT = re.compile(r"\s*(#(?![!a-z])|#line|//|/?\*)")
+_LARGEST_TEXT = 1 << 20
 
 
 def check_libraries(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -> list[str]:
@@ -104,7 +115,7 @@ def over_budget(
     for title, sizes in (("files", Counter(paths)), ("folders, by their own files", folders)):
         lines.append(f"  Its biggest {title}:")
         lines += [
-            f"  {size(n):>10}  {printable(path)}" for path, n in sizes.most_common(_BIGGEST_SHOWN)
+            f"  {size(n):>10}  {printable(path)}" for path, n in sizes.most_common(_MOST_SHOWN)
         ]
     return KilnError("\n".join(lines), f"Make it smaller, or raise checks.{key}.")
 
@@ -163,7 +174,10 @@ def check_native_cpu(step: BuildStep, compiles: Sequence[str], shared_as: str | 
 
 
 def unmatched_patterns(step: BuildStep, libraries: Sequence[Library]) -> list[str]:
-    """A warning for each pattern of the step that matches no library of its output."""
+    """A warning for each pattern of the step that matches no library of its output.
+
+    A toolchain's patterns are for all steps, so one of those counts only if it narrowly misses.
+    """
     paths = {each.path for each in libraries}
     names = {name for each in libraries for name in (*each.names, *each.needed)}
     subjects = {
@@ -171,14 +185,89 @@ def unmatched_patterns(step: BuildStep, libraries: Sequence[Library]) -> list[st
         "optional_libraries": (paths | names, "no library that it has or needs"),
         "external_libraries": (names, "the name of no library that it has or needs"),
     }
-    return [
-        each.unmatched(subjects[each.key][1])
-        for each in step.patterns
-        if (step.gpu_archs or each.key != "missing_gpu_archs")
-        and not any(
-            fnmatchcase(name, each.text.removeprefix("!")) for name in subjects[each.key][0]
+    uncovered = {_stem(n): n for n in sorted(names) if not tags.matches(n, step.external_libraries)}
+    warnings = []
+    for each in step.patterns:
+        (candidates, what), text = subjects[each.key], each.text.removeprefix("!")
+        if each.key == "missing_gpu_archs":
+            is_met = not step.gpu_archs or any(fnmatchcase(path, text) for path in candidates)
+        else:
+            is_met = any(tags.matches(name, [text]) for name in candidates)
+        if is_met:
+            continue
+        if not each.is_shared:
+            warnings.append(each.unmatched(what))
+        elif close := get_close_matches(_stem(text), uncovered, 1, 0.85):
+            warnings.append(each.unmatched(f"nothing, though the step has {uncovered[close[0]]}"))
+    return warnings
+
+
+def build_paths(output: Path, libraries: Sequence[Library]) -> dict[str, str]:
+    """Each file of a wheel or an install prefix's tar that names a folder of the build, and that.
+
+    `libraries` are its libraries, with their linkage.
+    """
+    found = {}
+    for each in libraries:
+        if linkage := each.linkage:
+            folders = (f for f in linkage.search_path if f"{f}/".startswith(linking.BUILD_FOLDERS))
+            if path := next(folders, linkage.output_path):
+                found[each.path] = path
+    for name, content in _small_files(output):
+        if b"\0" in content or not (b"/build/" in content or b"/in/" in content):
+            continue
+        folder = rf"{_BUILD_PATH}|/build/\w+" if _BUILD_RECIPE.fullmatch(name) else _BUILD_PATH
+        pattern = re.compile(
+            rf"(?:^|[\s\"'=:;,(\[!]|-[IL]|file://)((?:{folder})(?![\w.-])[\w./+-]*)"
         )
-    ]
+        lines = content.decode(errors="replace").splitlines()
+        matches = (pattern.search(line) for line in lines if not _COMMENT.match(line))
+        if match := next(filter(None, matches), None):
+            found[printable(name)] = match[1]
+    return found
+
+
+def flaws(
+    plan: Plan,
+    step: BuildStep,
+    libraries: Sequence[Library],
+    unoptimised: Mapping[str, str],
+    paths: Mapping[str, str],
+) -> list[str]:
+    """Warnings of files that load and work, but that their author cannot have meant.
+
+    `unoptimised` maps the name that a library was linked under to a source of it that was compiled
+    without optimisation. `paths` is what `build_paths` found.
+    """
+    warnings = []
+    sources = {_stem(name): source for name, source in unoptimised.items()}
+    slow = [(e.path, sources[_stem(e.path)]) for e in libraries if _stem(e.path) in sources]
+    slow = [each for each in slow if ".so" in each[0]]
+    # A developer's build may be unoptimised on purpose, but hardly by way of these variables.
+    variables = [n for n in ("CFLAGS", "CXXFLAGS") if "-O" not in step.env.get(n, "-O")]
+    if slow and (plan.release or variables):
+        advice = (
+            f"{variables[0]} in `env` can replace the build's default flags, so add -O2 to it"
+            if variables
+            else "Compile it with -O2, or choose the project's release build type"
+        )
+        warnings.append(
+            f"{_first_of([path for path, _ in slow])} is not optimised: {slow[0][1]} was compiled "
+            f"without optimisation. {advice}"
+        )
+    if changing := [each.path for each in libraries if each.changes_float_mode]:
+        warnings.append(
+            f"loading {_first_of(changing)} changes the floating-point mode of the whole process, "
+            "as by flushing subnormal numbers to zero. Link it without -ffast-math, -Ofast or -mpc"
+        )
+    for name, path in sorted(paths.items())[:_MOST_SHOWN]:
+        warnings.append(
+            f"{name} names {path}, a path of the build that no user has. Make it relative, with "
+            "$ORIGIN in a RUNPATH or ${pcfiledir} in a pkg-config file, or leave the file out"
+        )
+    if rest := sorted(paths)[_MOST_SHOWN:]:
+        warnings.append(f"{_first_of(rest)} also names a path of the build")
+    return warnings
 
 
 def symbol_needed(library: Library, version: str, symbol: str) -> str:
@@ -249,3 +338,31 @@ def _check_manylinux(
             "\n".join(f"{subject}: {need}, which {tag} lacks" for need in excess[:10]),
             "Build it on a toolchain with an older system, or raise checks.manylinux.",
         )
+
+
+def _stem(library: str) -> str:
+    """A library's name or pattern, less its folder, `lib`, hash, suffix and wildcards."""
+    name = library.rpartition("/")[2].lower().strip("*").removeprefix("lib")
+    return re.sub(r"(-[0-9a-f]{8})?[.*].*", "", name)
+
+
+def _first_of(names: Sequence[str]) -> str:
+    return names[0] + (f" (and {len(names) - 1} more)" if names[1:] else "")
+
+
+def _small_files(output: Path) -> Iterator[tuple[str, bytes]]:
+    """The files that may be settings or scripts. A link's content is its target."""
+    if output.suffix == ".whl":
+        with open_wheel(output) as wheel:
+            for file in wheel.infolist():
+                if file.file_size <= _LARGEST_TEXT and not _NEVER_USED.fullmatch(file.filename):
+                    yield file.filename, wheel.read(file)
+        return
+    with tarfile.open(output) as archive:
+        for member in archive:
+            if member.issym():
+                yield f"/{member.name}", member.linkname.encode(errors="replace")
+            elif member.size > _LARGEST_TEXT or _NEVER_USED.fullmatch(member.name):
+                continue
+            elif stream := archive.extractfile(member):
+                yield f"/{member.name}", stream.read()

@@ -1,4 +1,4 @@
-"""The check action: starts a finished image, to prove that its wheels load and its packages agree.
+"""The check action: starts a finished image, to prove that what it holds loads and can start.
 
 Its output is a mark that the image has passed. An image store keeps marks as tags, and otherwise
 the store keeps them as empty entries.
@@ -8,11 +8,13 @@ import json
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import anyio
 from packaging.utils import NormalizedName, canonicalize_name
 
 from kiln import resources
+from kiln.binaries.elf import printable
 from kiln.checks import installed as checks
 from kiln.errors import KilnError, first_leaf, hints
 from kiln.execute.results import Facts, Output
@@ -20,6 +22,7 @@ from kiln.execute.runner import Run, Runner
 from kiln.files import sha256_json
 from kiln.plan.steps import VENV, AssemblyStep, Plan
 from kiln.report import failure
+from kiln.stack.fields import PLATFORMS
 from kiln.store.protocol import Entry, Record
 from kiln.tasks import each, in_thread
 from kiln.wheels.linking import Problem
@@ -140,9 +143,9 @@ class Check(Runner):
             watching = [*_PYTHON, _script("watch.py"), engine]
             without = f"--without={engine}"
             below = [] if engine_only else self._commands(others, without, start=watching)
-            on_top = self._commands(["engine"], "--only")
+            on_top = self._commands(["engine"], "--only", is_top=True)
         else:
-            below = self._commands(others)
+            below = self._commands(others, is_top=True)
         commands = [([*_PYTHON, _script("installed.py")], _TIME_LIMIT), *below, *on_top]
         try:
             listed, *ended = await each(lambda both: attempt(*both), commands)
@@ -153,6 +156,7 @@ class Check(Runner):
             self.warn(
                 f"{step.name}: {warning}. If that is expected, give its component `imports: []`"
             )
+        self._judge_float_mode("\n".join(outputs))
         ours = {
             canonicalize_name(self._wheels[name].wheel.name): name
             for name in step.wheels
@@ -165,25 +169,64 @@ class Check(Runner):
         return bool(below) and all("\nkiln-unopened\n" in text for text in outputs[: len(below)])
 
     def _commands(
-        self, steps: Sequence[str], *options: str, start: Sequence[str] = ()
+        self, steps: Sequence[str], *options: str, start: Sequence[str] = (), is_top: bool = False
     ) -> list[_Command]:
-        """One loads the steps' libraries. Another imports them, as an import may print anything."""
+        """One loads the steps' libraries. Another imports them, as an import may print anything.
+
+        With `is_top`, the second also checks the entry point, the command and the health check.
+        """
         backend = self.plan.toolchain.backend if self.plan.toolchain else "cpu"
         files = {name: self._wheels[name].filename for name in steps if name in self._wheels}
+        prebuilt = {step.name for step in self.plan.build_steps if step.prebuilt}
         loading = [*start, *_PYTHON, _script("loading.py"), backend, *options, *files.values()]
+        loading += [f"--prebuilt={file}" for name, file in files.items() if name in prebuilt]
         imports = self.step.imports
         arguments = [f"--module={module}" for name in steps for module in imports.get(name, ())]
         # A component may need a GPU to import, so it only has to if the stack names its modules.
         for name, file in files.items():
             if name not in imports:
                 arguments.append(file if name == "engine" else f"--optional={file}")
-        probe = [*start, *_PYTHON, _script("probe.py"), *arguments]
+            # A vendor's scripts often need packages that only some of its users install.
+            if imports.get(name) if name == "engine" else name not in {*imports, *prebuilt}:
+                arguments.append(f"--scripts={file}")
+        arguments += [
+            f"--prefix-file={path}" for path, n in self._prefix_files.items() if n in steps
+        ]
+        if is_top:
+            commands = checks.commands_of(self._image.config["config"])
+            arguments.append(f"--commands={json.dumps(commands)}")
+            skipped = (
+                name for name, listed in imports.items() if name in self._wheels and not listed
+            )
+            arguments += [f"--unimported={self._wheels[name].filename}" for name in skipped]
+        probe = [*start, *_PYTHON, _script(*resources.PROBE_FILES), *arguments]
         return [(loading, _LOADING_LIMIT), *([(probe, _TIME_LIMIT)] if arguments else [])]
+
+    @cached_property
+    def _prefix_files(self) -> dict[str, str]:
+        """Maps each dynamic binary and each program of the install prefixes to its step."""
+        found, machine = dict[str, str](), PLATFORMS[self.plan.platform]
+        for name in self.step.prefixes:
+            facts = self.outputs[name].facts
+            paths = [e.path for e in facts.libraries if e.machine == machine and e.needed]
+            others = {each.path for each in facts.libraries} - {*paths}
+            paths += [path for path in facts.prefix.get("programs", ()) if path not in others]
+            found |= dict.fromkeys(paths, name)
+        return found
 
     def _output_of(self, code: int, output: str) -> str:
         """Log what a command printed, and raise an error if it failed."""
         with self._log.open("a") as stream:
             stream.write(output)
+        if broken := [json.loads(e) for e in re.findall("(?m)^kiln-cannot-start (.*)", output)]:
+            raise KilnError(
+                "\n".join(
+                    f"the {self.step.name} image cannot use {subject}: {printable(cause)}"
+                    for subject, cause in broken
+                ),
+                "Correct it in the stack's `runtime` or in the project, or add what it lacks to "
+                f"runtime.packages or runtime.python_packages. {hints().full_log(self._log)}",
+            )
         if code:
             module = re.search("(?m)^kiln-failed (.*)", output)
             output = output[: module.start()] if module else output
@@ -213,22 +256,41 @@ class Check(Runner):
         for warning in checks.conflict_warnings(shared, self.step.shared_files):
             self.warn(warning)
 
+    def _judge_float_mode(self, output: str) -> None:
+        """Warn of an import that flushes subnormals, unless a step has named the library."""
+        libraries = (e for name in self.step.wheels for e in self.outputs[name].facts.libraries)
+        modules = re.findall("(?m)^kiln-flushes (.*)", output)
+        if modules and not any(each.changes_float_mode for each in libraries):
+            self.warn(
+                f"{self.step.name}: importing {modules[0]} makes the whole process flush subnormal "
+                "numbers to zero. Look for a library of it that was linked with -ffast-math"
+            )
+
     def _judge_loading(self, output: str, ours: Mapping[NormalizedName, str]) -> None:
-        """A library of a package that the stack merely installs gets a warning, and no error."""
-        step, found = self.step, dict[NormalizedName, list[Problem]]()
-        for line in re.findall("(?m)^kiln-unloadable (.*)", output):
-            package, *facts = json.loads(line)
-            found.setdefault(canonicalize_name(package), []).append(Problem(*facts))
+        """Only a fault in a step's own output is an error. Any other problem gets a warning."""
+        step, faults, doubts = self.step, dict[str, list[Problem]](), dict[str, list[Problem]]()
         every = [pattern for patterns in step.optional_libraries.values() for pattern in patterns]
-        for package in sorted(found.keys() - ours.keys()):
-            if problems := checks.unexcused(found[package], every):
-                more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
-                text = f"{step.name}: {problems[0]}{more}. {checks.LOADING_OVERRIDE}"
-                self.warn(text.removesuffix("."))
-        for package, name in ours.items():
-            optional = step.optional_libraries.get(name, ())
-            checks.refuse_unloadable(name, checks.unexcused(found.get(package, []), optional))
+        for line in re.findall("(?m)^kiln-unloadable (.*)", output):
+            package, path, cause, missing, is_fault = json.loads(line)
+            name = ours.get(canonicalize_name(package)) or self._prefix_files.get(path)
+            optional = step.optional_libraries.get(name, ()) if name else every
+            found = faults if name and is_fault else doubts
+            problems = checks.unexcused([Problem(path, cause, missing)], optional)
+            found.setdefault(name or package, []).extend(problems)
+        for problems in filter(None, doubts.values()):
+            more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+            text = f"{step.name}: {problems[0]}{more}. {checks.LOADING_OVERRIDE}"
+            self.warn(text.removesuffix("."))
+        for name, problems in faults.items():
+            checks.refuse_unloadable(name, problems)
 
 
-def _script(name: str) -> str:
-    return (resources.DOCKER / name).read_text()
+def _script(*names: str) -> str:
+    """The code of the last of these scripts, for `python -c`. It can import those before it."""
+    *modules, main = ((name[:-3], (resources.DOCKER / name).read_text()) for name in names)
+    # The working folder is the user's, and must not hide a module of the standard library.
+    lines = ["import sys", "sys.path[:] = filter(None, sys.path)", "import types"]
+    for name, text in modules:
+        lines.append(f"sys.modules[{name!r}] = types.ModuleType({name!r})")
+        lines.append(f"exec({text!r}, vars(sys.modules[{name!r}]))")
+    return "\n".join([*lines, main[1]])

@@ -101,7 +101,8 @@ class Assemble(Runner):
             added.append(await in_thread(self._copy_files))
         if step.files:
             added.append(await in_thread(packing.workspace_layer, step.files, self.context.work))
-        return Output(image=assemble(images["system"], added, step), is_new=True)
+        prefixes = {name: self.outputs[name].facts.prefix for name in step.prefixes}
+        return Output(image=assemble(images["system"], added, step, prefixes), is_new=True)
 
     async def judge(self, output: Output) -> None:
         name, context, image = self.step.name, self.context, output.image
@@ -155,15 +156,25 @@ def normalised(image: Image) -> Image:
     return Image(config | {"created": _CREATED, "history": history}, image.layers)
 
 
-def assemble(system: Image, layers: Sequence[WheelLayer], step: AssemblyStep) -> Image:
-    """The system image with these layers and the step's settings. No builder leaves a trace."""
+def assemble(
+    system: Image,
+    layers: Sequence[WheelLayer],
+    step: AssemblyStep,
+    prefixes: Mapping[str, Mapping[str, Sequence[str]]] | None = None,
+) -> Image:
+    """The system image with these layers and the step's settings. No builder leaves a trace.
+
+    `prefixes` has the search paths of each install prefix. The default is its bin and its lib.
+    """
     settings = dict(system.config.get("config") or {})
     env = dict(variable.split("=", 1) for variable in settings.get("Env") or [])
     env |= {"VIRTUAL_ENV": VENV, "PATH": f"{VENV}/bin:{env.get('PATH', _DEFAULT_PATH)}"}
     env |= step.env
-    for prefix in step.prefixes.values():
-        env["PATH"] += f":{prefix}/bin"
-        env["LD_LIBRARY_PATH"] = f"{prefix}/lib:{env.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+    for name, prefix in step.prefixes.items():
+        paths = (prefixes or {}).get(name, {})
+        env["PATH"] = ":".join([env["PATH"], *paths.get("PATH", [f"{prefix}/bin"])])
+        libraries = paths.get("LD_LIBRARY_PATH", [f"{prefix}/lib"])
+        env["LD_LIBRARY_PATH"] = ":".join([*libraries, env.get("LD_LIBRARY_PATH", "")]).rstrip(":")
     settings["Env"] = [f"{name}={value}" for name, value in sorted(env.items())]
     settings["Labels"] = (
         (settings.get("Labels") or {}) | step.labels | {SYSTEM_LABEL: system.digest}

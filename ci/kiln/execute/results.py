@@ -37,6 +37,8 @@ class Facts:
     native_kernels: Sequence[str] = ()
     # If there are such files: how other machines can get the output, in words.
     shared_as: str | None = None
+    # Each library that was linked from unoptimised code, the kernels' too, and one such source.
+    unoptimised: Mapping[str, str] = field(default_factory=dict)
     # What did not load when the container imported the wheel.
     load_failures: Sequence[Problem] = ()
     # The `named_in` checks that the container passed: an input's variable, a file and a ref.
@@ -49,6 +51,10 @@ class Facts:
     # Why the libraries could not be read, if they could not.
     unreadable: str | None = None
     unloadable: Sequence[Problem] = ()
+    # Each file that names a folder of the build, and that path.
+    build_paths: Mapping[str, str] = field(default_factory=dict)
+    # Of an install prefix: see `prefix_contents`.
+    prefix: Mapping[str, Sequence[str]] = field(default_factory=dict)
     wheel: WheelSummary | None = None
     verbatim_files: Sequence[str] = ()
     # The wheel's files that get a layer of their own, and a hash of them.

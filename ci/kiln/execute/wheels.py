@@ -79,14 +79,19 @@ class BuildRunner(Runner):
         """`facts`, with what the output's files show. It blocks."""
         try:
             if self.step.prefix:
-                return replace(facts, libraries=library.of_tar(folder / PREFIX_FILE))
+                libraries = library.of_tar(tar := folder / PREFIX_FILE)
+                contents = installed.prefix_contents(tar, self.step.prefix)
+                paths = checks.build_paths(tar, libraries)
+                return replace(facts, libraries=libraries, prefix=contents, build_paths=paths)
             if self.step.output == "files":
                 return replace(facts, libraries=library.of_folder(folder / "files"))
             (wheel,) = folder.glob("wheels/*")
             libraries = library.of_wheel(wheel, None, linkage=True)
+            paths = {} if self.step.prebuilt else checks.build_paths(wheel, libraries)
         except InputError as error:
             return replace(facts, unreadable=error.cause)
-        return replace(facts, libraries=libraries, unloadable=self._unloadable(wheel, libraries))
+        unloadable = self._unloadable(wheel, libraries)
+        return replace(facts, libraries=libraries, unloadable=unloadable, build_paths=paths)
 
     def continued(self, folder: Path, facts: Facts, hashes: dict[str, str] | None = None) -> Output:
         """A new output that was made from the previous action's. It blocks."""
@@ -141,6 +146,10 @@ class BuildRunner(Runner):
             checks.check_wheel(
                 self.plan, step, output.filename, size, facts.wheel, output.files.path
             )
+        # The kernels' flaws are named with the engine's wheel, which ships them.
+        if step.output != "files":
+            found = facts.libraries, facts.unoptimised, facts.build_paths
+            warnings += checks.flaws(self.plan, step, *found)
         return warnings + checks.unmatched_patterns(step, facts.libraries)
 
     async def _check_named_refs(self, facts: Facts) -> None:
@@ -212,6 +221,7 @@ class Bundle(BuildRunner):
             self.previous.facts,
             kernel_files=names,
             native_kernels=kernels.facts.native,
+            unoptimised={**self.previous.facts.unoptimised, **kernels.facts.unoptimised},
             shared_as=self.previous.facts.shared_as or kernels.facts.shared_as,
         )
         return self.continued(folder, self.measured(folder, facts))

@@ -88,7 +88,7 @@ def build_step(
         optional_libraries=spec.optional_libraries
         + (kernels.optional_libraries if kernels else ()),
         native_cpu=spec.native_cpu or bool(kernels and kernels.native_cpu),
-        patterns=patterns.of_output(part),
+        patterns=(*patterns.of_output(part), *patterns.of_toolchain(loaded)),
     )
 
 

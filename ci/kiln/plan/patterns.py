@@ -4,16 +4,19 @@ Such a pattern is mostly a typing mistake. Shipped recipes serve many versions o
 their patterns are not checked.
 """
 
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from kiln.binaries.archs import hardware, is_amd
 from kiln.sources import checkout
 from kiln.sources.kinds import FolderSource, PinnedSource
+from kiln.sources.tree import Gap, Tree, describe_gaps, gaps_named, unexpected_gaps
 from kiln.stack.document import Node, shown
 from kiln.stack.loaded import LoadedStack, Part, is_shipped
 
@@ -25,6 +28,8 @@ class Pattern:
     key: str
     text: str
     place: str
+    # Whether it is a toolchain's, and so applies to every step.
+    is_shared: bool = False
 
     def unmatched(self, what: str) -> str:
         return f'{self.place}: "{self.text}" in {self.key} matches {what}'
@@ -62,6 +67,40 @@ def own(node: Node, *keys: str) -> Iterator[Pattern]:
 def of_output(part: Part) -> tuple[Pattern, ...]:
     """Returns the patterns that can only be checked against the step's output."""
     return tuple(pattern for key in _IN_WHEEL for pattern in own(part.node, key))
+
+
+def of_toolchain(loaded: LoadedStack) -> Iterator[Pattern]:
+    """Yields the `external_libraries` that the stack writes into its variant's toolchain."""
+    node: Node | None = loaded.root.find("variants", loaded.variant, "toolchain")
+    while node:
+        yield from (replace(each, is_shared=True) for each in own(node, "external_libraries"))
+        node = node.entries.get("parent")
+
+
+def left_out(place: Node, folder: Path, held: Tree, named: Collection[Path]) -> Iterator[str]:
+    """Yields a warning for what a folder of `runtime.files` has, and its copy would lack.
+
+    `named` are the paths of all entries, which are copied even if git ignores them.
+    """
+    subject = f"{shown(place.file)}:{place.line}: {shown(folder)} in runtime.files"
+    ignored = []
+    for parent, folders, files in os.walk(folder) if folder.is_dir() else ():
+        outputs = checkout.outputs_in(Path(parent))
+        paths = (Path(parent, name) for name in (*folders, *files))
+        kept = [p for p in paths if str(p) not in outputs and not checkout.is_generated(p)]
+        kept = [path for path in kept if path not in named]
+        folders[:] = sorted({*folders} & {path.name for path in kept})
+        names = (p.relative_to(folder).as_posix() for p in kept if p.name in files)
+        ignored += [name for name in names if name not in held.files]
+    if ignored:
+        yield (
+            f"{subject} has files that git ignores, which the image does not get: "
+            f"{gaps_named(ignored)}. Commit them, or give each an entry of its own"
+        )
+    # A link may well lead to another part of the image.
+    for gap, names_of_gap in unexpected_gaps(held.gaps, None, ()).items():
+        if gap is not Gap.LINK:
+            yield describe_gaps(subject, gap, names_of_gap)
 
 
 def in_stack(loaded: LoadedStack) -> Iterator[str]:

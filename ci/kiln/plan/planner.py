@@ -279,7 +279,7 @@ class _Planner:
             imports=self._imports(wheels),
             optional_libraries=_optional_libraries(built | engine),
             launch=_launch_of(spec),
-            copies=_runtime_copies(self.loaded) if self.pins.hashing else (),
+            copies=_runtime_copies(self.pins) if self.pins.hashing else (),
         )
         ordered: list[Step] = [toolchain, system, *built.values(), base, *engine.values(), runtime]
         if self.with_tests:
@@ -400,11 +400,14 @@ def _launch_of(runtime: StackRuntime) -> Launch:
     return Launch(runtime.cmd, runtime.user, runtime.workdir, runtime.ports, runtime.healthcheck)
 
 
-def _runtime_copies(loaded: LoadedStack) -> tuple[Copy, ...]:
+def _runtime_copies(pins: Pins) -> tuple[Copy, ...]:
     """Returns `runtime.files` sorted by target, so that a file wins over the folder around it."""
-    found = []
-    for target in sorted(loaded.stack.runtime.files):
-        node = loaded.root.find("runtime", "files", target)
+    found, loaded = [], pins.loaded
+    nodes = {
+        name: loaded.root.find("runtime", "files", name) for name in loaded.stack.runtime.files
+    }
+    named = set(map(loaded.path_of, nodes.values()))
+    for target, node in sorted(nodes.items()):
         if not (path := loaded.path_of(node)).exists():
             raise node.error(
                 f"runtime.files names {shown(path)}, which does not exist",
@@ -415,6 +418,7 @@ def _runtime_copies(loaded: LoadedStack) -> tuple[Copy, ...]:
                 f"runtime.files names {shown(path)}, which has no files but those that git ignores",
                 "Commit them, or name each file in an entry of its own.",
             )
+        pins.warnings += patterns.left_out(node, path, files, named)
         found.append(Copy(target, files, not path.is_dir()))
     return tuple(found)
 

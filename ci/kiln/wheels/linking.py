@@ -26,6 +26,13 @@ _VERSIONED = re.compile(r"ld-linux.*|lib(c|m|dl|rt|util|pthread|gcc_s|stdc\+\+|g
 _GPU_RUNTIME = re.compile(r"lib(amdhip64|hiprtc|hsa-runtime64|cuda|cudart|nvrtc)\.so[.0-9]*")
 _OF_GPU_RUNTIME = re.compile(r"(_Z[0-9]+)?(amd|cu|drm|elf|gelf|hip|hsa|numa|nv|roc)")
 _BRINGS_CPP_RUNTIME = re.compile(r"lib(stdc\+\+|c\+\+|amdhip64|hiprtc|hsa-runtime64)\.so[.0-9]*")
+# Common libraries that are written in C, and so never bring the C++ runtime with them.
+_PLAIN_C = re.compile(
+    r"lib(python3[.0-9t]*|z|bz2|lzma|zstd|lz4|ssl|crypto|crypt|ffi|expat|sqlite3|uuid|resolv|nsl|anl"
+    r"|mvec|atomic|quadmath|gfortran|omp|openblas|blas|lapack|numa|elf|drm|ibverbs|rdmacm|uring|aio"
+    r"|jpeg|png16|webp|X11|Xext|Xrender|ICE|SM|glib-2\.0|gobject-2\.0|gthread-2\.0|nvidia-ml)"
+    r"\.so[.0-9]*"
+)
 # Python has loaded these symbols already, so a library works even if it was not linked with them.
 _IN_EVERY_PROCESS = re.compile(
     r"_.*|(pthread|sem|shm|clock|timer|XML|omp|GOMP)_.*|dl(open|sym|close|error|addr|info|vsym)"
@@ -44,7 +51,7 @@ _MANGLED = re.compile(r"_Z(?:T[VIS])?(N[VKRO]*)?(?=[0-9])")
 _LENGTH = re.compile(r"[1-9][0-9]{0,3}")
 _LOADS_LIBRARIES = re.compile(r"CDLL|[Ll]oad_?[Ll]ibrary|dlopen|LD_LIBRARY_PATH")
 _TAKES_ANY_LIBRARY = re.compile(r"""(endswith\(\(?|suffix == )["']\.so["']|["']\.so["'] in """)
-_BUILD_FOLDERS = ("/build/", "/in/", "/tmp/")
+BUILD_FOLDERS = ("/build/", "/in/", "/tmp/")
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,13 @@ def _linkage(library: Library) -> Linkage:
 
 def _installed(path: str) -> str:
     return re.sub(r"^[^/]+\.data/(pure|plat)lib/", "", path)
+
+
+def _location(path: str) -> str:
+    """Where a wheel's member lies in a virtual environment, which is what $ORIGIN goes by."""
+    if found := re.fullmatch(r"[^/]+\.data/(data|scripts)/(.*)", path):
+        return f"/venv/{'bin/' if found[1] == 'scripts' else ''}{found[2]}"
+    return f"/venv/lib/python3/site-packages/{_installed(path)}"
 
 
 def _qualified_name(symbol: str) -> tuple[str, ...]:
@@ -166,7 +180,7 @@ class _Linker:
         beside: Collection[str],
     ) -> None:
         self.own, self._wheel, self._others, self._beside = own, wheel, others, beside
-        self._paths = {_installed(each.path): each for each in own}
+        self._paths = {_location(each.path): each for each in own}
         self._named = {name: each for each in own for name in each.names}
         self._elsewhere = {
             name: (path, each.path)
@@ -181,7 +195,7 @@ class _Linker:
         if _linkage(library).is_program:
             return
         for name in library.needed:
-            if "/" in name and (name.startswith(_BUILD_FOLDERS) or name[0] not in "/$"):
+            if "/" in name and (name.startswith(BUILD_FOLDERS) or name[0] not in "/$"):
                 yield Problem(library.path, f"it needs {name}, a path of the build", name)
             elif self._is_out_of_reach(name):
                 yield self._not_found(library, name)
@@ -249,7 +263,7 @@ class _Linker:
                         yield self._not_found(library, name)
 
     def _folders(self, library: Library) -> list[str]:
-        origin = posixpath.dirname(_installed(library.path)) or "."
+        origin = posixpath.dirname(_location(library.path))
         listed = _linkage(library).search_path
         return [each.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for each in listed]
 
@@ -261,6 +275,9 @@ class _Linker:
         """The wheel's own library of that name, unless it could also come from elsewhere."""
         sibling = self._named.get(name)
         if sibling is None or name in self._elsewhere or _VERSIONED.fullmatch(name):
+            return None
+        # The environment's own lib folder is on the search path of conda's Python, among others.
+        if posixpath.dirname(_location(sibling.path)) == "/venv/lib":
             return None
         # auditwheel copied it in under a hashed name, so `name` means the system's original.
         if re.search(r"[.-][0-9a-f]{8}\.so", sibling.path) and not sibling.path.endswith(name):
@@ -297,11 +314,15 @@ class _Linker:
 
     def _undefined(self, library: Library) -> Iterator[Problem]:
         linkage, standard, wanted = _linkage(library), list[str](), list[str]()
+        users = self._users_of(library)
         for name in linkage.undefined:
             is_c = linkage.has_start_files and not _IN_EVERY_PROCESS.fullmatch(name)
-            if PYTHON_SYMBOL.match(name) or any(name in _linkage(e).defined for e in self.own):
+            is_standard = _STANDARD_CPP.match(name) or _CPP_RUNTIME.match(name)
+            # A sibling with a static copy of the C++ runtime helps only if the two are linked.
+            suppliers = users if is_standard else self.own
+            if PYTHON_SYMBOL.match(name) or any(name in _linkage(e).defined for e in suppliers):
                 continue
-            if _STANDARD_CPP.match(name) or _CPP_RUNTIME.match(name):
+            if is_standard:
                 standard.append(name)
             elif is_c or name.startswith("_Z"):
                 wanted.append(name)
@@ -312,7 +333,7 @@ class _Linker:
             [name for name in names if not any(name in _linkage(e).defined for e in loaded)]
             for names in (standard, wanted)
         )
-        if standard and not self._may_have_cpp_runtime(library):
+        if standard and not any(map(self._may_bring_cpp_runtime, users)):
             cause = f"it is not linked with libstdc++, so it has the {_undefined_symbols(standard)}"
             yield Problem(library.path, cause, is_certain="RTLD_GLOBAL" not in self._loaders)
         if any(map(_GPU_RUNTIME.fullmatch, absent)):
@@ -330,18 +351,38 @@ class _Linker:
             is_certain = required_by(self._wheel) <= at_hand
             yield Problem(library.path, _undefined_symbols(wanted), is_certain=is_certain)
 
-    def _may_have_cpp_runtime(self, library: Library) -> bool:
-        """Whether libstdc++ may come with the library, one that needs it, or a program."""
+    def _users_of(self, library: Library) -> list[Library]:
+        """The library, those of the wheel that need it, and the programs that may load it."""
+        is_module = _module_of(library)
+        return [
+            each
+            for each in self.own
+            if each is library
+            or (_linkage(each).is_program and not is_module)
+            or (not library.names.isdisjoint(self._names_needed[each.path]))
+        ]
+
+    @cached_property
+    def _names_needed(self) -> dict[str, set[str]]:
+        """For each library's path, the names of the siblings that it needs, directly or not."""
+        found = {}
         for each in self.own:
-            loaded, absent = self._loaded_with(each)
-            is_host = _linkage(each).is_program and not _module_of(library)
-            if each is library or is_host or any(library is other for other in loaded):
-                names = [*absent, *(name for other in loaded for name in other.names)]
-                if any(map(_BRINGS_CPP_RUNTIME.fullmatch, names)) or not all(
-                    _VERSIONED.fullmatch(name) or _GPU_RUNTIME.fullmatch(name) for name in absent
-                ):
-                    return True
-        return False
+            names, pending = set[str](), list(each.needed)
+            while pending:
+                if (name := pending.pop()) in self._named and name not in names:
+                    names.add(name)
+                    pending += self._named[name].needed
+            found[each.path] = names
+        return found
+
+    def _may_bring_cpp_runtime(self, library: Library) -> bool:
+        """Whether loading this library may load libstdc++, also by way of an unknown library."""
+        loaded, absent = self._loaded_with(library)
+        names = [*absent, *(name for other in loaded for name in other.names)]
+        known = (_VERSIONED, _GPU_RUNTIME, _PLAIN_C)
+        return any(map(_BRINGS_CPP_RUNTIME.fullmatch, names)) or not all(
+            any(each.fullmatch(name) for each in known) for name in absent
+        )
 
     def _own_symbols(
         self, library: Library, wanted: list[str], loaded: list[Library], unknown: set[str]

@@ -18,6 +18,8 @@ from kiln.binaries.library import Library
 
 # The loader is part of glibc, though the table does not list it.
 _LOADERS = ("ld-linux*", "ld64.so.*")
+# A library's stem and version. auditwheel adds a hash to the name of a library that it copies in.
+_LIBRARY_NAME = re.compile(r"(.+?)(?:-[0-9a-f]{8})?\.so((?:\.[0-9]+)*)")
 
 
 _FOR_ONE_PYTHON = re.compile(r"(.+)\.cpython-(3[0-9]+t?)-[\w-]+\.so")
@@ -141,8 +143,15 @@ def names_of(libraries: Sequence[Library]) -> set[str]:
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
-    """Whether patterns select a name. The last one that matches decides, and ! negates it."""
-    fitting = [each for each in patterns if fnmatchcase(name, each.removeprefix("!"))]
+    """Whether patterns select a name. The last one that matches decides, and ! negates it.
+
+    A library is also matched by its name without a version: libz.so.1.3 by libz.so or libz.
+    """
+    forms = {name}
+    if found := _LIBRARY_NAME.fullmatch(name):
+        stem, versions = found[1], found[2].split(".")
+        forms |= {stem, *(f"{stem}.so{'.'.join(versions[: n + 1])}" for n in range(len(versions)))}
+    fitting = [p for p in patterns if any(fnmatchcase(f, p.removeprefix("!")) for f in forms)]
     return bool(fitting) and not fitting[-1].startswith("!")
 
 

@@ -33,13 +33,14 @@ def cc(tmp_path):
 def unloadable(tmp_path):
     """Installs wheels, and maps each library of the last one that does not load to the cause."""
 
-    def run(*wheels, backend="cpu", ours=True):
+    def run(*wheels, backend="cpu", ours=True, prebuilt=False):
         venv.create(tmp_path / "venv", symlinks=True, clear=True)
         site = sysconfig.get_path("platlib", vars={"platbase": tmp_path / "venv"})
         for wheel in wheels:
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(site)
         command = [tmp_path / "venv/bin/python", ROOT / "docker/loading.py", backend]
+        command += [f"--prebuilt={wheels[-1].name}"] * prebuilt
         printed = subprocess.check_output([*command, *([wheels[-1].name] * ours)], text=True)
         return dict(json.loads(line.partition(" ")[2])[1:3] for line in printed.splitlines())
 
@@ -308,3 +309,34 @@ def test_a_file_that_two_wheels_hold_with_other_contents(tmp_path):
     (warning,) = installed.conflict_warnings(shared, ())
     assert warning.startswith("one and two each hold dsl/a.py, with other contents")
     assert list(installed.conflict_warnings(shared, ["dsl/*"])) == []
+
+
+def test_neither_a_c_library_nor_an_unlinked_sibling_brings_the_cpp_runtime(cc):
+    cc("libz.so.1", BASE)
+    code, bare = module("_C") + "int *x = new int;", ("-nodefaultlibs", "-lc", "-l:libz.so.1")
+    files = {f"_C{SUFFIX}": cc("_C.so", code, *bare, language="c++")}
+    files["libother.so"] = cc(
+        "libother.so", "int *y = new int;", "-static-libstdc++", language="c++"
+    )
+    assert "it is not linked with libstdc++" in in_files(cc.wheel("eng", files))[f"eng/_C{SUFFIX}"]
+
+
+def test_a_runpath_from_a_package_to_the_wheels_data(cc, tmp_path):
+    files = {"eng-1.0.data/data/lib/libbase.so": cc("libbase.so", BASE)}
+    files["eng/libops.so"] = cc("libops.so", OPS, "-lbase", f"{ORIGIN}/../../..")
+    assert in_files(make_wheel(tmp_path / "eng-1.0-py3-none-linux_x86_64.whl", files)) == {}
+
+
+def test_what_a_vendors_wheel_ships_for_others_to_load(cc, unloadable):
+    cc("libgone.so", BASE)
+    optional = 'if (!PyImport_ImportModule("framework")) return NULL;'
+    files = {
+        "libbase.so": cc("libbase.so", BASE),
+        "libextra.so": cc("libextra.so", OPS),
+        "libproxy.so": cc("libproxy.so", OPS, "-lbase"),
+        f"frontend{SUFFIX}": cc("m.so", module("frontend", optional)),
+        f"_C{SUFFIX}": cc("m.so", module("_C"), "-lgone"),
+    }
+    wheel = cc.wheel("eng", files)
+    assert len(unloadable(wheel)) == 4
+    assert list(unloadable(wheel, prebuilt=True)) == [f"eng/_C{SUFFIX}"]

@@ -43,3 +43,14 @@ def test_a_test_area_that_no_change_would_ever_run(tmp_path):
     areas = {"kernels": {"paths": ["csrc/**", "scrc/**"], "command": "true"}}
     (warning,) = planned(tmp_path, tests={"areas": areas})
     assert '"scrc/**" in paths matches no file that git tracks' in warning
+
+
+def test_the_files_of_a_copied_folder_that_git_ignores_are_named(tmp_path):
+    commit(tmp_path, {".gitignore": "*.bin\n__pycache__\n", "deploy/config.json": "{}"})
+    write(tmp_path, {"deploy/models/tokenizer.bin": "", "deploy/__pycache__/a.pyc": ""})
+    files = {"/srv/deploy": "deploy"}
+    project = Project.of(tmp_path, {"alpha": []}, runtime={"files": files})
+    (warning,) = project.plan().warnings
+    assert "which the image does not get: models/tokenizer.bin. Commit" in warning
+    files["/srv/deploy/models/"] = "deploy/models/tokenizer.bin"
+    assert project.plan().warnings == ()
