@@ -29,7 +29,13 @@ from kiln.plan.planner import Request
 from kiln.plan.steps import BuildStep, Plan
 from kiln.receipt import Receipt
 from kiln.release.images.layout import layouts
-from kiln.report.build_report import PAGE, BuildReport, render_markdown, write_reports
+from kiln.report.build_report import (
+    PAGE,
+    BuildReport,
+    render_markdown,
+    summary_parts,
+    write_reports,
+)
 from kiln.report.progress import Progress
 from kiln.s3.location import S3Location
 from kiln.settings import Settings
@@ -94,6 +100,7 @@ class _PostingReporter(Reporter):
             self._env.annotate(render_markdown(report), style, report.title)
         if folder:
             write_reports(report, Path(folder))
+            summary_parts(report).write(Path(folder))
         if not passed and (where := hints().report_page(Path(folder or self.logs, PAGE))):
             self.progress.say(where)
 

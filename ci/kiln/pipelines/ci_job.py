@@ -26,8 +26,7 @@ from kiln.pipelines.commands import Command, Places, artifacts, command_line, co
 from kiln.pipelines.jobs import CiJob, CiRun, CiTarget, Inputs, is_for_pypi, is_for_signing
 from kiln.plan.planner import Request, make_plan
 from kiln.release.channel import Channel
-from kiln.report import build_report
-from kiln.report.build_report import SUMMARY
+from kiln.report.build_report import SUMMARY, Summary
 from kiln.report.text import markdown_code, markdown_document, markdown_text
 from kiln.sources.kinds import describe
 from kiln.stack.document import shown
@@ -162,8 +161,7 @@ async def perform(run: CiRun, job: CiJob, retries: int, say: Say) -> int:
         say("This commit's test image exists.")
         return 0
     own_folder()
-    summary = Path(artifacts(job), SUMMARY)
-    summary.unlink(missing_ok=True)
+    Summary.remove(kept := Path(artifacts(job)))
     with work_folder() as work:
         todo, code, printed = commands(run, job, work / "out"), 0, ""
         for command in todo:
@@ -172,8 +170,9 @@ async def perform(run: CiRun, job: CiJob, retries: int, say: Say) -> int:
             if code:
                 break
     # `kiln test` has posted its own summary.
-    if job.kind == "test" and summary.is_file():
+    if job.kind == "test" and (kept / SUMMARY).is_file():
         return code
+    summary = Summary.read(kept)
     if (
         text := _failure(job, command, code, summary)
         if code
@@ -248,13 +247,9 @@ async def _attempts(
     return (code if code >= 0 else 128 - code), output.read_text(errors="replace")
 
 
-def _failure(job: CiJob, command: Command, code: int, summary: Path) -> str:
-    if (
-        command[0] == "build"
-        and summary.is_file()
-        and build_report.has_failed(text := summary.read_text())
-    ):
-        return text
+def _failure(job: CiJob, command: Command, code: int, summary: Summary | None) -> str:
+    if command[0] == "build" and summary and not summary.passed:
+        return summary.markdown()
     return markdown_document(
         f"### Failed: {markdown_text(job.label)}",
         f"This ended with exit code {code}, and the job's log says why:",
@@ -262,14 +257,14 @@ def _failure(job: CiJob, command: Command, code: int, summary: Path) -> str:
     )
 
 
-def _success(job: CiJob, done: Sequence[Command], printed: str, summary: Path) -> str | None:
+def _success(
+    job: CiJob, done: Sequence[Command], printed: str, summary: Summary | None
+) -> str | None:
     """The annotation of a job that passed. Only a job with something to install or pull has one."""
-    built, _, from_folder = (summary.read_text() if summary.is_file() else "").partition(
-        build_report.INSTALL
-    )
+    built = summary.body if summary else ""
     title = f"### Published: {markdown_text(job.label)}"
     if job.kind == "wheels" and (len(done) == 1 or "--dry-run" in done[-1]):
-        return f"{built}In this job's artifacts:{from_folder}" if from_folder else built
+        return summary.markdown("In this job's artifacts:") if summary else None
     if job.kind in ("wheels", "index"):
         published = json.loads(printed)
         lines = [f"# {target}\n{command}" for target, command in published["commands"].items()]

@@ -4,9 +4,10 @@ They are a Markdown summary for a CI provider's page, an HTML page that loads no
 script, and the lines that end a build on the terminal.
 """
 
+import json
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from html import escape
 from pathlib import Path
 from typing import Literal
@@ -20,13 +21,39 @@ from kiln.report.text import duration, size
 from kiln.sources.checkout import written_by_kiln
 from kiln.wheels.folder import other_pythons
 
-# Heads the summary's last part, whose command only works beside the wheels.
-INSTALL = "In the build's output folder:"
-
 _STYLE = Path(__file__).with_name("page.css")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 SUMMARY, PAGE = "summary.md", "report.html"
+# In the folder of `--report`: the summary's parts, from which a pipeline's job makes its own.
+_PARTS = ".summary.json"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A build's Markdown summary, in parts."""
+
+    passed: bool
+    body: str
+    # The command that installs the wheels. It works only in the folder that holds them.
+    install: str | None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Summary | None":
+        file = folder / _PARTS
+        return cls(**json.loads(file.read_bytes())) if file.is_file() else None
+
+    @staticmethod
+    def remove(folder: Path) -> None:
+        for name in (SUMMARY, _PARTS):
+            (folder / name).unlink(missing_ok=True)
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / _PARTS, json.dumps(asdict(self)))
+
+    def markdown(self, wheels_are: str = "In the build's output folder:") -> str:
+        install = [wheels_are, text.markdown_code(self.install, "sh")] if self.install else []
+        return text.markdown_document(self.body.rstrip(), *install)
 
 
 @dataclass(frozen=True)
@@ -125,11 +152,11 @@ def summary(receipt: Receipt, out: Path) -> str:
     return "".join(f"{kind:<10}{place}\n" for kind, place in rows)
 
 
-def has_failed(summary: str) -> bool:
-    return not summary.startswith("### Build passed")
-
-
 def render_markdown(report: BuildReport) -> str:
+    return summary_parts(report).markdown()
+
+
+def summary_parts(report: BuildReport) -> Summary:
     steps = [
         (
             span.name,
@@ -153,9 +180,7 @@ def render_markdown(report: BuildReport) -> str:
         blocks.append(text.markdown_table(("Wheel", "Size", "GPU code"), wheels))
     if report.pulls:
         blocks.append(text.markdown_code("\n".join(report.pulls), "sh"))
-    if report.install:
-        blocks += [INSTALL, text.markdown_code(report.install, "sh")]
-    return text.markdown_document(*blocks)
+    return Summary(report.status == "passed", text.markdown_document(*blocks), report.install)
 
 
 def _render_html(report: BuildReport) -> str:
