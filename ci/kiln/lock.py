@@ -1,9 +1,14 @@
 """Fills the gaps in a lock. A pin moves only when it is told to."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from kiln.errors import (
     DependenciesError,
@@ -17,7 +22,7 @@ from kiln.errors import (
 from kiln.masking import without_login
 from kiln.plan import changes, upstream
 from kiln.plan.changes import with_changes
-from kiln.plan.pins import Pins, asked_by_back_end, required_by_wheel
+from kiln.plan.pins import Pins, asked_by_back_end, required_by_wheel, wheel_for
 from kiln.plan.planner import Request, all_queries, make_plan
 from kiln.plan.steps import Plan
 from kiln.sources import declared
@@ -26,29 +31,188 @@ from kiln.sources.kinds import LockQuery, PinnedSource, describe
 from kiln.sources.timeouts import NoAnswerError
 from kiln.stack.document import shown
 from kiln.stack.loaded import LoadedStack
-from kiln.stack.lock import Lock, git_key, read_locks
+from kiln.stack.lock import Lock, git_key, read_locks, read_stack_locks, split_pin
+from kiln.wheels.tags import Target
 
 Say = Callable[[str], None]
 # In `update`, it stands for every name.
 EVERY_PIN = "*"
 
 
+# Each query, and the steps that make it.
+_Queries = Mapping[LockQuery, set[str]]
+
+
+@dataclass(frozen=True)
+class _Update:
+    """What `--update` names. A name may be both a step and a Python package."""
+
+    # Steps and images, or `EVERY_PIN`.
+    names: frozenset[str] = frozenset()
+    packages: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, update: Collection[str], queries: _Queries, lock: Lock) -> "_Update":
+        names = {step for steps in queries.values() for step in steps}
+        names |= {query.key for query in queries if query.section == "images"}
+        # An edit may just have replaced the entry that has a package.
+        packages = {name for pins in lock.python.values() for name in _versions(pins)}
+        if all(lock.get(query) is not None for query in queries):
+            used = lock.only(queries).python.values()
+            packages = {name for pins in used for name in _versions(pins)}
+        for name in update:
+            if name not in (*names, EVERY_PIN) and canonicalize_name(name) not in packages:
+                raise InputError(
+                    f'--update: nothing of "{name}" is locked', choices(name, names | packages)
+                )
+        return cls(frozenset(update), frozenset(packages & {*map(canonicalize_name, update)}))
+
+    def renews(self, query: LockQuery, steps: set[str]) -> bool:
+        """Whether the query's whole answer is to be replaced."""
+        names = {EVERY_PIN, *steps, *([query.key] if query.section == "images" else [])}
+        # What a pinned source declares cannot change, and that source may be gone by now.
+        return query.section != "requirements" and bool(self.names & names)
+
+
+class _Filling:
+    """Resolves what a lock lacks and what `--update` names, and says which pins moved."""
+
+    def __init__(
+        self,
+        loaded: LoadedStack,
+        lock: Lock,
+        fetcher: Fetcher,
+        say: Say,
+        queries: _Queries,
+        update: _Update,
+    ) -> None:
+        self._loaded, self._lock, self._queries, self._update = loaded, lock, queries, update
+        # Several targets resolve one entry, and would repeat each line.
+        self._say: Say = cache(say)
+        self._fetcher = replace(fetcher, say=self._say)
+        self._earlier = read_stack_locks(loaded).updated(lock.only(queries))
+        self._own = Lock.read(loaded.lock_file)
+        self._moves: dict[LockQuery, list[str]] = {}
+
+    async def run(self, queries: Callable[[], _Queries]) -> None:
+        """An answer can raise more queries: a commit has requirements, and those have hashes."""
+        lock, file = self._lock, self._loaded.lock_file
+        failures: list[KilnError] = []
+        tried: set[LockQuery] = set()
+        is_silent = False
+        while todo := [q for q in self._queries if q not in tried and self._is_due(q)]:
+            for query in todo:
+                self._say(f"Locking {describe([query])}")
+                tried.add(query)
+                try:
+                    await self._resolve(query)
+                except KilnError as error:
+                    failures.append(_placed(error, query, self._loaded))
+                    # Each further query could wait as long again.
+                    if is_silent := isinstance(error, NoAnswerError):
+                        break
+            # What did resolve is kept, so that a second try has less to do.
+            Lock.read(file).updated(lock.only(self._queries)).write(file)
+            if is_silent:
+                break
+            self._queries = queries()
+        # An answer can replace its own query, so only those that are still made have moved a pin.
+        for line in (line for query in self._queries for line in self._moves.get(query, ())):
+            self._say(line)
+        if failures:
+            raise min(failures, key=lambda error: error.exit_code)
+
+    def report_removed(self, lock: Lock) -> None:
+        """Names the Python packages that the stack's lock had, and that `lock` has no more."""
+        now = {name for pins in lock.python.values() for name in _versions(pins)}
+        for pins in self._own.python.values():
+            for name, version in _versions(pins).items():
+                if name not in now:
+                    self._say(f"Removed {name} {version}")
+
+    def _is_due(self, query: LockQuery) -> bool:
+        answer, update = self._lock.get(query), self._update
+        if answer is None or update.renews(query, self._queries[query]):
+            return True
+        return query.section == "python" and not update.packages.isdisjoint(_versions(answer))
+
+    async def _resolve(self, query: LockQuery) -> None:
+        moves = self._moves[query] = []
+        if query.section != "python":
+            old = self._earlier.get(query)
+            new: Any = await self._fetcher.resolve(query)
+            self._lock.set(query, new)
+            if old and query.target:
+                taken = wheel_for(Target.parse(query.target), old)
+                old = {name: old[name] for name in old if name == taken}
+            if old not in (None, new):
+                moves.append(f"Moved {describe([query])}: {_difference(old, new)}")
+            return
+        earlier, updated = self._earlier_pins(query), self._update.packages
+        is_renewed = self._update.renews(query, self._queries[query])
+        preferred = {} if is_renewed else {n: pin for n, pin in earlier.items() if n not in updated}
+        pins: Any = await self._fetcher.resolve(
+            replace(query, preferred=preferred, updated=(*sorted(updated),), is_renewed=is_renewed)
+        )
+        self._lock.set(query, pins)
+        for name, version in _versions(pins).items():
+            if name not in earlier:
+                # A first lock adds everything.
+                if self._own.python:
+                    moves.append(f"Added {name} {version}")
+            elif earlier[name][0] != version:
+                moves.append(f"Moved {name} {earlier[name][0]} -> {version}")
+            elif earlier[name][1] and {*earlier[name][1]}.isdisjoint(pins[f"{name}=={version}"]):
+                moves.append(f"Moved {name} {version} to other files")
+
+    def _earlier_pins(self, query: LockQuery) -> dict[str, tuple[str, list[str]]]:
+        """Returns each package's version in the entry that this query most likely replaces.
+
+        That is its own entry, or else the most similar one that nothing asks for any more. Entries
+        that ask for one of the same packages fill the gaps. A version's hashes come with it only
+        if they were chosen for the same target.
+        """
+        python, target = f"{query.arguments[0]}:", Target.parse(query.target)
+        in_use = {each.key for each in self._queries}
+
+        def likelihood(entry: LockQuery) -> tuple[object, ...]:
+            return (
+                entry.key == query.key,
+                entry.key.startswith(python),
+                entry.key not in in_use,
+                _similarity(entry.key, query.key),
+                entry.target == query.target,
+            )
+
+        found = {}
+        names = _requested(query.key)
+        entries = (
+            each
+            for each in self._earlier.queries()
+            if each.section == "python" and (each.key not in in_use or names & _requested(each.key))
+        )
+        for entry in sorted(entries, key=likelihood):
+            is_same = entry.key.startswith(python) and entry.target in ("", query.target)
+            for pin, hashes in self._earlier.get(entry).items():
+                if ";" not in pin or target.needs(Requirement(pin)):
+                    name, version = split_pin(pin)
+                    found[name] = version, hashes if is_same else []
+        return found
+
+
 async def lock_stack(
     loaded: LoadedStack, fetcher: Fetcher, say: Say, update: Collection[str] = ()
 ) -> Lock:
-    """Pin all that any variant needs, move the pins of `update`, and write the stack's lock."""
+    """Pins all that any variant needs, moves the pins of `update`, and writes the stack's lock."""
     image_overrides, lock = fetcher.settings.image_overrides, read_locks(loaded)
-    owners = all_queries(loaded, lock, image_overrides)
-    names = {name for query in owners for name in _names(query, owners)}
-    update = names if EVERY_PIN in update else update
-    for name in update:
-        if name not in names:
-            raise InputError(f'--update: nothing of "{name}" is locked', choices(name, names))
-    # What a pinned source declares cannot change, and that source may be gone by now.
-    movable = [query for query in owners if query.section != "requirements"]
-    stale = {query for query in movable if _names(query, owners) & {*update}}
-    selections = list(loaded.selections())
-    before, said = lock.model_copy(deep=True), set[str]()
+    selections, before = list(loaded.selections()), lock.model_copy(deep=True)
+    said: set[str] = set()
+
+    def queries() -> dict[LockQuery, set[str]]:
+        return all_queries(loaded, lock, image_overrides)
+
+    owners = queries()
+    filling = _Filling(loaded, lock, fetcher, say, owners, _Update.of(update, owners, lock))
 
     def warn(findings: Iterable[str]) -> None:
         for line in (each for each in findings if each not in said):
@@ -58,9 +222,7 @@ async def lock_stack(
     # Also beforehand, as a pin that cannot be resolved ends the command.
     warn(line for each in selections for line in upstream.findings(each, lock))
     try:
-        await _fill(
-            loaded, lock, lambda: all_queries(loaded, lock, image_overrides), fetcher, say, stale
-        )
+        await filling.run(queries)
     finally:
         warn(line for each in selections for line in upstream.findings(each, lock))
     warn(await _stale_in_new_sources(selections, before, lock, fetcher))
@@ -70,6 +232,7 @@ async def lock_stack(
         # The sources that --use replaces are still the stack's, and keep their pins.
         lock = Lock.read(loaded.lock_file).updated(lock)
     lock.write(loaded.lock_file)
+    filling.report_removed(lock)
     return lock
 
 
@@ -104,7 +267,8 @@ async def drift(loaded: LoadedStack, fetcher: Fetcher) -> list[str]:
             found.append(f"{describe([query])} is not pinned")
         elif query.section not in ("python", "requirements", "conda", "crates"):
             try:
-                now = await fetcher.resolve(query)
+                is_release = query.section in ("sdists", "wheels")
+                now = await (fetcher.release_files if is_release else fetcher.resolve)(query)
             except InputError as error:
                 found.append(f"{describe([query])} is gone: {error.cause}")
                 continue
@@ -113,7 +277,7 @@ async def drift(loaded: LoadedStack, fetcher: Fetcher) -> list[str]:
                 found += [f"{describe([query])}: {name} has changed or is gone" for name in changed]
             elif now != pinned:
                 found.append(f"{describe([query])} has moved: {pinned} -> {now}")
-    return found
+    return list(dict.fromkeys(found))
 
 
 async def locked_plan(
@@ -174,49 +338,40 @@ async def _pinned_plan(
             f"Run `{hints().lock()}`, and commit the result.",
         )
 
-    def queries() -> list[LockQuery]:
+    def asked() -> dict[LockQuery, set[str]]:
+        return {query: set() for query in (*plan.lock.queries(), *plan.unlocked)}
+
+    def queries() -> dict[LockQuery, set[str]]:
         nonlocal plan
         plan = make_plan(loaded, lock, request, image_overrides)
-        return [*plan.lock.queries(), *plan.unlocked]
+        return asked()
 
-    await _fill(loaded, lock, queries, fetcher, say, set())
+    await _Filling(loaded, lock, fetcher, say, asked(), _Update()).run(queries)
     return plan
 
 
-async def _fill(
-    loaded: LoadedStack,
-    lock: Lock,
-    queries: Callable[[], Iterable[LockQuery]],
-    fetcher: Fetcher,
-    say: Say,
-    stale: set[LockQuery],
-) -> None:
-    """An answer can raise more questions: a commit has requirements, and those have hashes."""
-    failures: dict[LockQuery, KilnError] = {}
-    asked, is_silent = list(queries()), False
-    while todo := [w for w in asked if w not in failures and (w in stale or lock.get(w) is None)]:
-        for query in todo:
-            say(f"Locking {describe([query])}")
-            stale.discard(query)
-            try:
-                lock.set(query, await fetcher.resolve(query))
-            except KilnError as error:
-                failures[query] = _placed(error, query, loaded)
-                # Each further question could wait as long again.
-                if is_silent := isinstance(error, NoAnswerError):
-                    break
-        # What did resolve is kept, so that a second try has less to do.
-        Lock.read(loaded.lock_file).updated(lock.only(asked)).write(loaded.lock_file)
-        if is_silent:
-            break
-        asked = list(queries())
-    if failures:
-        raise min(failures.values(), key=lambda error: error.exit_code)
+def _versions(pins: Iterable[str]) -> dict[str, str]:
+    return dict(map(split_pin, pins))
 
 
-def _names(query: LockQuery, owners: Mapping[LockQuery, set[str]]) -> set[str]:
-    """What `--update` knows a pin by: the steps that use it, or an image's name."""
-    return owners[query] | ({query.key} if query.section == "images" else set())
+def _difference(old: Any, new: Any) -> str:
+    """Words how an answer changed. Of a mapping, it names the entries that differ."""
+    if not isinstance(old, dict):
+        return f"{old} -> {new}"
+    gone = [name for name in old if new.get(name) != old[name]]
+    added = [name for name in new if old.get(name) != new[name]]
+    return f"{', '.join(gone) or 'nothing'} -> {', '.join(added) or 'nothing'}"
+
+
+def _requested(key: str) -> set[str]:
+    """Returns the names of the packages that a key of Python packages asks for."""
+    return {*re.findall(r"[:,] ([\w.-]+)", re.split(" with(?:in|out)? ", key)[0])}
+
+
+def _similarity(key: str, other: str) -> float:
+    """How alike two keys of Python packages are, from 0 to 1."""
+    first, second = ({*re.findall(r"[\w.-]+", each)} for each in (key, other))
+    return len(first & second) / len(first | second)
 
 
 def _placed(error: KilnError, query: LockQuery, loaded: LoadedStack) -> KilnError:

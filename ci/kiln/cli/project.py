@@ -68,7 +68,7 @@ def lock(
     update: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="[NAME]", help="Update the pins of this step or image. Without a name, all."
+            metavar="[NAME]", help="Update this Python package, step or image. Without a name, all."
         ),
     ] = None,
     check: Annotated[

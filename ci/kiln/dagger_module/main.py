@@ -165,7 +165,9 @@ class Kiln:
         source: Source,
         stack: Stack = DEFAULT_STACK,
         use: Use = None,
-        update: Annotated[list[str] | None, Doc("Steps or images whose pins to update")] = None,
+        update: Annotated[
+            list[str] | None, Doc("Python packages, steps or images to update")
+        ] = None,
     ) -> dagger.File:
         """Return the stack's lock file, with the pins that calls have used, and any others"""
         from kiln.commands import lock

@@ -174,7 +174,7 @@ def _dependencies(results: Results) -> DependenciesError | None:
     asked.step, built = "engine", {each.wheel.name for each in wheels.values()}
     asked.requirements = tuple(
         text
-        for text in declared.requirements(lambda _: headers, declared.METADATA, "the engine")
+        for text in declared.in_metadata(headers)
         if declared.DIRECT not in text and Requirement(text).name not in built
     )
     return asked

@@ -69,11 +69,9 @@ def draft(
         lines.append(f"  python_packages: {_list(tools)}")
     if found.dynamic_dependencies and not found.requirements_file:
         lines.append("  dynamic_dependencies: true  # The image also gets what its wheel requires.")
-    to_run = _from_index(found.dependencies, found)
-    if to_run or found.requirements_file:
+    if found.requirements_file:
         lines += ["  # What the image needs to run it.", "  runtime:"]
-        lines += [f"    python_packages: {_list(to_run)}"] * bool(to_run)
-        lines += [f"    requirements: {found.requirements_file}"] * bool(found.requirements_file)
+        lines.append(f"    requirements: {found.requirements_file}")
     if found.uses_cmake and "rocm" in backends:
         lines.append(_HIP_BUILD)
     if tests := found.tests:

@@ -1,6 +1,5 @@
 """Finds out how a project builds from its files, without running any of its code."""
 
-import ast
 import posixpath
 import re
 import tomllib
@@ -118,7 +117,7 @@ def survey(folder: Path) -> Survey:
             f"{folder} has neither a pyproject.toml nor a setup.py",
             "Run this in a Python project, or name one with --source.",
         )
-    imports, arguments = _read_setup(setup or "")
+    imports, arguments = declared.read_setup(setup or "")
     try:
         tables = tomllib.loads(text or "")
         project = dict(tables.get("project", {}))
@@ -127,12 +126,12 @@ def survey(folder: Path) -> Survey:
     except (ValueError, TypeError) as error:
         described = "pyproject.toml" if text else "setup.py"
         raise InputError(f"{described} cannot be read: {error}", "Fix it.") from None
-    to_build = _parsed(declared.requirements(read, declared.PYPROJECT, "the project"))
+    to_build = _parsed(declared.packages(declared.entries(read, declared.PYPROJECT, "the project")))
     listed = project.get("dependencies", arguments.get("install_requires"))
     is_dynamic = listed is None and (not project or "dependencies" in project.get("dynamic", ()))
     is_computed = is_dynamic
     # A source release records what its build back end worked out.
-    if is_dynamic and (recorded := _recorded(read)):
+    if is_dynamic and (recorded := declared.setup_dependencies(read, ".", recorded=True)):
         listed, is_dynamic = recorded, False
     to_run = _parsed(listed if isinstance(listed, list | tuple) else ())
     exact = (
@@ -168,7 +167,8 @@ def survey(folder: Path) -> Survey:
         verbatim=_verbatim_patterns(sources, imports | building),
         test_packages=_test_packages(own_name, optional, tables.get("dependency-groups")),
         requires_python=requires_python,
-        dynamic_dependencies=is_computed and (bool(project) or "install_requires" in (setup or "")),
+        dynamic_dependencies=is_computed
+        and (bool(project or listed) or "install_requires" in (setup or "")),
         hidden_sources=sources.hidden() if read("PKG-INFO") else [],
     )
 
@@ -314,27 +314,6 @@ def _is_read(file: PurePosixPath, package: PurePosixPath, scripts: str) -> bool:
     module = re.escape(str(file.relative_to(package.parent).with_suffix("")).replace("/", "."))
     is_version = re.search("version|about", file.stem) and file.parent == package
     return bool(is_version or re.search(rf"\b{re.escape(file.name)}|attr.*{module}\.", scripts))
-
-
-def _recorded(read: declared.Read) -> list[str]:
-    return declared.requirements(lambda _: read("PKG-INFO"), declared.METADATA, "the project")
-
-
-def _read_setup(text: str) -> tuple[set[str], dict[str, Any]]:
-    """Returns the modules that a setup.py imports, and the literal arguments of its setup()."""
-    imports: set[str] = set()
-    arguments: dict[str, Any] = {}
-    with suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.Import):
-                imports |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                imports.add(node.module or "")
-            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("setup"):
-                for keyword in node.keywords:
-                    with suppress(ValueError, TypeError):
-                        arguments[keyword.arg or ""] = ast.literal_eval(keyword.value)
-    return {name.partition(".")[0].lower() for name in imports}, arguments
 
 
 def _parsed(texts: Iterable[object]) -> list[Requirement]:

@@ -3,15 +3,13 @@
 import glob
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from packaging import tags
-from packaging.utils import parse_wheel_filename
-
+from kiln.files import sha256_json
 from kiln.masking import without_login
 from kiln.plan.steps import Layer
 from kiln.sources import crates, declared, tree
@@ -25,12 +23,12 @@ from kiln.sources.kinds import (
     ReleaseSource,
 )
 from kiln.stack.document import Node
-from kiln.stack.fields import PLATFORMS, Additions
+from kiln.stack.fields import Additions
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.lock import Lock, git_key
-from kiln.stack.model import Checkout, Compiled, Sourced
+from kiln.stack.model import Checkout, Compiled, Source, Sourced
+from kiln.wheels.tags import Target
 
-_NEWEST_GLIBC = 45
 _CONDA_SUBDIRS = {"linux/amd64": "linux-64", "linux/arm64": "linux-aarch64"}
 
 
@@ -43,6 +41,16 @@ def required_by_wheel(loaded: LoadedStack) -> LockQuery:
     """The query for the engine's dynamic dependencies, which may differ by platform and Python."""
     where = f"{loaded.variant} on {loaded.platform}, Python {loaded.toolchain.python}"
     return LockQuery("requirements", f"the wheel of engine in {where}")
+
+
+def wheel_for(target: Target, files: Iterable[str]) -> str | None:
+    """Returns the wheel that a target takes of a lock's entry.
+
+    An entry that serves every target has all the release's wheels. The oldest glibc wins there.
+    """
+    target = replace(target, glibc=None)
+    fitting = (name for name in sorted(files) if target.takes(name, None))
+    return max(fitting, key=lambda name: target.rank(name)[0], default=None)
 
 
 @dataclass
@@ -78,6 +86,7 @@ class Pins:
         *,
         bounds: Sequence[str] = (),
         provided: Sequence[str] = (),
+        options: Sequence[str] = (),
         complete: bool = True,
     ) -> tuple[Layer, ...]:
         """Returns one layer, or none if it would add nothing.
@@ -87,9 +96,7 @@ class Pins:
         python, wanted = self.loaded.toolchain.python, additions.python_packages
         text = "\n".join(wanted)
         if wanted and complete:
-            clauses = {f"{python}:": wanted, "within": bounds, "without": provided}
-            key = " ".join(f"{word} {', '.join(texts)}" for word, texts in clauses.items() if texts)
-            query = LockQuery("python", key, (python, *wanted), None, (*bounds,), (*provided,))
+            query = self.python_query(wanted, bounds, provided, options)
             if (pins := self._ask(step, query)) is not None:
                 lines = ([name, *hashes] for name, hashes in sorted(pins.items()))
                 text = "".join(" --hash=sha256:".join(line) + "\n" for line in lines)
@@ -98,6 +105,36 @@ class Pins:
         packages = tuple(sorted({*packages, "python3-venv"})) if conda else packages
         layer = Layer(python, packages, text, additions.setup, additions.before_packages, "", conda)
         return (layer,) if layer.packages or text or layer.setup or layer.before_packages else ()
+
+    def python_query(
+        self,
+        wanted: Sequence[str],
+        bounds: Sequence[str],
+        provided: Sequence[str],
+        options: Sequence[str],
+    ) -> LockQuery:
+        python = self.loaded.toolchain.python
+        # The key leaves out each option's line, and has one digest for all hashes.
+        hashes = sorted(declared.values(options, declared.HASH))
+        words = (text.split(" ")[:2] for text in options if not text.startswith(declared.HASH))
+        named = {" ".join(pair).removesuffix(" -") for pair in words}
+        named |= {f"{declared.HASH} {sha256_json(hashes)[:12]}"} if hashes else set()
+        clauses = {
+            f"{python}:": wanted,
+            "within": bounds,
+            "without": provided,
+            "with": sorted(named),
+        }
+        key = " ".join(f"{word} {', '.join(texts)}" for word, texts in clauses.items() if texts)
+        return LockQuery(
+            "python",
+            key,
+            (python, *wanted),
+            bounds=(*bounds,),
+            provided=(*provided,),
+            options=(*options,),
+            target=self.loaded.target.tag,
+        )
 
     def _conda(self, step: str, additions: Additions) -> str:
         subdir, environments = _CONDA_SUBDIRS[self.loaded.platform], {}
@@ -130,9 +167,9 @@ class Pins:
         return dict(self._ask(step, query) or {}) if name else {}
 
     def declared(self, step: str, source: PinnedSource, file: str) -> list[str] | None:
-        """Returns the requirements in a file of a source, or None while the lock lacks them."""
+        """Returns the entries of a file of a source, or None while the lock lacks them."""
         if isinstance(source, FolderSource):
-            return declared.requirements(declared.in_folder(source.tree.folder), file, source)
+            return declared.entries(declared.in_folder(source.tree.folder), file, source)
         if isinstance(source, NoSource):
             return []
         if not source.pin:
@@ -178,12 +215,23 @@ class Pins:
             return ReleaseSource("sdist", source.sdist, min(files), files[min(files)], index)
         if not source.wheel:
             return NoSource()
-        if not (files := self._ask(step, LockQuery("wheels", source.release, index))):
+        return self._wheel(step, source, index, node)
+
+    def _wheel(
+        self, step: str, source: Source, index: tuple[str, ...], node: Node
+    ) -> ReleaseSource:
+        assert source.wheel
+        loaded, target = self.loaded, self.loaded.target
+        # The wheel is published with the stack's own, so `checks.manylinux` limits it too.
+        limit = loaded.stack.checks_of(loaded.variant).manylinux
+        if limit and target.glibc:
+            target = replace(target, glibc=min(target.glibc, int(limit.partition(".")[2])))
+        query = LockQuery("wheels", source.release, index, target=target.tag)
+        if not (files := self._ask(step, query)):
             return ReleaseSource("wheel", source.wheel, "", "", index)
-        python, platform = self.loaded.toolchain.python, self.loaded.platform
-        if not (filename := _best_wheel(list(files), python, platform)):
+        if not (filename := wheel_for(target, files)):
             raise node.error(
-                f"{source.wheel} has no wheel for Python {python} on {platform}",
+                f"{source.wheel} has no wheel for Python {target.python} on {loaded.platform}",
                 "Choose another version, or build it from an sdist or git source.",
             )
         return ReleaseSource("wheel", source.wheel, filename, files[filename], index)
@@ -196,20 +244,3 @@ class Pins:
         if (key := (folder, tuple(exclude))) not in self.trees:
             self.trees[key] = tree.scan(folder, loaded.project, exclude, loaded.own_files)
         return self.trees[key]
-
-
-def _best_wheel(filenames: list[str], python: str, platform: str) -> str | None:
-    """Prefer native to pure, and the oldest glibc, as the image's is not known while planning."""
-    machine = PLATFORMS[platform]
-    glibcs = ["1", "2010", "2014", *(f"_2_{minor}" for minor in range(5, _NEWEST_GLIBC + 1))]
-    platforms = [*(f"manylinux{glibc}_{machine}" for glibc in glibcs), f"linux_{machine}"]
-    version = (3, int(python.partition(".")[2]))
-    cpython = f"cp3{version[1]}"
-    for tag in (
-        *tags.cpython_tags(version, [cpython], platforms),
-        *tags.compatible_tags(version, cpython, platforms),
-    ):
-        for filename in sorted(filenames):
-            if tag in parse_wheel_filename(filename)[3]:
-                return filename
-    return None

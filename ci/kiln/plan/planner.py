@@ -247,10 +247,12 @@ class _Planner:
                 parts = {n: p for n, p in planner.parts.items() if n not in ("kernels", "engine")}
                 there = planner._build_steps(planner._toolchain(), parts)
                 asked = (query for query, by in pins.asked.items() if by & {"toolchain", *parts})
-                # A query that this platform makes too is resolved before the build starts.
-                if all(
-                    query in self.pins.asked or pins.lock.get(query) is not None for query in asked
-                ):
+                # An entry that this platform needs too is resolved for both, before the build.
+                shared = {(query.section, query.key) for query in self.pins.asked}
+                missing = [query for query in asked if pins.lock.get(query) is None]
+                if all((query.section, query.key) in shared for query in missing):
+                    for query in missing if there else ():
+                        self.pins.asked.setdefault(query, set()).add("engine")
                     found[PLATFORMS[platform]] = _platform_differences(components, there)
                 elif there:
                     self.pins.warnings.append(

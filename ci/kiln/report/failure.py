@@ -283,8 +283,8 @@ def _missing_requirements(what: str, requirements: Sequence[str]) -> KilnError:
         "Add that to python_packages. Or build once without --locked, --release and --keep-going, "
         "which locks it, and commit the lock.",
     )
-    with suppress(InputError):
-        asked = declared.requirements(lambda _: "\n".join(requirements), "its answer", what)
+    with suppress(ValueError):
+        asked = sorted({*map(declared.normal, requirements)})
         error.requirements = tuple(text for text in asked if declared.DIRECT not in text)
     return error
 

@@ -5,9 +5,9 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -44,6 +44,10 @@ class Fetcher:
     downloads: Path
     # Reaches a registry on the user's loopback when kiln runs elsewhere, as in a Dagger module.
     tunnel: Tunnel | None = None
+    # Gets the warnings about a new pin.
+    say: Callable[[str], None] = lambda _: None
+    # The clients that `resolve` has used, which keep the pages that they have read.
+    _indexes: dict[tuple[str, ...], "Index"] = field(default_factory=dict, init=False, repr=False)
 
     async def fetch(self, source: PinnedSource, target: Path) -> None:
         """Creates `target` with the source's files, or with the one file of a download."""
@@ -102,26 +106,36 @@ class Fetcher:
             return await to_thread.run_sync(
                 resolve_conda, self.settings, subdir, specs, abandon_on_cancel=True
             )
-        if query.section == "python":
-            python, *wanted = query.arguments
-            resolve = self._index().resolve
-            return await to_thread.run_sync(
-                resolve, python, wanted, query.bounds, query.provided, abandon_on_cancel=True
-            )
+        return await to_thread.run_sync(self._from_index, query, abandon_on_cancel=True)
+
+    async def release_files(self, query: LockQuery) -> dict[str, str]:
+        """Returns the hash of every file that the index has today for a query's release."""
         release, kind = query.key.partition(" ")[0], query.section.removesuffix("s")
-        return await to_thread.run_sync(
-            self._index(*query.arguments).files, release, kind, abandon_on_cancel=True
-        )
+        files = self._index(*query.arguments).files
+        return await to_thread.run_sync(files, release, kind, abandon_on_cancel=True)
+
+    def _from_index(self, query: LockQuery) -> object:
+        from kiln.sources import resolver
+
+        named = () if query.section == "python" else query.arguments
+        if named not in self._indexes:
+            self._indexes[named] = self._index(*named)
+        choose = {
+            "python": resolver.resolve_packages,
+            "wheels": resolver.choose_wheel,
+            "sdists": resolver.choose_sdist,
+        }[query.section]
+        return choose(self._indexes[named], query, self.say)
 
     async def _declared(self, source: PinnedSource | None, file: str) -> list[str]:
         if isinstance(source, Download):
             archive = await to_thread.run_sync(self._download, source, abandon_on_cancel=True)
             name = source.name if isinstance(source, ArchiveSource) else source.filename
             read = await to_thread.run_sync(declared.in_archive, archive, name)
-            return declared.requirements(read, file, source)
+            return declared.entries(read, file, source)
         assert isinstance(source, GitSource)
         async with self.opened(source) as read:
-            return declared.requirements(read, file, source)
+            return declared.entries(read, file, source)
 
     async def _crates(self, source: PinnedSource | None, manifest: str) -> dict[str, str]:
         assert source is not None
@@ -131,11 +145,11 @@ class Fetcher:
             return await to_thread.run_sync(resolve, folder, manifest, source)
 
     @asynccontextmanager
-    async def opened(self, source: PinnedSource) -> AsyncIterator[declared.Read]:
+    async def opened(self, source: PinnedSource) -> AsyncIterator[declared.Files]:
         """Yields a reader of the source's files, without a commit's submodules."""
         if isinstance(source, Download):
             archive = await to_thread.run_sync(self._download, source, abandon_on_cancel=True)
-            yield cache(partial(declared.file_in_archive, archive))
+            yield declared.Files(cache(partial(declared.file_in_archive, archive)))
             return
         with tempfile.TemporaryDirectory() as work:
             folder = Path(work).resolve() / "source"

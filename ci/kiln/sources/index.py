@@ -11,157 +11,191 @@ import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import requests
+from packaging.metadata import parse_email
+from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 from pypi_simple import (
     PYPI_SIMPLE_ENDPOINT,
     DistributionPackage,
     NoSuchProjectError,
+    ProjectPage,
     PyPISimple,
 )
+from requests.adapters import HTTPAdapter
+from urllib3 import Retry
 from urllib3.exceptions import ReadTimeoutError
 
 from kiln import process, resources
 from kiln.errors import InputError, KilnError, ServiceError
-from kiln.files import replacing
+from kiln.files import replacing, sha256_file
 from kiln.settings import CONDA_CHANNEL, INDEX_VARIABLE, Settings
-from kiln.sources import timeouts
+from kiln.sources import declared, timeouts
 
-_CHECK_MIRROR = "Check pip's index-url, your proxy and your CA bundle, then try again."
+CHECK_MIRROR = "Check pip's index-url, your proxy and your CA bundle, then try again."
 
+# A busy index is asked again. A silent one is not, as its timeout is long.
+_RETRY = Retry(
+    connect=0,
+    read=False,
+    other=0,
+    status=3,
+    status_forcelist=(429, 500, 502, 503, 504),
+    backoff_factor=0.25,
+    respect_retry_after_header=False,
+    raise_on_status=False,
+)
 _UNSOLVABLE = 2
+_SMALL_WHEEL = 32 << 20
 
 
 class Index:
     def __init__(self, settings: Settings, name: str = "", address: str = "") -> None:
         """Without a name, this is the index that the machine's pip uses, with its extra ones."""
         self._settings = settings
-        self._main = settings.env.get("PIP_INDEX_URL", PYPI_SIMPLE_ENDPOINT)
-        self._extra = settings.env.get("PIP_EXTRA_INDEX_URL", "").split()
+        main = settings.env.get("PIP_INDEX_URL", PYPI_SIMPLE_ENDPOINT)
+        self.urls = [main, *settings.env.get("PIP_EXTRA_INDEX_URL", "").split()]
         if name:
             variable = INDEX_VARIABLE + re.sub("[-.]", "_", name.upper())
-            self._main, self._extra = settings.env.get(variable, address), []
-            if not self._main:
+            self.urls = [settings.env.get(variable, address)]
+            if not self.urls[0]:
                 raise InputError(
                     f'the index "{name}" has no address',
                     f"Add it to the stack's `indexes`, or set {variable}.",
                 )
+        self._open: requests.Session | None = None
+        self._hashes: dict[str, str] = {}
+        # Like `project`, but each page is read once.
+        self.cached_project = cache(self.project)
 
-    def files(self, release: str, kind: str) -> dict[str, str]:
-        """The names and hashes of a release's files of one kind: "sdist" or "wheel"."""
-        packages = (each for each in self._packages(release) if each.package_type == kind)
-        found = {package.filename: self.sha256_of(package) for package in packages}
-        if not found:
-            raise InputError(
-                f"the package index has no {kind} of {release}",
-                "Check the name and the version, or use a git source.",
-            )
-        return found
-
-    def download(self, release: str, filename: str, sha256: str, target: Path) -> None:
-        with self.session() as session, replacing(target) as temporary:
-            packages = (p for p in self._packages(release) if p.filename == filename)
-            if (package := next(packages, None)) is None:
-                raise InputError(
-                    f"the package index no longer has {filename}",
-                    "Choose another version, or a mirror that has this one.",
-                )
-            if (actual := download(session, package.url, temporary)) != sha256:
-                raise KilnError(
-                    f"{filename} has the hash {actual}, but the lock says {sha256}",
-                    "Find out why the file changed. To accept it, remove its entry from the lock.",
-                )
-
-    def resolve(
-        self,
-        python: str,
-        requirements: Sequence[str],
-        bounds: Sequence[str],
-        provided: Sequence[str],
-    ) -> dict[str, list[str]]:
-        """Pin requirements and their dependencies, for any platform: requirement -> hashes.
-
-        What is `provided` is left out, with all that only it would bring.
-        """
-        command = [find_uv(), "pip", "compile", "-", "--no-config", "--quiet", "--universal"]
-        command += ["--python-version", python, "--generate-hashes", "--no-header", "--no-annotate"]
-        # Reading the metadata of a source release would run its code outside a container.
-        command += ["--only-binary", ":all:", "--no-python-downloads"]
-        never = [f"{name}; sys_platform == 'never'" for name in provided]
-        with self.variables() as env, tempfile.TemporaryDirectory() as work:
-            for option, lines in (("constraints", bounds), ("overrides", never)):
-                if lines:
-                    Path(work, option).write_text("\n".join(lines), encoding="utf-8")
-                    command += [f"--{option}", option]
-            command += [f"--no-emit-package={name}" for name in provided]
-            # uv makes four tries, which share the timeout.
-            env |= {
-                "UV_HTTP_TIMEOUT": str(math.ceil(timeouts.SILENCE_SECONDS / 4)),
-                "UV_HTTP_RETRIES": "3",
-            }
-            with timeouts.waiting_for(what := _named(" or ".join([self._main, *self._extra]))):
-                result = process.run(
-                    command,
-                    env=env,
-                    cwd=Path(work),
-                    stdin="\n".join(requirements),
-                    timeout=timeouts.TOTAL_SECONDS,
-                )
-        if result.code == 124:
-            raise timeouts.NoAnswerError(what, timeouts.TOTAL_SECONDS)
-        if not result.ok and re.search("timed out|network timeout", result.errors):
-            raise timeouts.NoAnswerError(what, timeouts.SILENCE_SECONDS)
-        if not result.ok:
-            cause = f"{', '.join(requirements)} cannot be resolved: {result.complaint}"
-            if "No solution" in result.errors:
-                raise InputError(cause, "Correct these python_packages. Each must have a wheel.")
-            raise ServiceError(cause, _CHECK_MIRROR)
-        entries = [
-            line.split("--hash=sha256:") for line in result.output.replace("\\\n", "").splitlines()
-        ]
-        return {name.strip(): sorted(map(str.strip, hashes)) for name, *hashes in entries if hashes}
+    def __str__(self) -> str:
+        return _named(" or ".join(self.urls))
 
     def project(self, name: str) -> list[DistributionPackage]:
-        found = []
+        """Returns a project's files on every index, in the order of the indexes."""
         with self.session() as session:
-            for url in (self._main, *self._extra):
-                with suppress(NoSuchProjectError), _request_timeout(_named(url)) as timeout:
-                    client = PyPISimple(url, session=session)
-                    found += client.get_project_page(name, timeout=timeout).packages
-        return found
+            return [file for url in self.urls for file in self._page(session, url, name)]
+
+    def release_files(self, release: str, kind: str) -> list[DistributionPackage]:
+        """Returns a release's files of one kind: "sdist" or "wheel".
+
+        As for pip, NAME==1.0 also matches 1.0+cpu.
+        """
+        wanted = Requirement(release)
+        if found := [
+            file
+            for file in self.cached_project(wanted.name)
+            if file.package_type == kind
+            and (version := version_of(file.version))
+            and wanted.specifier.contains(version, prereleases=True)
+        ]:
+            return found
+        raise InputError(
+            f"the package index has no {kind} of {release}",
+            "Check the name and the version, or use a git source.",
+        )
+
+    def files(self, release: str, kind: str) -> dict[str, str]:
+        """Returns the name and hash of each of `release_files`. As in pip, a later index wins."""
+        files = sorted(self.release_files(release, kind), key=lambda file: not file.is_yanked)
+        return {name: self.sha256_of(file) for name, file in by_name(files).items()}
+
+    def download(self, release: str, filename: str, sha256: str, target: Path) -> None:
+        """Downloads a pinned file from whichever index has it with this hash."""
+        named = [f for f in self.project(release.partition("==")[0]) if f.filename == filename]
+        if not named:
+            raise InputError(
+                f"the package index no longer has {filename}",
+                "Choose another version, or a mirror that has this one.",
+            )
+        likely = [file for file in named if file.digests.get("sha256", sha256) == sha256]
+        with self.session() as session, replacing(target) as temporary:
+            for file in reversed(likely or named[-1:]):
+                if (actual := download(session, file.url, temporary)) == sha256:
+                    return
+            raise KilnError(
+                f"{filename} has the hash {actual}, but the lock says {sha256}",
+                "Find out why the file changed. To accept it, remove its entry from the lock.",
+            )
+
+    def requires_python(self, wheel: DistributionPackage) -> str | None:
+        """Reads Requires-Python from a wheel's metadata, for an index whose pages leave it out.
+
+        A large wheel is not downloaded for this.
+        """
+        with self.session() as session, tempfile.TemporaryDirectory() as work:
+            file = Path(work, "file")
+            if wheel.has_metadata:
+                download(session, wheel.metadata_url, file)
+                text = file.read_text("utf-8", "replace")
+            elif download(session, wheel.url, file, limit=_SMALL_WHEEL):
+                text = declared.in_archive(file, wheel.filename)(declared.METADATA) or ""
+            else:
+                return None
+        return parse_email(text)[0].get("requires_python")
 
     def sha256_of(self, package: DistributionPackage) -> str:
-        if known := package.digests.get("sha256"):
+        if known := package.digests.get("sha256") or self._hashes.get(package.url):
             return known
         with self.session() as session, tempfile.TemporaryDirectory() as work:
-            return download(session, package.url, Path(work) / "file")
+            self._hashes[package.url] = download(session, package.url, Path(work) / "file")
+        return self._hashes[package.url]
 
     @contextmanager
     def variables(self) -> Iterator[dict[str, str]]:
         """Yields the variables that give pip, uv and twine this index and the CA bundle."""
         env = proxies(self._settings)
-        env |= {"UV_DEFAULT_INDEX": self._main, "PIP_INDEX_URL": self._main}
-        if extra := " ".join(self._extra):
-            env |= {"UV_INDEX": extra, "PIP_EXTRA_INDEX_URL": extra}
+        main, *extra = self.urls
+        env |= {"UV_DEFAULT_INDEX": main, "PIP_INDEX_URL": main}
+        if extra:
+            # Of two files with one name, pip takes the last and uv the first.
+            env |= {"UV_INDEX": " ".join(extra[::-1]), "PIP_EXTRA_INDEX_URL": " ".join(extra)}
         with _ca_bundle_file(self._settings) as ca_file:
             trust = ("SSL_CERT_FILE", "PIP_CERT", "TWINE_CERT")
             yield env | (dict.fromkeys(trust, ca_file) if ca_file else {})
 
     @contextmanager
     def session(self) -> Iterator[requests.Session]:
+        """Yields a session. Blocks inside this one share it, and so its connections."""
+        outer = self._open
         try:
-            with http_session(self._settings) as session:
-                yield session
+            with nullcontext(outer) if outer else http_session(self._settings) as self._open:
+                for scheme in () if outer else ("http://", "https://"):
+                    self._open.mount(scheme, HTTPAdapter(max_retries=_RETRY))
+                yield self._open
         except requests.RequestException as error:
-            raise ServiceError(f"the package index failed: {error}", _CHECK_MIRROR) from None
+            raise ServiceError(f"the package index failed: {error}", CHECK_MIRROR) from None
+        finally:
+            self._open = outer
 
-    def _packages(self, release: str) -> list[DistributionPackage]:
-        name, _, version = release.partition("==")
-        return [p for p in self.project(name) if version_of(p.version) == Version(version)]
+    def _page(self, session: requests.Session, url: str, name: str) -> list[DistributionPackage]:
+        client = PyPISimple(url, session=session)
+        if url.startswith("file:"):
+            address = client.get_project_url(name)
+            if not (page := _path_of(address) / "index.html").is_file():
+                return []
+            return ProjectPage.from_html(name, page.read_bytes(), address).packages
+        try:
+            with _request_timeout(_named(url)) as timeout:
+                return client.get_project_page(name, timeout=timeout).packages
+        except NoSuchProjectError:
+            return []
+        except requests.HTTPError as error:
+            # An index in a bucket, such as PyTorch's, answers so for a project that it lacks.
+            if len(self.urls) > 1 and getattr(error.response, "status_code", 0) == 403:
+                return []
+            raise
+
+
+def by_name(files: Iterable[DistributionPackage]) -> dict[str, DistributionPackage]:
+    """Keeps the last file of each name, so that one index decides its address and its hash."""
+    return {file.filename: file for file in files}
 
 
 def proxies(settings: Settings) -> dict[str, str]:
@@ -189,8 +223,13 @@ def download_archive(settings: Settings, url: str, name: str, target: Path) -> s
         raise ServiceError(cause, "Check your network and proxy, then try again.") from None
 
 
-def download(session: requests.Session, url: str, target: Path) -> str:
-    """Downloads a file, and returns its SHA-256."""
+def download(session: requests.Session, url: str, target: Path, limit: float = math.inf) -> str:
+    """Downloads a file, and returns its SHA-256, or "" if it has more than `limit` bytes."""
+    if url.startswith("file:"):
+        try:
+            return sha256_file(shutil.copyfile(_path_of(url), target))
+        except OSError as error:
+            raise requests.ConnectionError(error) from None
     # Some servers would otherwise send a .tar.gz as a compressed .tar, which has another hash.
     headers, digest = {"Accept-Encoding": "identity"}, hashlib.sha256()
     # A query may hold a token.
@@ -199,6 +238,8 @@ def download(session: requests.Session, url: str, target: Path) -> str:
         session.get(url, headers=headers, stream=True, timeout=timeout) as response,
     ):
         response.raise_for_status()
+        if (size := response.headers.get("Content-Length", "")).isdecimal() and int(size) > limit:
+            return ""
         with target.open("wb") as stream:
             for chunk in response.iter_content(1 << 20):
                 digest.update(chunk)
@@ -265,6 +306,10 @@ def _request_timeout(what: str) -> Iterator[float]:
         if isinstance(error, requests.Timeout) or isinstance(error.__context__, ReadTimeoutError):
             raise timeouts.NoAnswerError(what, timeouts.SILENCE_SECONDS) from None
         raise
+
+
+def _path_of(url: str) -> Path:
+    return Path(unquote(urlsplit(url).path))
 
 
 def _named(url: str) -> str:

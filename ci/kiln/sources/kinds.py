@@ -1,6 +1,6 @@
 """The kinds of pinned source, and the queries that a lock answers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from textwrap import shorten
@@ -111,13 +111,19 @@ class LockQuery:
     # For conda, the platform's folder and then the packages. For crates, the manifest in `source`.
     arguments: tuple[str, ...] = ()
     source: PinnedSource | None = field(default=None, compare=False)
-    # For Python: limits on what is brought in, and what must not be.
+    # For Python: constraints, the packages to leave out, and the entries of pip's options.
     bounds: tuple[str, ...] = ()
     provided: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    # For Python and wheels: the tag of the target that must install the answer.
+    target: str = ""
+    # For Python: the version to keep of each package, with its hashes if they can be kept too.
+    preferred: Mapping[str, tuple[str, list[str]]] = field(default_factory=dict, compare=False)
+    # For Python: the packages that `--update` names, and whether it names the whole query.
+    updated: tuple[str, ...] = field(default=(), compare=False)
+    is_renewed: bool = field(default=False, compare=False)
 
 
 def describe(queries: Iterable[LockQuery]) -> str:
-    return "; ".join(
-        shorten(f"{query.section.removesuffix('s')} {query.key}", 200, placeholder=" ...")
-        for query in queries
-    )
+    texts = (f"{query.section.removesuffix('s')} {query.key}" for query in queries)
+    return "; ".join(shorten(text, 200, placeholder=" ...") for text in dict.fromkeys(texts))

@@ -26,8 +26,21 @@ from kiln.binaries import archs
 from kiln.errors import choices
 from kiln.masking import find_logins
 from kiln.oci.reference import Reference
+from kiln.wheels import tags
 
-PLATFORMS = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
+PLATFORMS = tags.PLATFORMS
+PIP_OPTIONS = (
+    "--index-url",
+    "--extra-index-url",
+    "--no-index",
+    "--find-links",
+    "--editable",
+    "--no-binary",
+    "--pre",
+    "--all-releases",
+    "--only-final",
+    "--hash",
+)
 GIT_REF = r"\w[\w./+@-]*"
 NAME = r"(?=.{1,64}$)[a-z0-9]+(?:[-_.][a-z0-9]+)*"
 
@@ -305,6 +318,14 @@ Cron = Annotated[
     str, _matching(r"[\w*/,-]+(?: [\w*/,-]+){4}", "a schedule", 'Write it as "17 3 * * *".')
 ]
 
+PipOption = Annotated[
+    str,
+    _matching(
+        "|".join(PIP_OPTIONS), "an option to ignore", f"Choose from: {', '.join(PIP_OPTIONS)}."
+    ),
+]
+
+PipOptions = Annotated[tuple[PipOption, ...], BeforeValidator(_words)]
 Labels = Annotated[tuple[Label, ...], BeforeValidator(_words)]
 Patterns = Annotated[
     tuple[Annotated[Line, AfterValidator(_pattern)], ...], BeforeValidator(_one_or_many)

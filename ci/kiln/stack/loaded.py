@@ -14,6 +14,7 @@ from kiln.stack import document
 from kiln.stack.document import Node, validate
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.model import Compiled, Component, Sourced, Stack, Toolchain
+from kiln.wheels.tags import Target
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class ResolvedToolchain:
     local_version: str | None
     # The definitions, the most basic first. Each adds a layer to both images.
     chain: tuple[Toolchain, ...]
+    glibc: str | None = None
 
     @property
     def pythons(self) -> tuple[str, ...]:
@@ -117,6 +119,11 @@ class LoadedStack:
     @property
     def toolchain(self) -> ResolvedToolchain:
         return self.toolchains[self.variant]
+
+    @property
+    def target(self) -> Target:
+        """The Python and the system that this variant's packages are installed on."""
+        return Target.of(self.toolchain.python, PLATFORMS[self.platform], self.toolchain.glibc)
 
     @property
     def index(self) -> str | None:
@@ -215,6 +222,8 @@ def resolve_toolchain(toolchain: Toolchain, node: Node) -> ResolvedToolchain:
         platforms=last("platforms") or tuple(PLATFORMS),
         local_version=last("local_version"),
         chain=tuple(chain),
+        # A definition that names another image does not inherit the glibc of the one it replaces.
+        glibc=next(e.glibc for e in reversed(chain) if e.glibc or e.image or e.runtime.image),
     )
 
 

@@ -128,6 +128,8 @@ class Compiled(Sourced, Additions):
     """Cargo.toml files in its source. Their crates are fetched first, and cargo runs offline."""
     without: f.Distributions = ()
     """Packages to leave out of the requirements that kiln reads from its source."""
+    ignored_options: f.PipOptions = ()
+    """Options of pip to ignore in its requirements files, such as `--extra-index-url`."""
     needs: f.Names = ()
     """Components to install before this step builds, along with everything that they need."""
     env: dict[f.Variable, f.Text] = Field(default_factory=dict)
@@ -285,6 +287,8 @@ class Toolchain(Additions):
     """The image to start from. Required, unless it is inherited."""
     python: f.PythonVersion | None = None
     """The version of Python in the image or its packages. Required, unless it is inherited."""
+    glibc: f.Glibc | None = None
+    """Its images' glibc, such as `2.35`, for [the lock](lock.md). A new `image` resets it."""
     pythons: f.PythonVersions = ()
     """The Pythons that a variant may choose. `{python}` in a conda package is the chosen one."""
     gpu_archs: f.GpuArchs = ()
@@ -446,6 +450,8 @@ class Tests(Additions):
     """The project's files and folders to copy to `/workspace`. The default is `tests`."""
     requirements: f.InnerPaths = ()
     """The project's requirements files, which are added to `python_packages`."""
+    ignored_options: f.PipOptions = ()
+    """Options of pip to ignore in those files, such as `--editable`."""
     run_all: f.Patterns = ()
     """Patterns of files whose change runs every area, as a change to the stack or lock does."""
     areas: dict[f.Name, Area] = Field(default_factory=dict)

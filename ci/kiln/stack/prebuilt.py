@@ -15,12 +15,10 @@ from packaging.version import InvalidVersion, Version
 
 from kiln.errors import InputError
 from kiln.sources import declared
-from kiln.stack.fields import PLATFORMS
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.model import Component, Installable
-from kiln.wheels.tags import Target
 
-# Returns the requirements in a file of a part's pinned source, as far as the lock has them.
+# Returns the entries of a file of a part's pinned source, as far as the lock has them.
 Locked = Callable[[Part, str], Iterable[str]]
 
 WORD = "prebuilt"
@@ -112,12 +110,11 @@ def _version_of(part: Part) -> str | None:
 
 def _engine_demands(loaded: LoadedStack, locked: Locked = lambda *_: ()) -> dict[str, list[Demand]]:
     """Returns, by package, what the engine and its kernels require in this variant."""
-    target = Target.of(loaded.toolchain.python, PLATFORMS[loaded.platform])
     found: dict[str, list[Demand]] = {}
     for part in (each for each in loaded.parts() if each.name in ("kernels", "engine")):
         for file, text in _listed(loaded, part, locked):
             requirement = Requirement(text)
-            if target.needs(requirement) and requirement.name not in part.spec.without:
+            if loaded.target.needs(requirement) and requirement.name not in part.spec.without:
                 found.setdefault(requirement.name, []).append(Demand(requirement, file))
     return found
 
@@ -127,13 +124,13 @@ def _listed(loaded: LoadedStack, part: Part, locked: Locked) -> Iterator[tuple[s
     to_run = spec.runtime.requirements if isinstance(spec, Installable) else ()
     for name in () if spec.source.wheel else (*to_run, *spec.requirements, declared.PYPROJECT):
         file = posixpath.normpath(posixpath.join(spec.subdirectory, name))
-        if not spec.source.path:
-            yield from ((file, text) for text in locked(part, file))
-            continue
-        where = declared.in_folder(loaded.source_folder(part)), file, f"path {spec.source.path}"
-        yield from ((file, text) for text in declared.requirements(*where))
-        if name == declared.PYPROJECT:
-            yield from ((file, text) for text in declared.dependencies(*where))
+        if spec.source.path:
+            files = declared.in_folder(loaded.source_folder(part))
+            listed = declared.entries(files, file, f"path {spec.source.path}")
+        else:
+            listed = list(locked(part, file))
+        for text in (*declared.packages(listed), *declared.values(listed, declared.DEPENDENCY)):
+            yield file, text
 
 
 def _versions(

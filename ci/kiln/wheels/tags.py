@@ -12,7 +12,7 @@ from pathlib import Path
 from packaging import tags
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import BuildTag, InvalidWheelFilename, parse_wheel_filename
 
 from kiln.binaries.library import Library
 
@@ -27,7 +27,12 @@ _ABI3 = ".abi3.so"
 _FIRST_STABLE = 2
 
 
+PLATFORMS = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
+# The newest glibc 2 that uv has a platform for.
 NEWEST_GLIBC = 40
+# An image of unknown age may be newer than that.
+_ANY_GLIBC = 45
+_OLD_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 _MINORS = range(8, 21)
 
 
@@ -55,11 +60,27 @@ class Target:
     minor: int
     # The CPU, as uname names it.
     machine: str
+    # The minor version of its glibc 2, if that is known.
+    glibc: int | None = None
 
     @classmethod
-    def of(cls, python: str, machine: str) -> "Target":
-        """`python` is a version such as 3.12."""
-        return cls(int(python.partition(".")[2]), machine)
+    def of(cls, python: str, machine: str, glibc: str | None = None) -> "Target":
+        """`python` is a version such as 3.12, and `glibc` one such as 2.35."""
+        minor = int(glibc.partition(".")[2]) if glibc else None
+        return cls(int(python.partition(".")[2]), machine, minor)
+
+    @classmethod
+    def parse(cls, tag: str) -> "Target":
+        """Reads what `tag` gives."""
+        found = re.fullmatch(r"cp3(\d+)-(?:manylinux_2_(\d+)|linux)_(\w+)", tag)
+        assert found
+        return cls(int(found[1]), found[3], int(found[2]) if found[2] else None)
+
+    @property
+    def tag(self) -> str:
+        """Names it in a lock, such as cp313-manylinux_2_41_x86_64."""
+        system = f"manylinux_2_{self.glibc}" if self.glibc else "linux"
+        return f"cp3{self.minor}-{system}_{self.machine}"
 
     @classmethod
     def all_on(cls, machine: str, first: int) -> list["Target"]:
@@ -71,34 +92,51 @@ class Target:
         return f"3.{self.minor}"
 
     @property
+    def full_python(self) -> str:
+        """A toolchain has a late release of its Python."""
+        return f"{self.python}.99"
+
+    @property
     def platforms(self) -> list[str]:
-        kinds = [f"manylinux_2_{glibc}" for glibc in range(NEWEST_GLIBC, 4, -1)]
-        kinds += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
-        return [f"{kind}_{self.machine}" for kind in kinds]
+        return self._platforms(range(self.glibc or NEWEST_GLIBC, 4, -1))
+
+    def rank(self, filename: str) -> tuple[int, BuildTag]:
+        """Sorts the wheels that it takes as pip does, the best last: by tag, then by build tag.
+
+        If its glibc is unknown, the wheel for the oldest glibc is the best.
+        """
+        _, _, build, own = parse_wheel_filename(filename)
+        return -min(self._tags[tag] for tag in own if tag in self._tags), build
 
     def takes(self, filename: str, requires_python: str | None) -> bool:
         """Whether pip would install this file. A source release needs only a matching Python."""
         try:
-            if not SpecifierSet(requires_python or "").contains(f"{self.python}.99"):
+            if not SpecifierSet(requires_python or "").contains(self.full_python):
                 return False
             return not filename.endswith(".whl") or bool(
-                parse_wheel_filename(filename)[3] & self._tags
+                self._tags.keys() & parse_wheel_filename(filename)[3]
             )
         except (InvalidSpecifier, InvalidWheelFilename):
             return False
 
     def needs(self, requirement: Requirement) -> bool:
         """Whether a requirement's marker holds for this target, without extras."""
-        here = {"python_version": self.python, "python_full_version": f"{self.python}.0"}
+        here = {"python_version": self.python, "python_full_version": self.full_python}
         here |= {"platform_machine": self.machine, "platform_system": "Linux"}
         here |= {"sys_platform": "linux", "os_name": "posix", "extra": ""}
         return requirement.marker is None or requirement.marker.evaluate(here)
 
     @cached_property
-    def _tags(self) -> frozenset[tags.Tag]:
+    def _tags(self) -> dict[tags.Tag, int]:
         python, abi = (3, self.minor), f"cp3{self.minor}"
-        native = tags.cpython_tags(python, [abi], self.platforms)
-        return frozenset((*native, *tags.compatible_tags(python, abi, self.platforms)))
+        platforms = self.platforms if self.glibc else self._platforms(range(5, _ANY_GLIBC + 1))
+        native = tags.cpython_tags(python, [abi], platforms)
+        ordered = (*native, *tags.compatible_tags(python, abi, platforms))
+        return {tag: place for place, tag in enumerate(ordered)}
+
+    def _platforms(self, glibcs: range) -> list[str]:
+        kinds = (kind for n in glibcs for kind in (f"manylinux_2_{n}", _OLD_MANYLINUX.get(n)))
+        return [f"{kind}_{self.machine}" for kind in (*kinds, "linux") if kind]
 
     def __str__(self) -> str:
         return f"Python {self.python} on {self.machine}"

@@ -55,6 +55,7 @@ when:
     env: &cuda {VLLM_TARGET_DEVICE: cuda}
     # It is not on the public index. The component flashinfer-cubins has the same files.
     without: [flashinfer-cubin]
+    ignored_options: --extra-index-url
     kernels:
       env: *cuda
       memory_per_job: 5GiB
@@ -126,6 +127,8 @@ when:
     env: &cpu {VLLM_TARGET_DEVICE: cpu}
     # Triton for the CPU is required by URL.
     without: [triton]
+    # Some releases name the index of PyTorch, whose packages are components here.
+    ignored_options: --extra-index-url
     kernels:
       env: *cpu
       packages: [libnuma-dev, libtcmalloc-minimal4]

@@ -3,6 +3,7 @@ extends: ubuntu-cpu
 description: ROCm 7.2
 backend: rocm
 image: rocm/dev-ubuntu-22.04:7.2.3
+glibc: 2.35
 platforms: [linux/amd64]
 env:
   ROCM_PATH: /opt/rocm

@@ -2,6 +2,7 @@ extends: ubuntu-cpu
 description: ROCm 7.2
 backend: rocm
 image: rocm/dev-ubuntu-22.04:7.2.3-complete
+glibc: 2.35
 platforms: [linux/amd64]
 before_packages: &gcc
   # torch calls __truncsfbf2, which only the libgcc of GCC 13 and later has.

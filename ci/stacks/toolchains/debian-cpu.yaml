@@ -1,6 +1,7 @@
 description: Debian 13, GCC 14
 backend: cpu
 image: debian:13-slim
+glibc: 2.41
 python: 3.13
 disk: 3GB
 packages: [ca-certificates, cmake, g++, git, make, ninja-build, python3-dev, python3-venv]

@@ -2,6 +2,8 @@
 description: glibc 2.28, GCC 14
 backend: cpu
 image: debian:13-slim
+# Of the image. The wheels that it builds need only 2.28.
+glibc: 2.41
 platforms: [linux/amd64]
 packages: [ca-certificates, git, make, ninja-build, pkgconf]
 conda_environments:

@@ -2,6 +2,7 @@
 description: Ubuntu 22.04, GCC 12
 backend: cpu
 image: ubuntu:22.04
+glibc: 2.35
 python: 3.12
 before_packages: &python
   # Ubuntu 22.04 has no Python 3.12 of its own.

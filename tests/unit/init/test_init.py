@@ -12,9 +12,11 @@ from demo import HOSTILE, STACK
 from support import ROOT, commit, kiln, kiln_json, python_project, write
 
 from kiln.cli import reference
+from kiln.plan.planner import Request, make_plan
 from kiln.sources import tree
 from kiln.stack import schema
 from kiln.stack.load import load
+from kiln.stack.lock import read_locks
 
 VALIDATOR = jsonschema.Draft7Validator(json.loads(schema.render()))
 
@@ -57,7 +59,7 @@ def test_a_setup_py_is_read_and_never_run(tmp_path):
     assert stack.name.startswith("touch-pwned-id")
     assert stack.components["torch"].source.wheel == "torch==2.13.0"
     assert stack.engine.python_packages == ("pybind11",)
-    assert stack.engine.runtime.python_packages == ("rich<99,>=1",)
+    assert stack.engine.runtime.python_packages == ()
 
 
 @pytest.mark.parametrize(
@@ -228,7 +230,10 @@ def test_dynamic_dependencies_come_from_a_source_releases_metadata(tmp_path):
         "pyproject.toml": "[project]\nname = 'a'\ndynamic = ['dependencies']",
         "PKG-INFO": "Name: a\nRequires-Dist: Six>=1\nRequires-Dist: idna; extra == 'all'\n\nText",
     }
-    assert initialised(tmp_path, files).engine.runtime.python_packages == ("six>=1",)
+    assert initialised(tmp_path, files).engine.runtime.python_packages == ()
+    loaded = load(None, tmp_path)
+    plan = make_plan(loaded, read_locks(loaded), Request("cpu"), {})
+    assert plan.steps["system"].image.layers[-1].requirements == "six>=1"
 
 
 def test_only_files_that_the_build_cannot_need_are_verbatim(tmp_path):

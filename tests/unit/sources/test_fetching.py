@@ -144,7 +144,8 @@ def test_a_silent_server_is_named_and_given_up(section, url, handle, monkeypatch
     with serving(handle) as (address, _):
         url = url.format(address)
         arguments = {"git": (url, "main"), "archives": (url,), "python": ("3.12", "a")}
-        want = LockQuery(section, "a==1", arguments.get(section, ()))
+        target = "cp312-linux_x86_64"
+        want = LockQuery(section, "a==1", arguments.get(section, ()), target=target)
         with pytest.raises(ServiceError, match=f"{address}.* gave no answer in 0.4 s") as raised:
             anyio.run(host_fetcher(Settings({"PIP_INDEX_URL": url})).resolve, want)
     said = capsys.readouterr().err

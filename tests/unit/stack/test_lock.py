@@ -196,7 +196,8 @@ def test_a_sources_requirements_files_are_followed_and_urls_are_refused(tmp_path
     commit(tmp_path / "repo", files)
     component = "{source: {git: repo}, runtime: {requirements: r/gpu.txt}"
     assert "asks for far by URL" in lock(tmp_path, component + "}", code=2)
-    pins = lock(tmp_path, component + ", without: far}")
+    assert "has --extra-index-url" in lock(tmp_path, component + ", without: far}", code=2)
+    pins = lock(tmp_path, component + ", without: far, ignored_options: --extra-index-url}")
     assert own_python(pins) == {"3.13: tool>=1": ["tool==1.0"]}
     assert "x.example" not in json.dumps(pins)
 
