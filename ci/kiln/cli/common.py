@@ -114,6 +114,10 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
+def read_secrets(arguments: Sequence[str]) -> dict[str, str]:
+    return dict(map(_read_secret, arguments))
+
+
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
@@ -201,10 +205,6 @@ def _same(value: T) -> T:
     return value
 
 
-def _read_secrets(arguments: Sequence[str]) -> dict[str, str]:
-    return dict(map(_read_secret, arguments))
-
-
 def _read_secret(argument: str) -> tuple[str, str]:
     name, from_file, file = argument.partition("=")
     # The argument is never quoted back: by mistake, it may hold the value itself.
@@ -237,7 +237,7 @@ def _read_size(text: str) -> int | None:
 
 # For the options whose text on the command line is not yet their value.
 _READERS: dict[str, Callable[[Any], Any]] = {
-    "secrets": _read_secrets,
+    "secrets": read_secrets,
     "wheels": _read_steps,
     "memory": _read_size,
 }

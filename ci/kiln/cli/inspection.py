@@ -3,7 +3,7 @@
 import json
 import os
 import re
-import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +12,7 @@ import typer
 
 from kiln.cli import common
 from kiln.cli.common import Project
-from kiln.commands.options import BuildOptions
+from kiln.commands.options import BuildOptions, Secrets, option_of
 from kiln.errors import InputError, KilnError
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def reproduce(
     name: Annotated[
         str, typer.Argument(metavar="IMAGE_OR_RECEIPT", help="An image, or a receipt.json.")
     ],
-    options: Annotated[BuildOptions, "builder secrets jobs"],
+    options: Annotated[BuildOptions, "builder jobs"],
     platform: ImagePlatform = None,
     source: Annotated[
         list[str] | None,
@@ -100,6 +100,8 @@ def reproduce(
             "--trust", help="Let the rebuild use your logins for git and for package mirrors."
         ),
     ] = False,
+    # It is read only after `--kiln` is handled, as a pipe can be read once.
+    secret: Annotated[list[str] | None, option_of(Secrets)] = None,
     read_image_stores: Annotated[
         list[str] | None,
         typer.Option(
@@ -133,9 +135,19 @@ def reproduce(
     env, sources = Project().host(), dict(map(_read_source, source or ()))
     wanted = reproducing.Reproduction(name, platform, sources, trust)
     if kiln and (other := common.run(lambda: _install_its_kiln(wanted, kiln), "")):
+        once: dict[str, object] = {"platform": platform, "edit": edit, "builder": options.builder}
+        once |= {"jobs": options.jobs, "out": out, "tag": tag}
+        repeated = {"source": source, "secret": secret, "read-image-store": read_image_stores}
+        words = _as_flags({**once, **repeated, "trust": trust, "json": as_json})
         # It takes this process's place, so its output, exit code and signals are the command's own.
-        os.execv(other[0], [*other, *_without_kiln_option(sys.argv[1:])])
-    options = replace(options, read_image_stores=read_image_stores or (), out=out, tag=tag)
+        os.execv(other[0], [*other, "reproduce", *words, "--", name])
+    options = replace(
+        options,
+        secrets=common.read_secrets(secret or ()),
+        read_image_stores=read_image_stores or (),
+        out=out,
+        tag=tag,
+    )
     if edit:
         command = common.run(lambda: reproducing.write_for_editing(env, wanted, edit), "")
         common.say(f"Wrote {edit}. It is someone else's stack: read it before you run")
@@ -179,9 +191,11 @@ async def _install_its_kiln(wanted: "Reproduction", source: str) -> list[str] | 
         return await kiln_source.install(checkout, work, env.say)
 
 
-def _without_kiln_option(words: list[str]) -> list[str]:
-    """This command's arguments, for a kiln that may not know `--kiln`."""
-    end = words.index("--") if "--" in words else len(words)
-    pairs = zip(["", *words], words[:end], strict=False)
-    kept = [word for last, word in pairs if "--kiln" not in (last, word.partition("=")[0])]
-    return [*kept, *words[end:]]
+def _as_flags(given: Mapping[str, object]) -> list[str]:
+    """Options as the words of a command line, without those that are unset."""
+    return [
+        f"--{name}" if each is True else f"--{name}={each}"
+        for name, value in given.items()
+        for each in (value if isinstance(value, list | tuple) else [value])
+        if each is not None and each is not False
+    ]

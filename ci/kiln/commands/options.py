@@ -64,7 +64,7 @@ Python = Annotated[
     Option("One of the variant's Pythons.", "3.N", "its first; a build adds the others' wheels"),
 ]
 
-# Commands that build nothing take these too.
+# Other commands take these one by one.
 Version = Annotated[str | None, Option("The engine's version.", "VERSION", "from git's tags")]
 Store = Annotated[
     Place | None,
@@ -77,6 +77,15 @@ Store = Annotated[
 ]
 Staging = Annotated[
     str | None, Option("The staging repository.", "REPO", "the stack's release.staging")
+]
+Secrets = Annotated[
+    Mapping[str, str],
+    Option(
+        "Pass a secret, from the variable NAME or from a file.",
+        "NAME[=FILE]",
+        flag="--secret",
+        repeated=True,
+    ),
 ]
 Sign = Annotated[str | None, Option("Sign the images with this cosign key.", "KEY")]
 
@@ -147,15 +156,7 @@ class BuildOptions(PlanOptions):
         Option("Build a release: refuse uncommitted changes, an incomplete lock and direct URLs."),
     ] = False
     locked: Annotated[bool, Option("Fail if the lock lacks a pin, instead of adding it.")] = False
-    secrets: Annotated[
-        Mapping[str, str],
-        Option(
-            "Pass a secret, from the variable NAME or from a file.",
-            "NAME[=FILE]",
-            flag="--secret",
-            repeated=True,
-        ),
-    ] = field(default_factory=dict, repr=False)
+    secrets: Secrets = field(default_factory=dict, repr=False)
     sccache: Annotated[
         str | None,
         Option(
