@@ -20,10 +20,8 @@ components:
         gpu_libraries: torch/lib/libtorch_hip.so
   triton:
     imports: triton
-    # Triton and torch.compile build a small extension when a kernel first runs.
-    runtime: {packages: [g++]}
     when:
-      cuda: {source: {wheel: triton==3.6.0}, runtime: {packages+: [python3-dev]}}
+      cuda: {source: {wheel: triton==3.6.0}}
       rocm: {source: {wheel: triton-rocm==3.6.0, index: torch-rocm}}
 
 engine: {recipe: ember}
@@ -38,12 +36,8 @@ runtime:
   when:
     cuda:
       env:
-        # What NVIDIA's container toolkit is to mount, and the oldest driver that it may accept.
-        NVIDIA_VISIBLE_DEVICES: all
-        NVIDIA_DRIVER_CAPABILITIES: compute,utility
+        # The oldest driver that NVIDIA's container toolkit may accept for this torch.
         NVIDIA_REQUIRE_CUDA: cuda>=13.0
-        # Where hosts without the toolkit, such as GKE's, mount the driver.
-        LD_LIBRARY_PATH: /usr/local/nvidia/lib:/usr/local/nvidia/lib64
 
 when:
   rocm:

@@ -18,7 +18,6 @@ from kiln.builders.protocol import Task
 from kiln.files import sha256_json, write_private
 from kiln.plan.steps import (
     MAIN_SOURCE,
-    VENV,
     AssemblyStep,
     BuildStep,
     ImageRecipe,
@@ -28,6 +27,7 @@ from kiln.plan.steps import (
 )
 from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
+from kiln.stack import variables
 from kiln.stack.fields import PLATFORMS
 
 _Target = dict[str, Any]
@@ -268,10 +268,7 @@ def _add_image(bake: Bakefile, plan: Plan, step: AssemblyStep) -> None:
         parent = bake.add(
             f"{name}--layer", "_wheel", context=str(context), contexts=contexts, target=kind
         )
-    lines = ["FROM parent", f"ENV VIRTUAL_ENV={VENV} PATH={VENV}/bin:$PATH"]
-    # Passed as arguments, the values are never read as Dockerfile syntax.
-    for name in step.env:
-        lines += [f"ARG KILN_ENV_{name}", f"ENV {name}=$KILN_ENV_{name}"]
+    lines = ["FROM parent", *(variables.instruction(*pair) for pair in step.env)]
     for prefix in step.prefixes.values():
         # The graph is printed before a prefix is built, so it lists every usual folder.
         triplet = f"lib/{PLATFORMS[plan.platform]}-linux-gnu"
@@ -281,7 +278,7 @@ def _add_image(bake: Bakefile, plan: Plan, step: AssemblyStep) -> None:
         lines.append(f"ENV PATH=$PATH:{programs} LD_LIBRARY_PATH={libraries}")
     if step.entrypoint:
         lines.append(f"ENTRYPOINT {json.dumps(step.entrypoint)}")
-    args = {f"KILN_ENV_{name}": value for name, value in step.env.items()}
+    args: dict[str, str] = {}
     contexts = {"parent": parent}
     for index, copy in enumerate(step.copies):
         copy.tree.copy_to(folder := bake.folder / "files" / step.name / str(index))

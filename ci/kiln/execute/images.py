@@ -7,7 +7,7 @@ from typing import Any
 
 from kiln.builders.protocol import Task
 from kiln.checks import image as checks
-from kiln.errors import KilnError, ServiceError, hints
+from kiln.errors import InputError, KilnError, ServiceError, hints
 from kiln.execute import packing
 from kiln.execute.context import Context
 from kiln.execute.layers import ImageRunner, layers_of, system_folders
@@ -17,7 +17,8 @@ from kiln.execute.runner import Run, Runner, refused_folder
 from kiln.oci.image import FOLDERS, FOREIGN, PACKAGES, SYSTEM_LABEL, Image
 from kiln.oci.layers import Folders
 from kiln.plan.actions import Action, is_wanted
-from kiln.plan.steps import VENV, WORKSPACE, AssemblyStep, ImageStep, Launch
+from kiln.plan.steps import WORKSPACE, AssemblyStep, ImageStep, Launch
+from kiln.stack import variables
 from kiln.stack.fields import PLATFORMS
 from kiln.store.protocol import Entry
 from kiln.tasks import each, in_thread
@@ -92,6 +93,12 @@ class Assemble(Runner):
 
     async def run(self) -> Output:
         step, images = self.step, self.shared.results.images
+        unset = variables.undefined(step.env, _environment(images["system"]))
+        for name, reference in unset if step.name == self.plan.target else ():
+            self.warn(
+                f"the image's {name} has {reference}, which is not set and so is empty. "
+                "For a plain dollar sign, write \\$"
+            )
         libraries = {name: self.outputs[name].facts.libraries for name in step.wheels}
         checks.check_abi(images["system"], libraries, PLATFORMS[self.plan.platform])
         packed = await each(lambda name: layers_of(self.shared, name, step), step.wheels)
@@ -167,9 +174,10 @@ def assemble(
     `prefixes` has the search paths of each install prefix. The default is its bin and its lib.
     """
     settings = dict(system.config.get("config") or {})
-    env = dict(variable.split("=", 1) for variable in settings.get("Env") or [])
-    env |= {"VIRTUAL_ENV": VENV, "PATH": f"{VENV}/bin:{env.get('PATH', _DEFAULT_PATH)}"}
-    env |= step.env
+    try:
+        env = variables.applied(step.env, _environment(system))
+    except ValueError as error:
+        raise InputError.of_value("runtime.env", error) from None
     for name, prefix in step.prefixes.items():
         paths = (prefixes or {}).get(name, {})
         env["PATH"] = ":".join([env["PATH"], *paths.get("PATH", [f"{prefix}/bin"])])
@@ -193,6 +201,11 @@ def assemble(
         "history": [*system.config["history"], *history],
     }
     return Image(config, (*system.layers, *(each.layer for each in layers)))
+
+
+def _environment(image: Image) -> dict[str, str]:
+    listed = (image.config.get("config") or {}).get("Env") or []
+    return {"PATH": _DEFAULT_PATH} | dict(variable.split("=", 1) for variable in listed)
 
 
 def _launch_settings(launch: Launch, ports: Mapping[str, Any]) -> dict[str, Any]:

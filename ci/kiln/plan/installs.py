@@ -184,6 +184,11 @@ class Installs:
             complete=requested.complete,
         )
 
+    def package_names(self, layers: Sequence[Layer]) -> list[str]:
+        """Returns the names of the Python packages that these layers install."""
+        lines = (line for each in layers for line in each.requirements.splitlines())
+        return _names(filter(self._applies, (line.partition(" --hash=")[0] for line in lines)))
+
     def _provided(self, parts: Iterable[Part]) -> tuple[str, ...]:
         specs = _installed(parts)
         prebuilt = _names(spec.source.wheel for spec in specs if spec.source.wheel)

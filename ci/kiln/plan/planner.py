@@ -1,7 +1,6 @@
 """Turns a stack, its lock and the hashes of its sources into steps."""
 
-import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
@@ -18,6 +17,7 @@ from kiln.plan.parts import build_step
 from kiln.plan.patterns import patched_files, read_patches
 from kiln.plan.pins import Pins
 from kiln.plan.revision import NO_REVISION, Revision, check_history, resolve_stack
+from kiln.plan.runtime import RuntimeNeed, environment, install_commands, last_layers, needs_of
 from kiln.plan.steps import (
     AssemblyStep,
     BuildStep,
@@ -36,26 +36,8 @@ from kiln.stack.document import shown
 from kiln.stack.fields import PLATFORMS, Additions
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.lock import Lock
-from kiln.stack.model import Installable, Runtime, StackRuntime
+from kiln.stack.model import Installable, StackRuntime
 from kiln.stack.validation import TEST, TEST_TOOLS, arch_problem
-
-# Adds what is missing of $user, $group and $workdir. A slim image may have no useradd.
-_ACCOUNT = """
-free() { n=1000; while getent "$1" $n >/dev/null; do n=$((n + 1)); done; echo $n; }
-number() { case $2 in *[!0-9]*) free "$1" ;; *) echo "$2" ;; esac; }
-name() { case $2 in *[!0-9]*) echo "$2" ;; *) echo "$1$2" ;; esac; }
-if [ -n "$group" ] && ! getent group "$group" >/dev/null; then
-    echo "$(name group "$group"):x:$(number group "$group"):" >>/etc/group
-fi
-gid=$(getent group "${group:-0}" | cut -d: -f3)
-if ! getent passwd "$user" >/dev/null; then
-    login=$(name user "$user") uid=$(number passwd "$user")
-    echo "$login:x:$uid:$gid::/home/$login:/bin/sh" >>/etc/passwd
-    install -d -m 770 -o "$uid" -g "$gid" "/home/$login"
-fi
-uid=$(getent passwd "$user" | cut -d: -f3)
-[ -d "$workdir" ] || install -d -m 775 -o "$uid" -g "$gid" "$workdir"
-"""
 
 # Marks an image that has the tests' packages and files.
 TEST_LABEL = "kiln.tests"
@@ -285,7 +267,7 @@ class _Planner:
         )
         ordered: list[Step] = [toolchain, system, *built.values(), base, *engine.values(), runtime]
         if self.with_tests:
-            ordered += _test_image_steps(self.installs, system, runtime)
+            ordered += _test_image_steps(self, system, runtime)
         return {step.name: step for step in ordered}
 
     def _image(
@@ -319,13 +301,18 @@ class _Planner:
     def _system(self) -> ImageStep:
         runtimes: list[Additions] = [link.runtime for link in self.toolchain.chain]
         own = self.installs.for_system(self.loaded.stack.runtime)
-        own += _account_layers(self.loaded.stack.runtime, self.toolchain.python)
-        return self._image("system", self.toolchain.runtime_image, runtimes, own)
+        system = self._image("system", self.toolchain.runtime_image, runtimes, own)
+        layers = system.image.layers
+        layers += last_layers(self.loaded, self.needs(layers))
+        return replace(system, image=replace(system.image, layers=layers))
+
+    def needs(self, layers: Sequence[Layer]) -> list[RuntimeNeed]:
+        """What an image with these layers and the stack's wheels needs at run time."""
+        return needs_of(self.loaded, self.installs.package_names(layers))
 
     def _base(self, system: ImageStep, components: dict[str, BuildStep]) -> AssemblyStep:
         stack, variant = self.loaded.stack, self.loaded.variant
-        runtimes: list[Runtime] = [link.runtime for link in self.toolchain.chain]
-        runtimes += [p.spec.runtime for p in self.parts.values() if isinstance(p.spec, Installable)]
+        needs = self.needs(system.image.layers)
         labels = {
             "org.opencontainers.image.title": stack.name,
             "kiln.variant": variant,
@@ -336,7 +323,7 @@ class _Planner:
             python=self.toolchain.python,
             system=system.key,
             wheels={name: step.key for name, step in components.items()},
-            env={k: v for each in (*runtimes, stack.runtime) for k, v in each.env.items()},
+            env=environment(self.loaded, self.parts, needs),
             labels=labels | stack.runtime.labels,
             conflicts=stack.checks_of(variant).conflicts,
             prefixes={name: step.prefix for name, step in components.items() if step.prefix},
@@ -385,19 +372,6 @@ def _version_mark(step: BuildStep) -> str:
     return f"{name}=={version}"
 
 
-def _account_layers(runtime: StackRuntime, python: str) -> tuple[Layer, ...]:
-    """Returns the layer that adds `runtime.user` and `runtime.workdir`.
-
-    It is the system image's last, so that it sees a user whom `setup` has created.
-    """
-    if not (runtime.user or runtime.workdir):
-        return ()
-    user, _, group = (runtime.user or "0").partition(":")
-    values = {"user": user, "group": group, "workdir": runtime.workdir or "/"}
-    script = " ".join(f"{name}={shlex.quote(value)}" for name, value in values.items()) + _ACCOUNT
-    return (Layer(python, (), "", (script,)),)
-
-
 def _launch_of(runtime: StackRuntime) -> Launch:
     return Launch(runtime.cmd, runtime.user, runtime.workdir, runtime.ports, runtime.healthcheck)
 
@@ -425,21 +399,26 @@ def _runtime_copies(pins: Pins) -> tuple[Copy, ...]:
     return tuple(found)
 
 
-def _test_image_steps(installs: Installs, system: ImageStep, runtime: AssemblyStep) -> list[Step]:
+def _test_image_steps(planner: _Planner, system: ImageStep, runtime: AssemblyStep) -> list[Step]:
     """Returns the test image's steps.
 
     The tests' packages lie beneath the wheels, so that a new commit does not install them again.
     """
-    loaded = installs.pins.loaded
+    loaded, installs, below = planner.loaded, planner.installs, system.image.layers
     if (tests := loaded.stack.tests) is None:
         return []
+    own = installs.for_tests(tests, below)
+    needs, met = planner.needs((*below, *own)), planner.needs(below)
+    setup = install_commands((need for need in needs if need not in met), loaded.toolchain.python)
+    layers = (replace(layer, setup=layer.setup + setup) for layer in own)
     tools = [
-        ImageStep(TEST_TOOLS, replace(system.image, layers=(*system.image.layers, layer)), "system")
-        for layer in installs.for_tests(tests, system.image.layers)
+        ImageStep(TEST_TOOLS, replace(system.image, layers=(*below, layer)), "system")
+        for layer in layers
     ]
     image = replace(
         runtime,
         name=TEST,
+        env=environment(loaded, planner.parts, needs),
         entrypoint=(),
         launch=Launch(),
         labels=runtime.labels | {TEST_LABEL: "1"},

@@ -13,6 +13,7 @@ from kiln.plan.patterns import Pattern
 from kiln.plan.revision import ResolvedStack, Revision
 from kiln.sources.kinds import FolderSource, GitSource, LockQuery, PinnedSource, ReleaseSource
 from kiln.sources.tree import Tree
+from kiln.stack import variables
 from kiln.stack.loaded import ResolvedToolchain
 from kiln.stack.lock import Lock
 from kiln.stack.model import Checks, Healthcheck
@@ -364,7 +365,8 @@ class AssemblyStep:
     # The key of the system step, and of each step whose wheels it holds, in layer order.
     system: str
     wheels: dict[str, str]
-    env: dict[str, str]
+    # Each is set over the system image's variables and the earlier ones, as by Docker's ENV.
+    env: variables.Assignments
     labels: dict[str, str]
     conflicts: dict[str, tuple[str, ...]]
     # Of those steps, the ones that are install prefixes, with their folders.
@@ -393,7 +395,7 @@ class AssemblyStep:
             "system": self.system,
             "needs": self.tools | self.wheels,
             **({"files": sha256_json(self.files.files)} if self.files else {}),
-            "env": self.env,
+            "env": self._env_inputs,
             "labels": self.labels,
             "entrypoint": self.entrypoint,
             **self.launch.inputs,
@@ -402,6 +404,15 @@ class AssemblyStep:
             "layer order": self.needs,
             "kiln": {"image": cache_versions.IMAGE, **layer_packing()},
         }
+
+    @property
+    def _env_inputs(self) -> dict[str, str]:
+        """Each last value, with a hash of those that it refers to. Any other order is in no key."""
+        found: dict[str, str] = {}
+        for name, value in self.env:
+            earlier = {each: found[each] for each in variables.names_in(value) if each in found}
+            found[name] = f"{value} after {sha256_json(earlier)[:16]}" if earlier else value
+        return found
 
     @cached_property
     def key(self) -> str:

@@ -26,6 +26,7 @@ from kiln.binaries import archs
 from kiln.errors import choices
 from kiln.masking import find_logins
 from kiln.oci.reference import Reference
+from kiln.stack import variables
 from kiln.wheels import tags
 
 PLATFORMS = tags.PLATFORMS
@@ -225,6 +226,7 @@ VersionMark = Annotated[
     str, _matching(r"\w*|[\w.-]+==[0-9][\w.+!]*", "a part of a pin", "Leave this key to kiln.")
 ]
 Line = Annotated[str, _matching(r"[^\0\r\n]*", "a single line", "Remove the line break.")]
+EnvValue = Annotated[Line, AfterValidator(variables.check)]
 Variable = Annotated[
     str,
     _matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name", "Use letters, digits and _."),

@@ -24,6 +24,7 @@ _REF_KEYS = {"version", "former_ref"}
 Matrices = dict[str, list[dict[str, str]]]
 
 _SOURCE_KEYS = ("patches", "subdirectory", "submodules", "unchecked")
+_INHERITED = "inherited_env"
 _read_shipped = cache(document.read)
 
 _FORMS = (
@@ -34,14 +35,19 @@ _FORMS = (
 _KINDS = {"ref": "", "path": "", "url": "", "sdist": "", "git": "#ref", "wheel": "@index"}
 
 
-def over(top: Node, base: Node) -> Node:
-    """Lays `top` over `base`: mappings merge, null removes, `KEY+` appends, the rest replaces."""
+def over(top: Node, base: Node, name: str = "") -> Node:
+    """Lays `top` over `base`: mappings merge, null removes, `KEY+` appends, the rest replaces.
+
+    `name` is the key that holds both.
+    """
     if not (isinstance(top.value, dict) and isinstance(base.value, dict)):
         return top
-    merged = dict(base.value)
+    merged, own = dict(base.value), dict(top.value)
+    if name == "runtime":
+        _inherit_env(own, merged)
     if "wheel" in top.entries.get("source", _removed(top)).entries:
         merged |= {key: _removed(top) for key in _COMPILE_KEYS if key in merged}
-    for key, node in top.value.items():
+    for key, node in own.items():
         if _APPENDS.fullmatch(key):
             merged[key] = _joined(merged.get(key), node)
             continue
@@ -58,7 +64,7 @@ def over(top: Node, base: Node) -> Node:
             outdated = dict.fromkeys(_REF_KEYS & merged[key].entries.keys(), _removed(node))
             merged[key] = over(replace(node, value=outdated | node.entries), merged[key])
         else:
-            merged[key] = over(node, merged[key])
+            merged[key] = over(node, merged[key], key)
     return replace(top, value=merged)
 
 
@@ -66,20 +72,24 @@ def settled(node: Node) -> Node:
     """Drops the removed keys and applies each `KEY+`, once no further layer lies beneath."""
     if not isinstance(node.value, dict):
         return node
-    entries = {k: settled(v) for k, v in node.value.items() if not isinstance(v, _Removed)}
+    entries = _without_removed_env(node.value) if _INHERITED in node.value else node.value
+    entries = {k: settled(v) for k, v in entries.items() if not isinstance(v, _Removed)}
     for key in list(filter(_APPENDS.fullmatch, entries)):
         entries[key[:-1]] = _joined(entries.get(key[:-1]), entries.pop(key))
     return replace(node, value=entries)
 
 
-def chosen(node: Node, words: Collection[str], known: Collection[str] | None) -> Node:
+def chosen(
+    node: Node, words: Collection[str], known: Collection[str] | None, name: str = ""
+) -> Node:
     """Merge each `when` whose words all match into its enclosing mapping, in order."""
     if not isinstance(node.value, dict):
         return node
     entries = dict(node.value)
     cases = entries.pop("when").entries if entries.get("when", _removed(node)).entries else {}
-    result = replace(node, value={k: chosen(v, words, known) for k, v in entries.items()})
-    for condition, case in cases.items():
+    ordered = [*(_take_env_cases(entries) if name == "runtime" else ()), *cases.items()]
+    result = replace(node, value={k: chosen(v, words, known, k) for k, v in entries.items()})
+    for condition, case in ordered:
         for word in condition.split():
             if known and word not in known:
                 raise case.error(
@@ -89,7 +99,7 @@ def chosen(node: Node, words: Collection[str], known: Collection[str] | None) ->
         if not isinstance(case.value, dict):
             raise case.error(f'when: "{condition}" holds no keys', "Write them beneath it.")
         if all(word in words for word in condition.split()):
-            result = replace(over(chosen(case, words, known), result), line=node.line)
+            result = replace(over(chosen(case, words, known, name), result, name), line=node.line)
     return result
 
 
@@ -186,6 +196,56 @@ class _Removed(Node):
     """A null that has removed a key. It stays, to remove that key from lower layers too."""
 
 
+def _inherit_env(top: dict[str, Node], base: dict[str, Node]) -> None:
+    """Moves the lower `env` of two `runtime`s to the upper's `inherited_env`, if `$` may need it.
+
+    A merge would lose the value that `PATH: /opt/x:$PATH` is meant to extend.
+    """
+    refers = "env" in top and any("$" in str(each.value) for each in top["env"].entries.values())
+    if "env" in top and (refers or _INHERITED in top or _INHERITED in base):
+        below = _listed(base.pop(_INHERITED, None)) + ([base.pop("env")] if "env" in base else [])
+        if layers := below + _listed(top.get(_INHERITED)):
+            top[_INHERITED] = replace(layers[0], value=layers)
+
+
+def _without_removed_env(runtime: dict[str, Node]) -> dict[str, Node]:
+    """Applies each null in a `runtime`'s `env` and `inherited_env` to the mappings before it."""
+    nothing = replace(runtime[_INHERITED], value={})
+    kept: list[Node] = []
+    for env in (*_listed(runtime[_INHERITED]), runtime.get("env", nothing)):
+        known = {name for each in kept for name in each.entries}
+        gone = {
+            name
+            for name, node in env.entries.items()
+            if isinstance(node, _Removed) or (node.value is None and name in known)
+        }
+        kept = [nothing] if env.value is None else [*kept, env]
+        kept = [
+            replace(each, value={k: v for k, v in each.entries.items() if k not in gone})
+            if each.entries
+            else each
+            for each in kept
+        ]
+    *below, last = (Node(each.value, each.file, each.line) for each in kept)
+    return runtime | {_INHERITED: Node(below, nothing.file, nothing.line), "env": last}
+
+
+def _take_env_cases(runtime: dict[str, Node]) -> list[tuple[str, Node]]:
+    """Takes the `when` out of a `runtime`'s `env`, and returns its cases as the `runtime`'s own."""
+    if (
+        "env" not in runtime
+        or not (cases := runtime["env"].entries.get("when"))
+        or not cases.entries
+    ):
+        return []
+    env = runtime["env"]
+    runtime["env"] = replace(env, value={k: v for k, v in env.entries.items() if k != "when"})
+    return [
+        (condition, replace(case, value={"env": case}) if isinstance(case.value, dict) else case)
+        for condition, case in cases.entries.items()
+    ]
+
+
 def _combinations(matrix: Node) -> list[dict[str, str]]:
     axes = {key: node.plain() for key, node in matrix.entries.items()}
     lists = [v for v in axes.values() if isinstance(v, list) and {*map(type, v)} == {str}]
@@ -213,12 +273,13 @@ def _filled_text(text: str, values: dict[str, str]) -> str:
 
 
 def _joined(first: Node | None, more: Node) -> Node:
-    def items(node: Node | None) -> list[Node]:
-        if node is None or node.value is None:
-            return []
-        return node.value if isinstance(node.value, list) else [node]
+    return replace(more, value=[*_listed(first), *_listed(more)])
 
-    return replace(more, value=[*items(first), *items(more)])
+
+def _listed(node: Node | None) -> list[Node]:
+    if node is None or node.value is None:
+        return []
+    return node.value if isinstance(node.value, list) else [node]
 
 
 def _removed(node: Node) -> Node:

@@ -64,8 +64,14 @@ class Source(Model):
 class Runtime(Additions):
     """What the system image holds, beneath the wheels."""
 
-    env: dict[f.Variable, f.Line] = Field(default_factory=dict)
-    """Variables of the base and runtime images."""
+    env: dict[f.Variable, f.EnvValue] = Field(default_factory=dict)
+    """Variables of the images. `$NAME` is expanded [as in Docker's ENV](deploying.md#variables)."""
+    inherited_env: tuple[dict[f.Variable, f.EnvValue], ...] = ()
+    """Filled by kiln: each `env` that lies beneath this one, from `extends`, a recipe or `when`."""
+
+    @property
+    def assignments(self) -> list[tuple[str, str]]:
+        return [pair for env in (*self.inherited_env, self.env) for pair in env.items()]
 
 
 class PartRuntime(Runtime):
@@ -296,7 +302,7 @@ class Toolchain(Additions):
     platforms: f.Platforms = ()
     """The platforms that the toolchain supports. The default is all."""
     env: dict[f.Variable, f.Text] = Field(default_factory=dict)
-    """Variables for every step that it builds."""
+    """Variables for every step that it builds. Their values are not expanded."""
     provides: f.Distributions = ()
     """Python packages that both its images already have, such as torch. Kiln installs no other."""
     disk: f.Memory | None = None

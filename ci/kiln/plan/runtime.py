@@ -1,0 +1,176 @@
+"""Plans what an image needs in order to run its packages: variables, tools and an account."""
+
+import posixpath
+import re
+import shlex
+import tomllib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache
+
+from packaging.utils import canonicalize_name
+from pydantic import Field
+
+from kiln import resources
+from kiln.plan.steps import VENV, Layer
+from kiln.stack import document, variables
+from kiln.stack.fields import Model
+from kiln.stack.loaded import LoadedStack, Part
+from kiln.stack.model import Installable, Runtime, StackRuntime
+
+# Adds what is missing of $user, $group and $workdir. A slim image may have no useradd.
+_ACCOUNT = """
+free() { n=1000; while getent "$1" $n >/dev/null; do n=$((n + 1)); done; echo $n; }
+number() { case $2 in *[!0-9]*) free "$1" ;; *) echo "$2" ;; esac; }
+name() { case $2 in *[!0-9]*) echo "$2" ;; *) echo "$1$2" ;; esac; }
+if [ -n "$group" ] && ! getent group "$group" >/dev/null; then
+    echo "$(name group "$group"):x:$(number group "$group"):" >>/etc/group
+fi
+gid=$(getent group "${group:-0}" | cut -d: -f3)
+if ! getent passwd "$user" >/dev/null; then
+    login=$(name user "$user") uid=$(number passwd "$user")
+    echo "$login:x:$uid:$gid::/home/$login:/bin/sh" >>/etc/passwd
+    install -d -m 770 -o "$uid" -g "$gid" "/home/$login"
+fi
+uid=$(getent passwd "$user" | cut -d: -f3)
+[ -d "$workdir" ] || install -d -m 775 -o "$uid" -g "$gid" "$workdir"
+"""
+
+# Installs the system packages whose tests fail. Only the container can tell which those are, so
+# this runs install.sh, which knows the mirrors, on a job of its own.
+_MISSING_PACKAGES = """\
+job=$(mktemp -d) && touch "$job/python" "$job/packages"
+{tests}
+if [ -s "$job/packages" ] && command -v apt-get >/dev/null; then
+    sed "s|^job=.*|job=$job|" /kiln/install.sh >"$job/install.sh" && sh "$job/install.sh" masked
+elif [ -s "$job/packages" ]; then
+    echo "warning: the image has no apt-get, and lacks" $(cat "$job/packages") >&2
+fi
+rm -r "$job"
+"""
+
+
+class RuntimeNeed(Model):
+    """One entry of ci/stacks/needs/runtime.yaml, which explains these keys."""
+
+    distributions: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()
+    packages: dict[str, str] = Field(default_factory=dict)
+    env: dict[str, str] = Field(default_factory=dict)
+    search_paths: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+
+
+def needs_of(loaded: LoadedStack, python_packages: Iterable[str]) -> list[RuntimeNeed]:
+    """The needs of an image with the stack's wheels, and these packages from the lock."""
+    names = {*python_packages, *loaded.toolchain.provides}
+    runtimes: list[Runtime] = [link.runtime for link in loaded.toolchain.chain]
+    for part in loaded.parts():
+        if isinstance(part.spec, Installable):
+            names.update(_names_of(loaded, part, part.spec))
+            runtimes.append(part.spec.runtime)
+    for each in (*runtimes, loaded.stack.runtime):
+        conda = (spec for specs in each.conda_environments.values() for spec in specs)
+        debian = (name[8:] for name in each.packages if name.startswith("python3-"))
+        names.update(re.split("[=<>!~/ ]", text)[0] for text in (*conda, *debian))
+    names = {str(canonicalize_name(name)) for name in names}
+    return [
+        need
+        for need in _shipped_needs()
+        if loaded.toolchain.backend in need.backends
+        or any(fnmatchcase(name, pattern) for pattern in need.distributions for name in names)
+    ]
+
+
+def install_commands(needs: Iterable[RuntimeNeed], python: str) -> tuple[str, ...]:
+    """The `setup` that installs those of the needs' system packages that the image lacks."""
+    tests = [
+        f'({test}) >/dev/null 2>&1 || echo {name.format(python=python)} >>"$job/packages"'
+        for need in needs
+        for name, test in need.packages.items()
+    ]
+    return (_MISSING_PACKAGES.format(tests="\n".join(tests)),) if tests else ()
+
+
+def last_layers(loaded: LoadedStack, needs: Sequence[RuntimeNeed]) -> tuple[Layer, ...]:
+    """The system image's last layer, which sees all that the stack itself has added."""
+    python = loaded.toolchain.python
+    setup = (*install_commands(needs, python), *_account_commands(loaded.stack.runtime))
+    return (Layer(python, (), "", setup),) if setup else ()
+
+
+def environment(
+    loaded: LoadedStack, parts: Mapping[str, Part], needs: Collection[RuntimeNeed]
+) -> variables.Assignments:
+    """An image's variables, in the order in which they are set over the system image's."""
+    specs = (part.spec for part in _dependencies_first(parts))
+    runtimes: list[Runtime] = [link.runtime for link in loaded.toolchain.chain]
+    runtimes += [spec.runtime for spec in specs if isinstance(spec, Installable)]
+    paths = [pair for need in needs for pair in need.search_paths.items()]
+    env = [("VIRTUAL_ENV", VENV), ("PATH", f"{VENV}/bin:$PATH")]
+    env += [(name, f"${{{name}:-{text}}}") for need in needs for name, text in need.env.items()]
+    env += [_appending(name, folders) for name, folders in paths]
+    env += [pair for each in (*runtimes, loaded.stack.runtime) for pair in each.assignments]
+    for name, folders in paths:
+        if lost := [folder for folder in folders if folder not in _value(name, env).split(":")]:
+            env.append(_appending(name, lost))
+    return tuple(env)
+
+
+@cache
+def _shipped_needs() -> list[RuntimeNeed]:
+    entries = document.read(resources.RUNTIME_NEEDS).entries
+    return [document.validate(RuntimeNeed, node) for node in entries.values()]
+
+
+def _names_of(loaded: LoadedStack, part: Part, spec: Installable) -> Iterator[str]:
+    """Every name that a part's wheel may have, as far as is known before it is built."""
+    source = spec.source
+    yield from (part.name, *spec.provides)
+    if release := source.wheel or source.sdist:
+        yield release.partition("==")[0]
+    elif address := source.git or source.url:
+        yield re.split(r"\.|-v?\d", posixpath.basename(address.rstrip("/")))[0]
+    elif source.path:
+        project = loaded.source_folder(part) / spec.subdirectory
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            yield str(
+                tomllib.loads((project / "pyproject.toml").read_text("utf-8"))["project"]["name"]
+            )
+
+
+def _account_commands(runtime: StackRuntime) -> tuple[str, ...]:
+    """The `setup` that adds `runtime.user` and `runtime.workdir`."""
+    if not (runtime.user or runtime.workdir):
+        return ()
+    user, _, group = (runtime.user or "0").partition(":")
+    values = {"user": user, "group": group, "workdir": runtime.workdir or "/"}
+    return (" ".join(f"{name}={shlex.quote(value)}" for name, value in values.items()) + _ACCOUNT,)
+
+
+def _dependencies_first(parts: Mapping[str, Part]) -> Iterable[Part]:
+    """The parts by name, but each after those that it needs, and the engine last."""
+    ordered: dict[str, Part] = {}
+
+    def add(name: str) -> None:
+        if name in parts and name not in ordered:
+            for need in sorted(parts[name].spec.needs):
+                add(need)
+            ordered[name] = parts[name]
+
+    for name in sorted(parts, key=lambda name: (name == "engine", name)):
+        add(name)
+    return ordered.values()
+
+
+def _appending(name: str, folders: Sequence[str]) -> tuple[str, str]:
+    # An empty entry in a search path would stand for the working folder.
+    return name, f"${{{name}:+${name}:}}{':'.join(folders)}"
+
+
+def _value(name: str, assignments: variables.Assignments) -> str:
+    """A variable's value on an image that sets none, or nothing if that is an error."""
+    try:
+        return variables.applied(assignments, {})[name]
+    except ValueError:
+        return ""
