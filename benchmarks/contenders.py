@@ -147,7 +147,8 @@ class Baseline(Contender):
         plan = await locked_plan(load(None, self.folder), Request("cpu"), fetcher, print)
         for step in plan.steps.values():
             if isinstance(step, ImageStep):
-                (layer,) = step.image.layers
+                # The system image ends with a layer of kiln's own, which no other contender needs.
+                layer = step.image.layers[0]
                 write_layer(layer, folder / f"{step.name}-recipe")
         for step in plan.build_steps:
             if step.name in self.workload.FETCHED:

@@ -1,9 +1,10 @@
 # For plain Bake: adds a step's install prefix or wheel to an image, as a layer of its own.
 
 # /opt/rocm and /usr/local/cuda are links, which a copied layer would replace with folders.
+# With --touch the files get the time of this build, like those that pip installs below.
 FROM parent AS prefix
 RUN --network=none --mount=from=step,target=/in \
-    tar --keep-directory-symlink --no-overwrite-dir -C / -xf /in/prefix/files.tar
+    tar --touch --keep-directory-symlink --no-overwrite-dir -C / -xf /in/prefix/files.tar
 
 FROM system AS install
 RUN --network=none --mount=from=step,target=/in \

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kiln.errors import KilnError, first_leaf
 
-# 1980-01-01, the earliest time that a zip file can hold. Every file that kiln packs carries it.
+# 1980-01-01, the earliest time that a zip file can hold. It is the time inside every build.
 EPOCH = 315532800
 # From this size on, a file is worth the trouble of not copying or hashing it again.
 LARGE = 1 << 20

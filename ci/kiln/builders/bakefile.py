@@ -5,6 +5,7 @@ plain `docker buildx bake` to build without kiln.
 """
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
@@ -282,6 +283,9 @@ def _add_image(bake: Bakefile, plan: Plan, step: AssemblyStep) -> None:
     contexts = {"parent": parent}
     for index, copy in enumerate(step.copies):
         copy.tree.copy_to(folder := bake.folder / "files" / step.name / str(index))
+        # As in a fresh checkout, so that ninja and make in the image take them for new.
+        for path in folder.rglob("*"):
+            os.utime(path, follow_symlinks=False)
         contexts[f"files{index}"], args[f"KILN_TO_{index}"] = str(folder), copy.target
         lines.append(f"ARG KILN_TO_{index}")
         paths = json.dumps(["*" if copy.is_file else ".", f"$KILN_TO_{index}"])

@@ -47,9 +47,10 @@ def write_layer(layer: Layer, folder: Path) -> Path:
         **{f"before-{index:04}.sh": text for index, text in enumerate(layer.before_packages)},
         **{f"setup-{index:04}.sh": command for index, command in enumerate(layer.setup)},
     }
+    scripts = LAYER_FILES + layer.scripts
     if layer.conda:
-        return write_job(folder, LAYER_FILES + CONDA_FILES, files | {"conda.json": layer.conda})
-    return write_job(folder, LAYER_FILES, files)
+        return write_job(folder, scripts + CONDA_FILES, files | {"conda.json": layer.conda})
+    return write_job(folder, scripts, files)
 
 
 def write_step(

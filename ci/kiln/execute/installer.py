@@ -3,6 +3,7 @@
 import hashlib
 import io
 import posixpath
+import zlib
 from base64 import urlsafe_b64encode
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -32,6 +33,12 @@ class File:
         if isinstance(self.content, bytes):
             return len(self.content)
         return self.content[0].getinfo(self.content[1]).file_size
+
+    @property
+    def crc(self) -> int:
+        if isinstance(self.content, bytes):
+            return zlib.crc32(self.content)
+        return self.content[0].getinfo(self.content[1]).CRC
 
     def open(self) -> IO[bytes]:
         if isinstance(self.content, bytes):

@@ -1,4 +1,9 @@
-"""Packs wheels, install prefixes and folders into image layers whose bytes never vary."""
+"""Packs wheels, install prefixes and folders into image layers whose bytes never vary.
+
+All files of a layer have one time, which is a hash of the layer's content. So a cache that compares
+times for equality, as Python's bytecode does, sees every change. No reproducible time can be later
+than every cache, so docker/build_tool.py takes care of ninja and make.
+"""
 
 import io
 import os
@@ -22,16 +27,19 @@ from installer.records import InvalidRecordEntry
 
 from kiln.errors import InputError, KilnError
 from kiln.execute.installer import File, files_of, site_packages
-from kiln.files import EPOCH, sha256_file
+from kiln.files import EPOCH, sha256_file, sha256_json
 from kiln.oci.image import Image, Layer
 from kiln.oci.layers import Folders
-from kiln.plan.steps import WORKSPACE, Copy
+from kiln.plan.runtime import BUILD_TOOLS, MARKS, REAL_TOOLS, wrapper
+from kiln.plan.steps import VENV, WORKSPACE, Copy
 from kiln.sources.tree import Tree
 
 Part = Literal["kernels", "rest"]
 
 # Files of a size between these are inflated ahead of their turn, in so much memory for each core.
 _SMALLEST, _LARGEST, _AHEAD = 1 << 16, 32 << 20, 32 << 20
+# A layer's time is in these 17 years. They start two days into 1980, which zip takes in any zone.
+_EARLIEST, _SECONDS = EPOCH + 2 * 24 * 3600, 1 << 29
 # Folders of every image, which a file must not replace.
 _ROOTS = "/ /etc /home /opt /root /srv /usr /usr/bin /usr/local /usr/local/bin /usr/share /var"
 
@@ -59,6 +67,10 @@ def wheel_layers(
     try:
         with ExitStack() as stack:
             files = files_of(stack.enter_context(ZipFile(wheel)), wheel.name.split("-")[0], python)
+            for tool in BUILD_TOOLS:
+                if real := files.get(program := f"{VENV[1:]}/bin/{tool}"):
+                    files[f"{REAL_TOOLS[1:]}/{tool}"] = real
+                    files[program] = File(wrapper(tool).encode(), is_executable=True)
             if bytecode:
                 compiled = stack.enter_context(ZipFile(bytecode))
                 files |= {name: File((compiled, name)) for name in compiled.namelist()}
@@ -90,14 +102,16 @@ def prefix_layers(tar: Path, prefix: str, work: Path, beneath: Folders) -> list[
         with tarfile.open(tar) as source, _archive(target) as archive:
             given = source.getmembers()
             files = {_placed(each.name, beneath): each for each in given if not each.isdir()}
+            time, mark = _time_of(sha256_file(tar)), _mark(prefix)
+            files[mark.name] = mark
             empty = [beneath.resolve(each.name).lstrip("/") for each in given if each.isdir()]
             for name in _with_folders(files, empty):
                 if member := files.get(name):
-                    content = source.extractfile(member) if member.isfile() else None
-                    member.name, member.pax_headers = name, {}
+                    content = source.extractfile(member) if member.size else None
+                    member.name, member.mtime, member.pax_headers = name, time, {}
                     archive.addfile(member, content)
                 else:
-                    archive.addfile(_folder(name, beneath))
+                    archive.addfile(_folder(name, beneath, time))
 
     try:
         path = Path(tempfile.mkdtemp(dir=work), "prefix")
@@ -119,12 +133,14 @@ def copies_layer(copies: Sequence[Copy], folders: Folders, work: Path) -> WheelL
             "To copy a file into a folder, end the folder's path with a slash.",
         )
     with tarfile.open(tar := scratch / "files.tar", "w", format=tarfile.PAX_FORMAT) as archive:
-        for path in sorted({*parents, *files}):
-            if path in files:
-                archive.add(files[path], path.lstrip("/"), filter=_as_root)
+        time, mark = _time_of([copy.inputs for copy in copies]), _mark("runtime.files")
+        for name in _with_folders([mark.name, *(path.lstrip("/") for path in files)]):
+            if name == mark.name:
+                archive.addfile(_as_root(time, mark))
+            elif source_file := files.get(f"/{name}"):
+                archive.add(source_file, name, filter=partial(_as_root, time))
             else:
-                (member := folders.member(path)).mtime = EPOCH
-                archive.addfile(member)
+                archive.addfile(_folder(name, folders, time))
     shutil.rmtree(scratch / "files")
     diff_id = f"sha256:{sha256_file(tar)}"
     return WheelLayer(Layer.compress(tar), diff_id, "runtime.files")
@@ -135,7 +151,8 @@ def workspace_tar(files: Tree, work: Path) -> Path:
     folder = Path(tempfile.mkdtemp(dir=work))
     files.copy_to(folder / "files")
     with tarfile.open(folder / "files.tar", "w", format=tarfile.PAX_FORMAT) as archive:
-        archive.add(folder / "files", WORKSPACE.lstrip("/"), filter=_as_root)
+        as_root = partial(_as_root, _time_of(files.files))
+        archive.add(folder / "files", WORKSPACE.lstrip("/"), filter=as_root)
     shutil.rmtree(folder / "files")
     return folder / "files.tar"
 
@@ -184,18 +201,18 @@ def layers_of(image: Image) -> list[WheelLayer]:
 
 def _write_tar(beneath: Folders, given: Mapping[str, File], target: IO[bytes]) -> None:
     files = {_placed(name, beneath): file for name, file in given.items()}
-    names = _with_folders(files)
+    names, time = _with_folders(files), _time_of({name: f.crc for name, f in files.items()})
     streams = _opened([files[name] for name in names if name in files])
     with _archive(target) as archive:
         for name in names:
             if file := files.get(name):
                 member = tarfile.TarInfo(name)
-                member.mtime, member.size = EPOCH, file.size
+                member.mtime, member.size = time, file.size
                 member.mode = 0o755 if file.is_executable else 0o644
                 with next(streams) as stream:
                     archive.addfile(member, stream)
             else:
-                archive.addfile(_folder(name, beneath))
+                archive.addfile(_folder(name, beneath, time))
 
 
 def _archive(target: IO[bytes]) -> tarfile.TarFile:
@@ -219,8 +236,17 @@ def _with_folders(files: Collection[str], empty: Collection[str] = ()) -> list[s
     return sorted([*folders, *files], key=lambda name: name.split("/"))
 
 
-def _folder(name: str, beneath: Folders) -> tarfile.TarInfo:
-    (member := beneath.member(f"/{name}")).mtime = EPOCH
+def _time_of(content: object) -> int:
+    return _EARLIEST + int(sha256_json(content), 16) % _SECONDS
+
+
+def _mark(layer: str) -> tarfile.TarInfo:
+    """An empty file, whose time tells docker/build_tool.py that a layer without a wheel changed."""
+    return tarfile.TarInfo(f"{MARKS[1:]}/{sha256_json(layer)[:12]}")
+
+
+def _folder(name: str, beneath: Folders, time: int) -> tarfile.TarInfo:
+    (member := beneath.member(f"/{name}")).mtime = time
     return member
 
 
@@ -252,8 +278,8 @@ def _copy_target(copy: Copy, name: str, folders: Folders) -> str:
     return posixpath.join(folders.resolve(folder), base)
 
 
-def _as_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+def _as_root(time: int, member: tarfile.TarInfo) -> tarfile.TarInfo:
     """The same member, owned by root and readable by any user."""
-    member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", EPOCH
+    member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", time
     member.mode = 0o755 if member.mode & 0o100 else 0o644
     return member

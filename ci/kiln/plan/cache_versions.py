@@ -27,9 +27,11 @@ DOWNLOAD = 1
 STAMP = 3
 # The layers of a wheel, an install prefix or the tests' files: kiln.execute.packing,
 # kiln.execute.installer and the bytecode of docker/bytecode.py.
-LAYER = 4
+LAYER = 5
 # The configuration and manifest of an assembled image: kiln.execute.images and kiln.oci.image.
 IMAGE = 2
+# What ninja and make run through in an image: docker/build_tool.py.
+BUILD_TOOL = 1
 
 
 @cache

@@ -17,7 +17,7 @@ from kiln.plan.parts import build_step
 from kiln.plan.patterns import patched_files, read_patches
 from kiln.plan.pins import Pins
 from kiln.plan.revision import NO_REVISION, Revision, check_history, resolve_stack
-from kiln.plan.runtime import RuntimeNeed, environment, install_commands, last_layers, needs_of
+from kiln.plan.runtime import RuntimeNeed, environment, install_commands, last_layer, needs_of
 from kiln.plan.steps import (
     AssemblyStep,
     BuildStep,
@@ -303,7 +303,7 @@ class _Planner:
         own = self.installs.for_system(self.loaded.stack.runtime)
         system = self._image("system", self.toolchain.runtime_image, runtimes, own)
         layers = system.image.layers
-        layers += last_layers(self.loaded, self.needs(layers))
+        layers += (last_layer(self.loaded, self.needs(layers)),)
         return replace(system, image=replace(system.image, layers=layers))
 
     def needs(self, layers: Sequence[Layer]) -> list[RuntimeNeed]:

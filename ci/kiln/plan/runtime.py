@@ -13,11 +13,19 @@ from packaging.utils import canonicalize_name
 from pydantic import Field
 
 from kiln import resources
+from kiln.plan import cache_versions
 from kiln.plan.steps import VENV, Layer
 from kiln.stack import document, variables
 from kiln.stack.fields import Model
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.model import Installable, Runtime, StackRuntime
+
+# These tools go by file times, so they run through docker/build_tool.py, which explains why. The
+# real programs are in REAL_TOOLS, and MARKS has a dated file for each layer without a wheel.
+BUILD_TOOLS = ("make", "ninja")
+REAL_TOOLS = f"{VENV}/libexec"
+MARKS = "/var/lib/kiln"
+_BUILD_TOOL = "build_tool.py"
 
 # Adds what is missing of $user, $group and $workdir. A slim image may have no useradd.
 _ACCOUNT = """
@@ -92,11 +100,16 @@ def install_commands(needs: Iterable[RuntimeNeed], python: str) -> tuple[str, ..
     return (_MISSING_PACKAGES.format(tests="\n".join(tests)),) if tests else ()
 
 
-def last_layers(loaded: LoadedStack, needs: Sequence[RuntimeNeed]) -> tuple[Layer, ...]:
+def last_layer(loaded: LoadedStack, needs: Sequence[RuntimeNeed]) -> Layer:
     """The system image's last layer, which sees all that the stack itself has added."""
     python = loaded.toolchain.python
     setup = (*install_commands(needs, python), *_account_commands(loaded.stack.runtime))
-    return (Layer(python, (), "", setup),) if setup else ()
+    return Layer(python, (), "", (*setup, _wrapping_command()), scripts=(_BUILD_TOOL,))
+
+
+def wrapper(tool: str) -> str:
+    """The script that takes the place of one of the BUILD_TOOLS."""
+    return f'#!/bin/sh\nexec {VENV}/bin/python -IS {REAL_TOOLS}/{_BUILD_TOOL} {tool} "$@"\n'
 
 
 def environment(
@@ -146,6 +159,25 @@ def _account_commands(runtime: StackRuntime) -> tuple[str, ...]:
     user, _, group = (runtime.user or "0").partition(":")
     values = {"user": user, "group": group, "workdir": runtime.workdir or "/"}
     return (" ".join(f"{name}={shlex.quote(value)}" for name, value in values.items()) + _ACCOUNT,)
+
+
+def _wrapping_command() -> str:
+    """The `setup` that puts a wrapper before each of the BUILD_TOOLS that the image has."""
+    lines = [
+        f"mkdir -p {REAL_TOOLS} {MARKS} && touch {MARKS}/system",
+        f"cp /kiln/{_BUILD_TOOL} {REAL_TOOLS} # version {cache_versions.BUILD_TOOL}",
+    ]
+    for tool in BUILD_TOOLS:
+        own, real = f"{VENV}/bin/{tool}", f"{REAL_TOOLS}/{tool}"
+        # An image that is built on one of kiln's has the wrapper already.
+        lines += [
+            f"if found=$(command -v {tool}) && ! grep -qsF {_BUILD_TOOL} {own}; then",
+            f'    ln -sf "$(readlink -f "$found")" {real}',
+            f"    [ -L {own} ] || [ ! -f {own} ] || {{ rm {real} && mv {own} {real}; }}",
+            f"    rm -f {own} && printf %s {shlex.quote(wrapper(tool))} >{own} && chmod 755 {own}",
+            "fi",
+        ]
+    return "\n".join(lines)
 
 
 def _dependencies_first(parts: Mapping[str, Part]) -> Iterable[Part]:

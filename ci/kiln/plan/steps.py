@@ -49,6 +49,8 @@ class Layer:
     nonce: str = ""
     # The conda environments, as docker/conda_forge.py reads them.
     conda: str = ""
+    # The files of docker/ that its `setup` takes from /kiln. A cache version stands for their text.
+    scripts: tuple[str, ...] = ()
 
     @property
     def inputs(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 import io
 import os
 import tarfile
+import time
 
 import pytest
 import zstandard
@@ -42,7 +43,7 @@ def test_a_prefix_below_a_link_leaves_the_link_and_the_folders_owners(tmp_path):
     beneath = around("/opt/rocm", VENDOR)
     assert {"/bin", "/opt/venv/lib64", "/tmp"}.isdisjoint([*beneath.links, *beneath.owners])
     members = members_of(*prefix_layers(tmp_path / "files.tar", "/opt/rocm", tmp_path, beneath))
-    files = [name for name, member in members.items() if member.isfile()]
+    files = [name for name, member in members.items() if member.isfile() and name[:4] != "var/"]
     assert files == ["opt/rocm-7.2.3/lib/libx.so", "opt/rocm-7.2.3/lib/llvm/bin/tool"]
     assert {f"/{name}" for name in members}.isdisjoint(VENDOR.links)
     assert (members["opt/rocm-7.2.3/lib"].mode, members["opt/rocm-7.2.3/lib"].gid) == (0o775, 44)
@@ -70,6 +71,20 @@ def test_kernels_and_python_are_installed_into_separate_layers(tmp_path):
     assert f"{SITE}/tool/__init__.py" in python
     mode, script = python["opt/venv/bin/tool"]
     assert (mode, script.splitlines()[0]) == (0o755, b"#!/opt/venv/bin/python")
+
+
+def test_a_layers_files_have_one_time_that_follows_its_content(tmp_path):
+    def times(folder, code):
+        files = FILES | {"tool/__init__.py": code}
+        wheel = make_wheel(tmp_path / folder / "tool-1.0-py3-none-any.whl", files)
+        layers = wheel_layers(wheel, "3.13", ["tool/libk.so"], tmp_path)
+        return [{member.mtime for member in members_of(each).values()} for each in layers]
+
+    ([kernels], [first]), ([same], [second]) = times("a", "A = 1"), times("b", "A = 2")
+    assert times("c", "A = 1") == [{same}, {first}] == [{kernels}, {first}]
+    assert first != second
+    years = {time.gmtime(each - 86400).tm_year for each in (kernels, first, second)}
+    assert years <= {*range(1980, 1998)}
 
 
 def test_a_layer_does_not_depend_on_the_umask(tmp_path):
