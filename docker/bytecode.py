@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-# What a process has compiled before can change the bytes. So the batches never depend on the CPUs.
+# Files that a process compiled earlier can change the bytes, so the batch size is fixed.
 BATCH = 200
 MOST_PROCESSES = 16
 WORK = Path("/bytecode")

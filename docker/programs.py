@@ -36,6 +36,8 @@ _INSTALLS = re.compile(
     r"pip[0-9.]*|uv|apt(-get)?|dnf|conda|(micro)?mamba|npm|git|curl|wget|tar|unzip|cp|mv|ln"
     r"|install|chmod|make|cmake|cc|gcc|ldconfig"
 )
+# After these, the next words are a file, a fallback, or syntax that is not followed.
+_LAST_OPERATORS = (">", ">>", "||", "(")
 _MOST_NESTED, _LARGEST_SCRIPT = 8, 1 << 20
 
 
@@ -236,7 +238,7 @@ def _check_script(text: str, given: list[str], depth: int, *, is_file: bool) -> 
             is_opaque = (
                 name == "cd" or re.search(r"^-|[$`*?~=]", name) or words[:2] == ["set", "--"]
             )
-            if is_opaque or _UNPREDICTABLE.fullmatch(name) or operator in ("(", "<<"):
+            if is_opaque or _UNPREDICTABLE.fullmatch(name) or (operator == "(" and not words[1:]):
                 return
             if _HARMLESS.fullmatch(name):
                 if name == "export" and not all(map(_is_neutral, words[1:])):
@@ -248,14 +250,14 @@ def _check_script(text: str, given: list[str], depth: int, *, is_file: bool) -> 
                 plain = next((n for n, w in enumerate(words) if re.search(r"[$`*~]", w)), None)
                 for each in check_command(words[:plain], in_shell=True, depth=depth):
                     yield each._replace(folder=each.folder and os.path.abspath(each.folder))
-            if is_exec or operator in (">", ">>", "||") or any(map(_INSTALLS.fullmatch, words[:3])):
+            if is_exec or operator in _LAST_OPERATORS or any(map(_INSTALLS.fullmatch, words[:3])):
                 return
     finally:
         os.chdir(folder)
 
 
 def _simple_commands(text: str) -> Iterator[tuple[list[str], str]]:
-    """Each command's words, and the operator that ends it."""
+    """Each command's words, and the operator that ends it. "(" stands for any other syntax."""
     text = re.sub(r"(?m)(^|\s)#.*", r"\1", text.replace("\\\n", ""))
     # These redirections change no file that a later command could be.
     text = re.sub(r"(?:(?<=\s)[0-9&])?>\s*(&[0-9]|/dev/\w+)", " ", text)

@@ -1,6 +1,7 @@
-"""Runs a command in a finished image, and says whether it opened no file of one wheel.
+"""Runs a command in a finished image, and reports if it opened no file of one wheel.
 
 Run as: watch.py WHEEL COMMAND...
+If the check of the other packages never opens the engine, a new engine need not repeat it.
 """
 
 import ctypes
@@ -15,7 +16,7 @@ _IN_OPEN = 0x20
 
 
 def paths_of(wheel: str) -> set[Path]:
-    """Its packages' folders, and its other files. Kiln's key has the entry points themselves."""
+    """The wheel's package folders and other files. Its entry points are in kiln's cache key."""
     distribution = metadata.distribution(wheel.partition("-")[0])
     site, paths = Path(str(distribution.locate_file(""))), set[Path]()
     for file in distribution.files or ():
@@ -33,7 +34,7 @@ def main(wheel: str, *command: str) -> int:
     watches = [libc.inotify_add_watch(events, bytes(path), _IN_OPEN) for path in paths]
     code = subprocess.run(command).returncode
     if min(watches, default=-1) >= 0 and not select.select([events], [], [], 0)[0]:
-        # Not every kind of disk reports its events.
+        # Some file systems send no inotify events, so prove that this one does.
         os.close(os.open(min(paths), os.O_RDONLY))
         if select.select([events], [], [], 1)[0]:
             print("\nkiln-unopened")

@@ -141,6 +141,8 @@ def _describe(library: Library) -> Iterator[str]:
     yield f"{library.path}  ({library.machine or 'code object'}, {size(library.size)})"
     if library.abi:
         yield "  needs " + ", ".join(f"{name}_{number}" for name, number in library.abi.items())
+    if library.changes_float_mode:
+        yield "  changes the floating-point mode of the process that loads it, as -ffast-math does"
     for target, code in library.gpu_code.items():
         yield f"  {target:<24}{code.count:>6}  {size(code.size):>9}"
 

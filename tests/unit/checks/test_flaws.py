@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 from fake_builder import Project
 from native import BASE, Compiler
+from support import ROOT, kiln
 
 from kiln.binaries import library
 from kiln.checks.installed import prefix_contents
@@ -70,8 +71,34 @@ def test_a_library_is_named_exactly_if_loading_it_flushes_subnormals(cc, tmp_pat
 
 
 def test_a_lower_precision_of_the_x87_unit(cc):
-    (found,) = library.of_wheel(cc.wheel("eng", {"libk.so": cc("libk.so", BASE, "-mpc64")}))
-    assert found.changes_float_mode
+    cc("libk.so", BASE, "-mpc64")
+    assert "changes the floating-point mode" in kiln("inspect", cc.folder / "libk.so").stdout
+
+
+@pytest.mark.parametrize(
+    ("commands", "slow"),
+    [
+        ("gcc -c a.c; gcc -O2 -c b.c -o x/b.o; gcc -shared a.o x/b.o -o libk.so", "a.c"),
+        ("gcc -O2 -O0 -shared a.c -olibk.so", "a.c"),
+        ("gcc -O0 -c a.c; gcc -Os -c b.c c.c; gcc -shared a.o b.o c.o -o libk.so", None),
+        ("gcc tool.c -o tool; gcc -c unused.c; gcc -O3 -shared a.c b.S -o libk.so", None),
+        ("nvcc -c a.cu; nvcc --shared a.o -o libk.so", None),
+        ("nvcc -G -c a.cu; g++ -shared a.o -o libk.so", "a.cu"),
+        ("rustc --crate-name k --crate-type cdylib lib.rs", "the crate k"),
+        ("rustc --crate-name k --crate-type cdylib -C opt-level=3 lib.rs", None),
+    ],
+)
+def test_which_commands_give_an_unoptimised_library(tmp_path, monkeypatch, commands, slow):
+    monkeypatch.syspath_prepend(ROOT / "docker")
+    import launcher
+    import sccache_server
+
+    monkeypatch.setattr(launcher, "LEDGER", tmp_path / "ledger")
+    # A source under /tmp is taken for a build system's probe.
+    monkeypatch.chdir("/")
+    for compiler, *words in map(str.split, commands.split(";")):
+        launcher._note_optimisation(compiler, words)
+    assert list(sccache_server.facts().get("unoptimised", {}).values()) == [slow] * bool(slow)
 
 
 def test_files_that_name_a_folder_of_the_build(cc):
