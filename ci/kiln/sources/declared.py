@@ -26,7 +26,7 @@ from functools import lru_cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -45,8 +45,9 @@ _LARGEST = 1 << 22
 _LISTS = (".toml", ".txt", ".in", ".pip", ".lock", f".dist-info/{METADATA}")
 # pip reads a name that ends like this as a file.
 _ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-# pip's reader gets each file under this address, so that it asks kiln for the content.
-_IN_SOURCE = "file:///source/"
+# pip's reader gets each file under this address, so that it asks kiln for the content. The folder
+# is deep, so that an include can lead out of a `path` source with "..".
+_IN_SOURCE = "file://" + "/source" * 32 + "/"
 
 # Returns the text of the file at a path, if there is one.
 Read = Callable[[str], str | None]
@@ -216,7 +217,7 @@ def _requirements_file(files: Files, file: str) -> Iterator[str]:
     def get(url: str) -> SimpleNamespace:
         if not url.startswith("file:"):
             raise ValueError("it includes a file by URL, which no lock can pin")
-        name = posixpath.relpath(unquote(url.removeprefix("file://")), "/source")
+        name = _path_in_source(url)
         if (content := files.content(name)) is None:
             raise ValueError(f"there is no {name}")
         try:
@@ -224,7 +225,7 @@ def _requirements_file(files: Files, file: str) -> Iterator[str]:
         except (UnicodeDecodeError, LookupError):
             text = _text(content)
         if "\0" in text:
-            raise ValueError(f"{name} is neither UTF-8, nor UTF-16 with a byte order mark")
+            raise ValueError(f"{name} has a NUL byte. UTF-16 needs a byte order mark")
         # pip would expand ${NAME}, and this machine's variables must not reach a lock.
         text = re.sub(r"\$\{(\w+)\}", r"$\1", text)
         return SimpleNamespace(url=url, text=text, status_code=200, reason="")
@@ -232,8 +233,8 @@ def _requirements_file(files: Files, file: str) -> Iterator[str]:
     session: Any = SimpleNamespace(get=get)
     reader = req_file.RequirementsFileParser(session, _parse_line)
     try:
-        for line in reader.parse(_IN_SOURCE + file, constraint=False):
-            place = f"{unquote(line.filename.removeprefix(_IN_SOURCE))}:{line.lineno}"
+        for line in reader.parse(_IN_SOURCE + quote(file), constraint=False):
+            place = f"{_path_in_source(line.filename)}:{line.lineno}"
             try:
                 yield from _entries_of_line(line, place)
             except ValueError as error:
@@ -241,6 +242,10 @@ def _requirements_file(files: Files, file: str) -> Iterator[str]:
     except PipError as error:
         said = re.sub(r"://\S*", "://...", str(error).replace(_IN_SOURCE, ""))
         raise ValueError(said.strip().replace("\n", ": ")) from None
+
+
+def _path_in_source(url: str) -> str:
+    return posixpath.relpath(*(unquote(each.removeprefix("file://")) for each in (url, _IN_SOURCE)))
 
 
 @lru_cache(maxsize=4096)

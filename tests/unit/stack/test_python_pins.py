@@ -326,6 +326,7 @@ def test_the_file_of_the_locked_hash_is_fetched_from_either_index(world):
         ({"r.txt": "-rd/x.txt", "d/x.txt": "--constraint=../c.txt\na", "c.txt": "A==1"}, "a==1"),
         ({"r.txt": "-c c.txt\na", "c.txt": "a<2; python_version < '3'"}, "a==2 b==2"),
         ({"r.txt": "-c c.txt", "c.txt": "-r x.txt", "x.txt": "b"}, "b==2"),
+        ({"r.txt": "-r ../../x.txt", "../../x.txt": "b<2", "../x.txt": "b"}, "b==1"),
         ({"r.txt": "--pre\nb"}, "b==3rc1"),
         ({"r.txt": "--only-binary :all:\n--prefer-binary\nb\\\n  <2  # why\r\n"}, "b==1"),
         ({"r.txt": "-i https://pypi.org/simple\nb"}, "b==2"),
