@@ -95,6 +95,18 @@ def test_dagger_call_stages_both_platforms_and_joins_them(repository, pull_and_r
 
 
 @pytest.mark.dagger
+def test_dagger_call_stages_and_promotes_one_platform(repository, tmp_path):
+    release = {"staging": f"{repository}/ci", "repositories": [repository]}
+    project = with_keys(one_step_project(tmp_path), release=release)
+    named = ["--source", project, "--commit", sha(1)]
+    version = ["with-version", "--version=1.0.dev1"]
+    staged = call("build-cpu", "--source", project, *version, "stage", "--commit", sha(1))
+    assert staged.startswith(f"{repository}/ci:{sha(1)}")
+    assert f"{sha(1)}--cpu--runtime@sha256:" in call("manifest", *named)
+    assert f"{repository}:nightly-cpu" in call("promote", "--channel=nightly", *named)
+
+
+@pytest.mark.dagger
 def test_dagger_call_publishes_wheels_with_a_secret(build, s3, tmp_path):
     built, url = build(demo_project(tmp_path / "project"), "bake", "--target=wheels"), s3.new_url()
     (tmp_path / "aws").write_text("".join(f"{k}={v}\n" for k, v in login("writer").items()))

@@ -89,8 +89,13 @@ def test_an_image_comes_out_the_same_from_its_name(
 
 @pytest.fixture(scope="module")
 def timed(publish):
-    stamp = 'const char *built_at(void) { return "built at " __TIME__; }\n'
-    return publish({"csrc/triple.c": FILES["csrc/triple.c"] + stamp})
+    """Its build asks the clock itself, as kiln gives __TIME__ a fixed value."""
+    code = FILES["csrc/triple.c"] + 'const char *built_at(void) { return "built at " NOW; }\n'
+    cmake = f"""{FILES["csrc/CMakeLists.txt"]}
+        execute_process(COMMAND date +%T OUTPUT_VARIABLE now OUTPUT_STRIP_TRAILING_WHITESPACE)
+        target_compile_definitions(kernels PRIVATE NOW="${{now}}")
+        """
+    return publish({"csrc/triple.c": code, "csrc/CMakeLists.txt": cmake})
 
 
 @pytest.mark.slow
