@@ -18,7 +18,7 @@ class Event:
     Anyone can choose these texts, so none may reach a pipeline, a shell or a tag unescaped.
     """
 
-    host: str | None = None
+    provider: str | None = None
     pull_request: str = ""
     # The branch that is built, or the one that a pull request is to be merged into.
     branch: str = ""
@@ -35,7 +35,7 @@ class Event:
         if get("BUILDKITE") == "true":
             number = get("BUILDKITE_PULL_REQUEST").removeprefix("false")
             return cls(
-                host="buildkite",
+                provider="buildkite",
                 pull_request=number,
                 branch=get("BUILDKITE_PULL_REQUEST_BASE_BRANCH" if number else "BUILDKITE_BRANCH"),
                 tag=get("BUILDKITE_TAG"),
@@ -50,7 +50,7 @@ class Event:
                 return cls("github", number, get("GITHUB_BASE_REF"), build=build)
             is_tag = ref.startswith("refs/tags/")
             return cls(
-                host="github",
+                provider="github",
                 branch="" if is_tag else ref.removeprefix("refs/heads/"),
                 tag=ref.removeprefix("refs/tags/") if is_tag else "",
                 scheduled=nightly or event == "schedule",

@@ -29,7 +29,7 @@ _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 def assumed(run: CiRun, ci: Ci, say: Callable[[str], None]) -> Iterator[None]:
     """Assumes the run's role, for this process and for those that it starts."""
     role = ci.aws_role if run.is_trusted else ci.pull_requests.aws_role
-    if role and run.event.host == "github" and not os.environ.get(_GITHUB_URL):
+    if role and run.event.provider == "github" and not os.environ.get(_GITHUB_URL):
         if run.is_trusted:
             raise InputError(
                 "GitHub gives this job no identity token, which ci.aws_role needs",
@@ -37,10 +37,10 @@ def assumed(run: CiRun, ci: Ci, say: Callable[[str], None]) -> Iterator[None]:
             )
         say("warning: GitHub gives a fork no identity token, so this job has no AWS role")
         role = None
-    if not (role and run.event.host):
+    if not (role and run.event.provider):
         yield
         return
-    fetch = _github_token if run.event.host == "github" else _buildkite_token
+    fetch = _github_token if run.event.provider == "github" else _buildkite_token
     with work_folder() as folder:
         file, ended, before = folder / "token", threading.Event(), dict(os.environ)
         write_private(file, fetch().encode())

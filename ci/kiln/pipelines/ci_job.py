@@ -210,7 +210,7 @@ def _require_lock(run: CiRun, target: CiTarget, warn: Say) -> None:
     """Refuses an incomplete lock in CI, where each job could resolve different pins."""
     if unlocked := target.plan.unlocked:
         cause = f"{shown(run.loaded.lock_file)} does not pin {describe(unlocked[:3])}"
-        if run.event.host:
+        if run.event.provider:
             raise InputError(cause, "Run `kiln lock`, and commit the result.")
         warn(f"{cause}, and jobs refuse that. Run `kiln lock`")
 

@@ -102,7 +102,7 @@ class CiRun:
         """Whether a release may use what this run builds. A run outside CI is trusted."""
         event, main = self.event, self.loaded.stack.ci.main_branch
         is_version = version_of_ref(event.tag) is not None
-        is_local = not (event.host or event.branch)
+        is_local = not (event.provider or event.branch)
         return not event.pull_request and (is_local or is_version or event.branch == main)
 
     @property

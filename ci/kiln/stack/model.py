@@ -509,7 +509,7 @@ class Ci(Model):
     timeout: f.Seconds = 12 * 3600
     """How long a job may run. The default is `12h`, and `6h` on GitHub's standard runners."""
     aws_role: f.AwsRole | None = None
-    """The ARN of a role that jobs assume with the CI host's identity, and renew while they run."""
+    """The ARN of a role that jobs assume with the CI provider's identity, and keep renewed."""
     main_branch: f.Branch = "main"
     """The branch that nightlies come from. The default is `main`."""
     attach_toolchain: bool = False
