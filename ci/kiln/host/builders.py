@@ -134,7 +134,7 @@ def bake_builder(settings: Settings, name: str = "", pulls: Sequence[str] = ()) 
 def layer_cache_variables(repository: str, loaded: LoadedStack) -> dict[str, str]:
     """The variables from which bake/ci.hcl derives the scopes of the layer caches."""
     event, home = Event.of(os.environ), checkout.home_of(loaded)
-    here = "" if event.host or event.pull_request else checkout.branch_of(home)
+    here = "" if event.provider or event.pull_request else checkout.branch_of(home)
     return {
         "KILN_LAYER_CACHE": Reference.of_repository(repository, "--layer-cache").name,
         "KILN_PULL_REQUEST": event.pull_request,
