@@ -47,6 +47,8 @@ if sys.float_info.min / 2 == 0:
 """
 # A container gets these libraries from the machine that has the GPU.
 _NO_DRIVER = re.compile(r"\blib(cuda|nvidia-ml)\.so\.1: cannot open shared object file")
+# A program may look for its GPU as it is imported, and fail in words of its own.
+_NO_GPU = re.compile(r"^(Runtime|Assertion|Value|OS)Error: .*(?i:\b(gpu|device|cuda|rocm|hip)s?\b)")
 # A program may need a deployment's variables, arguments, volumes and services even to import.
 _NEEDS_DEPLOYMENT = re.compile(
     r"(KeyError|FileNotFoundError|PermissionError|[\w.]*(Connect|gaierror|URL)\w*):"
@@ -84,7 +86,7 @@ class Importer:
         cause = failure.splitlines()[-1]
         # Without a traceback or a signal, the program itself chose to exit or to go on running.
         is_fault = "Traceback" in failure or cause.startswith("it was ended by a signal")
-        wants_gpu = _NO_DRIVER.search(cause) or loading.WANTS_GPU.search(cause)
+        wants_gpu = any(each.search(cause) for each in (_NO_DRIVER, _NO_GPU, loading.WANTS_GPU))
         if cause.startswith("ModuleNotFoundError"):
             return failure
         return failure if is_fault and not (wants_gpu or _NEEDS_DEPLOYMENT.match(cause)) else None
