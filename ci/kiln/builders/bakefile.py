@@ -93,7 +93,10 @@ class Bakefile:
         link, identity = f"docker-image://{recipe.base}", recipe.base
         for layer in recipe.layers:
             identity = sha256_json([identity, layer.inputs])[:12]
-            context = jobs.write_layer(layer, self.folder / "layers" / identity)
+            # BuildKit may reuse a RUN from any parent with the same files, with that parent's
+            # layers. Kiln's own last layer is alike in most images, so it names what lies beneath.
+            folder = self.folder / "layers" / identity
+            context = jobs.write_layer(layer, folder, identity if layer.scripts else "")
             pins = [line.partition(" ")[0] for line in layer.requirements.splitlines()]
             cached = f'("{identity}-{self.platform.partition("/")[2]}")'
             link = self.add(

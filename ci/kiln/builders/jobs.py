@@ -36,12 +36,14 @@ STEP_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
 ALL_SECRETS, ONE_SECRET = "kiln-secrets", "kiln-secret-{}"
 
 
-def write_layer(layer: Layer, folder: Path) -> Path:
+def write_layer(layer: Layer, folder: Path, identity: str = "") -> Path:
+    """`identity` names the layers up to this one, and goes into the builder's cache key."""
     files = {
         "python": layer.python,
         # A new cache version must miss the builder's own cache too.
         "cache-version": str(cache_versions.INSTALL),
         **({"nonce": layer.nonce} if layer.nonce else {}),
+        **({"identity": identity} if identity else {}),
         "packages": "\n".join(layer.packages),
         "requirements.txt": layer.requirements,
         **{f"before-{index:04}.sh": text for index, text in enumerate(layer.before_packages)},
