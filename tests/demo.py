@@ -6,6 +6,8 @@ from support import python_project, write
 
 # Shell, Bake, Dockerfile and Dagger syntax, none of which may be acted on.
 HOSTILE = "$(touch /pwned) `id`; ${HOME} %{ if x } 'a' \"b\" \\ # $PATH"
+# An image's variables are expanded, as in a Dockerfile.
+_ESCAPED = HOSTILE.replace("$", "\\$")
 
 STACK = f"""
 name: demo
@@ -23,7 +25,7 @@ engine:
   needs: [beta]
   kernels: {{source: {{path: csrc}}}}
 runtime:
-  env: {{DEMO_TEXT: {json.dumps(HOSTILE)}}}
+  env: {{DEMO_TEXT: {json.dumps(_ESCAPED)}}}
   labels: {{demo.text: {json.dumps(HOSTILE)}}}
   entrypoint: [python, -c, "import motor; print(motor.triple(14))"]
 """
