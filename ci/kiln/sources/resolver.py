@@ -96,11 +96,14 @@ class _Resolution:
 
     def pins(self) -> dict[str, list[str]]:
         while True:
-            before = len(self.excluded), len(self.links), self.is_universal
+            excluded, seen = dict(self.excluded), (len(self.links), self.is_universal)
             versions = self._versions()
             with self.index.session(), ThreadPoolExecutor(_CONNECTIONS) as pool:
                 hashes = list(pool.map(self._hashes, versions, versions.values()))
-            if before == (len(self.excluded), len(self.links), self.is_universal):
+            if seen != (len(self.links), self.is_universal):
+                # uv chose without seeing all, and `!=1.0` would hide a 1.0+cpu that it missed.
+                self.excluded = excluded
+            elif excluded.keys() == self.excluded.keys():
                 return dict(zip(map("==".join, versions.items()), hashes, strict=True))
 
     def _versions(self) -> dict[str, str]:
