@@ -2,7 +2,7 @@
 # Adds one layer to a toolchain or system image, as the files beside it describe:
 # before-*.sh, packages, conda.json, python, requirements.txt and setup-*.sh.
 set -eu
-job=/kiln
+job=${0%/*}
 work=$(mktemp -d)
 
 # If a mirror has a login, this script runs itself again, with its output masked. sed ends at a

@@ -94,9 +94,9 @@ class Bakefile:
         for layer in recipe.layers:
             identity = sha256_json([identity, layer.inputs])[:12]
             # BuildKit may reuse a RUN from any parent with the same files, with that parent's
-            # layers. Kiln's own last layer is alike in most images, so it names what lies beneath.
+            # layers. So each layer's files name the layers beneath it.
             folder = self.folder / "layers" / identity
-            context = jobs.write_layer(layer, folder, identity if layer.scripts else "")
+            context = jobs.write_layer(layer, folder, identity)
             pins = [line.partition(" ")[0] for line in layer.requirements.splitlines()]
             cached = f'("{identity}-{self.platform.partition("/")[2]}")'
             link = self.add(

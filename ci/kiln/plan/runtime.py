@@ -51,7 +51,7 @@ _MISSING_PACKAGES = """\
 job=$(mktemp -d) && touch "$job/python" "$job/packages"
 {tests}
 if [ -s "$job/packages" ] && command -v apt-get >/dev/null; then
-    sed "s|^job=.*|job=$job|" /kiln/install.sh >"$job/install.sh" && sh "$job/install.sh" masked
+    cp /kiln/install.sh "$job" && sh "$job/install.sh" masked
 elif [ -s "$job/packages" ]; then
     echo "warning: the image has no apt-get, and lacks" $(cat "$job/packages") >&2
 fi

@@ -50,12 +50,12 @@ answers = {ctypes.CDLL(p).answer() for p in pathlib.Path(__file__).parent.glob("
 
 
 def toolchain():
-    """All of the shipped `amd-rocm` but its images and what it installs with apt."""
+    """All of the shipped `amd-rocm` but its images, their size and what it installs with apt."""
     shipped = yaml.safe_load((resources.TOOLCHAINS / "amd-rocm.yaml").read_text())
     layout = (ROOT / "tests/amd_layout.sh").read_text()
 
     def on_debian(settings):
-        apart = ("extends", "image", "before_packages", "packages")
+        apart = ("extends", "image", "before_packages", "packages", "disk")
         kept = {key: value for key, value in settings.items() if key not in apart}
         return kept | {"setup": [layout, *settings.get("setup", [])]}
 
