@@ -233,7 +233,7 @@ def _add_step(bake: Bakefile, plan: Plan, step: BuildStep, source: Path) -> None
         )
         return
     empty = str(bake.folder / "empty")
-    seen = step.for_container.sees
+    seen = step.for_container.dependencies
     outputs = {each.name: each.output for each in plan.build_steps if each.name in seen}
     copies = {name: (f"/{output}", f"/{name}/{output}") for name, output in outputs.items()}
     needs = _gather(bake, f"{step.name}--needs", copies) if copies else empty
@@ -241,8 +241,8 @@ def _add_step(bake: Bakefile, plan: Plan, step: BuildStep, source: Path) -> None
     if step.stamp is None:
         bake.step(step, source, needs, secrets=secrets)
         return
-    pinned = {name: ("/wheels", f"/{name}/wheels") for name in step.pins}
-    pinned |= {"kernels": ("/files", "/kernels/files")} if "kernels" in step.sees else {}
+    pinned = {name: ("/wheels", f"/{name}/wheels") for name in step.pinned}
+    pinned |= {"kernels": ("/files", "/kernels/files")} if "kernels" in step.dependencies else {}
     contexts = {
         "toolchain": bake.link("toolchain"),
         "built": bake.step(step, source, needs, suffix="--built", secrets=secrets),

@@ -14,13 +14,7 @@ from kiln import masking, resources
 from kiln.builders.protocol import Need, Task
 from kiln.files import EPOCH, sha256_file
 from kiln.plan import cache_versions
-from kiln.plan.steps import (
-    MAIN_SOURCE,
-    VENV,
-    BuildStep,
-    Extra,
-    Layer,
-)
+from kiln.plan.steps import MAIN_SOURCE, VENV, BuildStep, Extra, InstallLayer
 from kiln.resources import CONDA_FILES, LAYER_FILES, NEED_FILES, STEP_FILES
 from kiln.sources.kinds import Download
 from kiln.sources.tree import date_by_content
@@ -36,7 +30,7 @@ STEP_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
 ALL_SECRETS, ONE_SECRET = "kiln-secrets", "kiln-secret-{}"
 
 
-def write_layer(layer: Layer, folder: Path, identity: str = "") -> Path:
+def write_layer(layer: InstallLayer, folder: Path, identity: str = "") -> Path:
     """`identity` names the layers up to this one, and goes into the builder's cache key."""
     files = {
         "python": layer.python,

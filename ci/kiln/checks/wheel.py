@@ -10,10 +10,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from kiln.binaries import coverage
 from kiln.binaries.archs import best_for, gpu_of
 from kiln.binaries.elf import printable
-from kiln.binaries.library import Library, open_wheel
+from kiln.binaries.library import Library, gpu_gaps, open_wheel
 from kiln.checks.leaks import Secrets
 from kiln.errors import KilnError, NoGpuCodeError
 from kiln.plan.steps import BuildStep, Plan
@@ -286,7 +285,7 @@ def _check_gpu_code(plan: Plan, step: BuildStep, libraries: Sequence[Library]) -
     warnings = []
     if step.prebuilt:
         warnings = _check_prebuilt_gpu_code(step, libraries)
-    elif gaps := list(coverage.gaps(libraries, step.gpu_archs, step.missing_gpu_archs)):
+    elif gaps := list(gpu_gaps(libraries, step.gpu_archs, step.missing_gpu_archs)):
         raise _gpu_gap_error(
             step, gaps, "Add `force_gpu_archs: true`, make it follow $KILN_GPU_ARCHS"
         )
@@ -309,7 +308,7 @@ def _check_prebuilt_gpu_code(step: BuildStep, libraries: Sequence[Library]) -> l
     """
 
     def gaps(judged: Sequence[Library], archs: Sequence[str]) -> list[str]:
-        return list(coverage.gaps(judged, archs, step.missing_gpu_archs, exact=False))
+        return list(gpu_gaps(judged, archs, step.missing_gpu_archs, exact=False))
 
     held = [target for each in libraries for target in each.gpu_code]
     unserved = [a for a in step.gpu_archs if not best_for(gpu_of(a), held)]

@@ -99,7 +99,7 @@ def buildkite(
     """Print a Buildkite pipeline, with a job for each step that is not stored yet."""
     from kiln.host import checkout
     from kiln.pipelines import buildkite as provider
-    from kiln.pipelines.document import as_yaml
+    from kiln.pipelines.jobs import as_yaml
 
     if upload:
         checkout.fetch_tags(options.source)
@@ -131,10 +131,9 @@ def github(
 ) -> None:
     """Print a GitHub workflow to commit. Each run skips the steps that are already stored."""
     from kiln.pipelines import ci_job
-    from kiln.pipelines import github as provider
-    from kiln.pipelines.document import as_yaml
+    from kiln.pipelines import github as actions
     from kiln.pipelines.github import fingerprint, runner_warnings, stages_of
-    from kiln.pipelines.jobs import Inputs
+    from kiln.pipelines.jobs import Inputs, as_yaml
 
     run = options.open()
     command = shlex.join(["kiln", "pipeline", "github", *run.arguments, *["--retry"] * retry])
@@ -147,13 +146,13 @@ def github(
                 "the stack's jobs have changed since this workflow was written",
                 f"Write it again, and commit it: {command}",
             )
-        print(provider.stage_outputs(run, listed, _due_jobs(run)), end="")
+        print(actions.stage_outputs(run, listed, _due_jobs(run)), end="")
     else:
         if not (retry or run.loaded.stack.ci.setup):
             common.say("warning: each runner needs kiln on its PATH. ci.setup can install it")
-        document = provider.retry_workflow(run) if retry else provider.workflow(run, jobs)
-        text = f"# Written by: {' '.join(command.splitlines())}\n{'' if retry else provider.LEGEND}"
-        provider.require_size(text := text + as_yaml(document, compact=not retry))
+        document = actions.retry_workflow(run) if retry else actions.workflow(run, jobs)
+        text = f"# Written by: {' '.join(command.splitlines())}\n{'' if retry else actions.LEGEND}"
+        actions.require_size(text := text + as_yaml(document, compact=not retry))
         _print(document, text, as_json)
 
 

@@ -12,7 +12,7 @@ from kiln.commands.options import BuildOptions
 from kiln.errors import InputError
 from kiln.execute import output
 from kiln.execute.delivery import Delivery, Destination, deliver
-from kiln.execute.receipt import make_receipt
+from kiln.execute.output import make_receipt
 from kiln.oci.reference import Reference
 from kiln.receipt import Receipt
 from kiln.reproduce.comparison import Comparison, compare

@@ -15,9 +15,9 @@ from kiln.stack.model import Benchmark, Runnable, Tests
 from kiln.stack.validation import TEST
 from kiln.testing.against import ImageComparison
 from kiln.testing.areas import (
+    AreaRunner,
     Changes,
     Choice,
-    Runner,
     Shard,
     choose_areas,
     named_areas,
@@ -30,7 +30,7 @@ from kiln.testing.verdict import Verdict
 _JUNIT, _SUMMARY, RUNS = "junit.xml", "summary.md", "runs"
 
 # Gets a run's images into a container engine: the one under test, and then that of `--against`.
-OpenRunners = Callable[["TestRun"], AbstractAsyncContextManager[Sequence[Runner]]]
+OpenRunners = Callable[["TestRun"], AbstractAsyncContextManager[Sequence[AreaRunner]]]
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class TestRun:
             if secret not in self.build.secrets:
                 raise InputError(f'"{name}" needs the secret {secret}', hints().pass_secret(secret))
 
-    async def _run_in(self, runners: Sequence[Runner], verdict: Verdict) -> Verdict:
+    async def _run_in(self, runners: Sequence[AreaRunner], verdict: Verdict) -> Verdict:
         runs, options, say = self.out / RUNS, self.options, self.env.say
         if not options.against:
             return replace(verdict, outcomes=await run_shards(runners[0], self.shards, runs, say))

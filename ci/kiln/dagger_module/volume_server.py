@@ -27,7 +27,7 @@ KEPT_DAYS = 14
 _NAME = re.compile(rf"/files/((?:{'|'.join(FOLDERS)})/(?:\w[\w.+-]*)?)")
 
 
-class Files(Pulls):
+class FileHandler(Pulls):
     def blob(self, sha256: str) -> Path:
         return _used(ROOT / "blobs" / sha256)
 
@@ -100,4 +100,4 @@ if __name__ == "__main__":
         (ROOT / name).mkdir(exist_ok=True)
     threading.Thread(target=_collect, daemon=True).start()
     # The container's own network, which only the Dagger engine is on.
-    ThreadingHTTPServer(("", 80), Files).serve_forever()
+    ThreadingHTTPServer(("", 80), FileHandler).serve_forever()

@@ -10,7 +10,7 @@ import anyio
 from kiln.builders.protocol import Capacity
 from kiln.errors import InputError, KilnError
 from kiln.execute.context import Context
-from kiln.plan.steps import BuildStep, ImageStep, Layer, Plan
+from kiln.plan.steps import BuildStep, ImageStep, InstallLayer, Plan
 from kiln.store.history import LastBuild
 
 # Left to the system, the engine and the linker.
@@ -99,7 +99,7 @@ class Budget:
 
 def disk_needed(plan: Plan, todo: Collection[str], past: Mapping[str, LastBuild]) -> int:
     """The bytes that these steps will fill, roughly, if the builder has the last build's images."""
-    total, layers = 0, set[Layer]()
+    total, layers = 0, set[InstallLayer]()
     for step in (plan.steps[name] for name in todo):
         last = past.get(step.name)
         if isinstance(step, BuildStep) and not step.prebuilt:
@@ -113,7 +113,7 @@ def disk_needed(plan: Plan, todo: Collection[str], past: Mapping[str, LastBuild]
     return total + sum(map(_torch_in, layers))
 
 
-def _torch_in(layer: Layer) -> int:
+def _torch_in(layer: InstallLayer) -> int:
     if not re.search(r"(?m)^torch==", layer.requirements):
         return 0
     return _TORCH_FOR_CUDA if re.search(r"(?m)^nvidia-", layer.requirements) else _TORCH

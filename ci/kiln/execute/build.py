@@ -25,7 +25,7 @@ from kiln.execute.delivery import (
     stage_build,
 )
 from kiln.execute.executor import executed, require_secrets
-from kiln.execute.receipt import make_receipt
+from kiln.execute.output import make_receipt
 from kiln.execute.results import Results
 from kiln.execute.wheels import shared_as
 from kiln.plan.actions import force

@@ -10,7 +10,7 @@ from kiln.errors import InputError, ServiceError
 from kiln.execute.check import Check, Trial
 from kiln.execute.context import Context
 from kiln.execute.images import setting_aside
-from kiln.execute.receipt import make_receipt
+from kiln.execute.output import make_receipt
 from kiln.execute.results import Output, Results
 from kiln.execute.runner import Run
 from kiln.files import sha256_json

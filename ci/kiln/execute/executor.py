@@ -11,7 +11,7 @@ from anyio import to_thread
 
 from kiln.builders.protocol import SESSION_LOG, Capacity, ContainerError, Task
 from kiln.errors import InputError, KilnError, ServiceError, choices, first_leaf, hints
-from kiln.execute import advice
+from kiln.execute import compile
 from kiln.execute.budget import Budget, check_disk, disk_needed, path_lengths
 from kiln.execute.compile import Compile
 from kiln.execute.context import Context
@@ -336,11 +336,11 @@ class _Executor:
             error = failure.explain(f'step "{step.name}"', task.log)
             if isinstance(step, BuildStep) and not task.without_sccache:
                 error.step = step.name
-                advice.add_switches(error, step, task)
+                compile.add_switches(error, step, task)
             raise error from None
         except KilnError as error:
             if isinstance(step, BuildStep) and not isinstance(error, ServiceError):
-                advice.add_switches(error, step, task)
+                compile.add_switches(error, step, task)
                 if (cached := self.work[step.name].cached) and cached.kind in ("compile", "bundle"):
                     error.next_step += hints().force(step.name)
             raise

@@ -12,9 +12,8 @@ from kiln.binaries.library import open_wheel
 from kiln.builders.protocol import ContainerError, Task
 from kiln.checks import image as checks
 from kiln.execute import packing
-from kiln.execute.installer import site_packages
-from kiln.execute.packing import Part, WheelLayer
-from kiln.execute.results import Facts, Files, Output
+from kiln.execute.packing import Part, WheelLayer, site_packages
+from kiln.execute.results import Facts, Output, StoredFiles
 from kiln.execute.runner import Run, Runner
 from kiln.files import link_or_copy, sha256_json
 from kiln.oci.image import FOLDERS, PACKAGES, Image, Layer
@@ -72,7 +71,7 @@ def _blob(digest: str) -> str:
     return f"blobs/{digest.replace(':', '/')}"
 
 
-def _layer(files: Files, digest: str, media_type: str, size: int) -> Layer:
+def _layer(files: StoredFiles, digest: str, media_type: str, size: int) -> Layer:
     """A layer of a stored image. A remote store's is downloaded when it is first needed."""
 
     def path() -> Path:
@@ -193,8 +192,8 @@ class Bytecode(Runner):
             env={},
             command=None,
             secrets=(),
-            wanted=(),
-            sees={},
+            direct_dependencies=(),
+            dependencies={},
             memory_per_job=None,
             cache="kiln-bytecode",
             shared_layers=len(image.layers),

@@ -94,7 +94,7 @@ def _library(document: Mapping[str, Any]) -> Library:
 
 
 @dataclass(frozen=True)
-class Files:
+class StoredFiles:
     """The files of an output. They may still be in a remote store."""
 
     record: Record
@@ -104,7 +104,7 @@ class Files:
     is_local: bool
 
     @classmethod
-    def of(cls, entry: Entry) -> "Files":
+    def of(cls, entry: Entry) -> "StoredFiles":
         return cls(entry.record, lambda: entry, is_local=True)
 
     @property
@@ -124,7 +124,7 @@ class Output:
 
     facts: Facts = field(default_factory=Facts)
     # An image that only an image store holds has no files.
-    stored: Files | None = None
+    stored: StoredFiles | None = None
     image: Image | None = None
     # Whether this build made it.
     is_new: bool = False
@@ -132,7 +132,7 @@ class Output:
     is_checked: bool = False
 
     @property
-    def files(self) -> Files:
+    def files(self) -> StoredFiles:
         assert self.stored is not None
         return self.stored
 

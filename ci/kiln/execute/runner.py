@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import anyio
 
 from kiln.execute.context import Context
-from kiln.execute.results import Facts, Files, Output, Results
+from kiln.execute.results import Facts, Output, Results, StoredFiles
 from kiln.masking import without_logins
 from kiln.plan.steps import ImageRecipe
 from kiln.store.history import LastBuild
@@ -93,7 +93,7 @@ class Runner(ABC):
     def stored(self, found: Entry | Record) -> Output:
         """The output that a store's answer stands for."""
         if isinstance(found, Entry):
-            return Output(Facts.of(found.record.report), Files.of(found))
+            return Output(Facts.of(found.record.report), StoredFiles.of(found))
         stores, lock = self.context.stores, threading.Lock()
         download = cache(partial(stores.require, self.key, found, self.context.work, self.warn))
 
@@ -101,7 +101,7 @@ class Runner(ABC):
             with lock:
                 return download()
 
-        return Output(Facts.of(found.report), Files(found, entry, is_local=False))
+        return Output(Facts.of(found.report), StoredFiles(found, entry, is_local=False))
 
     def made(
         self,
@@ -119,7 +119,7 @@ class Runner(ABC):
             toolchain=toolchain,
             **without_logins({"inputs": dict(self.inputs), "report": facts.report()}),
         )
-        return Output(facts, Files.of(Entry(record.of(folder, hashes), folder)), is_new=True)
+        return Output(facts, StoredFiles.of(Entry(record.of(folder, hashes), folder)), is_new=True)
 
     def new_folder(self) -> Path:
         """An empty folder that lasts as long as the build."""

@@ -114,7 +114,9 @@ class BuildRunner(Runner):
 
     def _unloadable(self, wheel: Path, libraries: list[Library]) -> list[linking.Problem]:
         own = [each for each in libraries if each.machine == self.machine]
-        seen = [self.outputs[name] for name in self.step.sees if self.outputs[name].facts.wheel]
+        seen = [
+            self.outputs[name] for name in self.step.dependencies if self.outputs[name].facts.wheel
+        ]
         needed = {name for each in own for name in each.needed}
         # The dependencies' wheels are downloaded only if it links to one of their libraries.
         is_linked = any(needed & each.names for other in seen for each in other.facts.libraries)
@@ -252,7 +254,7 @@ class Finalize(BuildRunner):
             names = rewrite.kernels_in_package(wheel, apart - {*facts.verbatim_files})
             digest = rewrite.kernels_hash(wheel, names)
             facts = replace(facts, kernel_files=names, kernels_hash=digest)
-        pinned = [self.outputs[name] for name in step.pins]
+        pinned = [self.outputs[name] for name in step.pinned]
         folder, hashes, warnings = self.new_folder(), dict[str, str](), list[str]()
         wheel = stamp(
             wheel,

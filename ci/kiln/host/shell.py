@@ -20,7 +20,7 @@ from kiln.host import engines
 from kiln.host.builders import LazyBuilder
 from kiln.host.state import search_path
 from kiln.oci import daemon
-from kiln.plan.steps import BuildStep, ImageStep, Layer, Plan
+from kiln.plan.steps import BuildStep, ImageStep, InstallLayer, Plan
 from kiln.report import failure
 from kiln.sources.kinds import FolderSource
 from kiln.stack.loaded import LoadedStack
@@ -43,7 +43,7 @@ class Shell:
     def volume(self) -> str:
         """The volume for `--keep`. Its name hashes what CMake would not notice a change of."""
         step = self.step
-        setting = [str(self.project), step.toolchain.inputs, step.env, step.sees]
+        setting = [str(self.project), step.toolchain.inputs, step.env, step.dependencies]
         return f"{step.cache}-{sha256_json(setting)[:12]}"
 
     def enter(
@@ -143,13 +143,15 @@ def _checkout(plan: Plan) -> Path:
     return source.tree.folder
 
 
-async def _test_packages(job: Job) -> list[Layer]:
+async def _test_packages(job: Job) -> list[InstallLayer]:
     """The Python packages of the test image, or of the system image if the stack has no tests."""
     name = TEST_TOOLS if job.loaded.stack.tests else "system"
     request, fetcher = replace(job.request, target=name), job.context.fetcher
     step = (await pinned_plan(job.env, job.loaded, job.options, request, fetcher)).steps[name]
     assert isinstance(step, ImageStep)
-    return [Layer(x.python, (), x.requirements, ()) for x in step.image.layers if x.requirements]
+    return [
+        InstallLayer(x.python, (), x.requirements, ()) for x in step.image.layers if x.requirements
+    ]
 
 
 def _docker() -> str:

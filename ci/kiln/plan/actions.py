@@ -75,13 +75,13 @@ def actions_of(step: Step) -> tuple[Action, ...]:
     if isinstance(step, AssemblyStep):
         return (Action("assemble", step, step.key, step.needs),)
     if step.prebuilt:
-        return (Action("download", step, step.key, tuple(step.sees)),)
+        return (Action("download", step, step.key, tuple(step.dependencies)),)
     compiled = step.for_container
-    actions = [Action("compile", step, compiled.key, ("toolchain", *compiled.sees))]
+    actions = [Action("compile", step, compiled.key, ("toolchain", *compiled.dependencies))]
     if compiled.lacks_kernels:
-        actions.append(Action("bundle", step, step.raw.key, tuple(step.sees), actions[-1]))
+        actions.append(Action("bundle", step, step.raw.key, tuple(step.dependencies), actions[-1]))
     if step.stamp:
-        actions.append(Action("finalize", step, step.key, tuple(step.pins), actions[-1]))
+        actions.append(Action("finalize", step, step.key, tuple(step.pinned), actions[-1]))
     return tuple(actions)
 
 

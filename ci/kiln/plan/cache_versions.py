@@ -25,8 +25,8 @@ DOWNLOAD = 1
 # A wheel's version, pins, tag, kernels and verbatim files: kiln.wheels. Raising it compiles every
 # component again, as a wheel's version holds its key.
 STAMP = 3
-# The layers of a wheel, an install prefix or the tests' files: kiln.execute.packing,
-# kiln.execute.installer and the bytecode of docker/bytecode.py.
+# The layers of a wheel, an install prefix or the tests' files: kiln.execute.packing, and
+# the bytecode of docker/bytecode.py.
 LAYER = 5
 # The configuration and manifest of an assembled image: kiln.execute.images and kiln.oci.image.
 IMAGE = 2

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 
 from kiln.plan.patterns import patched_files, read_patches
 from kiln.plan.pins import Pins
-from kiln.plan.steps import VENV, Layer
+from kiln.plan.steps import VENV, InstallLayer
 from kiln.sources import declared
 from kiln.sources.crates import DEFAULT_REGISTRY
 from kiln.sources.kinds import FolderSource, PinnedSource
@@ -103,8 +103,8 @@ class Installs:
     sources: dict[str, PinnedSource]
 
     def for_step(
-        self, part: Part, dependencies: Collection[str], below: Sequence[Layer]
-    ) -> tuple[Layer, ...]:
+        self, part: Part, dependencies: Collection[str], below: Sequence[InstallLayer]
+    ) -> tuple[InstallLayer, ...]:
         """Returns a layer for what its dependencies need, which steps may share, and its own."""
         spec, seen = part.spec, [self.parts[name] for name in dependencies]
         provided = self._provided(seen)
@@ -135,7 +135,7 @@ class Installs:
         layers = shared + self._layer(part.name, spec, own, bounds, provided)
         return layers + _crate_layers(self.pins, part, self.sources[part.name])
 
-    def for_system(self, stack: Additions) -> tuple[Layer, ...]:
+    def for_system(self, stack: Additions) -> tuple[InstallLayer, ...]:
         """Returns one layer, so that all the image's Python packages are resolved together."""
         parts = list(self.parts.values())
         provided = self._provided(parts)
@@ -152,7 +152,7 @@ class Installs:
             self._add_dependencies(requested, engine, provided, merged.packages)
         return self._layer("system", merged, requested, (), provided)
 
-    def for_tests(self, tests: Tests, below: Sequence[Layer]) -> tuple[Layer, ...]:
+    def for_tests(self, tests: Tests, below: Sequence[InstallLayer]) -> tuple[InstallLayer, ...]:
         """Returns the tests' layer. A package of the image moves only if the tests ask for it."""
         loaded, provided = self.pins.loaded, self._provided(self.parts.values())
         built = (*provided, *_wheel_components(self.parts.values()))
@@ -174,7 +174,7 @@ class Installs:
         requested: _Requested,
         bounds: Sequence[str],
         provided: Sequence[str],
-    ) -> tuple[Layer, ...]:
+    ) -> tuple[InstallLayer, ...]:
         return self.pins.layer(
             step,
             additions.model_copy(update={"python_packages": _sorted_set(requested.packages)}),
@@ -184,7 +184,7 @@ class Installs:
             complete=requested.complete,
         )
 
-    def package_names(self, layers: Sequence[Layer]) -> list[str]:
+    def package_names(self, layers: Sequence[InstallLayer]) -> list[str]:
         """Returns the names of the Python packages that these layers install."""
         lines = (line for each in layers for line in each.requirements.splitlines())
         return _names(filter(self._applies, (line.partition(" --hash=")[0] for line in lines)))
@@ -332,7 +332,7 @@ class Installs:
     def _wanted(self, listed: Iterable[str], left_out: Collection[str]) -> list[str]:
         return [t for t in listed if Requirement(t).name not in left_out and self._applies(t)]
 
-    def _versions(self, layers: Sequence[Layer]) -> dict[str, str] | None:
+    def _versions(self, layers: Sequence[InstallLayer]) -> dict[str, str] | None:
         """Returns the Python packages that these layers install, or None if the lock lacks them."""
         lines = [
             line.partition(" --hash=") for each in layers for line in each.requirements.splitlines()
@@ -349,7 +349,7 @@ class Installs:
         return ";" not in text or self.pins.loaded.target.needs(Requirement(text))
 
 
-def provided_layers(toolchain: ResolvedToolchain) -> tuple[Layer, ...]:
+def provided_layers(toolchain: ResolvedToolchain) -> tuple[InstallLayer, ...]:
     """Returns the layer that lets kiln's virtual environment see the image's own packages."""
     if not toolchain.provides:
         return ()
@@ -362,10 +362,10 @@ def provided_layers(toolchain: ResolvedToolchain) -> tuple[Layer, ...]:
         *toolchain.provides,
     ]
     command = f'PATH="${{PATH#{VENV}/bin:}}"\n{shlex.join(words)}'
-    return (Layer(toolchain.python, (), "", (command,)),)
+    return (InstallLayer(toolchain.python, (), "", (command,)),)
 
 
-def _crate_layers(pins: Pins, part: Part, source: PinnedSource) -> tuple[Layer, ...]:
+def _crate_layers(pins: Pins, part: Part, source: PinnedSource) -> tuple[InstallLayer, ...]:
     """Returns the layer of a step's Rust crates, with which cargo builds offline."""
     crates: dict[str, str] = {}
     for manifest in part.spec.crates:
@@ -381,7 +381,7 @@ def _crate_layers(pins: Pins, part: Part, source: PinnedSource) -> tuple[Layer, 
         packages += f'[[package]]\nname = "{name}"\nversion = "{version}"\n'
         packages += f'source = "{DEFAULT_REGISTRY}"\nchecksum = "{sha256}"\n'
     script = _VENDOR_CRATES.format(dependencies=dependencies, packages=packages)
-    return (Layer(pins.loaded.toolchain.python, (), "", (script,)),)
+    return (InstallLayer(pins.loaded.toolchain.python, (), "", (script,)),)
 
 
 def _installed(parts: Iterable[Part]) -> list[Installable]:

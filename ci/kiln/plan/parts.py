@@ -34,7 +34,7 @@ def build_step(
     loaded, spec, source = installs.pins.loaded, part.spec, installs.sources[part.name]
     if installs.pins.hashing:
         _require_project(part, source)
-    transitive = sorted({name for need in direct for name in (need, *built[need].sees)})
+    transitive = sorted({name for need in direct for name in (need, *built[need].dependencies)})
     specs: list[Toolchain | Compiled] = [*loaded.toolchain.chain, spec]
     env = archs.environment(loaded.toolchain.backend, gpu_archs)
     if spec.force_gpu_archs and gpu_archs:
@@ -63,13 +63,13 @@ def build_step(
         env=_version_variables(loaded, part, stamp) | env,
         command=spec.build,
         secrets=() if prebuilt else spec.secrets,
-        wanted=tuple(direct),
-        sees={name: built[name].content_key for name in transitive},
+        direct_dependencies=tuple(direct),
+        dependencies={name: built[name].content_key for name in transitive},
         memory_per_job=memory or None,
         cache=f"kiln-{loaded.stack.name}-{loaded.variant}-{machine}-{part.name}",
         shared_layers=len(toolchain.layers),
         stamp=stamp,
-        pins={name: built[name].content_key for name in transitive if built[name].is_public},
+        pinned={name: built[name].content_key for name in transitive if built[name].is_public},
         subdirectory=spec.subdirectory,
         patches=tuple(patterns.read_patches(part)),
         unpatched=_unpatched(part, source),

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from kiln.files import sha256_json
 from kiln.masking import without_login
-from kiln.plan.steps import Layer
+from kiln.plan.steps import InstallLayer
 from kiln.sources import crates, declared, tree
 from kiln.sources.kinds import (
     ArchiveSource,
@@ -88,7 +88,7 @@ class Pins:
         provided: Sequence[str] = (),
         options: Sequence[str] = (),
         complete: bool = True,
-    ) -> tuple[Layer, ...]:
+    ) -> tuple[InstallLayer, ...]:
         """Returns one layer, or none if it would add nothing.
 
         The lock is asked only if the list of Python packages is `complete`.
@@ -103,7 +103,9 @@ class Pins:
         packages, conda = additions.packages, self._conda(step, additions)
         # Their installer runs on the image's own Python.
         packages = tuple(sorted({*packages, "python3-venv"})) if conda else packages
-        layer = Layer(python, packages, text, additions.setup, additions.before_packages, "", conda)
+        layer = InstallLayer(
+            python, packages, text, additions.setup, additions.before_packages, "", conda
+        )
         return (layer,) if layer.packages or text or layer.setup or layer.before_packages else ()
 
     def python_query(

@@ -24,8 +24,8 @@ from kiln.plan.steps import (
     Copy,
     ImageRecipe,
     ImageStep,
+    InstallLayer,
     Launch,
-    Layer,
     Plan,
     Step,
 )
@@ -252,7 +252,7 @@ class _Planner:
             public = {name: step.content_key for name, step in built.items() if step.is_public}
             stamp, self.other_platforms = engine["engine"].stamp, self._other_platforms(built)
             stamp = stamp and replace(stamp, elsewhere=self.other_platforms)
-            engine["engine"] = replace(engine["engine"], pins=public, stamp=stamp)
+            engine["engine"] = replace(engine["engine"], pinned=public, stamp=stamp)
         wheels = base.wheels | ({"engine": engine["engine"].key} if engine else {})
         spec = self.loaded.stack.runtime
         runtime = replace(
@@ -271,7 +271,7 @@ class _Planner:
         return {step.name: step for step in ordered}
 
     def _image(
-        self, step: str, name: str, additions: list[Additions], more: tuple[Layer, ...] = ()
+        self, step: str, name: str, additions: list[Additions], more: tuple[InstallLayer, ...] = ()
     ) -> ImageStep:
         own, shared = self.toolchain.provides, self.toolchain.links_without_python
         layers = (
@@ -284,7 +284,7 @@ class _Planner:
         )
         layers = (*installs.provided_layers(self.toolchain), *layers)
         # Even an image that adds nothing gets its virtual environment.
-        layers = layers or (Layer(self.toolchain.python, (), "", ()),)
+        layers = layers or (InstallLayer(self.toolchain.python, (), "", ()),)
         base = self.pins.image(step, name)
         # The toolchain's `disk` is for both images.
         both = next((link.disk for link in self.toolchain.chain[::-1] if link.disk), None)
@@ -306,7 +306,7 @@ class _Planner:
         layers += (last_layer(self.loaded, self.needs(layers)),)
         return replace(system, image=replace(system.image, layers=layers))
 
-    def needs(self, layers: Sequence[Layer]) -> list[RuntimeNeed]:
+    def needs(self, layers: Sequence[InstallLayer]) -> list[RuntimeNeed]:
         """What an image with these layers and the stack's wheels needs at run time."""
         return needs_of(self.loaded, self.installs.package_names(layers))
 

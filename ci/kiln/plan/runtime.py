@@ -14,7 +14,7 @@ from pydantic import Field
 
 from kiln import resources
 from kiln.plan import cache_versions
-from kiln.plan.steps import VENV, Layer
+from kiln.plan.steps import VENV, InstallLayer
 from kiln.stack import document, variables
 from kiln.stack.fields import Model
 from kiln.stack.loaded import LoadedStack, Part
@@ -100,11 +100,11 @@ def install_commands(needs: Iterable[RuntimeNeed], python: str) -> tuple[str, ..
     return (_MISSING_PACKAGES.format(tests="\n".join(tests)),) if tests else ()
 
 
-def last_layer(loaded: LoadedStack, needs: Sequence[RuntimeNeed]) -> Layer:
+def last_layer(loaded: LoadedStack, needs: Sequence[RuntimeNeed]) -> InstallLayer:
     """The system image's last layer, which sees all that the stack itself has added."""
     python = loaded.toolchain.python
     setup = (*install_commands(needs, python), *_account_commands(loaded.stack.runtime))
-    return Layer(python, (), "", (*setup, _wrapping_command()), scripts=(_BUILD_TOOL,))
+    return InstallLayer(python, (), "", (*setup, _wrapping_command()), scripts=(_BUILD_TOOL,))
 
 
 def wrapper(tool: str) -> str:

@@ -35,7 +35,7 @@ def layer_packing() -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Layer:
+class InstallLayer:
     """One run of docker/install.sh."""
 
     # Empty in a layer that lies beneath any Python.
@@ -71,7 +71,7 @@ class ImageRecipe:
     name: str
     base: str
     platform: str
-    layers: tuple[Layer, ...]
+    layers: tuple[InstallLayer, ...]
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -134,10 +134,9 @@ class BuildStep:
     env: dict[str, str]
     command: str | None
     secrets: tuple[str, ...]
-    # The names of its direct dependencies.
-    wanted: tuple[str, ...]
+    direct_dependencies: tuple[str, ...]
     # The content key of each direct or transitive dependency.
-    sees: dict[str, str]
+    dependencies: dict[str, str]
     # For one job, with all its nvcc threads.
     memory_per_job: int | None
     # Names its compiler cache, which outlives changes to its source.
@@ -146,7 +145,7 @@ class BuildStep:
     shared_layers: int
     # What kiln writes into its wheel, and the content key of each step that the wheel may pin.
     stamp: Stamp | None = None
-    pins: dict[str, str] = field(default_factory=dict)
+    pinned: dict[str, str] = field(default_factory=dict)
     subdirectory: str = "."
     # Each patch's name and content, the files to skip in them, and further sources by variable.
     patches: tuple[tuple[str, bytes], ...] = ()
@@ -228,7 +227,7 @@ class BuildStep:
         if isinstance(source, FolderSource) and source.verbatim:
             source = FolderSource(source.path, source.tree.with_placeholders(self.verbatim))
         return replace(
-            self, source=source, stamp=None, pins={}, original_key="", original_content_key=""
+            self, source=source, stamp=None, pinned={}, original_key="", original_content_key=""
         )
 
     @property
@@ -240,12 +239,12 @@ class BuildStep:
     def for_container(self) -> "BuildStep":
         """The part of this step that its container does. Kiln adds the kernels afterwards."""
         step = self.raw
-        if "kernels" not in step.sees:
+        if "kernels" not in step.dependencies:
             return step
         hidden = () if step.reads_needs else ("kernels",)
-        sees = {name: key for name, key in step.sees.items() if name not in hidden}
-        wanted = tuple(name for name in step.wanted if name not in hidden)
-        return replace(step, sees=sees, wanted=wanted, lacks_kernels=True)
+        kept = {name: key for name, key in step.dependencies.items() if name not in hidden}
+        direct = tuple(name for name in step.direct_dependencies if name not in hidden)
+        return replace(step, dependencies=kept, direct_dependencies=direct, lacks_kernels=True)
 
     @property
     def toolchain(self) -> ImageRecipe:
@@ -261,9 +260,9 @@ class BuildStep:
     @property
     def needs(self) -> tuple[str, ...]:
         if self.prebuilt:
-            return self.wanted
-        pinned = self.pins if self.stamp and self.stamp.is_engine else ()
-        return tuple(dict.fromkeys(("toolchain", *self.wanted, *pinned)))
+            return self.direct_dependencies
+        pinned = self.pinned if self.stamp and self.stamp.is_engine else ()
+        return tuple(dict.fromkeys(("toolchain", *self.direct_dependencies, *pinned)))
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -273,7 +272,7 @@ class BuildStep:
         if self.stamp:
             inputs["stamp"] = asdict(self.stamp)
             inputs["kiln"]["manylinux"] = cache_versions.manylinux_policies(self.stamp.machine)
-        if (self.stamp and self._listed_verbatim) or "kernels" in self.sees:
+        if (self.stamp and self._listed_verbatim) or "kernels" in self.dependencies:
             inputs["kiln"]["zlib"] = cache_versions.deflate_identity()
         return inputs
 
@@ -289,7 +288,7 @@ class BuildStep:
         if self.stamp:
             kiln |= {"stamp": cache_versions.STAMP, "version scheme": version_scheme()}
             stamp = asdict(replace(self.stamp, external_libraries=()))
-            stamping = {"stamp": stamp, "pins": self.pins}
+            stamping = {"stamp": stamp, "pins": self.pinned}
         return source | {
             **({"verbatim": patterns} if patterns else {}),
             **stamping,
@@ -309,7 +308,7 @@ class BuildStep:
             "env": self.env,
             "build": self.command,
             "secrets": self.secrets,
-            "needs": self.sees,
+            "needs": self.dependencies,
             "kiln": kiln,
         }
 

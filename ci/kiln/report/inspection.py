@@ -8,8 +8,8 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from kiln.binaries import archs, coverage
-from kiln.binaries.library import Library, of_path, of_wheel
+from kiln.binaries import archs
+from kiln.binaries.library import Library, gpu_code_loaded_on, gpu_gaps, of_path, of_wheel
 from kiln.errors import InputError, KilnError
 from kiln.report.text import size
 from kiln.wheels import linking
@@ -43,7 +43,7 @@ class Inspection:
                 "--require-archs is empty", 'Write it as "gfx90a;gfx942" or "8.0 9.0a".'
             )
         libraries = of_path(path, linkage=path.suffix == ".whl")
-        gaps = list(coverage.gaps(libraries, asked, {}))
+        gaps = list(gpu_gaps(libraries, asked, {}))
         return cls(libraries, device, gaps, asked, _unloadable(path, libraries))
 
     def require_loadable(self) -> None:
@@ -76,7 +76,7 @@ class Inspection:
 
     @cached_property
     def loaded(self) -> dict[str, str | None]:
-        return coverage.loaded_on(self.gpu, self.libraries) if self.gpu else {}
+        return gpu_code_loaded_on(self.gpu, self.libraries) if self.gpu else {}
 
     @property
     def runs(self) -> bool:

@@ -85,7 +85,7 @@ def _files(folder: str, old: dict[str, str], new: dict[str, str]) -> Iterator[st
 def _needs(step: Step, old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
     names = _differing(old, new)
     # A change far down shows in every key above it, so the nearest steps are named.
-    direct = step.wanted if isinstance(step, BuildStep) else step.needs
+    direct = step.direct_dependencies if isinstance(step, BuildStep) else step.needs
     for name in [name for name in names if name in direct] or names:
         yield f"needs {name}" if name in new else f"no longer needs {name}"
 

@@ -46,7 +46,7 @@ Walk = Callable[[], Iterator[tuple[str, IO[bytes]]]]
 
 
 @dataclass
-class Output:
+class OutputComparison:
     step: str
     # The wheel or install prefix, and its hash in the original and in the rebuild.
     name: str
@@ -70,8 +70,8 @@ class Output:
 @dataclass
 class Comparison:
     identical: bool
-    outputs: list[Output]
-    image: Output | None
+    outputs: list[OutputComparison]
+    image: OutputComparison | None
     # A message, if another revision of kiln made the original.
     other_kiln: str | None = None
 
@@ -82,7 +82,7 @@ class Comparison:
 async def compare(
     original: Original, results: Results, rebuilt: Receipt, context: Context
 ) -> Comparison:
-    before, outputs = {step.name: step for step in original.receipt.steps}, list[Output]()
+    before, outputs = {step.name: step for step in original.receipt.steps}, list[OutputComparison]()
     after = {step.name: step for step in rebuilt.steps}
     for step in results.plan.build_steps:
         if step.output == "files" and step.name != results.plan.target:
@@ -94,7 +94,7 @@ async def compare(
         pairs = [(min(was, default=""), min(now))] if step.output != "files" else []
         for old, new in pairs or [(name, name) for name in sorted(was | now)]:
             shown = step.prefix or Path(old or new).name
-            output = Output(step.name, shown, was.get(old), now.get(new))
+            output = OutputComparison(step.name, shown, was.get(old), now.get(new))
             outputs.append(output)
             if output.expected == output.found:
                 continue
@@ -121,12 +121,12 @@ def explain_difference(old: Path, new: Path) -> str:
         return _of_bytes(*regions, "")[1]
 
 
-def _image(original: Original, results: Results, *, wheels_match: bool) -> Output | None:
+def _image(original: Original, results: Results, *, wheels_match: bool) -> OutputComparison | None:
     name = original.target
     if name not in results.images or name not in original.receipt.images:
         return None
     was, now = original.receipt.images[name], results.images[name]
-    output = Output(name, f"the {name} image, {was.digest}", was.digest, now.digest)
+    output = OutputComparison(name, f"the {name} image, {was.digest}", was.digest, now.digest)
     if was.digest == now.digest:
         return output
     digests = {layer.digest for layer in now.layers}
@@ -158,7 +158,7 @@ def _inputs(old: StepReceipt, new: StepReceipt) -> Iterator[str]:
 
 
 async def _look_inside(
-    output: Output, original: Original, results: Results, file: str, context: Context
+    output: OutputComparison, original: Original, results: Results, file: str, context: Context
 ) -> None:
     def layers_of(image: Image, name: str) -> tuple[Layer, ...]:
         contents = (entry.get("created_by", "") for entry in image.config["history"])
@@ -195,7 +195,7 @@ def _of_layers(layers: Sequence[Layer]) -> Iterator[tuple[str, IO[bytes]]]:
             yield path.rpartition("/site-packages/")[2], stream
 
 
-def _name_file(output: Output, old: Walk, new: Walk, work: Path) -> None:
+def _name_file(output: OutputComparison, old: Walk, new: Walk, work: Path) -> None:
     before, after = ({name: _hash(stream) for name, stream in walk()} for walk in (old, new))
     names = [name for name in before | after if before.get(name) != after.get(name)]
     # RECORD differs whenever another file does, and the metadata mostly follows the code.

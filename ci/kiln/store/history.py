@@ -21,10 +21,9 @@ from kiln.masking import without_logins
 from kiln.plan.actions import Action, Hit, actions_of, steps_to_run, survey
 from kiln.plan.steps import BuildStep, Plan, Step
 from kiln.sources.kinds import FolderSource
-from kiln.store import usage
+from kiln.store import protocol
 from kiln.store.layered import Delta, Stores
-from kiln.store.protocol import DamagedEntryError, Record, Store
-from kiln.store.usage import Uses
+from kiln.store.protocol import DamagedEntryError, Record, Store, Uses
 from kiln.tasks import in_thread
 
 # Enough of a hash to tell an edit, and short enough for a tree of many thousand files.
@@ -80,17 +79,17 @@ def write(store: Store, plan: Plan, steps: Mapping[str, LastBuild]) -> None:
     if (after := before | dict(steps)) != before:
         # A trial with other GPUs or sources must not make the usual entries old at once.
         if replaced := _keys(before.values()) - _keys(after.values()):
-            usage.write(store, replaced)
+            protocol.note_use(store, replaced)
         store.write_note(_name(plan), History(steps=after).model_dump_json().encode())
         # Once each Python has its own note, an older note that names no Python is obsolete.
         shared = _read(store, _name(plan, python="")) if plan.pythons else {}
         if shared and {_name(plan, python) for python in plan.pythons} <= set(store.notes()):
-            usage.write(store, _keys(shared.values()))
+            protocol.note_use(store, _keys(shared.values()))
             store.discard_note(_name(plan, python=""))
 
 
 def current_keys(store: Store) -> set[str]:
-    names = [name for name in store.notes() if not usage.is_use(name)]
+    names = [name for name in store.notes() if not protocol.is_use_note(name)]
     return _keys(past for name in names for past in _read(store, name).values())
 
 

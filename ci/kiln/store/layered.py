@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from kiln.errors import KilnError, ServiceError
 from kiln.files import LARGE, HashingWriter
 from kiln.s3.location import S3Location
-from kiln.store import usage
+from kiln.store import protocol
 from kiln.store.directory import DirectoryStore
 from kiln.store.protocol import Copies, DamagedEntryError, Entry, Record, Store
 from kiln.wheels.rewrite import data_offset
@@ -177,7 +177,7 @@ class Stores:
         while self._notes:
             name = self._notes.pop()
             with suppress(KilnError, OSError):
-                usage.write(self.own, self._held, name)
+                protocol.note_use(self.own, self._held, name)
         self._held.clear()
 
     def get(self, key: str, scratch: Path, warn: Callable[[str], None]) -> Entry | None:
@@ -234,14 +234,14 @@ class Stores:
         """Note that an entry was used. With read-only credentials, it ages as if it was not."""
         if key not in self._held:
             with suppress(KilnError, OSError):
-                usage.write(self.own, [key])
+                protocol.note_use(self.own, [key])
 
     def _note_hold(self) -> None:
         # Each write replaces the note, so a later one must not come from an earlier set of keys.
         with self._noting, suppress(KilnError, OSError):
             if not self._notes:
-                self._notes.append(usage.name_for(self._held))
-            usage.write(self.own, set(self._held), self._notes[0], running=True)
+                self._notes.append(protocol.use_note_name(self._held))
+            protocol.note_use(self.own, set(self._held), self._notes[0], running=True)
 
     def put(
         self,

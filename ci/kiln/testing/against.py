@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from kiln.stack.model import Benchmark
-from kiln.testing.areas import Outcome, Runner
+from kiln.testing.areas import AreaRunner, Outcome
 
 FigureVerdict = Literal["within noise", "better", "worse", "too much worse", "missing", "new"]
 
@@ -91,7 +91,7 @@ class ImageComparison:
 
     async def add_benchmarks(
         self,
-        sandboxes: tuple[Runner, Runner],
+        sandboxes: tuple[AreaRunner, AreaRunner],
         benchmarks: Mapping[str, Benchmark],
         folder: Path,
         say: Callable[[str], None],

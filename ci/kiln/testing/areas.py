@@ -68,7 +68,7 @@ class Case:
         return "skipped" if "skipped" in marks else "passed"
 
 
-class Runner(Protocol):
+class AreaRunner(Protocol):
     async def run(self, spec: Runnable, env: Mapping[str, str], folder: Path) -> Finished:
         """Runs a command. `folder` gets its log, and the files that it leaves in $KILN_OUT."""
 
@@ -157,7 +157,7 @@ def with_arguments(area: Area, arguments: Sequence[str]) -> Area:
 
 
 async def run_shards(
-    sandbox: Runner, shards: Sequence[Shard], folder: Path, say: Callable[[str], None]
+    sandbox: AreaRunner, shards: Sequence[Shard], folder: Path, say: Callable[[str], None]
 ) -> list[Outcome]:
     """Runs shards one at a time, because they share the GPUs. A failure does not stop the rest."""
     outcomes = []
@@ -202,7 +202,7 @@ def _first(patterns: Sequence[str], paths: Sequence[str]) -> str | None:
     return next(filter(GitIgnoreSpec.from_lines(patterns).match_file, paths), None)
 
 
-async def _run(sandbox: Runner, shard: Shard, folder: Path) -> Outcome:
+async def _run(sandbox: AreaRunner, shard: Shard, folder: Path) -> Outcome:
     env = {"KILN_SHARD": str(shard.index), "KILN_SHARDS": str(shard.spec.shards)}
     ended = await sandbox.run(shard.spec, env, folder)
     cases = list(read_junit(folder))

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kiln.binaries import archs, coverage
-from kiln.binaries.library import Code, Library
+from kiln.binaries import archs
+from kiln.binaries.library import Code, Library, gpu_gaps
 
 
 @pytest.mark.parametrize(
@@ -65,16 +65,16 @@ def library(path, held, machine="x86_64"):
 
 
 def test_a_loose_cubin_meets_its_family_and_the_other_vendors_is_data():
-    assert list(coverage.gaps([library("k.cubin", "sm_100", None)], ["10.0f"], {})) == []
-    assert list(coverage.gaps([library("k.ptx", "compute_80", None)], ["gfx942"], {})) == []
+    assert list(gpu_gaps([library("k.cubin", "sm_100", None)], ["10.0f"], {})) == []
+    assert list(gpu_gaps([library("k.ptx", "compute_80", None)], ["gfx942"], {})) == []
 
 
 def test_loose_code_objects_count_together_and_libraries_alone():
     loose = [library("a.co", "gfx942", None), library("b.co", "gfx950", None)]
     found = [*loose, library("x/one.so", "gfx942"), library("cpu.so", "")]
     asked = ["gfx942", "gfx950"]
-    assert list(coverage.gaps(found, asked, {})) == ["x/one.so lacks gfx950: it holds gfx942"]
-    assert list(coverage.gaps(found, asked, {"*/one.so": ["gfx950"]})) == []
-    assert list(coverage.gaps(loose, ["gfx90a"], {"a.co": ["gfx90a"]})) == [
+    assert list(gpu_gaps(found, asked, {})) == ["x/one.so lacks gfx950: it holds gfx942"]
+    assert list(gpu_gaps(found, asked, {"*/one.so": ["gfx950"]})) == []
+    assert list(gpu_gaps(loose, ["gfx90a"], {"a.co": ["gfx90a"]})) == [
         "a.co and 1 more code objects lacks gfx90a: it holds gfx942 gfx950"
     ]

@@ -4,9 +4,8 @@ import pytest
 from support import make_wheel, write
 
 from kiln.errors import InputError
-from kiln.execute.output import check_writable, write_output
-from kiln.execute.receipt import make_receipt
-from kiln.execute.results import Facts, Files, Output, Results
+from kiln.execute.output import check_writable, make_receipt, write_output
+from kiln.execute.results import Facts, Output, Results, StoredFiles
 from kiln.plan.planner import Request, make_plan
 from kiln.receipt import Receipt
 from kiln.stack.load import load
@@ -20,7 +19,7 @@ def results_for(project, version):
     folder = project / version
     wheel = make_wheel(folder / f"wheels/gamma-{version}-py3-none-any.whl", {})
     record = Record(step="gamma", builder="bake", seconds=1, inputs={})
-    files = Files.of(Entry(record.of(folder), folder))
+    files = StoredFiles.of(Entry(record.of(folder), folder))
     return Results(plan, "bake", {"gamma": Output(Facts(wheel=summary_of(wheel)), files)})
 
 

@@ -70,7 +70,7 @@ def test_any_state_of_the_store_ends_in_the_same_bytes(tmp_path_factory, stack, 
         with pytest.raises(KilnError, match="told to fail"):
             project.build(first, plan, parallel=parallel, keep_going=True)
         # Exactly those that wait for no failure were tried.
-        free = {name for name in due if not failing & steps[name].for_container.sees.keys()}
+        free = {name for name in due if not failing & steps[name].for_container.dependencies.keys()}
         assert set(first.ran) == free
     second = FakeBuilder(seconds=seconds)
     assert results_of(project.build(second, plan, parallel=parallel)) == results_of(cold)
@@ -79,7 +79,9 @@ def test_any_state_of_the_store_ends_in_the_same_bytes(tmp_path_factory, stack, 
     )
     for builder in (first, second):
         assert builder.most_at_once <= parallel
-        assert builder.shown == {name: set(steps[name].for_container.sees) for name in builder.ran}
+        assert builder.shown == {
+            name: set(steps[name].for_container.dependencies) for name in builder.ran
+        }
 
 
 DAMAGE = {

@@ -16,7 +16,7 @@ from support import ROOT, commit, git, kiln, make_wheel, write
 
 from kiln import resources
 from kiln.errors import InputError
-from kiln.execute.receipt import make_receipt
+from kiln.execute.output import make_receipt
 from kiln.execute.results import Results
 from kiln.files import sha256_file
 from kiln.host import kiln_source

@@ -115,7 +115,7 @@ def test_a_copy_keeps_links_and_programs_and_refuses_a_changed_file(project):
 
 
 def test_a_step_sees_what_its_needs_need(project):
-    assert list(plan(project).steps["engine"].sees) == ["alpha", "beta", "kernels"]
+    assert list(plan(project).steps["engine"].dependencies) == ["alpha", "beta", "kernels"]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def stamped(project, platform):
     for step in plan.build_steps:
         raw = folder / f"raw/{step.name}-1.0-py3-none-linux_{step.stamp.machine}.whl"
         make_wheel(raw, {}, ["core>=1; extra == 'more'"] if step.name == "engine" else [])
-        pinned = [each for each in made if each.name.partition("-")[0] in step.pins]
+        pinned = [each for each in made if each.name.partition("-")[0] in step.pinned]
         made.append(
             stamp(
                 raw,

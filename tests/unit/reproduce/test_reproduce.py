@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from support import ROOT, commit, kiln, kiln_json, python_project, write
 
-from kiln.execute.receipt import make_receipt
+from kiln.execute.output import make_receipt
 from kiln.execute.results import Results
 from kiln.host.checkout import revision_of
 from kiln.plan.planner import Request, make_plan

@@ -18,7 +18,7 @@ from kiln.plan.planner import Request, make_plan
 from kiln.report.reasons import reasons
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
-from kiln.store import history, usage
+from kiln.store import history, protocol
 from kiln.store.history import collect
 from kiln.store.layered import Stores, open_store
 
@@ -34,7 +34,7 @@ def collected(store, days=30):
 
 
 def use_notes(store):
-    return [name for name in store.notes() if usage.is_use(name)]
+    return [name for name in store.notes() if protocol.is_use_note(name)]
 
 
 def backdate_uses(store, days):
@@ -122,7 +122,7 @@ def test_what_a_build_found_stays_whenever_it_starts_during_a_collection(store, 
         for name in store.notes():
             store.discard_note(name)
         # The note of the same build on the same day, which this one replaces.
-        usage.write(store, [KEY])
+        protocol.note_use(store, [KEY])
         calls, found, build = count(), [], Stores(store)
         gone = collected(Stalling(), 0)
         if not found:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from kiln.binaries import coverage, library
+from kiln.binaries import library
 from kiln.errors import InputError, ServiceError
 from kiln.release import kernel_loss
 from kiln.release.channel import Channel, commit_id, require_tag
@@ -251,7 +251,7 @@ def _require_kernels(
 
 
 def _counts(wheels: Iterable[Path]) -> dict[str, dict[str, int]]:
-    each = (coverage.counts_by_library(library.of_wheel(wheel)) for wheel in wheels)
+    each = (library.gpu_code_by_library(library.of_wheel(wheel)) for wheel in wheels)
     return {path: counts for found in each for path, counts in found.items()}
 
 
