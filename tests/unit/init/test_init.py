@@ -233,7 +233,7 @@ def test_dynamic_dependencies_come_from_a_source_releases_metadata(tmp_path):
     assert initialised(tmp_path, files).engine.runtime.python_packages == ()
     loaded = load(None, tmp_path)
     plan = make_plan(loaded, read_locks(loaded), Request("cpu"), {})
-    assert plan.steps["system"].image.layers[-1].requirements == "six>=1"
+    assert "".join(each.requirements for each in plan.steps["system"].image.layers) == "six>=1"
 
 
 def test_only_files_that_the_build_cannot_need_are_verbatim(tmp_path):
