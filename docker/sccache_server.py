@@ -231,8 +231,11 @@ def _start(console: Console, sccache: Path, folder: Path, remote: Mapping[str, s
         **(remote or {"SCCACHE_DIR": str(folder), "SCCACHE_CACHE_SIZE": _size_for(folder)}),
     }
     # Only the server is given the credentials. It outlives this call, so it must hold no pipe.
-    with tempfile.TemporaryFile("w+") as output:
-        command, env = [str(sccache), "--start-server"], {**os.environ, **server}
+    with tempfile.TemporaryFile("w+") as output, tempfile.NamedTemporaryFile("w") as config:
+        # The server first writes to its bucket. The default of ten seconds is short for that.
+        print("server_startup_timeout_ms = 60000", file=config, flush=True)
+        command = [str(sccache), "--start-server"]
+        env = {"SCCACHE_CONF": config.name, **os.environ, **server}
         if subprocess.run(command, env=env, stdout=output, stderr=output).returncode:
             output.seek(0)
             console.say(output.read())
