@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import tenacity
 from docker.errors import APIError
+from docker.models.images import ImageCollection
 from support import ROOT, Built, buildx_bake, kiln
 
 from kiln.host import engines, setup
@@ -18,7 +20,13 @@ from kiln.host.state import HostState
 
 @pytest.fixture(scope="session")
 def docker_client():
-    return engines.connect_docker()
+    """Its listing of images is tried again, as it fails if another worker removes one meanwhile."""
+    retrying = tenacity.retry(
+        retry=tenacity.retry_if_exception_type(APIError), stop=tenacity.stop_after_attempt(8)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ImageCollection, "list", retrying(ImageCollection.list))
+        yield engines.connect_docker()
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
@@ -30,6 +30,7 @@ WORK_FOLDER = ContextVar[Path | None]("work_folder", default=None)
 T = TypeVar("T")
 PING_SECONDS = 15.0
 SILENT_SECONDS = 120.0
+_LISTINGS = 5
 _MOST_COMPARED = 100
 
 
@@ -159,10 +160,20 @@ def remove_leftovers(client: "DockerClient", run: str) -> None:
         with suppress(APIError):
             client.api.remove_container(container["Id"], v=True, force=True)
     prefix = f"{TEMPORARY_REPOSITORY}:{run}-"
-    for image in client.api.images(f"{prefix}*"):
+    for image in _images(client, name=f"{prefix}*"):
         for name in image["RepoTags"]:
             if name.startswith(prefix):
                 untag(client, name)
+
+
+def _images(client: "DockerClient", **query: Any) -> list[dict[str, Any]]:
+    """Docker fails a listing during which an image is removed, so this asks again."""
+    from docker.errors import APIError
+
+    for _ in range(_LISTINGS - 1):
+        with suppress(APIError):
+            return client.api.images(**query)
+    return client.api.images(**query)
 
 
 def _layers_held(client: "DockerClient", image: Image, system: Image) -> int:
@@ -170,8 +181,8 @@ def _layers_held(client: "DockerClient", image: Image, system: Image) -> int:
     from docker.errors import APIError
 
     wanted, most = image.config["rootfs"]["diff_ids"], 0
-    found = client.api.images(filters={"label": f"{SYSTEM_LABEL}={system.digest}"}, quiet=True)
-    for name in found[:_MOST_COMPARED]:
+    found = _images(client, filters={"label": f"{SYSTEM_LABEL}={system.digest}"})
+    for name in (each["Id"] for each in found[:_MOST_COMPARED]):
         # Another build may remove it meanwhile.
         with suppress(APIError):
             pairs = zip(wanted, client.images.get(name).attrs["RootFS"]["Layers"], strict=False)

@@ -72,7 +72,7 @@ def samples(build, refused, store, tmp_path_factory):
         message = refused(project(folder, variant, excused), "bake", *options, variant=variant)
         project(folder, variant, excused | {"libdropped.so": dropped})
         built = build(folder, "bake", *options, variant=variant)
-        assert not built.step("kernels")["cached"], "the store took what the gate refused"
+        assert built.step("kernels")["cached"], "a refusal cost a second compile"
         made[variant] = message, built.out / "kernels"
     return made
 

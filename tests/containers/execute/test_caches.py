@@ -52,10 +52,11 @@ def test_a_truncated_wheel_is_reported_and_built_again(build, builder, tmp_path)
         ["--store", tmp_path / "store", "--target", "wheels"],
     )
     first = build(project, builder, *options)
-    (stored,) = tmp_path.glob("store/v1/*/output/wheels/*.whl")
-    stored.write_bytes(stored.read_bytes()[:100])
+    raw_and_finished = list(tmp_path.glob("store/v1/*/output/wheels/*.whl"))
+    for stored in raw_and_finished:
+        stored.write_bytes(stored.read_bytes()[:100])
     second = build(project, builder, *options)
-    assert f"is damaged: wheels/{stored.name}" in second.log
+    assert [f"is damaged: wheels/{e.name}" in second.log for e in raw_and_finished] == [True, True]
     assert second.hashes == first.hashes
     kiln("store", "verify", "--store", tmp_path / "store")
 

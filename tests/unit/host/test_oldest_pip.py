@@ -12,7 +12,7 @@ pytestmark = pytest.mark.installers
 
 
 def test_it_rehearses_a_wheel_that_requires_a_newer_python_than_kilns(tmp_path):
-    (oldest,) = re.findall(r'"pip>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())
+    (oldest,) = re.findall(r'"pip>=([\d.]+)[,"]', (ROOT / "pyproject.toml").read_text())
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
     subprocess.run([*pip, "--target", tmp_path / "site", f"pip=={oldest}"], check=True)
     newer = sys.version_info.minor + 1

@@ -169,7 +169,7 @@ def test_the_generated_files_are_current():
 )
 def test_bash_completes(project, typed, offered):
     script = f"""
-        {kiln("--show-completion", "bash").stdout}
+        eval "$(kiln --show-completion)"
         COMP_WORDS=({typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
         _kiln_completion kiln; echo "${{COMPREPLY[@]}}"
         """
