@@ -144,7 +144,8 @@ class _Resolution:
                 command.append(f"--find-links={Path(work, 'links.html').as_uri()}")
             # uv makes four tries, which share the timeout.
             env["UV_HTTP_TIMEOUT"] = str(math.ceil(timeouts.SILENCE_SECONDS / 4))
-            env["UV_HTTP_RETRIES"] = "3"
+            # Unwrapped, a reason is one line whatever the terminal's width, and is quoted whole.
+            env |= {"UV_HTTP_RETRIES": "3", "UV_NO_WRAP": "1"}
             with timeouts.waiting_for(str(self.index)):
                 result = process.run(
                     command,

@@ -50,9 +50,10 @@ def test_a_build_mends_any_damage_to_a_folder(tmp_path, damage):
     plan = project.plan("a")
     expected, key = project.build(plan=plan).wheels, plan.steps["a"].key
     for pattern in ("*/output/*/*", "*/output", "*/entry.json", key, "notes/fake*", "notes", "C*"):
-        DAMAGE[damage](next((project.store.root / "v1").glob(pattern)))
+        for path in list((project.store.root / "v1").glob(pattern)):
+            DAMAGE[damage](path)
         assert project.build(plan=plan).wheels == expected, pattern
-        assert [item.problem for item in items(project.store, verify_in=tmp_path)] == [None]
+        assert [item.problem for item in items(project.store, verify_in=tmp_path)] == [None, None]
         assert len(project.store.notes()) == 2, pattern
 
 
