@@ -250,7 +250,8 @@ class DaggerBuilder:
         The key of `set_secret` holds the module's hash. With it, the command line and each version
         of the module would install a toolchain of their own.
         """
-        client, mounts = self.session.client, self.settings.mounts()
+        # The mounts' names are in the cache key, so a mirror's login must not add one.
+        client, mounts = self.session.client, {"kiln-mask": "#\n"} | self.settings.mounts()
         if (folder := self.settings_folder) is None:
             return {name: client.set_secret(name, content) for name, content in mounts.items()}
         for name, content in mounts.items():
