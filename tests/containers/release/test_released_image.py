@@ -70,7 +70,8 @@ def test_an_image_of_a_release_reproduces_and_its_lock_and_store_serve(
 
         arguments = [f"{name}:v1", "--builder=bake", "--json", "--kiln", ROOT]
         done = kiln("reproduce", *arguments, cwd=tmp_path, env=env)
-    assert release.commit[:7] in done.stderr
+    # An installed kiln knows its revision by its files alone.
+    assert (release.files[:12] if release is RELEASED else release.commit[:7]) in done.stderr
     found = json.loads(done.stdout)
     assert found["identical"]
     assert found["image"]["found"] == receipt["images"]["runtime"]["digest"]
