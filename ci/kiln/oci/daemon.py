@@ -172,8 +172,8 @@ def _images(client: "DockerClient", **query: Any) -> list[dict[str, Any]]:
 
     for _ in range(_LISTINGS - 1):
         with suppress(APIError):
-            return client.api.images(**query)
-    return client.api.images(**query)
+            return list(client.api.images(**query))
+    return list(client.api.images(**query))
 
 
 def _layers_held(client: "DockerClient", image: Image, system: Image) -> int:
