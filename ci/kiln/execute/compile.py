@@ -4,18 +4,22 @@ import json
 import posixpath
 import re
 import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path, PurePath
 
 import anyio
 
-from kiln.builders.protocol import Need, Task
+from kiln.builders.protocol import SESSION_LOG, Need, Task
 from kiln.errors import KilnError, NoGpuCodeError, OfflineError
+from kiln.execute.budget import Budget
 from kiln.execute.results import Facts, Output
 from kiln.execute.wheels import BuildRunner, named_refs, shared_as
 from kiln.files import link_or_copy, sha256_json
 from kiln.plan.steps import MAIN_SOURCE, BuildStep
 from kiln.report import failure
+from kiln.report.progress import LiveStatus
 from kiln.sources import switches
 from kiln.sources.kinds import Download, FolderSource
 from kiln.sources.tree import Listing, Tree, bringing_back, date_by_content
@@ -47,12 +51,25 @@ class Compile(BuildRunner):
         for warning in await self.context.fetcher.fetch_all(self.subject.sources, self.task.source):
             self.warn(warning)
 
+    @asynccontextmanager
+    async def turn(self, budget: Budget | None) -> AsyncIterator[None]:
+        """With a budget, the job count follows from the compile's share of the memory."""
+        if budget is None:
+            yield
+            return
+        self.context.progress.describe(self.step.name, "needs memory, or a place among --parallel")
+        async with budget.claim(self.step) as jobs:
+            self.task = replace(self.task, jobs=jobs, measures=False)
+            yield
+
     async def prepare(self) -> tuple[BuildStep, Task]:
         """Lay out the dependencies' outputs, and return what the builder is to be given."""
         assert self.shared.toolchain is not None
         return self.subject.on(self.shared.toolchain), await in_thread(self._lay_out_needs)
 
     async def run(self) -> Output:
+        status = LiveStatus(self.step.name, [self.task.log, self.context.logs / SESSION_LOG])
+        self.context.progress.follow(self.step.name, status.latest)
         step, task = await self.prepare()
         with anyio.move_on_after(step.timeout and step.timeout + _GRACE_SECONDS) as scope:
             await self.context.builder.run(step, task)

@@ -9,21 +9,19 @@ from dataclasses import replace
 import anyio
 from anyio import to_thread
 
-from kiln.builders.protocol import SESSION_LOG, Capacity, ContainerError, Task
+from kiln.builders.protocol import Capacity, ContainerError, Task
 from kiln.errors import InputError, KilnError, ServiceError, choices, first_leaf, hints
-from kiln.execute import compile
 from kiln.execute.budget import Budget, check_disk, disk_needed, path_lengths
-from kiln.execute.compile import Compile
+from kiln.execute.compile import Compile, add_switches
 from kiln.execute.context import Context
 from kiln.execute.images import Assemble, BuildImage
 from kiln.execute.results import Output, Results
 from kiln.execute.runner import Run, Runner
-from kiln.execute.wheels import BuildRunner, Bundle, Download, Finalize
+from kiln.execute.wheels import Bundle, Download, Finalize
 from kiln.plan import actions
 from kiln.plan.actions import Action, Hit, Kind, Work
 from kiln.plan.steps import BuildStep, ImageStep, Plan, Step
 from kiln.report import failure
-from kiln.report.progress import LiveStatus
 from kiln.report.reasons import reasons
 from kiln.settings import Settings
 from kiln.store import history
@@ -170,7 +168,7 @@ class _Executor:
         runner.task.folder.mkdir()
         await runner.fetch()
         await self.run([other for other in self.plan.steps if other != name])
-        async with self._turn(runner):
+        async with runner.turn(self.budget):
             return await runner.prepare()
 
     async def _find(self, action: Action) -> Hit | None:
@@ -195,7 +193,7 @@ class _Executor:
                 self._finish(step, await runner.perform(runner.stored(record)))
         elif work.cached:
             runner = self._runner(work.cached)
-            with self._explaining(step, self._task(step.name)):
+            async with self._explaining(step, self._task(step.name)):
                 output = await runner.perform(self.found[work.cached.key])
             if not work.due:
                 self._finish(step, output)
@@ -246,21 +244,17 @@ class _Executor:
         step = due[0].step
         runners = [RUNNERS[action.kind](self.shared, action, task) for action in due]
         for runner in runners:
-            if isinstance(runner, BuildRunner):
-                await runner.fetch()
+            await runner.fetch()
         for action, runner in zip(due, runners, strict=True):
             is_running = self.progress.is_running(step.name)
             with self.progress.paused(step.name) if is_running else nullcontext():
                 await self._wait_for(action)
-            if isinstance(runner, BuildRunner) and action.previous and output:
+            if output:
                 runner.previous = output
-            async with self._turn(runner):
+            async with runner.turn(self.budget):
                 if not is_running:
                     running.enter_context(self.progress.running(step.name))
-                if isinstance(runner, Compile):
-                    logs = [task.log, self.context.logs / SESSION_LOG]
-                    self.progress.follow(step.name, LiveStatus(step.name, logs).latest)
-                with self._explaining(step, task):
+                async with self._explaining(step, task):
                     output = await runner.perform(None)
             if output.facts.verbatim_read:
                 break
@@ -275,17 +269,6 @@ class _Executor:
             self.progress.describe(name, "")
             if need in self.failures or need in self.blocked:
                 raise _Blocked
-
-    @asynccontextmanager
-    async def _turn(self, runner: Runner) -> AsyncIterator[None]:
-        """Hold a compile's share of the memory, and give it the job count for that."""
-        if isinstance(runner, Compile) and self.budget:
-            self.progress.describe(runner.step.name, "needs memory, or a place among --parallel")
-            async with self.budget.claim(runner.step) as jobs:
-                runner.task = replace(runner.task, jobs=jobs, measures=False)
-                yield
-        else:
-            yield
 
     def _task(self, name: str) -> Task:
         folder, log = self.context.work / name, self.context.logs / f"{name}.log"
@@ -327,20 +310,20 @@ class _Executor:
             self.failures[name] = error
             self.progress.mark(name, "failed")
 
-    @contextmanager
-    def _explaining(self, step: Step, task: Task) -> Iterator[None]:
+    @asynccontextmanager
+    async def _explaining(self, step: Step, task: Task) -> AsyncIterator[None]:
         """Turn a failed container into its error, and add what the user can do about an error."""
         try:
             yield
         except ContainerError:
-            error = failure.explain(f'step "{step.name}"', task.log)
+            error = await in_thread(failure.explain, f'step "{step.name}"', task.log)
             if isinstance(step, BuildStep) and not task.without_sccache:
                 error.step = step.name
-                compile.add_switches(error, step, task)
+                await in_thread(add_switches, error, step, task)
             raise error from None
         except KilnError as error:
             if isinstance(step, BuildStep) and not isinstance(error, ServiceError):
-                compile.add_switches(error, step, task)
+                await in_thread(add_switches, error, step, task)
                 if (cached := self.work[step.name].cached) and cached.kind in ("compile", "bundle"):
                     error.next_step += hints().force(step.name)
             raise
@@ -356,9 +339,10 @@ class _Executor:
         task.folder.mkdir()
         recipe = replace(step.image, base=str(image.address), layers=()) if image else step.image
         self.shared.toolchain = recipe
-        with self.progress.running(step.name), self._explaining(step, task):
+        with self.progress.running(step.name):
             if not self._can_start_at_once(step, is_stored=bool(image)):
-                self._set_budget(await self.context.builder.prepare(recipe, task))
+                async with self._explaining(step, task):
+                    self._set_budget(await self.context.builder.prepare(recipe, task))
             self.progress.describe(step.name, str(stored or ""))
         if self.context.images.own and not image:
             self.tasks.start_soon(self._export_toolchain, step, task)
@@ -371,7 +355,9 @@ class _Executor:
         try:
             self._finish(step, await BuildImage(self.shared, action, task).perform(None))
         except ContainerError:
-            raise failure.explain("the export of the toolchain", task.log) from None
+            raise await in_thread(
+                failure.explain, "the export of the toolchain", task.log
+            ) from None
         self.shared.toolchain_stored.set()
 
     def _can_start_at_once(self, toolchain: ImageStep, *, is_stored: bool) -> bool:

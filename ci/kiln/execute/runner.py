@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any, ClassVar
 
 import anyio
 
+from kiln.execute.budget import Budget
 from kiln.execute.context import Context
 from kiln.execute.results import Facts, Output, Results, StoredFiles
 from kiln.masking import without_logins
@@ -50,6 +52,8 @@ class Runner(ABC):
 
     # A compile is stored before it is judged, so that a refusal costs no second compile.
     stores_refused: ClassVar[bool] = False
+    # The output of the step's previous action, which the executor sets.
+    previous: Output
 
     def __init__(self, run: Run, key: str, label: str, inputs: Mapping[str, Any]) -> None:
         """`label` and `inputs` go into the record, for `kiln store ls`."""
@@ -57,6 +61,13 @@ class Runner(ABC):
         self.plan, self.outputs = run.results.plan, run.results.outputs
         self.context, self.warn = run.context, run.context.progress.warn
         self._started = time.monotonic()
+
+    async def fetch(self) -> None:  # noqa: B027
+        """Copy or download its sources. This comes first, so that the user can go on editing."""
+
+    def turn(self, budget: Budget | None) -> AbstractAsyncContextManager[None]:
+        """Wait for, and hold, what the action needs of the builder's memory."""
+        return nullcontext()
 
     async def perform(self, found: Output | None) -> Output:
         """Run the action unless its output was `found`. The output is judged either way."""

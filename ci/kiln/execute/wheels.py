@@ -35,9 +35,6 @@ _MEND_THE_BUILD = "Fix the part of the build that makes that file."
 class BuildRunner(Runner):
     """An action of a component, the kernels or the engine."""
 
-    # The output of the step's previous action, which the executor sets.
-    previous: Output
-
     def __init__(self, run: Run, action: Action, task: Task) -> None:
         assert isinstance(action.step, BuildStep)
         self.action, self.step, self.task = action, action.step, task
@@ -49,9 +46,6 @@ class BuildRunner(Runner):
     def subject(self) -> BuildStep:
         """The step as far as this action takes it."""
         return self.step
-
-    async def fetch(self) -> None:
-        """Copy or download its sources. This comes first, so that the user can go on editing."""
 
     async def judge(self, output: Output) -> None:
         await self._check_named_refs(output.facts)
