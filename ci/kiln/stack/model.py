@@ -148,6 +148,8 @@ class Compiled(Sourced, Additions):
     """How much of the builder's disk the build fills, such as `10GB`. It must be free."""
     timeout: f.Seconds | None = None
     """How long the step's container may run, such as `8h`. By default there is no limit."""
+    shards: int = Field(1, ge=1, le=256)
+    """Over how many jobs a pipeline spreads its compile. That needs `ci.sccache`."""
     secrets: f.Variables = ()
     """The names of secrets that the build gets as environment variables."""
     gpu_libraries: f.Texts = ()
@@ -199,6 +201,8 @@ class Engine(Installable):
 
     kernels: Kernels | None = None
     """Native code that is compiled in a step of its own. Its output is added to the wheel."""
+    sdist: bool | None = None
+    """Whether a release of the default variant has an sdist. By default, if it is for PyPI."""
     dynamic_dependencies: bool = False
     """Whether a build locks what the built wheel requires, and adds that to the image."""
     other_platforms: dict[f.VersionMark, dict[f.VersionMark, f.VersionMark]] | None = None

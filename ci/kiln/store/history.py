@@ -18,7 +18,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from kiln.masking import without_logins
-from kiln.plan.actions import Action, Hit, actions_of, steps_to_run, survey
+from kiln.plan.actions import Action, Hit, Work, actions_of, steps_to_run, survey
 from kiln.plan.steps import BuildStep, Plan, Step
 from kiln.sources.kinds import FolderSource
 from kiln.store import protocol
@@ -95,6 +95,11 @@ def current_keys(store: Store) -> set[str]:
 
 async def pending(plan: Plan, stores: Stores, stored_images: Collection[str]) -> set[str]:
     """The steps that a build would run. `stored_images` are those that an image store holds."""
+    return steps_to_run(plan, await work_left(plan, stores, stored_images))
+
+
+async def work_left(plan: Plan, stores: Stores, stored_images: Collection[str]) -> dict[str, Work]:
+    """The actions that a build would run for each step. It downloads no output."""
 
     async def find(action: Action) -> Hit | None:
         if action.step.name in stored_images:
@@ -102,7 +107,7 @@ async def pending(plan: Plan, stores: Stores, stored_images: Collection[str]) ->
         record = await in_thread(stores.record, action.key)
         return Hit(record.report.get("verbatim_read", ())) if record else None
 
-    return steps_to_run(plan, await survey(plan, find))
+    return await survey(plan, find)
 
 
 def remove(store: Store, key: str) -> None:
