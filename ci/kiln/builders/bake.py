@@ -6,7 +6,7 @@ import shlex
 import shutil
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -68,6 +68,23 @@ class BakeBuilder:
         return Capacity(**json.loads((task.out / "capacity").read_bytes()))
 
     async def export(self, image: ImageRecipe, task: Task) -> Image:
+        async with self._readable(image) as readable:
+            return await self._export(readable, task)
+
+    @asynccontextmanager
+    async def _readable(self, image: ImageRecipe) -> AsyncIterator[ImageRecipe]:
+        """Docker's classic image store reads no layout, so it is given a held base as an image."""
+        if not (image.held and self.docker and await in_thread(daemon.is_classic, self.docker)):
+            yield image
+            return
+        name = daemon.temporary_name()
+        try:
+            await in_thread(daemon.send, self.docker, image.held, name, ())
+            yield replace(image, base=name, held=None)
+        finally:
+            daemon.untag(self.docker, name)
+
+    async def _export(self, image: ImageRecipe, task: Task) -> Image:
         # gzip would take longer than installing the packages did.
         output = {"type": "oci", "dest": "image", "tar": "false", "compression": "zstd"}
         try:
@@ -82,6 +99,11 @@ class BakeBuilder:
         return await in_thread(Image.read_layout, task.folder / "image")
 
     async def run(self, step: BuildStep, task: Task) -> None:
+        if step.script:
+            # A script runs no compiler, so it gets no access to sccache's bucket.
+            async with self._readable(step.image) as image:
+                await self._run(replace(step, image=image), task, signer.StepAccess({}))
+            return
         run = partial(self._run, step, task)
         await signer.run_with_access(self.settings, task.folder, task.log, run)
 

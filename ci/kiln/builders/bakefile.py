@@ -91,6 +91,10 @@ class Bakefile:
     def image(self, recipe: ImageRecipe) -> str:
         """Add a target for each layer. Images with the same first layers share those targets."""
         link, identity = f"docker-image://{recipe.base}", recipe.base
+        if recipe.held:
+            if not (layout := self.folder / "base").exists():
+                recipe.held.write_layout(layout)
+            link = f"oci-layout://{layout}@{recipe.held.digest}"
         for layer in recipe.layers:
             identity = sha256_json([identity, layer.inputs])[:12]
             # BuildKit may reuse a RUN from any parent with the same files, with that parent's

@@ -47,7 +47,7 @@ async def load(
 
     async def send(omit: Sequence[str]) -> None:
         here = await registries.download(image, work, omit=omit)
-        await in_thread(_send, client, here, name, omit)
+        await in_thread(send, client, here, name, omit)
 
     if await in_thread(name_if_held, client, image, name):
         return
@@ -107,7 +107,7 @@ async def run(client: "DockerClient", name: str, command: Sequence[str]) -> tupl
         return 127, f"error: {error.explanation}"
     finally:
         with anyio.move_on_after(SILENT_SECONDS, shield=True):
-            await in_thread(lambda: container.remove(force=True))
+            await in_thread(lambda: container.remove(v=True, force=True))
 
 
 async def while_answering(client: "DockerClient", action: Callable[[], Awaitable[T]]) -> T:
@@ -190,7 +190,13 @@ def _layers_held(client: "DockerClient", image: Image, system: Image) -> int:
     return most
 
 
-def _send(client: "DockerClient", image: Image, name: str, omit: Sequence[str]) -> None:
+def is_classic(client: "DockerClient") -> bool:
+    """Whether Docker keeps its images in its classic store, and not in containerd's."""
+    return "io.containerd.snapshotter" not in str(client.api.info().get("DriverStatus"))
+
+
+def send(client: "DockerClient", image: Image, name: str, omit: Sequence[str]) -> None:
+    """Load an image whose layers are on this machine, but for those named in `omit`."""
     from docker.errors import ImageLoadError
 
     pieces = filter(None, image.archive(name, omit=omit))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from kiln import resources
 from kiln.files import EPOCH, sha256_file, sha256_json
@@ -18,6 +18,9 @@ from kiln.stack.loaded import ResolvedToolchain
 from kiln.stack.lock import Lock
 from kiln.stack.model import Checks, Healthcheck
 from kiln.wheels.stamp import Stamp, version_scheme
+
+if TYPE_CHECKING:
+    from kiln.oci.image import Image
 
 # Both images keep their Python packages here.
 VENV = "/opt/venv"
@@ -72,6 +75,8 @@ class ImageRecipe:
     base: str
     platform: str
     layers: tuple[InstallLayer, ...]
+    # The base itself, with its layers on this machine, if no registry has it. No plan has one.
+    held: "Image | None" = field(default=None, compare=False)
 
     @property
     def inputs(self) -> dict[str, Any]:
