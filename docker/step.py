@@ -13,6 +13,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -49,6 +50,7 @@ class _Timeout(BaseException):
 
 
 def main() -> int:
+    started = time.monotonic()
     spec, grant, console = begin()
     signal.signal(signal.SIGALRM, _raise_timeout)
     try:
@@ -65,6 +67,7 @@ def main() -> int:
         _print_failure(console, error if isinstance(error, StepError) else StepError(str(error)))
         return 1
     OUT.mkdir(exist_ok=True)
+    report["seconds"] = round(time.monotonic() - started, 2)
     (OUT / "report.json").write_text(json.dumps(report, sort_keys=True))
     shutil.move(console.path, OUT / "build.log")
     # The builder caches all that the container holds at its end.

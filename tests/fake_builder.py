@@ -6,6 +6,7 @@ import json
 import sys
 import tarfile
 import tempfile
+import time
 import zipfile
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -46,6 +47,8 @@ class FakeBuilder:
     seconds: dict = field(default_factory=dict)
     capacity: Capacity = LARGE
     name: str = "fake"
+    # What each step's container reports of its compiles.
+    compiles: dict = field(default_factory=dict)
     # The steps in the order that they started, what each was shown, and the most at once.
     ran: list = field(default_factory=list)
     shown: dict = field(default_factory=dict)
@@ -74,6 +77,7 @@ class FakeBuilder:
             task.out.mkdir()
             zipfile.ZipFile(task.out / "bytecode.zip", "w").close()
             return
+        started = time.monotonic()
         self.ran.append(step.name)
         self.shown[step.name] = {path.name for path in task.needs.iterdir()}
         self._running += 1
@@ -94,6 +98,8 @@ class FakeBuilder:
         else:
             make_wheel(task.out / f"wheels/{step.name}-1.0-py3-none-any.whl", files)
         report = {"online": False, "jobs": task.jobs, "sccache": {"C": {"hits": 0, "misses": 1}}}
+        report |= {"seconds": time.monotonic() - started}
+        report |= {"compiles": self.compiles.get(step.name, [])}
         (task.out / "report.json").write_text(json.dumps(report))
         (task.out / "build.log").write_text("built\n")
 

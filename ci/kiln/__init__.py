@@ -3,6 +3,7 @@
 The names in `__all__` are the Python API: see docs/python.md. All other names are internal.
 """
 
+import time
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,9 @@ from kiln.errors import InputError, KilnError, ServiceError
 
 if TYPE_CHECKING:
     from kiln.api import inspect_binaries, load_stack, plan_build, read_receipt, run_build
+
+# When this process began. Until here it has only computed, so its CPU time stands for its age.
+STARTED = time.monotonic() - time.process_time()
 
 __all__ = [
     "InputError",

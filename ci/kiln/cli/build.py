@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from kiln import STARTED
 from kiln.cli import common
 from kiln.cli.common import Selection
 from kiln.commands.options import BuildOptions, PlanOptions
@@ -40,16 +42,20 @@ def build(
 ) -> None:
     """Build a variant's wheels and images."""
     from kiln.commands.build import output_folder, run_build
-    from kiln.report.build_report import summary
+    from kiln.report.build_report import short_profile, summary
+    from kiln.report.profile import Profile, recording, timed
 
-    loaded = selection.load(variant)
     try:
-        receipt = common.run(lambda: run_build(selection.host(), loaded, options))
+        with recording(STARTED if _is_whole_process() else None) as whole:
+            with timed("load the stack"):
+                loaded = selection.load(variant)
+            receipt = common.run(lambda: run_build(selection.host(), loaded, options))
     except Exception as raised:
         if isinstance(error := first_leaf(raised), KilnError) and error.step:
             command = _shell_command(error.step, variant, selection, options)
             common.say(f"To look around in that step: {command}")
         raise
+    common.say(short_profile(Profile.of(whole)))
     print(receipt.text() if as_json else summary(receipt, output_folder(loaded, options)), end="")
 
 
@@ -257,6 +263,12 @@ def run_tests(
     print(json.dumps(verdict.as_json(), indent=2) + "\n" if as_json else verdict.text(), end="")
     if verdict.problems:
         raise KilnError("\n    ".join(verdict.problems[:20]), f"The logs are in {out / RUNS}.")
+
+
+def _is_whole_process() -> bool:
+    """Whether this process is the `kiln` program, and not another one that has called it."""
+    main = getattr(sys.modules["__main__"], "main", None)
+    return getattr(main, "__module__", "").startswith("kiln.")
 
 
 def _shell_command(step: str, variant: str, selection: Selection, options: BuildOptions) -> str:

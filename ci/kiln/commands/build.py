@@ -36,6 +36,7 @@ from kiln.report.build_report import (
     summary_parts,
     write_reports,
 )
+from kiln.report.profile import recording, timed
 from kiln.report.progress import Progress
 from kiln.s3.location import S3Location
 from kiln.settings import Settings
@@ -113,9 +114,10 @@ async def run_build(
     Each other Python gets only its wheels, in a folder inside the output folder.
     """
     out = output_folder(loaded, options)
-    # The first build may add pins to the lock, which must not count as a change for the others.
-    request = request or build_request(env, loaded, options)
-    receipts = [await _build_one(env, loaded, replace(options, out=out), request)]
+    with recording():
+        # The first build may add pins to the lock, which must not count as a change for the others.
+        request = request or build_request(env, loaded, options)
+        receipts = [await _build_one(env, loaded, replace(options, out=out), request)]
     output.remove_other_pythons(out)
     writes_wheels = options.wheels is None or options.wheels
     if receipts[0].target not in ("runtime", "wheels") or not writes_wheels:
@@ -126,7 +128,8 @@ async def run_build(
             env.say(f"Python {python} takes the wheels that are already built")
             continue
         own = _for_wheels_alone(options, out, f"python{python}")
-        receipts.append(await _build_one(env, other, own, replace(request, target="wheels")))
+        with recording(anew=True):
+            receipts.append(await _build_one(env, other, own, replace(request, target="wheels")))
     return receipts[0]
 
 
@@ -135,7 +138,9 @@ def output_folder(loaded: LoadedStack, options: BuildOptions) -> Path:
 
 
 def build_request(env: Environment, loaded: LoadedStack, options: BuildOptions) -> Request:
-    return replace(request_for(env, loaded, options, with_changes=True), release=options.release)
+    with timed("read the checkout's state"):
+        request = request_for(env, loaded, options, with_changes=True)
+    return replace(request, release=options.release)
 
 
 async def outputs_for(env: Environment, loaded: LoadedStack, options: BuildOptions) -> Outputs:
@@ -167,7 +172,8 @@ async def open_job(
         fetcher, say = clients.fetcher, clients.progress.say
         if loaded.stack.notice:
             say(loaded.stack.notice.strip())
-        plan = force(await pinned_plan(env, loaded, options, request, fetcher), options.force)
+        with timed("plan, and lock missing pins"):
+            plan = force(await pinned_plan(env, loaded, options, request, fetcher), options.force)
 
         async def replan(asked: MissingRequirementsError) -> Plan | None:
             async with env.resolving_pins(loaded):
@@ -197,10 +203,9 @@ async def pinned_plan(
 @asynccontextmanager
 async def open_clients(env: Environment, options: BuildOptions) -> AsyncIterator[Clients]:
     progress = env.progress()
-    stores, settings = (
-        await env.stores(options, release=options.release),
-        settings_for(env, options),
-    )
+    with timed("open the caches"):
+        stores = await env.stores(options, release=options.release)
+        settings = settings_for(env, options)
     async with env.registries(settings) as registries:
         images = ImageStore.open(registries, options.image_store, options.read_image_stores)
         yield Clients(stores, images, env.fetcher(settings), progress)
@@ -234,7 +239,8 @@ async def make_context(
     """
     settings, logs = clients.fetcher.settings, env.log_folder(label)
     lent = settings if lend_logins else settings.without_logins()
-    choice = await env.builder(loaded, options, lent, pulls, work, logs)
+    with timed("choose the builder"):
+        choice = await env.builder(loaded, options, lent, pulls, work, logs)
     return Context(
         builder=choice.builder,
         stores=clients.stores,

@@ -11,6 +11,7 @@ from kiln.builders.protocol import Capacity
 from kiln.errors import InputError, KilnError
 from kiln.execute.context import Context
 from kiln.plan.steps import BuildStep, ImageStep, InstallLayer, Plan
+from kiln.report.profile import timed
 from kiln.store.history import LastBuild
 
 # Left to the system, the engine and the linker.
@@ -74,9 +75,10 @@ class Budget:
         claim = _Claim(step, anyio.Event())
         self._claims.append(claim)
         try:
-            await anyio.sleep(_GATHERING)
-            self._grant()
-            await claim.granted.wait()
+            with timed("wait for memory, or a place among --parallel"):
+                await anyio.sleep(_GATHERING)
+                self._grant()
+                await claim.granted.wait()
             yield claim.jobs
         finally:
             self._claims.remove(claim)

@@ -33,6 +33,7 @@ from kiln.plan.steps import Plan
 from kiln.receipt import Receipt
 from kiln.release.images.layout import Layout
 from kiln.report.build_report import BuildReport, write_reports
+from kiln.report.profile import Activity, Profile, recording, timed
 from kiln.report.progress import Progress
 from kiln.sources import declared
 from kiln.tasks import in_thread
@@ -63,25 +64,27 @@ class Reporter:
         self.progress = progress
         self.logs = logs
         self.report: BuildReport | None = None
+        self._whole: Activity
 
     def passed(self, receipt: Receipt, *, has_all_wheels: bool = True) -> dict[str, Path]:
         """Returns the reports' files, for the output folder."""
-        spans, seconds = self.progress.spans(), self.progress.seconds
-        self.report = BuildReport(self.plan, "passed", spans, seconds, receipt, "", has_all_wheels)
+        spans, profile = self.progress.spans(), Profile.of(self._whole)
+        self.report = BuildReport(self.plan, "passed", spans, profile, receipt, "", has_all_wheels)
         return write_reports(self.report, self.logs)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Nothing is announced before the block ends, as it may still fail."""
         try:
-            yield
+            with recording() as self._whole:
+                yield
         except BaseException as raised:
             error, spans = first_leaf(raised), self.progress.spans()
-            seconds = self.progress.seconds
+            profile = Profile.of(self._whole)
             self.report = (
-                BuildReport(self.plan, "failed", spans, seconds, error=str(error))
+                BuildReport(self.plan, "failed", spans, profile, error=str(error))
                 if isinstance(error, Exception)
-                else BuildReport(self.plan, "interrupted", spans, seconds)
+                else BuildReport(self.plan, "interrupted", spans, profile)
             )
             with suppress(OSError):
                 write_reports(self.report, self.logs)
@@ -112,26 +115,27 @@ async def build(
     with reporter.watching():
         # A wrong address or login is better found now than after the build.
         for repository in filter(None, (push, stage.staging if stage else None)):
-            await context.registries.check_push(repository)
+            with timed("try the registry"):
+                await context.registries.check_push(repository)
         delivery, staged = Delivery(), dict[str, str]()
         async with AsyncExitStack() as held:
             held.enter_context(progress.showing([*plan.steps, *last]))
             wanted = _wanted(plan, outputs)
             results = await _run(plan, replace(context, wanted=wanted), reporter, held)
-            shared = await in_thread(_shared_files, results)
+            with timed("compare the wheels"):
+                shared = await in_thread(_shared_files, results)
             for warning in installed.conflict_warnings(shared, plan.checks.shared_files):
                 progress.warn(warning)
             if plan.image_targets:
                 results, delivery = await deliver(results, context, outputs.images, load)
             if stage and commit:
-                with progress.running("stage"):
+                with progress.running("stage"), timed("push the images", "stage"):
                     extras = outputs.images.extras
                     staged = await stage_build(results, context, stage, commit, extras)
         receipt = make_receipt(results, delivery.loaded, delivery.pushed, staged)
         if outputs.folder:
-            reports = reporter.passed(
-                receipt, has_all_wheels=outputs.wheels is None or outputs.adds_wheels
-            )
+            has_all = outputs.wheels is None or outputs.adds_wheels
+            reports = partial(reporter.passed, receipt, has_all_wheels=has_all)
             write = partial(
                 output.write_output, outputs.folder, results, receipt, only=outputs.wheels
             )

@@ -19,6 +19,7 @@ from kiln.execute.wheels import BuildRunner, named_refs, shared_as
 from kiln.files import link_or_copy, sha256_json
 from kiln.plan.steps import MAIN_SOURCE, BuildStep
 from kiln.report import failure
+from kiln.report.profile import Activity, timed
 from kiln.report.progress import LiveStatus
 from kiln.sources import switches
 from kiln.sources.kinds import Download, FolderSource
@@ -42,6 +43,7 @@ _NO_HEADER = re.compile(r"fatal error: (\S+): No such file")
 
 class Compile(BuildRunner):
     stores_refused = True
+    activity = "lay out the dependencies, and measure the output"
 
     @property
     def subject(self) -> BuildStep:
@@ -71,30 +73,33 @@ class Compile(BuildRunner):
         status = LiveStatus(self.step.name, [self.task.log, self.context.logs / SESSION_LOG])
         self.context.progress.follow(self.step.name, status.latest)
         step, task = await self.prepare()
-        with anyio.move_on_after(step.timeout and step.timeout + _GRACE_SECONDS) as scope:
+        limit = step.timeout and step.timeout + _GRACE_SECONDS
+        with timed("run the container") as call, anyio.move_on_after(limit) as scope:
             await self.context.builder.run(step, task)
         if scope.cancelled_caught and step.timeout:
             raise failure.timed_out(f'step "{step.name}"', step.timeout, task.log)
         shutil.move(task.out / "build.log", task.log)
-        facts, folder = self._take_report(), self.new_folder()
+        facts, folder = self._take_report(call), self.new_folder()
         if facts.verbatim_read:
             return self.made(folder, facts)
         task.out.replace(folder)
         await in_thread(self.refuse_secrets, folder)
         if not step.lacks_kernels:
             facts = await in_thread(self.measured, folder, facts)
-        await self.shared.toolchain_stored.wait()
+        with timed("wait for toolchain", awaited="toolchain"):
+            await self.shared.toolchain_stored.wait()
         return await in_thread(self.made, folder, facts, None, self._toolchain_digest(facts))
 
     async def judge(self, output: Output) -> None:
         if not output.facts.verbatim_read:
             await super().judge(output)
 
-    def _take_report(self) -> Facts:
+    def _take_report(self, call: Activity) -> Facts:
         """Remove the container's report from its output, and repeat the warnings in it."""
         name, file = self.step.name, self.task.out / "report.json"
         report = json.loads(file.read_bytes())
         file.unlink()
+        call.add_container(report.get("seconds", 0), report.get("compiles", ()))
         if (facts := Facts.of(report)).verbatim_read:
             return facts
         for warning in facts.warnings:

@@ -7,7 +7,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from kiln.errors import InputError, ServiceError
-from kiln.execute.check import Check, Trial
+from kiln.execute.check import Check, RunInImage, Trial
 from kiln.execute.context import Context
 from kiln.execute.images import setting_aside
 from kiln.execute.output import make_receipt
@@ -22,6 +22,7 @@ from kiln.oci.session import RefusedError
 from kiln.plan.steps import AssemblyStep, Plan
 from kiln.release.images import staging
 from kiln.release.images.layout import Layout
+from kiln.report.profile import timed
 from kiln.tasks import each
 
 # A hash of what a receipt says of the build's sources.
@@ -73,13 +74,14 @@ async def deliver(
     results: Results, context: Context, destination: Destination, load: LoadImages
 ) -> tuple[Results, Delivery]:
     """Returns the results with the images that have passed marked, and where the images went."""
-    results, delivery = await _check_and_load(results, context, destination, load)
+    with timed("look for earlier checks", "check"):
+        results, delivery = await _check_and_load(results, context, destination, load)
     plan = results.plan
     if push := destination.push:
         tags = {step: plan.tag(step, push.tag) for step in results.deliverable}
         if destination.target_only:
             tags = {plan.target: push.tag or tags[plan.target]}
-        with context.progress.running("push"):
+        with context.progress.running("push"), timed("push the images", "push"):
             for step, tag in tags.items():
                 target = replace(push, tag=tag)
                 pushed = await push_built(results, context, step, target, destination.extras)
@@ -97,8 +99,9 @@ async def _check_and_load(
 
     async def start(trial: Trial | None) -> None:
         nonlocal delivery
-        with setting_aside(plan.target, results.images[plan.target], context):
-            delivery = await load(with_passed(), context, destination, trial)
+        image = results.images[plan.target]
+        with setting_aside(plan.target, image, context), timed("load the images"):
+            delivery = await load(with_passed(), context, destination, trial and _timed(trial))
 
     steps = [plan.steps[name] for name in plan.image_targets]
     checks = {s.name: Check(run, s, start) for s in steps if isinstance(s, AssemblyStep)}
@@ -113,6 +116,14 @@ async def _check_and_load(
         if destination.local:
             await start(None)
     return with_passed(), delivery
+
+
+def _timed(trial: Trial) -> Trial:
+    async def run(in_image: RunInImage) -> None:
+        with timed("run the image"):
+            await trial(in_image)
+
+    return run
 
 
 def require_stageable(plan: Plan) -> None:

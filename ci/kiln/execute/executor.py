@@ -22,6 +22,7 @@ from kiln.plan import actions
 from kiln.plan.actions import Action, Hit, Kind, Work
 from kiln.plan.steps import BuildStep, ImageStep, Plan, Step
 from kiln.report import failure
+from kiln.report.profile import timed
 from kiln.report.reasons import reasons
 from kiln.settings import Settings
 from kiln.store import history
@@ -47,7 +48,8 @@ async def execute(plan: Plan, context: Context) -> Results:
 async def executed(plan: Plan, context: Context) -> AsyncIterator[Results]:
     """Run the plan. Entries that the block uses, such as a check's, count as this build's too."""
     async with _executor(plan, context) as executor:
-        await executor.run(list(plan.steps))
+        with timed("start and end the steps"):
+            await executor.run(list(plan.steps))
         yield executor.results
 
 
@@ -79,9 +81,10 @@ async def _executor(plan: Plan, context: Context) -> AsyncIterator["_Executor"]:
     """Keeps `kiln store gc` away from the plan's entries, and notes what was built at the end."""
     stores = context.stores
     plan = actions.scoped(plan, stores.own.location)
-    await in_thread(stores.own.check_writable)
-    await context.images.check_writable()
-    executor = _Executor(plan, context, await in_thread(history.read, stores, plan))
+    with timed("open the caches"):
+        await in_thread(stores.own.check_writable)
+        await context.images.check_writable()
+        executor = _Executor(plan, context, await in_thread(history.read, stores, plan))
     keys = actions.keys_of(plan)
 
     def write_notes() -> None:
@@ -93,11 +96,12 @@ async def _executor(plan: Plan, context: Context) -> AsyncIterator["_Executor"]:
         stores.release()
 
     try:
-        await to_thread.run_sync(stores.hold, keys)
-        await executor.look_up()
+        with timed("look in the caches"):
+            await to_thread.run_sync(stores.hold, keys)
+            await executor.look_up()
         yield executor
     finally:
-        with anyio.CancelScope(shield=True):
+        with anyio.CancelScope(shield=True), timed("write the store's notes"):
             await to_thread.run_sync(write_notes)
 
 
@@ -215,7 +219,8 @@ class _Executor:
     async def _keep(self, step: Step, work: Work | None) -> None:
         """Finish a step that has nothing to run. A build step's output is judged by now."""
         if work and work.cached and isinstance(step, ImageStep):
-            self._finish(step, await self._runner(work.cached).perform(self.found[step.key]))
+            with timed("look in the caches"):
+                self._finish(step, await self._runner(work.cached).perform(self.found[step.key]))
         output = self.outputs.get(step.name)
         self.progress.describe(step.name, str(output or ""))
         self.progress.mark(step.name, "stored" if output else "not needed")
@@ -223,7 +228,7 @@ class _Executor:
     async def _make(self, step: Step, work: Work) -> None:
         name, task, due = step.name, self._task(step.name), work.due
         output = self.found[work.cached.key] if work.cached else None
-        with ExitStack() as running:
+        with timed("set up and clean up", name), ExitStack() as running:
             while True:
                 task.folder.mkdir()
                 output = await self._perform(due, task, output, running)
@@ -243,8 +248,9 @@ class _Executor:
         """Run a step's actions, up to the last one or to a compile that read a verbatim file."""
         step = due[0].step
         runners = [RUNNERS[action.kind](self.shared, action, task) for action in due]
-        for runner in runners:
-            await runner.fetch()
+        with timed("get the sources"):
+            for runner in runners:
+                await runner.fetch()
         for action, runner in zip(due, runners, strict=True):
             is_running = self.progress.is_running(step.name)
             with self.progress.paused(step.name) if is_running else nullcontext():
@@ -265,7 +271,9 @@ class _Executor:
         name = action.step.name
         for need in action.needs:
             self.progress.describe(name, f"needs {need}")
-            await self.finished[need].wait()
+            if not self.finished[need].is_set():
+                with timed(f"wait for {need}", awaited=need):
+                    await self.finished[need].wait()
             self.progress.describe(name, "")
             if need in self.failures or need in self.blocked:
                 raise _Blocked
@@ -339,7 +347,8 @@ class _Executor:
         task.folder.mkdir()
         recipe = replace(step.image, base=str(image.address), layers=()) if image else step.image
         self.shared.toolchain = recipe
-        with self.progress.running(step.name):
+        doing = "pull the image" if image else "build the image, or find it in the builder"
+        with self.progress.running(step.name), timed(doing, step.name):
             if not self._can_start_at_once(step, is_stored=bool(image)):
                 async with self._explaining(step, task):
                     self._set_budget(await self.context.builder.prepare(recipe, task))
@@ -353,7 +362,8 @@ class _Executor:
         task = replace(task, log=task.log.with_suffix(".export.log"))
         (action,) = actions.actions_of(step)
         try:
-            self._finish(step, await BuildImage(self.shared, action, task).perform(None))
+            with timed("export the image", step.name):
+                self._finish(step, await BuildImage(self.shared, action, task).perform(None))
         except ContainerError:
             raise await in_thread(
                 failure.explain, "the export of the toolchain", task.log

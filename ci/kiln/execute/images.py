@@ -30,6 +30,8 @@ _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 class BuildImage(ImageRunner):
     """Builds the toolchain, the system image or the tests' packages, and exports it."""
 
+    activity = "build and export the image"
+
     def __init__(self, run: Run, action: Action, task: Task) -> None:
         assert isinstance(action.step, ImageStep)
         self.step, self.task, self.tag_kind = action.step, task, action.step.name

@@ -28,6 +28,7 @@ from kiln.receipt import (
     ToolchainReceipt,
     WheelReceipt,
 )
+from kiln.report.profile import timed
 from kiln.sources.checkout import OUTPUT_MARKER, written_by_kiln
 from kiln.stack.loaded import ResolvedToolchain, definition
 from kiln.wheels.folder import other_pythons
@@ -37,6 +38,7 @@ _PARTIAL = ".partial-"
 LOCK_SECONDS = 600.0
 # For each large file: its hash, and how it stood on the disk when kiln had written it.
 _SEAL = ".kiln-hashes"
+_WRITING = "write the output folder"
 
 
 @dataclass(frozen=True)
@@ -65,14 +67,15 @@ def write_output(
     results: Results,
     receipt: Receipt,
     archives: dict[str, Path],
-    reports: Mapping[str, Path] | None = None,
+    reports: Callable[[], Mapping[str, Path]] = dict,
     say: Callable[[str], None] = lambda _: None,
     check_cancelled: Callable[[], None] = lambda: None,
     only: Collection[str] | None = None,
 ) -> None:
     """Of two builds that write to one folder, the later one's result stands, whole.
 
-    `only` names the steps whose wheels to write, if not all.
+    `only` names the steps whose wheels to write, if not all. `reports` is called once the other
+    files are copied, so that the reports have the time of that.
     """
 
     def stored(step: str, name: str) -> _File:
@@ -80,9 +83,10 @@ def write_output(
         return _File(entry.folder / name, entry.record.files[name])
 
     files = {name: _File(path) for name, path in archives.items()}
-    for step, wheel in results.public_wheels.items():
-        if only is None or step in only:
-            files[wheel.files.name] = stored(step, wheel.files.name)
+    with timed(_WRITING):
+        for step, wheel in results.public_wheels.items():
+            if only is None or step in only:
+                files[wheel.files.name] = stored(step, wheel.files.name)
     if (target := results.plan.target) == "kernels":
         made = [n for n in results.outputs[target].files.record.files if n.startswith("files/")]
         files |= {f"kernels/{name.removeprefix('files/')}": stored(target, name) for name in made}
@@ -92,12 +96,7 @@ def write_output(
         (out / "wheels").mkdir(parents=True, exist_ok=True)
         with _locked(out, LOCK_SECONDS, say):
             _remove_partial(out)
-            earlier = written_by_kiln(out)
-            # A file of the user's that has a report's name stays.
-            for name, path in (reports or {}).items():
-                if name in earlier or not (out / name).exists():
-                    files[name] = _File(path)
-            _replace(out, files, receipt, earlier, check_cancelled)
+            _replace(out, files, reports, receipt, check_cancelled)
 
 
 def remove_other_pythons(out: Path) -> None:
@@ -114,8 +113,8 @@ def remove_other_pythons(out: Path) -> None:
 def _replace(
     out: Path,
     files: Mapping[str, _File],
+    reports: Callable[[], Mapping[str, Path]],
     receipt: Receipt,
-    earlier: set[str],
     check_cancelled: Callable[[], None],
 ) -> None:
     """Put everything beside its place first. Only renames follow, and the receipt's is last."""
@@ -127,12 +126,24 @@ def _replace(
         large = {n: f for n, f in files.items() if f.sha256 and f.source.stat().st_size >= LARGE}
         seal = _read_seal(out)
         kept = {name for name, file in large.items() if seal.get(name) == _state(out / name, file)}
-        names = [*files, *([_SEAL] if large else []), RECEIPT]
-        staged = {name: Path(folder, str(index)) for index, name in enumerate(names)}
-        for name in files.keys() - kept:
-            _place(files[name], staged[name])
-            check_cancelled()
-        staged[RECEIPT].write_text(receipt.text(), encoding="utf-8")
+        earlier, staged = written_by_kiln(out), dict[str, Path]()
+
+        def stage(name: str) -> Path:
+            return staged.setdefault(name, Path(folder, str(len(staged))))
+
+        with timed(_WRITING):
+            for name, file in files.items():
+                path = stage(name)
+                if name not in kept:
+                    _place(file, path)
+                    check_cancelled()
+        for name, path in reports().items():
+            # A file of the user's that has a report's name stays.
+            if name in earlier or not (out / name).exists():
+                _place(_File(path), stage(name))
+        if large:
+            stage(_SEAL)
+        stage(RECEIPT).write_text(receipt.text(), encoding="utf-8")
         marker = Path(folder, str(len(staged)))
         marker.write_text("".join(f"{name}\n" for name in staged), encoding="utf-8")
         # From here to the last rename there is no receipt, so a kill cannot leave a wrong one.
@@ -191,7 +202,8 @@ def _locked(out: Path, seconds: float, say: Callable[[str], None]) -> Iterator[N
             if not said:
                 say(f"Waiting for another build to finish writing to {out}")
                 said = True
-            time.sleep(0.1)
+            with timed("wait for the output folder"):
+                time.sleep(0.1)
         yield
     finally:
         os.close(descriptor)

@@ -20,6 +20,7 @@ from kiln.execute.context import Context
 from kiln.execute.results import Facts, Output, Results, StoredFiles
 from kiln.masking import without_logins
 from kiln.plan.steps import ImageRecipe
+from kiln.report.profile import timed
 from kiln.store.history import LastBuild
 from kiln.store.protocol import Entry, Record
 from kiln.tasks import in_thread
@@ -52,6 +53,8 @@ class Runner(ABC):
 
     # A compile is stored before it is judged, so that a refusal costs no second compile.
     stores_refused: ClassVar[bool] = False
+    # What the profile calls its `run`, if not the name of its class.
+    activity: ClassVar[str] = ""
     # The output of the step's previous action, which the executor sets.
     previous: Output
 
@@ -72,11 +75,18 @@ class Runner(ABC):
     async def perform(self, found: Output | None) -> Output:
         """Run the action unless its output was `found`. The output is judged either way."""
         self._started = time.monotonic()
-        output = found or await self.run()
+        if (output := found) is None:
+            with timed(self.activity or type(self).__name__.lower()):
+                output = await self.run()
         if self.stores_refused:
-            output = await self.store(output)
-        await self.judge(output)
-        return output if self.stores_refused else await self.store(output)
+            with timed("store"):
+                output = await self.store(output)
+        with timed("gates"):
+            await self.judge(output)
+        if not self.stores_refused:
+            with timed("store"):
+                output = await self.store(output)
+        return output
 
     async def find(self, *, download: bool = False) -> Output | None:
         """Ask the stores. Without `download`, a remote store gives only the record for now."""

@@ -1,7 +1,7 @@
 """The reports of a build, whether it passed or not.
 
 They are a Markdown summary for a CI provider's page, an HTML page that loads nothing and runs no
-script, and the lines that end a build on the terminal.
+script, the profile as JSON, and the lines that end a build on the terminal.
 """
 
 import json
@@ -12,10 +12,12 @@ from html import escape
 from pathlib import Path
 from typing import Literal
 
+from kiln.binaries.elf import printable
 from kiln.files import write_text
 from kiln.plan.steps import Plan
 from kiln.receipt import RECEIPT, Receipt, StepReceipt
 from kiln.report import text
+from kiln.report.profile import Compiled, Profile, Row
 from kiln.report.progress import Span
 from kiln.report.text import duration, size
 from kiln.sources.checkout import written_by_kiln
@@ -24,9 +26,15 @@ from kiln.wheels.folder import other_pythons
 _STYLE = Path(__file__).with_name("page.css")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
-SUMMARY, PAGE = "summary.md", "report.html"
+REPORTS = SUMMARY, PAGE, PROFILE = "summary.md", "report.html", "profile.json"
 # In the folder of `--report`: the summary's parts, from which a pipeline's job makes its own.
 _PARTS = ".summary.json"
+
+_SLOWEST = 10
+# CI providers limit a summary to 1 MiB. The page has every miss.
+_MISSES_IN_SUMMARY = 50
+_ROW_HEAD = ("Step", "Activity", "Seconds")
+_FILE_HEAD = ("Step", "File", "Time", "Cache", "Cause")
 
 
 @dataclass(frozen=True)
@@ -63,11 +71,15 @@ class BuildReport:
     plan: Plan
     status: Literal["passed", "failed", "interrupted"]
     spans: Sequence[Span]
-    seconds: float
+    profile: Profile
     receipt: Receipt | None = None
     error: str = ""
     # Whether the output folder has every wheel of the receipt.
     has_all_wheels: bool = True
+
+    @property
+    def seconds(self) -> float:
+        return self.profile.seconds
 
     @property
     def title(self) -> str:
@@ -94,19 +106,6 @@ class BuildReport:
         return [(language, n["hits"], n["hits"] + n["misses"]) for language, n in counts]
 
     @property
-    def critical_path(self) -> list[str]:
-        """The chain of steps that set the build's length: each waited last for the one before."""
-        ran = {span.name: span for span in self.spans if span.end is not None}
-        order, path = list(ran), list[str]()
-        candidates = order
-        while candidates:
-            path.append(last := max(candidates, key=lambda name: ran[name].end or 0))
-            # The check and the push follow all that is listed before them.
-            step = self.plan.steps.get(last)
-            candidates = [n for n in step.needs if n in ran] if step else order[: order.index(last)]
-        return path[::-1]
-
-    @property
     def gpu_targets(self) -> list[str]:
         code = self.receipt.gpu_code.values() if self.receipt else ()
         return sorted({target for counts in code for target in counts}, key=lambda t: (len(t), t))
@@ -127,7 +126,13 @@ class BuildReport:
 def write_reports(report: BuildReport, folder: Path) -> dict[str, Path]:
     write_text(folder / SUMMARY, render_markdown(report))
     write_text(folder / PAGE, _render_html(report))
-    return {name: folder / name for name in (SUMMARY, PAGE)}
+    write_text(folder / PROFILE, json.dumps(report.profile.document(), indent=1) + "\n")
+    return {name: folder / name for name in REPORTS}
+
+
+def short_profile(profile: Profile) -> str:
+    """The lines that say on the terminal where the time went."""
+    return "\n".join(f"{title:<10}{printable(line)}" for title, line in profile.lines())
 
 
 def summary(receipt: Receipt, out: Path) -> str:
@@ -180,7 +185,38 @@ def summary_parts(report: BuildReport) -> Summary:
         blocks.append(text.markdown_table(("Wheel", "Size", "GPU code"), wheels))
     if report.pulls:
         blocks.append(text.markdown_code("\n".join(report.pulls), "sh"))
+    blocks += _profile_in_markdown(report.profile)
     return Summary(report.status == "passed", text.markdown_document(*blocks), report.install)
+
+
+def _profile_in_markdown(profile: Profile) -> Iterator[str]:
+    if profile.critical_path:
+        yield f"Critical path: {text.markdown_text(' → '.join(profile.critical_path))}"
+    yield f"<details><summary>Where {duration(profile.seconds)} went</summary>"
+    rows = [*map(_row_cells, profile.rows), ("", "total", f"{profile.seconds:.2f}")]
+    yield text.markdown_table(_ROW_HEAD, rows)
+    if profile.beside:
+        yield "At the same time:"
+        yield text.markdown_table(_ROW_HEAD, map(_row_cells, profile.beside[:_SLOWEST]))
+    if profile.compiles:
+        yield "The slowest files. A hit has the time of its first compile."
+        yield text.markdown_table(_FILE_HEAD, map(_file_cells, profile.compiles[:_SLOWEST]))
+    if misses := profile.misses:
+        yield f"{len(misses)} of {len(profile.compiles)} compiles missed the cache:"
+        yield text.markdown_table(_FILE_HEAD, map(_file_cells, misses[:_MISSES_IN_SUMMARY]))
+    if misses[_MISSES_IN_SUMMARY:]:
+        yield f"{PAGE} and {PROFILE} list the others. The commonest causes of all:"
+        yield text.markdown_table(("Cause", "Files"), profile.causes[:_SLOWEST])
+    yield "</details>"
+
+
+def _row_cells(row: Row) -> tuple[str, ...]:
+    return row.step, row.what, f"{row.seconds:.2f}"
+
+
+def _file_cells(file: Compiled) -> tuple[str, ...]:
+    source, why = printable(file.source), printable(file.why)
+    return file.step, source, duration(file.seconds), file.outcome, why
 
 
 def _render_html(report: BuildReport) -> str:
@@ -200,6 +236,7 @@ def _render_html(report: BuildReport) -> str:
             f'<p class="{report.status}">Build {escape(" ".join(facts))}</p>',
             f'<pre class="error">{escape(report.error)}</pre>' if report.error else "",
             *_timeline(report),
+            *_profile_in_html(report.profile),
             '<div class="pair">',
             *_section("sccache", ("Step", "Language", "Hits", "Rate"), _sccache(report)),
             *_section("GPU code objects", ("Wheel of", *report.gpu_targets), _gpus(report)),
@@ -212,7 +249,7 @@ def _render_html(report: BuildReport) -> str:
 
 
 def _timeline(report: BuildReport) -> Iterator[str]:
-    critical, whole = report.critical_path, max(report.seconds, 0.001)
+    critical, whole = report.profile.critical_path, max(report.seconds, 0.001)
     rows = []
     for span in report.spans:
         kind = "failed" if span.state == "failed" else "critical" if span.name in critical else ""
@@ -223,6 +260,30 @@ def _timeline(report: BuildReport) -> Iterator[str]:
     yield from _section("Timeline", head, rows, "timeline")
     if critical:
         yield f'<p><i class="key"></i> Critical path: {escape(" → ".join(critical))}</p>'
+
+
+def _profile_in_html(profile: Profile) -> Iterator[str]:
+    whole = max(profile.seconds, 0.001)
+
+    def bars(rows: Sequence[Row], kind: str = "") -> list[Sequence[str]]:
+        return [(*map(escape, _row_cells(r)), _bar(r.seconds / whole, kind=kind)) for r in rows]
+
+    def files(title: str, listed: Sequence[Compiled]) -> Iterator[str]:
+        rows = ([*map(escape, _file_cells(each))] for each in listed)
+        return _section(title, _FILE_HEAD, rows, "files")
+
+    rows = [*bars(profile.rows, "critical"), ("", "total", f"{profile.seconds:.2f}", "")]
+    yield from _section("Where the time went", (*_ROW_HEAD, ""), rows, "time")
+    yield from _section("At the same time", (*_ROW_HEAD, ""), bars(profile.beside), "time")
+    slowest = profile.compiles[:_SLOWEST]
+    yield from files("The slowest files (a hit has the time of its first compile)", slowest)
+    if misses := profile.misses:
+        title = f"{len(misses)} of {len(profile.compiles)} compiles missed the cache"
+        causes = ((escape(printable(why)), str(n)) for why, n in profile.causes[:_SLOWEST])
+        yield from _section(title, ("Cause", "Files"), causes)
+        yield f"<details{'' if misses[_SLOWEST:] else ' open'}><summary>Each miss</summary>"
+        yield from files("Misses", misses)
+        yield "</details>"
 
 
 def _sccache(report: BuildReport) -> Iterator[Sequence[str]]:

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kiln.masking import hide_login
+from kiln.report import profile
 from kiln.report.text import duration
 
 _LONGEST_LINE = 400
@@ -75,13 +76,9 @@ class Progress:
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True)
         self._rows: dict[str, _Row] = {}
-        self._began = time.monotonic()
+        self._began = profile.began()
         # Why each step runs.
         self.reasons: Mapping[str, Sequence[str]] = {}
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._began
 
     def spans(self) -> list[Span]:
         return [

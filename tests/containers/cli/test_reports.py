@@ -1,5 +1,6 @@
 """The summary and the page that a build leaves."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -42,6 +43,10 @@ def test_a_passed_build_says_what_ran_and_why(build, builder, registry, docker_c
     assert "| alpha | stored |" in summary
     assert re.search("Critical path: .*kernels → engine → runtime → check → push", page)
     assert "Layers of the runtime image" in page
+    rows = json.loads((built.out / "profile.json").read_text())["rows"]
+    assert {("kernels", "build"), ("check", "run the image"), ("push", "push the images")} <= {
+        (row["step"], row["what"]) for row in rows
+    }
     assert not tags_of(page) & {"script", "link", "img", "src", "href"}
 
     for name in re.findall(r"(?m)^docker pull .* (\S+)$", summary):
