@@ -45,7 +45,7 @@ async def load(
     """Load an image. The layers that the engine holds already are neither fetched nor sent."""
     from docker.errors import APIError, ImageLoadError
 
-    async def send(omit: Sequence[str]) -> None:
+    async def send_without(omit: Sequence[str]) -> None:
         here = await registries.download(image, work, omit=omit)
         await in_thread(send, client, here, name, omit)
 
@@ -54,9 +54,11 @@ async def load(
     if system and (held := await in_thread(_layers_held, client, image, system)):
         later = {layer.digest for layer in image.layers[held:]}
         with suppress(APIError, ImageLoadError):
-            await send([each.digest for each in image.layers[:held] if each.digest not in later])
+            await send_without(
+                [each.digest for each in image.layers[:held] if each.digest not in later]
+            )
             return
-    await send([])
+    await send_without([])
 
 
 def take(client: "DockerClient", name: str, work: Path) -> Image:
