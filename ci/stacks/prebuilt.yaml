@@ -43,4 +43,4 @@ when:
   rocm:
     notice: >-
       This variant has never been built or run. It takes torch and triton from PyTorch's package
-      index for ROCm 7.2, whose address goes in KILN_INDEX_TORCH_ROCM. See docs/my-gpu.md.
+      index for ROCm 7.2, whose address goes in KILN_INDEX_TORCH_ROCM. See docs/production.md.

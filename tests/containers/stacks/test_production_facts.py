@@ -45,7 +45,7 @@ EVIDENCE = {
     "kernels": [f"vllm==0.31.0:{name}" for name in VLLM],
     "engine": [f"vllm==0.31.0:{name}" for name in VLLM],
 }
-# What that evidence does not show. docs/production.md lists the same.
+# What that evidence does not show. docs/production.md links to this list.
 UNSEEN = {
     "torch": "BLAS BUILD_TEST PYTORCH_BUILD_NUMBER PYTORCH_BUILD_VERSION USE_NNPACK "
     "USE_CUDA USE_ROCM USE_SYSTEM_NCCL version.txt github.com/pytorch/pytorch",

@@ -1,9 +1,11 @@
 import re
 
 import pytest
+import typer.main
 import yaml
 from support import ROOT
 
+from kiln.cli import app
 from kiln.stack import document
 from kiln.stack.document import validate
 from kiln.stack.layering import chosen
@@ -35,3 +37,31 @@ def test_a_pages_examples_are_valid(tmp_path, page, key, model):
         (tmp_path / "kiln.yaml").write_text(example)
         node = chosen(document.read(tmp_path / "kiln.yaml"), ["rocm", "linux/arm64"], None)
         assert validate(model, node.find(key)).model_fields_set
+
+
+def test_every_page_that_kiln_names_exists():
+    files = [*ROOT.glob("ci/**/*.py"), *ROOT.glob("ci/**/*.yaml"), *ROOT.glob("docker/*.py")]
+    named = {page for file in files for page in re.findall(r"docs/[a-z-]+\.md", file.read_text())}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\]\((docs/[\w-]+\.md)", (ROOT / "README.md").read_text())
+    assert {ROOT / page for page in linked} == set(ROOT.glob("docs/*.md"))
+
+
+# The changelog also names options that are gone.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name != "CHANGELOG.md"], ids=lambda page: page.name
+)
+def test_every_option_in_an_example_exists(page):
+    root = typer.main.get_command(app)
+    for line in re.findall(r"(?m)(?:^|`|&& |\$ )kiln ([a-z][^`#&\n]*)", page.read_text()):
+        command, words = root, line.partition(" -- ")[0].split()
+        while words and words[0] in getattr(command, "commands", {}):
+            command = command.commands[words.pop(0)]
+        assert command is not root, line
+        known = {name for each in command.params for name in (*each.opts, *each.secondary_opts)}
+        used = {word for word in words if word.startswith("--")}
+        assert used <= known, line
