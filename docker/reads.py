@@ -3,12 +3,16 @@
 The kernel sets a file's atime when anything reads it. Every Python of the step imports this module,
 which lets the known copiers open a placeholder without that trace, and keeps a link to each copy
 that they make. Any other program or function counts as a reader, so doubt costs only time.
+
+The engine's version may be a placeholder too. Build back ends may write it into the metadata and
+into a version file, which is then watched like a verbatim file. Any other use counts as a read.
 """
 
 import builtins
 import io
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 # A link to every placeholder and to every copy of one.
@@ -32,15 +36,34 @@ _COPIERS = {
 _HELPERS = ("pathlib", "genericpath")
 _open = io.open
 
+# What `found` calls the version, and how its placeholder starts: see kiln/wheels/stamp.py.
+_VERSION, _VERSION_START = "/version", "730194658."
+_VARIABLES = ("KILN_VERSION", "SETUPTOOLS_SCM_PRETEND_VERSION")
+# The ways to the version that no Python can watch, as a source would name them.
+_UNWATCHED = "KILN_VERSION|PRETEND_VERSION|SKBUILD_PROJECT_VERSION|egg_version|PKG-INFO"
+_GENERATED = r"scikit-build\.generate|^ *generate *= *\["
+_NOT_RUN = (".git*", "*.md", "*.rst", "Dockerfile*", "MANIFEST.in", "SOURCES.txt")
+_SCM = ("setuptools_scm", "vcs_versioning")
+_BACK_ENDS = ("setuptools", "distutils", "wheel", "hatchling", "hatch_vcs", "scikit_build_core")
+# These modules, and these functions of a back end, only hand the version to their caller.
+_RELAYS = (*_SCM, "os", "collections", "_collections_abc", "functools", "contextlib")
+_GETTERS = ("version", "get_version", "get_fullname", "tagged_version", "wheel_dist_name")
+# The classes in which a back end keeps the version, by module.
+_KEEPERS = {
+    "distutils.dist": "DistributionMetadata",
+    "setuptools._distutils.dist": "DistributionMetadata",
+    "hatchling.metadata.core": "ProjectMetadata",
+}
 
-def _copier_function() -> tuple[str | None, str]:
-    """The function that copies in the calling module, if any, and the function that is calling."""
+
+def _copier_function() -> tuple[str | None, str, str]:
+    """The function that copies in the calling module, if any, the calling one, and the module."""
     frame = sys._getframe(2)
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_HELPERS):
         frame = frame.f_back
     module = str(frame.f_globals.get("__name__"))
     name = next((n for n in _COPIERS if module == n or module.endswith((f".{n}", f"_{n}"))), "")
-    return _COPIERS.get(name), frame.f_code.co_name
+    return _COPIERS.get(name), frame.f_code.co_name, module
 
 
 def _unseen(path: Any, flags: int) -> int:
@@ -50,12 +73,14 @@ def _unseen(path: Any, flags: int) -> int:
 def _content(path: Any) -> bytes:
     """A placeholder's content, or nothing for any other file."""
     try:
-        if not len(_START) < os.stat(path)[6] < _LARGEST:
+        if (status := os.stat(path))[6] >= _LARGEST:
             return b""
         with _open(path, "rb", opener=_unseen) as stream:
             content = stream.read()
     except (OSError, TypeError, ValueError):
         return b""
+    if status[3] > 1 and _VERSION_START.encode() in content:
+        return _VERSION.encode()
     return content if content.startswith(_START) else b""
 
 
@@ -88,9 +113,12 @@ class _Open:
         self._copying: dict[int, bytes] = {}
 
     def __call__(self, file: Any, mode: str = "r", *more: Any, **options: Any) -> Any:
-        copier, caller = _copier_function()
+        copier, caller, module = _copier_function()
         if copier != caller:
-            return _open(file, mode, *more, **options)
+            stream = _open(file, mode, *more, **options)
+            if "w" in mode and _is_new_version_file(file, module):
+                _link(file, _VERSION.encode())
+            return stream
         call = id(sys._getframe(1))
         if "r" in mode:
             self._copying[call] = content = _content(file)
@@ -100,6 +128,76 @@ class _Open:
         if content := self._copying.pop(call, b""):
             _link(file, content)
         return stream
+
+
+def _is_new_version_file(file: Any, writer: str) -> bool:
+    is_written = writer.startswith((*_SCM, "hatchling.version")) and ".egg-info" not in str(file)
+    return is_written and _has_version_placeholder() and os.stat(file)[3] == 1
+
+
+def _has_version_placeholder() -> bool:
+    return os.environb.get(_VARIABLES[0].encode(), b"").startswith(_VERSION_START.encode())
+
+
+def _note_version_read() -> None:
+    """End the build at once, unless it is a back end that wants the version."""
+    frame = sys._getframe(2)
+    while True:
+        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        top = module.partition(".")[0]
+        is_relay = top in (*_RELAYS, __name__) or (top in _BACK_ENDS and function in _GETTERS)
+        if not (is_relay and frame.f_back):
+            break
+        frame = frame.f_back
+    # `setup.py --version` and `hatchling version` print it for another program.
+    if top not in _BACK_ENDS or function == "handle_display_options" or ".cli" in module:
+        _mark(_VERSION.encode())
+        os._exit(1)
+
+
+class _WatchedVersion:
+    """Stands for the attribute `version` of a back end's metadata, which may be a property."""
+
+    def __init__(self, own: Any) -> None:
+        self._own = own
+
+    def __get__(self, holder: Any, kind: Any = None) -> Any:
+        if holder is None:
+            return self
+        _note_version_read()
+        return self._own.__get__(holder, kind) if self._own else vars(holder).get("version")
+
+    def __set__(self, holder: Any, value: Any) -> None:
+        vars(holder)["version"] = value
+
+
+class _WatchedVariables(type(os.environ)):  # type: ignore[misc]
+    """The class of `os.environ`. A copy of all variables, as for a new process, is no read."""
+
+    # Each name as the very object that a listing yields, which no other code can spell.
+    _listed = tuple(name.encode().decode() for name in _VARIABLES)
+
+    def __iter__(self) -> Iterator[str]:
+        for name in super().__iter__():
+            yield self._listed[_VARIABLES.index(name)] if name in _VARIABLES else name
+
+    def __getitem__(self, name: str) -> Any:
+        if name in _VARIABLES and not any(name is each for each in self._listed):
+            _note_version_read()
+            for module, keeper in _KEEPERS.items():
+                kind = getattr(sys.modules.get(module), keeper, None)
+                if kind and not isinstance(own := vars(kind).get("version"), _WatchedVersion):
+                    kind.version = _WatchedVersion(own)
+        return super().__getitem__(name)
+
+
+def _names_version(folder: str) -> bool:
+    """Whether a source below `folder` names a way to the version that cannot be watched."""
+    import subprocess
+
+    search = ["grep", "-rqIE", f"{_UNWATCHED}|{_GENERATED}", "--exclude-dir=.git*"]
+    search += [f"--exclude={pattern}" for pattern in _NOT_RUN]
+    return subprocess.run([*search, folder], env={"PATH": os.environ["PATH"]}).returncode != 1
 
 
 def _size(status: os.stat_result) -> int:
@@ -117,8 +215,13 @@ def watch(root: str) -> dict[str, str]:
     import shutil
     import sysconfig
 
+    names, has_version = {}, _has_version_placeholder()
+    is_named = has_version and _names_version(os.path.dirname(root))
     os.mkdir(_LINKS)
-    names = {}
+    if has_version:
+        names[_identity(_VERSION.encode())] = _VERSION
+    if is_named:
+        _mark(_VERSION.encode())
     for path in (f"{folder}/{name}" for folder, _, files in os.walk(root) for name in files):
         if not os.path.islink(path) and (content := _content(path)):
             names[_identity(content)] = os.path.relpath(path, root)
@@ -136,10 +239,12 @@ def install() -> None:
     for module in (builtins, io):
         setattr(module, "open", watching)  # noqa: B010
     setattr(os.stat_result, "st_size", property(_size))  # noqa: B010
+    if _has_version_placeholder():
+        os.environ.__class__ = _WatchedVariables
 
 
 def found(names: dict[str, str]) -> list[str]:
-    """The verbatim files that were read. On a disk that keeps no atime, that is all of them."""
+    """The placeholders that were read. On a disk that keeps no atime, that is all of them."""
     if not names:
         return []
     with _open(trial := f"{_LINKS}/trial", "w+") as stream:

@@ -142,6 +142,8 @@ def _build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dic
     source = set_up(spec, console)
     before = set(BUILD.rglob("*.o"))
     placeholders = reads.watch(str(BUILD / "src")) if spec["has_verbatim"] else {}
+    if read := reads.found(placeholders):
+        return {"verbatim_read": read}
     off, remote = grant.get("without_sccache", False), grant.get("sccache", {})
     was_empty = not (off or remote or (CACHE / "sccache").exists())
     with (

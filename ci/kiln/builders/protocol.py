@@ -69,10 +69,6 @@ class Task:
         return self.folder / "source"
 
     @property
-    def verbatim(self) -> Path:
-        return self.folder / "verbatim"
-
-    @property
     def needs(self) -> Path:
         return self.folder / "needs"
 

@@ -17,7 +17,7 @@ from kiln.execute.budget import Budget
 from kiln.execute.results import Facts, Output
 from kiln.execute.wheels import BuildRunner, named_refs, shared_as
 from kiln.files import link_or_copy, sha256_json
-from kiln.plan.steps import MAIN_SOURCE, BuildStep
+from kiln.plan.steps import MAIN_SOURCE, VERSION, BuildStep
 from kiln.report import failure
 from kiln.report.profile import Activity, timed
 from kiln.report.progress import LiveStatus
@@ -25,6 +25,8 @@ from kiln.sources import switches
 from kiln.sources.kinds import Download, FolderSource
 from kiln.sources.tree import Listing, Tree, bringing_back, date_by_content
 from kiln.tasks import in_thread
+from kiln.wheels.rewrite import made_from_placeholder
+from kiln.wheels.stamp import version_files
 
 # Below this size, installing a wheel in each step is quicker than one more container.
 SHARED_SIZE = 16 << 20
@@ -80,6 +82,8 @@ class Compile(BuildRunner):
             raise failure.timed_out(f'step "{step.name}"', step.timeout, task.log)
         shutil.move(task.out / "build.log", task.log)
         facts, folder = self._take_report(call), self.new_folder()
+        if step.placeholders and step.output == "wheels" and not facts.verbatim_read:
+            facts = await in_thread(self._with_placeholders, facts)
         if facts.verbatim_read:
             return self.made(folder, facts)
         task.out.replace(folder)
@@ -117,6 +121,15 @@ class Compile(BuildRunner):
             named_in=named_refs(self.step),
             shared_as=shared_as(self.plan, self.context) if facts.native else None,
         )
+
+    def _with_placeholders(self, facts: Facts) -> Facts:
+        """`facts`, with what became of the placeholders in the wheel. It blocks."""
+        (wheel,) = self.task.out.glob("wheels/*")
+        version = self.step.deferred_version
+        if (names := version_files(wheel, version) if version else []) is None:
+            return Facts(verbatim_read=[VERSION])
+        made = made_from_placeholder(wheel, self.subject.placeholders)
+        return replace(facts, version_files=names, made_from_placeholder=made)
 
     def _toolchain_digest(self, facts: Facts) -> str:
         """A toolchain that was never exported has no digest, so its packages stand for it."""

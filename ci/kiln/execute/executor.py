@@ -20,7 +20,7 @@ from kiln.execute.runner import Run, Runner
 from kiln.execute.wheels import Bundle, Download, Finalize
 from kiln.plan import actions
 from kiln.plan.actions import Action, Hit, Kind, Work
-from kiln.plan.steps import BuildStep, ImageStep, Plan, Step
+from kiln.plan.steps import VERSION, BuildStep, ImageStep, Plan, Step
 from kiln.report import failure
 from kiln.report.profile import timed
 from kiln.report.reasons import reasons
@@ -56,6 +56,9 @@ async def executed(plan: Plan, context: Context) -> AsyncIterator[Results]:
 async def prepare_container(plan: Plan, context: Context) -> tuple[BuildStep, Task]:
     """Build what the target needs, and return what the builder would get to compile the target."""
     require_container(plan)
+    # Nothing replaces a placeholder in what the user builds there.
+    told = {s.name: s.reading([VERSION]) for s in plan.build_steps if s.name == plan.target}
+    plan = replace(plan, steps=plan.steps | told)
     with context.progress.showing(plan.steps):
         async with _executor(actions.force(plan, [plan.target]), context) as executor:
             return await executor.run_up_to(plan.target)
@@ -401,6 +404,11 @@ class _Executor:
 
 
 def _reads_note(step: str, names: Sequence[str]) -> str:
+    if not (names := [name for name in names if name != VERSION]):
+        return (
+            f"note: {step}: its build uses the version, so it starts again with the real one, and "
+            "will run for each new version."
+        )
     more = f" and {len(names) - 1} more" if names[1:] else ""
     return (
         f"note: {step}: its build reads {names[0]}{more}, so it runs again with the real files. "

@@ -43,7 +43,7 @@ class Facts:
     load_failures: Sequence[Problem] = ()
     # The `named_in` checks that the container passed: an input's variable, a file and a ref.
     named_in: Sequence[list[str]] = ()
-    # The verbatim files that the build read. It then stopped, and the output has no files.
+    # The verbatim files, and the version, that the build read. The output then has no files.
     verbatim_read: Sequence[str] = ()
 
     # From the output's files.
@@ -56,6 +56,10 @@ class Facts:
     # Of an install prefix: see `prefix_contents`.
     prefix: Mapping[str, Sequence[str]] = field(default_factory=dict)
     wheel: WheelSummary | None = None
+    # Of a raw wheel: a file that the build made from a placeholder, and its version files.
+    made_from_placeholder: str | None = None
+    version_files: Sequence[str] = ()
+    # The files that kiln wrote into the wheel, in place of placeholders.
     verbatim_files: Sequence[str] = ()
     # The wheel's files that get a layer of their own, and a hash of them.
     kernel_files: Sequence[str] = ()

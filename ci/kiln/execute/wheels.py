@@ -7,6 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from zipfile import ZipFile
 
 from kiln.binaries import library
 from kiln.binaries.library import Library
@@ -26,7 +27,7 @@ from kiln.store.directory import DirectoryStore
 from kiln.store.protocol import Entry
 from kiln.tasks import in_thread
 from kiln.wheels import linking, metadata, rewrite, tags
-from kiln.wheels.stamp import stamp
+from kiln.wheels.stamp import stamp, with_version
 
 _SHOWN_PROBLEMS = 5
 _MEND_THE_BUILD = "Fix the part of the build that makes that file."
@@ -122,8 +123,12 @@ class BuildRunner(Runner):
         step, facts = self.step, output.facts
         if facts.unreadable:
             raise KilnError(f'"{step.name}": {facts.unreadable}', _MEND_THE_BUILD)
-        if self.subject.placeholders and step.output == "wheels":
-            rewrite.check_placeholders(output.files.path(), self.subject.placeholders)
+        if facts.made_from_placeholder:
+            raise KilnError(
+                f'{facts.made_from_placeholder} of "{step.name}" was made from a verbatim file, '
+                "and is no plain copy",
+                'Take that file out of the source\'s `verbatim`, with a pattern like "!FILE".',
+            )
         checks.check_libraries(self.plan, step, facts.libraries)
         shared = shared_as(self.plan, self.context) or facts.shared_as
         # The kernels' own step gives the warning, but a store may hold only the engine's wheel.
@@ -228,7 +233,7 @@ class Finalize(BuildRunner):
 
     async def fetch(self) -> None:
         if self.step.verbatim and isinstance(self.step.source, FolderSource):
-            await in_thread(self.step.source.verbatim_files.copy_to, self.task.verbatim)
+            self._verbatim = await in_thread(self.step.source.verbatim_files.contents)
 
     async def run(self) -> Output:
         return await in_thread(self._finalize)
@@ -238,7 +243,7 @@ class Finalize(BuildRunner):
         assert step.stamp is not None
         if step.verbatim:
             raw, wheel = wheel, self.task.folder / wheel.name
-            filled = rewrite.fill_verbatim(raw, self.task.verbatim, step.verbatim, wheel)
+            filled = self._fill(raw, wheel)
             checks.check_for_secrets(wheel, self.context.secrets, filled)
             libraries = [*facts.libraries, *self._libraries_among(wheel, filled)]
             facts = replace(facts, libraries=libraries, verbatim_files=sorted(filled))
@@ -268,6 +273,14 @@ class Finalize(BuildRunner):
         warnings = list(dict.fromkeys([*facts.warnings, *warnings]))
         facts = replace(facts, warnings=warnings, wheel=metadata.summary_of(wheel))
         return self.continued(folder, facts, {f"wheels/{wheel.name}": hashes[wheel.name]})
+
+    def _fill(self, raw: Path, target: Path) -> Collection[str]:
+        """Write the wheel with the real files and version. Returns the replaced members."""
+        contents = {name: self._verbatim.pop(name) for name in self.step.verbatim}
+        version, names = self.step.deferred_version, self.previous.facts.version_files
+        with ZipFile(raw) as archive:
+            versioned = {n: with_version(archive.read(n), version) for n in names if version}
+        return rewrite.fill_verbatim(raw, contents, target, versioned)
 
     def _libraries_among(self, wheel: Path, names: Collection[str]) -> list[Library]:
         try:

@@ -17,7 +17,7 @@ from kiln.stack import variables
 from kiln.stack.loaded import ResolvedToolchain
 from kiln.stack.lock import Lock
 from kiln.stack.model import Checks, Healthcheck
-from kiln.wheels.stamp import Stamp, version_scheme
+from kiln.wheels.stamp import Stamp, version_placeholder, version_scheme
 
 if TYPE_CHECKING:
     from kiln.oci.image import Image
@@ -30,6 +30,10 @@ WORKSPACE = "/workspace"
 MAIN_SOURCE = "main-source"
 # What the step of an install prefix yields.
 PREFIX_FILE = "prefix/files.tar"
+# These tell a build its version, as its source has no .git to ask.
+VERSION_VARIABLES = ("KILN_VERSION", "SETUPTOOLS_SCM_PRETEND_VERSION")
+# Stands for the version among the verbatim files that a build has read. No file has this name.
+VERSION = "/version"
 
 
 def layer_packing() -> dict[str, Any]:
@@ -180,7 +184,7 @@ class BuildStep:
     patterns: tuple[Pattern, ...] = field(default=(), compare=False)
     # A script of docker/ to run in place of step.py. No step of a plan has one.
     script: str | None = None
-    # The verbatim files that its build turned out to read. It gets those as they are.
+    # The verbatim files, and `VERSION`, that its build turned out to read. It gets the real ones.
     read: frozenset[str] = frozenset()
     # Whether its output is the engine's wheel before the kernels are added.
     lacks_kernels: bool = False
@@ -210,11 +214,23 @@ class BuildStep:
         return self.source.verbatim_files.files if isinstance(self.source, FolderSource) else ()
 
     def reading(self, names: Collection[str]) -> "BuildStep":
-        """The same step and key, after its build has read these verbatim files.
+        """The same step and key, after its build has read these verbatim files or its version.
 
-        A build that goes on to read more gets them all, so that no step runs more than three times.
+        A build that goes on to read more files gets them all, so that it runs four times at most.
         """
-        return replace(self, read=frozenset(self._listed_verbatim if self.read else names))
+        is_again = self.read - {VERSION} and {*names} - {VERSION}
+        return replace(self, read=self.read.union(names, self._listed_verbatim if is_again else ()))
+
+    @property
+    def deferred_version(self) -> str | None:
+        """The version, if its build gets a placeholder for it, which kiln replaces afterwards."""
+        version = self.stamp and self.stamp.version
+        if not (version and self.verbatim and version_placeholder(version)) or VERSION in self.read:
+            return None
+        texts = (self.command or "", *self.env.values())
+        is_named = any(name in text for name in VERSION_VARIABLES for text in texts)
+        is_told = all(self.env.get(name) == version for name in VERSION_VARIABLES)
+        return version if is_told and not is_named else None
 
     @property
     def placeholders(self) -> Collection[str]:
@@ -222,17 +238,25 @@ class BuildStep:
 
     @cached_property
     def raw(self) -> "BuildStep":
-        """This step without the stamp, and with placeholders for its verbatim files.
+        """This step without the stamp, and with placeholders for its verbatim files and version.
 
         Its key names the raw wheel, which outlasts a new version and an edit to those files.
         """
         if not self.stamp:
             return self
-        source = self.source
+        source, env = self.source, self.env
+        if placeholder := self.deferred_version and version_placeholder(self.deferred_version):
+            env = env | dict.fromkeys(VERSION_VARIABLES, placeholder)
         if isinstance(source, FolderSource) and source.verbatim:
             source = FolderSource(source.path, source.tree.with_placeholders(self.verbatim))
         return replace(
-            self, source=source, stamp=None, pinned={}, original_key="", original_content_key=""
+            self,
+            source=source,
+            env=env,
+            stamp=None,
+            pinned={},
+            original_key="",
+            original_content_key="",
         )
 
     @property

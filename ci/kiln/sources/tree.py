@@ -79,14 +79,27 @@ class Tree:
             if kind == "stand-in":
                 path.write_bytes(placeholder(name))
             elif _copy(self.folder / name, path) != value:
-                raise InputError(
-                    f"{self.folder / name} changed after the build was planned",
-                    "Run the build again.",
-                )
+                raise self._changed(name)
             path.chmod(0o755 if kind == "program" else 0o644)
             date_by_content(path, value or sha256_file(path))
         for folder in {parent for name in self.files for parent in Path(name).parents}:
             (target / folder).chmod(0o755)
+
+    def contents(self) -> dict[str, bytes]:
+        """Read exactly what was hashed. The tree must have only plain files."""
+        found = {}
+        for name, entry in self.files.items():
+            try:
+                found[name] = (self.folder / name).read_bytes()
+            except FileNotFoundError:
+                raise self._changed(name) from None
+            if hashlib.sha256(found[name]).hexdigest() != entry.partition(":")[2]:
+                raise self._changed(name)
+        return found
+
+    def _changed(self, name: str) -> InputError:
+        cause = f"{self.folder / name} changed after the build was planned"
+        return InputError(cause, "Run the build again.")
 
 
 class Listing:

@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import IO, cast
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
-from kiln.errors import KilnError
 from kiln.files import HashingWriter, sha256_json
 from kiln.wheels import metadata
 
@@ -93,26 +92,24 @@ def placeholder(name: str) -> bytes:
     return f"raise RuntimeError({json.dumps(f'{_PLACEHOLDER_MARK}: {name}')})\n".encode()
 
 
-def check_placeholders(raw_wheel: Path, names: Collection[str]) -> None:
-    """Refuse a build that did anything with a placeholder but copy it."""
+def made_from_placeholder(raw_wheel: Path, names: Collection[str]) -> str | None:
+    """The first member that the build made from a placeholder, and that is no plain copy."""
     with ZipFile(raw_wheel) as archive:
         copies = dict(_placeholder_copies(archive, names))
-        for member in archive.namelist():
-            if member not in copies and _has_placeholder_mark(archive, member):
-                raise KilnError(
-                    f"{member} of {raw_wheel.name} was made from a verbatim file, "
-                    "and is no plain copy",
-                    'Take that file out of the source\'s `verbatim`, with a pattern like "!FILE".',
-                )
+        others = (member for member in archive.namelist() if member not in copies)
+        return next((n for n in others if holds(archive, n, [_PLACEHOLDER_MARK.encode()])), None)
 
 
-def fill_verbatim(raw_wheel: Path, folder: Path, names: Collection[str], target: Path) -> set[str]:
-    """Replace each placeholder with its file from `folder`. Returns the replaced members."""
+def fill_verbatim(
+    raw_wheel: Path,
+    files: Mapping[str, bytes],
+    target: Path,
+    members: Mapping[str, bytes] | None = None,
+) -> set[str]:
+    """Replace each placeholder with its file, and these `members`. Returns all replaced members."""
     with ZipFile(raw_wheel) as archive:
-        real = {
-            member: (folder / name).read_bytes()
-            for member, name in _placeholder_copies(archive, names)
-        }
+        real = {member: files[name] for member, name in _placeholder_copies(archive, files)}
+    real |= members or {}
     rewrite(raw_wheel, real, target)
     return set(real)
 
@@ -243,11 +240,12 @@ def _placeholder_copies(archive: ZipFile, names: Collection[str]) -> Iterator[tu
             yield member.filename, name
 
 
-def _has_placeholder_mark(archive: ZipFile, member: str) -> bool:
-    mark, window = _PLACEHOLDER_MARK.encode(), b""
+def holds(archive: ZipFile, member: str, marks: Collection[bytes]) -> bool:
+    """Whether a member's content has one of these marks."""
+    longest, window = max(map(len, marks)), b""
     with archive.open(member) as stream:
         while chunk := stream.read(1 << 20):
-            window = window[-len(mark) :] + chunk
-            if mark in window:
+            window = window[-longest:] + chunk
+            if any(mark in window for mark in marks):
                 return True
     return False

@@ -20,7 +20,12 @@ from kiln.binaries.library import Library
 from kiln.errors import KilnError
 from kiln.wheels import metadata, pins, tags
 from kiln.wheels.pins import Pinner
-from kiln.wheels.rewrite import add_kernels, rewrite
+from kiln.wheels.rewrite import add_kernels, holds, rewrite
+
+# What the engine's build is told in place of the numbers of its version. See also docker/reads.py.
+_RELEASE, _DEV = ("730194658", "582047391", "619472853"), "407285916"
+_TUPLE = re.compile(rf"\({', '.join(_RELEASE)}((?:, '\w+')*), 'dev{_DEV}'\)".encode())
+_LARGEST_VERSION_FILE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,51 @@ def stamp(
     if hashes is not None:
         hashes[target.name] = sha256
     return target
+
+
+def version_placeholder(version: str) -> str | None:
+    """What a build is told in place of a version, so that its raw wheel serves later commits too.
+
+    A part such as rc1 stays, as the releases of setuptools-scm differ in what they write for it.
+    """
+    real = Version(version)
+    middle = re.sub(r"\.dev\d+$", "", version.removeprefix(real.base_version))
+    return None if real.epoch else f"{'.'.join(_RELEASE)}{middle}.dev{_DEV}"
+
+
+def version_files(raw_wheel: Path, version: str) -> list[str] | None:
+    """The members that state the version's placeholder, or None if one cannot be given `version`.
+
+    That is so for a binary, for a file's name, and for a text that has only a part of it.
+    """
+    numbers, found = [number.encode() for number in (*_RELEASE, _DEV)], []
+    with ZipFile(raw_wheel) as archive:
+        for member in archive.infolist()[:-1]:
+            name = member.filename
+            below = re.sub(r"^[^/]+\.(dist-info|data)/", "", name)
+            if any(number in below.encode() for number in numbers):
+                return None
+            if holds(archive, name, numbers):
+                if member.file_size > _LARGEST_VERSION_FILE:
+                    return None
+                text = with_version(archive.read(name), version)
+                if b"\0" in text or any(number in text for number in numbers):
+                    return None
+                found.append(name)
+    return found
+
+
+def with_version(text: bytes, version: str) -> bytes:
+    """A text in which `version` replaces its placeholder, as a string and as a tuple."""
+    real = Version(version)
+
+    def as_tuple(found: re.Match[bytes]) -> bytes:
+        dev = [] if real.dev is None else [f"dev{real.dev}"]
+        return repr((*real.release, *re.findall(r"\w+", found[1].decode()), *dev)).encode()
+
+    placeholder = version_placeholder(version)
+    assert placeholder is not None
+    return _TUPLE.sub(as_tuple, text.replace(placeholder.encode(), version.encode()))
 
 
 def version_scheme() -> list[str]:

@@ -183,7 +183,7 @@ def test_golden_stamped_wheel(planned, any_zlib, tmp_path, name):
 def test_golden_verbatim_files(planned, any_zlib, container, tmp_path):
     wheel = make_wheel(tmp_path / "tool-1.0-py3-none-any.whl", {"a.py": rewrite.placeholder("a")})
     packed = container("packing").repack(wheel, tmp_path / "packed", recompress=True)
-    rewrite.fill_verbatim(packed, write(tmp_path, {"a": PYTHON}), ["a"], wheel)
+    rewrite.fill_verbatim(packed, {"a": (write(tmp_path, {"a": PYTHON}) / "a").read_bytes()}, wheel)
     found = golden.digest(golden.listing(wheel))
     golden.check("filled wheel", planned()["engine"].key, found, "STAMP")
 

@@ -1,0 +1,114 @@
+"""A commit that edits only Python runs no build, unless the build uses the version from git."""
+
+import json
+import zipfile
+
+import pytest
+from support import commit, git
+
+MODULE = """
+#include <Python.h>
+int major = MAJOR;
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C"};
+PyMODINIT_FUNC PyInit__C(void) { return PyModule_Create(&module); }
+"""
+PROJECT = '[project]\nname = "eng"\ndynamic = ["version"]\n'
+SCM = f"""
+[build-system]
+requires = ["setuptools", "setuptools-scm>=8"]
+build-backend = "setuptools.build_meta"
+{PROJECT}
+[tool.setuptools_scm]
+version_file = "eng/_version.py"
+"""
+HATCH = f"""
+[build-system]
+requires = ["hatchling", "hatch-vcs"]
+build-backend = "hatchling.build"
+{PROJECT}
+[tool.hatch.version]
+source = "vcs"
+[tool.hatch.build.hooks.vcs]
+version-file = "eng/_version.py"
+"""
+SETUP = """
+import os, subprocess
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+class Build(build_ext):
+    def run(self):
+        subprocess.run(["true"], env={{**os.environ}})
+        self.define = [("MAJOR", str({major}).split(".")[0] + " + 0x51515100")]
+        super().run()
+
+setup(packages=["eng"], ext_modules=[Extension("eng._C", ["m.c"])], cmdclass={{"build_ext": Build}})
+"""
+HOOK = """
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+class Hook(BuildHookInterface):
+    def initialize(self, version, build_data):
+        with open("eng/major", "wb") as file:
+            file.write(bytes([int(self.metadata.version.split(".")[0]) % 99]) + b"QQQ")
+"""
+IN_FILE = "grep -h ^__version__.= eng/_version.py build/*/eng/_version.py | head -1 | cut -d\\' -f2"
+
+
+def native(major):
+    return {"pyproject.toml": SCM, "setup.py": SETUP.format(major=major), "m.c": MODULE}
+
+
+def two_commits(folder, build, files, tag):
+    """Builds the tag v3.0 and then a commit that edits Python. Returns the second build."""
+    engine = {"source": {"path": ".", "verbatim": "/eng/*.py"}}
+    stack = {"name": "case", "variants": {"cpu": {"toolchain": "debian-cpu"}}, "engine": engine}
+    python = {"eng/__init__.py": "", "eng/serve.py": "X = 1\n"}
+    commit(folder, {"kiln.yaml": json.dumps(stack), ".gitignore": "kiln.lock\n", **python, **files})
+    git(folder, "tag", "v3.0")
+    build(folder, "bake", "--target=wheels")
+    commit(folder, {"eng/serve.py": "X = 2\n"})
+    if tag:
+        git(folder, "tag", tag)
+    return build(folder, "bake", "--target=wheels")
+
+
+def members(built):
+    with zipfile.ZipFile(built.wheel("engine")) as wheel:
+        return {name: wheel.read(name) for name in wheel.namelist()}
+
+
+@pytest.mark.parametrize(
+    "files", [native(0), {"pyproject.toml": HATCH}], ids=["setuptools-scm", "hatch-vcs"]
+)
+def test_a_back_ends_version_file_is_filled_in(build, tmp_path, files):
+    warm = two_commits(tmp_path, build, files, None)
+    assert warm.step("engine")["jobs"] is None
+    assert b"version_tuple = (3, 1, 'dev1')\n" in members(warm)["eng/_version.py"]
+    # A build that names the variable is told the real version.
+    stack = json.loads((tmp_path / "kiln.yaml").read_text())
+    stack["engine"]["env"] = {"UNUSED": "KILN_VERSION"}
+    (tmp_path / "kiln.yaml").write_text(json.dumps(stack))
+    told = build(tmp_path, "bake", "--target=wheels")
+    assert told.step("engine")["jobs"]
+    assert told.wheel("engine").read_bytes() == warm.wheel("engine").read_bytes()
+
+
+USES = {
+    "metadata": native("self.distribution.get_version()"),
+    "variable": native('os.environ["KILN_" + "VERSION"]'),
+    "shell": native('subprocess.getoutput("echo $KILN_VERSION")'),
+    "scm": native('__import__("setuptools_scm").get_version()'),
+    "file": native(f"subprocess.getoutput({f'({IN_FILE}) 2>/dev/null'!r})"),
+    "hook": {"pyproject.toml": HATCH + "[tool.hatch.build.hooks.custom]\n", "hatch_build.py": HOOK},
+}
+
+
+@pytest.mark.parametrize(
+    "way", [pytest.param(n, marks=[pytest.mark.slow] * (n != "metadata")) for n in USES]
+)
+def test_a_build_that_uses_its_version_gets_the_real_one(build, tmp_path, way):
+    warm = two_commits(tmp_path, build, USES[way], "v7.0")
+    assert "uses the version" not in warm.log, "the first build's finding was not kept"
+    (made,) = (data for name, data in members(warm).items() if "_C." in name or "major" in name)
+    assert b"\x07QQQ" in made
