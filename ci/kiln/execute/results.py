@@ -26,6 +26,8 @@ class Facts:
     sccache: dict[str, dict[str, int]] = field(default_factory=dict)
     hip: dict[str, int] = field(default_factory=dict)
     uncached: dict[str, int] | None = None
+    # Each compile's source, seconds, outcome and cause. Only a compile action's record has them.
+    compiles: Sequence[Sequence[Any]] = ()
     python_packages: Sequence[str] = ()
     system_packages: Sequence[str] = ()
     warnings: Sequence[str] = ()

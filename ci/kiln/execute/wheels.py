@@ -92,7 +92,7 @@ class BuildRunner(Runner):
         """A new output that was made from the previous action's. It blocks."""
         assert self.action.previous is not None
         record, is_new = self.previous.files.record, self.previous.is_new
-        facts = replace(facts, made_from=[*facts.made_from, self.action.previous.key])
+        facts = replace(facts, made_from=[*facts.made_from, self.action.previous.key], compiles=())
         if not is_new:
             # No compiler ran in this build.
             facts = replace(facts, jobs=None, sccache={}, hip={}, uncached=None)
