@@ -20,10 +20,10 @@ from ruamel.yaml import YAML
 from support import git, write
 
 AGENT = f"""#!{sys.executable} -S
-import json, os, pathlib, sys, uuid
+import json, os, pathlib, sys, time, uuid
 build, words = pathlib.Path(os.environ["FAKE_BUILD"]), sys.argv[1:]
 if words[:2] == ["pipeline", "upload"]:
-    (build / f"upload-{{uuid.uuid4().hex}}").write_text(sys.stdin.read())
+    (build / f"upload-{{time.time_ns()}}").write_text(sys.stdin.read())
 elif words[:2] == ["meta-data", "get"]:
     print(json.loads((build / "answers").read_text()).get(words[2], words[4]), end="")
 elif words == ["oidc", "request-token", "--audience", "sts.amazonaws.com"]:
@@ -49,6 +49,11 @@ def require_valid(text, schema, folder):
         command = ["actionlint", "-ignore", 'label ".*" is unknown', file]
         done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+def key_of(need):
+    """The key in an entry of Buildkite's `depends_on`."""
+    return need["step"] if isinstance(need, dict) else need
 
 
 @dataclass
@@ -115,7 +120,7 @@ class Buildkite(Host):
             (key, step)
             for key, step in self.steps.items()
             if key not in self.codes
-            and all(self.codes.get(need) == 0 for need in step.get("depends_on", ()))
+            and all(map(self._is_met, step.get("depends_on", ())))
             and ("command" in step or answers)
         ]:
             key, step = ready[0]
@@ -128,16 +133,30 @@ class Buildkite(Host):
                 self._take_uploads()
         return self
 
+    def _is_met(self, need):
+        if isinstance(need, dict) and need["allow_failure"]:
+            return need["step"] in self.codes
+        return self.codes.get(need) == 0
+
+    @property
+    def passed(self):
+        return not any(
+            code and not self.steps[key].get("soft_fail") for key, code in self.codes.items()
+        )
+
     def _take_uploads(self):
-        for file in self.folder.glob("upload-*"):
+        for file in sorted(self.folder.glob("upload-*")):
             require_valid(file.read_text(), "vendor.buildkite", self.folder)
             text = re.sub(
                 r"\$(\$|\{?(\w+)\}?)",
                 lambda found: self.env.get(found[2], "") if found[2] else "$",
                 file.read_text(),
             )
-            for step in yaml.safe_load(text)["steps"]:
+            steps = yaml.safe_load(text)["steps"]
+            assert len(steps) <= 500
+            for step in steps:
                 assert step["key"] not in self.steps
+                assert all(key_of(need) in self.steps for need in step["depends_on"])
                 self.steps[step["key"]] = step
             file.unlink()
 
@@ -166,7 +185,8 @@ class GitHub(Host):
         order = TopologicalSorter({name: job.get("needs", ()) for name, job in jobs.items()})
         for name in order.static_order():
             known = given | {f"needs.plan.outputs.{k}": v for k, v in self.outputs.items()}
-            known["needs.*.result"] = [self.stages[need] for need in jobs[name].get("needs", ())]
+            results = {f"needs.{n}.result": self.stages[n] for n in jobs[name].get("needs", ())}
+            known |= results | {"needs.*.result": list(results.values())}
             self.stages[name] = self._run_job(name, jobs[name], known, env)
         return self
 
@@ -193,6 +213,7 @@ class GitHub(Host):
             key: filled(job.get(key), known)
             for key in ("runs-on", "timeout-minutes", "environment")
         }
+        placed["permissions"] = job.get("permissions", self.workflow["permissions"])
         for prefix in ("", f"{placed['environment']}/"):
             known = known | {
                 f"secrets.{key.removeprefix(prefix)}": value for key, value in self.secrets.items()

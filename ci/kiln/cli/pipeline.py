@@ -107,12 +107,13 @@ def buildkite(
     if nightly:
         run = replace(run, event=replace(run.event, scheduled=True))
     document = provider.pipeline(run, _due_jobs(run))
-    if len(document["steps"]) > provider.MOST_STEPS:
+    if len(document["steps"]) > provider.MOST_STEPS and not upload:
         common.say(
-            f"warning: Buildkite may refuse over {provider.MOST_STEPS} steps. See ci.variants"
+            f"warning: Buildkite may refuse over {provider.MOST_STEPS} steps in one upload. "
+            "--upload sends them in parts"
         )
     if upload:
-        provider.upload(as_yaml(document))
+        provider.upload(document["steps"])
         common.say(f"Uploaded {len(document['steps'])} steps.")
     else:
         _print(document, as_yaml(document), as_json)
@@ -143,16 +144,19 @@ def github(
     if matrices is not None:
         if matrices != fingerprint(listed := stages_of(jobs)):
             raise InputError(
-                "the stack's jobs have changed since this workflow was written",
+                "the stack's jobs, or kiln, have changed since this workflow was written",
                 f"Write it again, and commit it: {command}",
             )
         print(actions.stage_outputs(run, listed, _due_jobs(run)), end="")
     else:
         if not (retry or run.loaded.stack.ci.setup):
             common.say("warning: each runner needs kiln on its PATH. ci.setup can install it")
+        for text in actions.setting_warnings(run, jobs) if not retry else ():
+            common.say(f"warning: {text}")
         document = actions.retry_workflow(run) if retry else actions.workflow(run, jobs)
-        text = f"# Written by: {' '.join(command.splitlines())}\n{'' if retry else actions.LEGEND}"
-        actions.require_size(text := text + as_yaml(document, compact=not retry))
+        text = f"# Written by: {' '.join(command.splitlines())}\n"
+        text += as_yaml(document) if retry else actions.commented(document)
+        actions.require_size(text)
         _print(document, text, as_json)
 
 

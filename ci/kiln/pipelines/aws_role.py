@@ -8,19 +8,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import httpx
-
-from kiln.errors import InputError, KilnError, ServiceError
+from kiln.errors import InputError, KilnError
 from kiln.files import write_private
 from kiln.host.engines import work_folder
 from kiln.pipelines import buildkite
 from kiln.pipelines.jobs import CiRun
+from kiln.release import identity
 from kiln.stack.model import Ci
 
 _AUDIENCE = "sts.amazonaws.com"
 # The tokens of both CI providers last five minutes, so a few renewals in a row may fail.
 RENEWAL_SECONDS = 60
-_GITHUB_URL, _GITHUB_TOKEN = "ACTIONS_ID_TOKEN_REQUEST_URL", "ACTIONS_ID_TOKEN_REQUEST_TOKEN"
 # An AWS SDK would prefer these keys to the role.
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
@@ -29,7 +27,7 @@ _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 def assumed(run: CiRun, ci: Ci, say: Callable[[str], None]) -> Iterator[None]:
     """Assumes the run's role, for this process and for those that it starts."""
     role = ci.aws_role if run.is_trusted else ci.pull_requests.aws_role
-    if role and run.event.provider == "github" and not os.environ.get(_GITHUB_URL):
+    if role and run.event.provider == "github" and not os.environ.get(identity.GITHUB_URL):
         if run.is_trusted:
             raise InputError(
                 "GitHub gives this job no identity token, which ci.aws_role needs",
@@ -66,13 +64,7 @@ def assumed(run: CiRun, ci: Ci, say: Callable[[str], None]) -> Iterator[None]:
 
 
 def _github_token() -> str:
-    url = httpx.URL(os.environ[_GITHUB_URL]).copy_add_param("audience", _AUDIENCE)
-    headers = {"Authorization": f"Bearer {os.environ.get(_GITHUB_TOKEN)}"}
-    try:
-        return str(httpx.get(url, headers=headers, timeout=30).raise_for_status().json()["value"])
-    except (httpx.HTTPError, ValueError, KeyError) as error:
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise ServiceError(f"GitHub gave no identity token: {cause}", "Try again.") from None
+    return identity.github_token(os.environ, _AUDIENCE)
 
 
 def _buildkite_token() -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from kiln import process
 from kiln.errors import InputError, ServiceError
 from kiln.pipelines.commands import artifacts
-from kiln.pipelines.jobs import CiJob, CiRun, Inputs
+from kiln.pipelines.jobs import CiJob, CiRun, Inputs, as_yaml
 
 # The limit of one pipeline upload, unless Buildkite has raised that quota.
 MOST_STEPS = 500
@@ -19,13 +19,18 @@ def pipeline(run: CiRun, jobs: Sequence[CiJob]) -> dict[str, Any]:
     # A release's jobs are added to a build that already has jobs with these keys.
     prefix = "release--" if run.inputs.release else ""
     steps: list[dict[str, Any]] = []
+    shards = {job.id for job in jobs if job.kind == "shard"}
     for job in jobs:
         words = ["job", job.id, *run.arguments, *run.inputs.arguments]
         steps.append(
             {
                 "label": f"release: {job.label}" if prefix else job.label,
                 "key": prefix + job.id,
-                "depends_on": [prefix + need for need in job.needs],
+                "depends_on": [
+                    {"step": prefix + n, "allow_failure": True} if n in shards else prefix + n
+                    for n in job.needs
+                ],
+                **({"soft_fail": True} if job.id in shards else {}),
                 **_command(job, words),
                 "artifact_paths": f"{artifacts(job)}/**/*",
             }
@@ -46,8 +51,10 @@ def gate_inputs() -> Inputs:
     return Inputs.parse(version, True, gpus, force == "true")
 
 
-def upload(text: str) -> None:
-    agent("pipeline", "upload", stdin=text)
+def upload(steps: Sequence[dict[str, Any]]) -> None:
+    """Uploads in parts that Buildkite accepts. No step comes before one that it depends on."""
+    for start in range(0, len(steps), MOST_STEPS):
+        agent("pipeline", "upload", stdin=as_yaml({"steps": steps[start : start + MOST_STEPS]}))
 
 
 def agent(*arguments: str, stdin: str = "", seconds: int = 900) -> str:

@@ -1,9 +1,10 @@
 """Plans a pipeline's run from the checkout and the stores, and runs one of its jobs."""
 
 import json
+import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import anyio
 from kiln import process
 from kiln.commands.options import PlanOptions
 from kiln.commands.plan import stored_images
-from kiln.errors import InputError, ServiceError, choices
+from kiln.errors import InputError, KilnError, ServiceError, choices
 from kiln.files import own_folder
 from kiln.host import checkout, ci
 from kiln.host.builders import parse_builder
@@ -23,17 +24,20 @@ from kiln.host.state import HostState
 from kiln.masking import find_logins
 from kiln.pipelines import jobs as graph
 from kiln.pipelines.commands import Command, Places, artifacts, command_line, commands, is_forced
+from kiln.pipelines.github import HOSTED_SECONDS
 from kiln.pipelines.jobs import CiJob, CiRun, CiTarget, Inputs, is_for_pypi, is_for_signing
+from kiln.plan.actions import steps_to_run
 from kiln.plan.planner import Request, make_plan
 from kiln.release.channel import Channel
 from kiln.report.build_report import SUMMARY, Summary
-from kiln.report.text import markdown_code, markdown_document, markdown_text
+from kiln.report.text import duration, markdown_code, markdown_document, markdown_text
 from kiln.sources.kinds import describe
 from kiln.stack.document import shown
 from kiln.stack.load import load
+from kiln.stack.loaded import LoadedStack
 from kiln.stack.lock import read_locks
 from kiln.stack.validation import TEST
-from kiln.store.history import pending
+from kiln.store.history import work_left
 from kiln.testing import areas
 
 _SHOWN = "which anyone could read in the pipeline"
@@ -126,7 +130,7 @@ async def due_jobs(run: CiRun, say: Say) -> list[CiJob]:
     changes = areas.Changes(everything="all that may be published is tested")
     if not run.is_trusted and any(job.kind == "test" for job in jobs):
         changes = checkout.changes_of(run.loaded, None, warn)
-    if not any((run.store, run.loaded.stack.ci.store, os.environ.get("KILN_STORE"))):
+    if not _has_shared_store(run, run.loaded):
         warn("there is no shared store, so each runner builds all that it needs. Set ci.store")
     due = {job.id for job in jobs if not job.channels or run.channel in job.channels}
     if run.inputs.awaits_release:
@@ -135,12 +139,15 @@ async def due_jobs(run: CiRun, say: Say) -> list[CiJob]:
         _require_lock(run, target, warn)
         own = [job for job in jobs if job.targets[0] is target]
         places, tests = Places.of(run, target.loaded), target.loaded.stack.tests
-        steps = await _unstored(target, places, warn)
+        steps, compiling = await _unstored(target, places, warn)
         if not (tests or run.channel):
             steps.discard("system")
         due -= {
             j.id for j in own if j.kind == "step" and not (j.name in steps or is_forced(run, j))
         }
+        compiling |= {job.name for job in own if is_forced(run, job)}
+        sharded = _worth_sharding(run, target, compiling, warn)
+        due -= {job.id for job in own if job.kind == "shard" and job.name not in sharded}
         choices = areas.choose_areas(tests, changes) if tests else []
         if tests and target.plan.gpu_archs and not target.loaded.stack.ci.gpu_runner:
             for name in (name for name, area in tests.areas.items() if area.gpus):
@@ -162,13 +169,20 @@ async def perform(run: CiRun, job: CiJob, retries: int, say: Say) -> int:
         return 0
     own_folder()
     Summary.remove(kept := Path(artifacts(job)))
-    with work_folder() as work:
+    with work_folder() as work, anyio.move_on_after(limit := _time_limit(job)) as timer:
         todo, code, printed = commands(run, job, work / "out"), 0, ""
         for command in todo:
             code, printed = await _attempts(command, _unset(job, command), retries, work, say)
             print(printed, end="", flush=True)
             if code:
                 break
+    if timer.cancelled_caught:
+        say(f"This shard was stopped after {duration(limit)}, before its job's time limit.")
+        code = KilnError.exit_code
+    if job.kind == "shard" and code:
+        note = f"{markdown_text(job.label)} did not finish. The step's own job compiles the rest.\n"
+        ci.annotate(note, "warning", job.id, say)
+        return code
     # `kiln test` has posted its own summary.
     if job.kind == "test" and (kept / SUMMARY).is_file():
         return code
@@ -185,6 +199,38 @@ async def perform(run: CiRun, job: CiJob, retries: int, say: Say) -> int:
     return code
 
 
+def _time_limit(job: CiJob) -> float:
+    """A shard stops by itself, because a job that its CI provider cancels can fail the build."""
+    if job.kind != "shard":
+        return math.inf
+    is_hosted = os.environ.get("RUNNER_ENVIRONMENT") == "github-hosted"
+    seconds = min(job.timeout, HOSTED_SECONDS) if is_hosted else job.timeout
+    # The rest is for the checkout and ci.setup, which came before.
+    return seconds - min(graph.OVERHEAD_SECONDS / 2, seconds / 4)
+
+
+def _has_shared_store(run: CiRun, loaded: LoadedStack) -> bool:
+    return any((run.store, loaded.stack.ci.store, os.environ.get("KILN_STORE")))
+
+
+def _worth_sharding(
+    run: CiRun, target: CiTarget, compiling: Collection[str], warn: Say
+) -> set[str]:
+    """The steps whose shards are due. Warns of those that have to compile without theirs."""
+    found = set()
+    for step in target.plan.build_steps:
+        if step.name in target.shards and step.name in compiling:
+            problem = Places.of(run, target.loaded).shard_problem(run)
+            shared = _has_shared_store(run, target.loaded)
+            if not (problem or shared) and any(name in compiling for name in step.needs):
+                problem = "each shard would build its dependencies again. Set ci.store"
+            if problem:
+                warn(f'"{step.name}" of {target.plan} compiles in one job: {problem}')
+            else:
+                found.add(step.name)
+    return found
+
+
 async def _has_test_image(run: CiRun, target: CiTarget) -> bool:
     if (image := Places.of(run, target.loaded).test_image(run, target)) is None:
         return False
@@ -192,14 +238,18 @@ async def _has_test_image(run: CiRun, target: CiTarget) -> bool:
         return await registries.resolve(image.tagged(f"{image.tag}-test")) is not None
 
 
-async def _unstored(target: CiTarget, places: Places, warn: Say) -> set[str]:
+async def _unstored(target: CiTarget, places: Places, warn: Say) -> tuple[set[str], set[str]]:
+    """The steps that have work left, and those of them that must compile."""
     stores = open_stores(places.store, _listed(places.read_store))
     others = _listed(places.read_image_store)
     options = PlanOptions(image_store=places.image_store, read_image_stores=others)
     images = await stored_images(Host(), target.plan, options, warn)
-    steps = await pending(target.plan, stores, images)
+    work = await work_left(target.plan, stores, images)
+    steps = steps_to_run(target.plan, work)
     # Only an image store can hand a toolchain on.
-    return steps if places.image_store and "toolchain" not in images else steps - {"toolchain"}
+    if not places.image_store or "toolchain" in images:
+        steps.discard("toolchain")
+    return steps, {name for name, left in work.items() if left.compiles}
 
 
 def _listed(place: str | None) -> Sequence[str]:
@@ -220,14 +270,17 @@ def _unset(job: CiJob, command: Command) -> dict[str, str]:
 
     A Buildkite agent gives every job the same variables.
     """
-    uploads = command[:2] == ["publish", "pypi"]
+    is_pypi = command[:2] == ["publish", "pypi"]
+    uploads = is_pypi and "--dry-run" not in command
     signs = any(word.startswith("--sign=") for word in command)
     names = [
         name
         for name in os.environ
         if (is_for_pypi(name) and not uploads) or (is_for_signing(job.ci, name) and not signs)
     ]
-    return _UNSET | {name: "" for name in names if f"--secret={name}" not in command}
+    kept = {name for name in names if f"--secret={name}" in command}
+    kept |= {graph.PYPI_ADDRESS} if is_pypi else set()
+    return _UNSET | {name: "" for name in names if name not in kept}
 
 
 async def _attempts(

@@ -12,6 +12,7 @@ from kiln.host.environment import default_store
 from kiln.masking import hide_login
 from kiln.oci.reference import Reference
 from kiln.pipelines.jobs import CiJob, CiRun, CiTarget
+from kiln.s3.location import S3Location
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.validation import TEST
 
@@ -64,7 +65,10 @@ class Places:
         if run.inputs.force:
             if not store:
                 raise InputError("a forced rebuild needs a shared store", "Set ci.store.")
-            return cls(_below(store, f"forced/{run.mark}"), image_store=images)
+            # Shards hand their objects on through sccache, so they get an empty cache.
+            has_shards = any(part.spec.shards > 1 for part in loaded.parts())
+            empty = _below(sccache, f"forced/{run.mark}") if sccache and has_shards else None
+            return cls(_below(store, f"forced/{run.mark}"), image_store=images, sccache=empty)
         return cls(store, None, images, None, sccache, layers)
 
     @property
@@ -72,6 +76,15 @@ class Places:
         return [
             f"--{name.replace('_', '-')}={value}" for name, value in vars(self).items() if value
         ]
+
+    def shard_problem(self, run: CiRun) -> str | None:
+        """Why shards could not hand their objects to a step's job, and what to set."""
+        key = "ci.sccache" if run.is_trusted else "ci.sccache or ci.pull_requests.sccache"
+        if not self.sccache:
+            return f"shards need a shared sccache. Set {key} to an S3 address that jobs can write"
+        if S3Location.parse(self.sccache).anonymous:
+            return f"shards cannot write to an anonymous sccache. Give {key} without `anonymous`"
+        return None
 
     def test_image(self, run: CiRun, target: CiTarget) -> Reference | None:
         """The `--push` address of the test image. `kiln build` adds `-test` to its tag."""
@@ -107,6 +120,11 @@ def commands(run: CiRun, job: CiJob, scratch: Path) -> list[Command]:
         return [*words, *([] if ci.rehearse else ["--no-rehearse"]), "--json"]
 
     match job.kind:
+        case "shard":
+            if problem := places.shard_problem(run):
+                cause, _, advice = problem.partition(". ")
+                raise InputError(cause, f"{advice}.")
+            return [build(f"--target={job.name}", f"--shard={job.shard}/{target.shards[job.name]}")]
         case "step":
             forced = [f"--force={job.name}"] if is_forced(run, job) else []
             return [build(f"--target={job.name}", "--no-check", *forced)]
@@ -138,11 +156,12 @@ def commands(run: CiRun, job: CiJob, scratch: Path) -> list[Command]:
             return [build("--target=wheels"), publish(*channel)]
         case "promote":
             return [["promote", variant, *run.where, *channel, *sign, "--json"]]
-        case "pypi":
+        case "pypi" | "pypi-check":
             outs = {str(scratch / each.words[1]): each for each in job.targets}
             builds = [build("--target=wheels", of=each, out=out) for out, each in outs.items()]
             source = [word for word in run.where if word.startswith("--source=")]
-            return [*builds, ["publish", "pypi", *outs, *source]]
+            trial = ["--dry-run"] if job.kind == "pypi-check" else []
+            return [*builds, ["publish", "pypi", *outs, *source, *trial]]
         case "prune":
             return [["prune", *dict.fromkeys(t.plan.variant for t in job.targets), *run.where]]
 

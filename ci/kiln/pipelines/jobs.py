@@ -25,12 +25,14 @@ _LONGEST_ID = 80
 OVERHEAD_SECONDS = 30 * 60
 
 JobKind = Literal[
+    "shard",
     "step",
     "wheels",
     "test-image",
     "test",
     "images",
     "manifest",
+    "pypi-check",
     "index",
     "promote",
     "pypi",
@@ -38,7 +40,10 @@ JobKind = Literal[
 ]
 
 # The kinds of job that must pass before anything is published.
-_PROOFS: Sequence[JobKind] = ("wheels", "test", "images", "manifest")
+_PROOFS: Sequence[JobKind] = ("wheels", "test", "images", "manifest", "pypi-check")
+
+# The only variable of twine's that a check of an upload needs.
+PYPI_ADDRESS = "TWINE_REPOSITORY_URL"
 
 # A shorter string is easier to read than an alias of it.
 _SHORTEST_SHARED_TEXT = 80
@@ -161,6 +166,12 @@ class CiTarget:
     def secrets(self) -> list[str]:
         return sorted({name for step in self.plan.build_steps for name in step.secrets})
 
+    @property
+    def shards(self) -> dict[str, int]:
+        """The number of shards of each step that has any, even if this GPU list skips it."""
+        specs = {part.name: part.spec for part in self.loaded.parts() if not part.spec.source.wheel}
+        return {name: spec.shards for name, spec in specs.items() if spec.shards > 1}
+
 
 @dataclass(frozen=True)
 class CiJob:
@@ -171,7 +182,7 @@ class CiJob:
     needs: tuple[str, ...] = ()
     # The channels whose runs have this job. If it is empty, every run has the job.
     channels: Collection[Channel] = ()
-    # The job's step, or its test area and shard.
+    # The job's step or test area, and its shard. A step's count from 1, and an area's from 0.
     name: str = ""
     shard: int = 0
     on_gpu: bool = False
@@ -197,12 +208,16 @@ class CiJob:
         return self.ci.gpu_runner if self.on_gpu else self.ci.runner
 
     @property
+    def has_step(self) -> bool:
+        return self.kind in ("shard", "step")
+
+    @property
     def own_timeout(self) -> int | None:
         """The `timeout` that the stack gives its step or test area."""
         tests, plan = self.loaded.stack.tests, self.targets[0].plan
         if self.kind == "test" and tests and "timeout" in tests.areas[self.name].model_fields_set:
             return tests.areas[self.name].timeout
-        step = plan.steps[self.name] if self.kind == "step" else None
+        step = plan.steps[self.name] if self.has_step else None
         return step.timeout if isinstance(step, BuildStep) else None
 
     @property
@@ -212,7 +227,7 @@ class CiJob:
 
     def build_secrets(self, target: CiTarget) -> list[str]:
         """The secrets of the steps that this job may have to build for one target."""
-        wanted = {self.name} if self.kind == "step" else set(target.plan.steps)
+        wanted = {self.name} if self.has_step else set(target.plan.steps)
         for name, step in reversed(target.plan.steps.items()):
             wanted.update(step.needs if name in wanted else ())
         steps = (step for step in target.plan.build_steps if step.name in wanted)
@@ -254,6 +269,8 @@ def ci_secrets(ci: Ci, kind: JobKind | Literal["plan"]) -> list[str]:
         return is_for(name) or (bool(uses) and all(any(map(is_for, words)) for words in uses))
 
     def is_needed(name: str) -> bool:
+        if serves(name, lambda word: word == PYPI_ADDRESS):
+            return kind in ("pypi", "pypi-check")
         if serves(name, is_for_pypi):
             return kind == "pypi"
         if serves(name, partial(is_for_signing, ci)):
@@ -280,13 +297,17 @@ def all_jobs(targets: Sequence[CiTarget]) -> list[CiJob]:
         if own[0].loaded.stack.release.staging:
             images = _ids(jobs, ["images"], name)
             jobs.append(CiJob("manifest", (name,), own, images, tuple(Channel)))
+    default = variants.get(targets[0].loaded.stack.default_variant or "", [])
+    if uploads := bool(default and default[0].loaded.stack.ci.pypi):
+        wheels = _ids(jobs, ["wheels"], default[0].plan.variant)
+        jobs.append(CiJob("pypi-check", (), default, wheels, [Channel.release]))
     for channel in Channel:
-        public = [job for own in variants.values() for job in _publishing(channel, own, jobs)]
+        earlier = [job for job in jobs if not job.channels or channel in job.channels]
+        public = [job for own in variants.values() for job in _publishing(channel, own, earlier)]
         after = tuple(job.id for job in public)
         if channel is Channel.nightly and public:
             public.append(CiJob("prune", (), targets, after, [channel]))
-        default = variants.get(targets[0].loaded.stack.default_variant or "")
-        if channel is Channel.release and default and default[0].loaded.stack.ci.pypi:
+        if channel is Channel.release and uploads:
             public.append(CiJob("pypi", (), default, (*_ids(jobs, _PROOFS), *after), [channel]))
         jobs += public
     return jobs
@@ -306,12 +327,18 @@ def only(jobs: Sequence[CiJob], kept: Collection[str]) -> list[CiJob]:
 
 def _builds(target: CiTarget) -> Iterator[CiJob]:
     words, plan, tests = target.words, target.plan, target.loaded.stack.tests
-    steps: dict[str, CiJob] = {}
+    steps, counts = dict[str, CiJob](), target.shards
     for name, step in plan.steps.items():
         if not isinstance(step, AssemblyStep):
             needs = tuple(steps[need].id for need in step.needs)
+            # The shards wait for the step's dependencies, so that none of them builds one.
+            shards = [
+                CiJob("shard", (*words, name, str(n)), [target], needs, name=name, shard=n)
+                for n in range(1, counts.get(name, 0) + 1)
+            ]
+            needs += tuple(job.id for job in shards)
             steps[name] = CiJob("step", (*words, name), [target], needs, name=name)
-    yield from steps.values()
+            yield from (*shards, steps[name])
     everything = tuple(job.id for job in steps.values())
     yield CiJob(
         "wheels", words, [target], tuple(steps[s.name].id for s in plan.build_steps if s.is_public)
@@ -367,7 +394,15 @@ _Dumper.add_representer(str, _text)
 
 
 class _CompactDumper(_Dumper):
-    ANCHOR_TEMPLATE = "same%d"
+    def generate_anchor(self, node: yaml.Node) -> str:
+        """Names a step after its action, and anything else after its type."""
+        is_mapping = isinstance(node, yaml.MappingNode)
+        fields = {key.value: value.value for key, value in node.value} if is_mapping else {}
+        if action := re.search(r"/([\w-]+)@", fields.get("uses", "")):
+            return action[1]
+        self.last_anchor_id += 1
+        kind = "step" if fields else "steps" if isinstance(node.value, list) else "text"
+        return f"{kind}{self.last_anchor_id}"
 
     def ignore_aliases(self, data: Any) -> bool:
         is_long = isinstance(data, str) and len(data) >= _SHORTEST_SHARED_TEXT

@@ -2,16 +2,17 @@
 
 import json
 import os
+import re
 import subprocess
 from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 import yaml
-from ci_hosts import require_valid
+from ci_hosts import Buildkite, key_of, require_valid
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, git, kiln, kiln_json, write
+from support import ROOT, commit, git, kiln, kiln_json, write
 from wide_project import NIGHTLY, STACK, rehearse
 
 from kiln.pipelines import github
@@ -54,7 +55,7 @@ def require_order(build, project, *options):
     steps = kiln_json("pipeline", "buildkite", *options, cwd=project)["steps"]
     needs = {
         step["key"].removeprefix("release--"): [
-            need.removeprefix("release--") for need in step["depends_on"]
+            key_of(need).removeprefix("release--") for need in step["depends_on"]
         ]
         for step in steps
         if step["key"] not in ("release", "release--plan")
@@ -63,8 +64,8 @@ def require_order(build, project, *options):
     names = list(build.workflow["jobs"])[1:-1]
     places = {
         job: (stage, row, position)
-        for stage, rows in zip(names, json.loads(build.outputs["due"]), strict=True)
-        for row, (jobs, _, _) in enumerate(rows)
+        for stage in names
+        for row, (jobs, _, _) in enumerate(json.loads(build.outputs[stage]))
         for position, job in enumerate(jobs)
     }
     for job, need in ((job, need) for job, own in needs.items() for need in own):
@@ -77,14 +78,14 @@ def require_order(build, project, *options):
 def test_vllms_workflow_is_small_and_stays_off_standard_runners(tmp_path):
     write(tmp_path, {"kiln.yaml": VLLM, "tests/test_it.py": ""})
     done = kiln("pipeline", "github", cwd=tmp_path)
-    assert len(done.stdout.encode()) < 50_000
+    assert len(done.stdout.encode()) < 100_000
     require_valid(done.stdout, "vendor.github-workflows", tmp_path)
     assert "standard runners are too small for rocm, cuda," in done.stderr
     assert yaml.safe_load(done.stdout)["jobs"]["plan"]["runs-on"] == ["self-hosted", "linux", "x64"]
 
 
 def test_this_repositorys_workflow_is_short():
-    assert (ROOT / ".github/workflows/kiln.yml").read_text().count("\n") < 320
+    assert (ROOT / ".github/workflows/kiln.yml").read_text().count("\n") < 340
 
 
 def test_more_steps_and_shards_leave_the_workflow_as_it_is_and_run_in_order(wide):
@@ -106,19 +107,25 @@ def test_a_release_runs_in_order_with_a_step_that_only_its_gpu_list_has(wide):
     assert {"step--rocm--amd64--beta", "promote--release--cpu", "pypi"} <= set(build.ran)
 
 
-@given(st.lists(st.sets(st.integers(0, 40), max_size=3), max_size=40), st.integers(1, 5))
-def test_any_graph_fits_the_waves_in_order(edges, most):
+@given(
+    st.lists(st.sets(st.integers(0, 40), max_size=3), max_size=40),
+    st.integers(1, 5),
+    st.sets(st.integers(0, 40), max_size=4),
+)
+def test_any_graph_fits_the_waves_in_order(edges, most, sharded):
     steps = [
         SimpleNamespace(id=number, needs={need % number for need in needs if number})
         for number, needs in enumerate(edges)
     ]
-    found, done = waves(steps, most), []
+    found, done = waves(steps, most, sharded), []
     assert len(found) <= most
     for wave in found:
         earlier = set(done)
         for batch in wave:
             for position, job in enumerate(batch):
                 assert job.needs <= earlier | {each.id for each in batch[:position]}
+                if job.id in sharded and most > len(sharded):
+                    assert job.needs <= earlier
                 done.append(job.id)
     assert sorted(done) == list(range(len(steps)))
 
@@ -167,7 +174,7 @@ def test_a_broken_variant_holds_back_its_own_nightly_and_every_release(wide, fau
     assert "index--nightly--rocm--amd64" not in nightly.ran
     git(wide, "tag", "v2.0")
     release = rehearse(wide, {}, workflow, version="2.0", **fault)
-    assert not [job for job in release.ran if job.startswith(("index", "promote", "pypi"))]
+    assert not [job for job in release.ran if re.match("index|promote|pypi$", job)]
     assert nightly.results["passed"] == release.results["passed"] == "failure"
 
 
@@ -311,3 +318,153 @@ def test_pull_requests_may_not_be_given_the_store_of_releases(wide, tmp_path):
     change(wide, pull_requests=f"{{store: '{tmp_path}/shared/'}}")
     said = kiln("pipeline", "buildkite", f"--store={tmp_path}/shared", cwd=wide, code=2).stderr
     assert "which releases read" in said
+
+
+def test_a_reviewer_sees_which_jobs_publish_and_with_what(wide):
+    text = workflow_of(wide)
+    jobs = yaml.safe_load(text)["jobs"]
+    listed = re.findall(r"(?m)^#   ([\w-]+): ", text)
+    assert listed == [name for name in jobs if re.match("index|promote|pypi$|prune", name)]
+    access = "Secrets: AWS_ACCESS_KEY_ID, TOKEN. May write: id-token."
+    assert f"#   pypi: Publish to PyPI. {access}\n" in text
+    own = text.partition(f"\n  pypi: # {access}\n")[2].partition("\n  passed:")[0]
+    assert "kiln pipeline job pypi " in own
+    assert "AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}" in own
+    names = [job["name"] for name, job in jobs.items() if name not in ("plan", "passed")]
+    assert len(set(names)) == len(names)
+    for name in listed:
+        assert "github.ref == 'refs/heads/main' || github.ref_type == 'tag'" in jobs[name]["if"]
+
+
+def test_only_the_upload_can_prove_itself_to_pypi_and_only_without_a_password(wide):
+    def identified():
+        document = kiln_json("pipeline", "github", cwd=wide)
+        assert "id-token" not in document["permissions"]
+        jobs = document["jobs"].items()
+        return {
+            n: job["environment"] for n, job in jobs if "id-token" in job.get("permissions", ())
+        }
+
+    assert "'release'" in identified().pop("pypi")
+    change(wide, ("  environment: release\n", ""))
+    assert identified() == {"pypi": "pypi"}
+    change(wide, ("secrets: AWS_ACCESS_KEY_ID", "secrets: TWINE_PASSWORD"))
+    assert identified() == {}
+    change(wide, ("  environment: release\n", ""), aws_role="arn:aws:iam::123456789012:role/r")
+    assert "Set ci.environment" in kiln("pipeline", "github", cwd=wide).stderr
+
+
+def test_the_check_for_pypi_gets_the_address_and_not_the_password(wide):
+    change(wide, ("secrets: AWS_ACCESS_KEY_ID", "secrets: TWINE_PASSWORD TWINE_REPOSITORY_URL"))
+    jobs = kiln_json("pipeline", "github", cwd=wide)["jobs"]
+    given = {name: re.findall(r"secrets.TWINE_(\w+)", json.dumps(jobs[name])) for name in jobs}
+    assert {name: own for name, own in given.items() if own} == {
+        "pypi-check": ["REPOSITORY_URL"],
+        "pypi": ["PASSWORD", "REPOSITORY_URL"],
+    }
+
+
+SCCACHE = "s3://builds/objects"
+SHARDED = ("needs: alpha}", "needs: alpha, shards: 3}")
+SHARDS = [f"shard--cuda13__0--amd64--engine--{number}" for number in (1, 2, 3)]
+
+
+def with_shards(project, *replacements, **ci):
+    settings = {"store": project.parent / "shared", "sccache": SCCACHE, "variants": "cuda13.0"}
+    given = {key: value for key, value in (settings | ci).items() if value}
+    change(project, *(replacements or [SHARDED]), **given)
+
+
+@pytest.mark.needs("actionlint")
+def test_shards_run_after_a_steps_dependencies_and_before_its_own_job(wide, tmp_path):
+    keys = kiln_json("plan", "cuda13.0", cwd=wide)["steps"]
+    with_shards(wide)
+    assert kiln_json("plan", "cuda13.0", cwd=wide)["steps"] == keys
+    require_valid(workflow_of(wide), "vendor.github-workflows", tmp_path)
+    require_valid(kiln("pipeline", "buildkite", cwd=wide).stdout, "vendor.buildkite", tmp_path)
+    require_order(build := rehearse(wide), wide)
+    assert [job for job in build.ran if job.startswith("shard")] == SHARDS
+    steps = {step["key"]: step for step in kiln_json("pipeline", "buildkite", cwd=wide)["steps"]}
+    assert steps[SHARDS[0]]["depends_on"] == ["step--cuda13__0--amd64--alpha"]
+    assert [key for key, step in steps.items() if step.get("soft_fail")] == SHARDS
+    assert steps["step--cuda13__0--amd64--engine"]["depends_on"] == [
+        "step--cuda13__0--amd64--alpha",
+        *({"step": shard, "allow_failure": True} for shard in SHARDS),
+    ]
+    command = kiln("pipeline", "job", SHARDS[2], "--dry-run", cwd=wide).stdout
+    assert f"--sccache={SCCACHE} --secret=TOKEN --locked --target=engine --shard=3/3 " in command
+
+
+@pytest.mark.parametrize("fault", ["failing", "too_slow"])
+def test_a_broken_shard_stops_nothing_and_a_broken_dependency_stops_its_shards(wide, fault):
+    with_shards(wide)
+    build = rehearse(wide, NIGHTLY, **{fault: SHARDS[1]})
+    assert build.results[SHARDS[1]] != "success"
+    assert {"step--cuda13__0--amd64--engine", "promote--nightly--cuda13__0"} <= set(build.ran)
+    assert build.results["passed"] == "success"
+    build = rehearse(wide, **{fault: "step--cuda13__0--amd64--alpha"})
+    assert not [job for job in build.ran if "engine" in job]
+    assert build.results["passed"] == "failure"
+
+
+def test_too_few_waves_never_put_shards_before_a_dependency(wide):
+    own = ("needs: link1, variants", "shards: 2, needs: link1, variants")
+    with_shards(wide, chain(5), own, SHARDED, variants="cpu", waves=1)
+    require_order(build := rehearse(wide), wide)
+    assert {"shard--cpu--arm64--link2--2", "shard--cpu--amd64--engine--3"} <= set(build.ran)
+
+
+@pytest.mark.parametrize(
+    ("ci", "advice"),
+    [
+        ({"sccache": None}, "Set ci.sccache to an S3 address"),
+        ({"sccache": f"'{SCCACHE}?anonymous'"}, "without `anonymous`"),
+        ({"store": None}, "each shard would build its dependencies again. Set ci.store"),
+    ],
+)
+def test_shards_that_could_not_help_are_left_out_with_what_to_set(wide, monkeypatch, ci, advice):
+    monkeypatch.delenv("KILN_STORE")
+    with_shards(wide, **ci)
+    done = kiln("pipeline", "buildkite", cwd=wide)
+    assert advice in done.stderr
+    assert "shard--" not in done.stdout
+    if "sccache" in ci:
+        assert advice in kiln("pipeline", "job", SHARDS[0], cwd=wide, code=2).stderr
+
+
+def test_the_repositorys_variable_may_name_the_shards_cache(wide):
+    with_shards(wide, sccache=None)
+    done = kiln("pipeline", "github", cwd=wide)
+    assert "Set ci.sccache, or the repository variable KILN_SCCACHE" in done.stderr
+    assert SHARDS[0] not in rehearse(wide, workflow=done.stdout).ran
+    assert (
+        SHARDS[0] in rehearse(wide, workflow=done.stdout, variables={"KILN_SCCACHE": SCCACHE}).ran
+    )
+
+
+def test_shards_share_a_cache_with_their_step_and_only_trusted_ones_with_releases(wide):
+    with_shards(wide)
+    commit(wide, {})
+    git(wide, "tag", "v2.0")
+
+    def cache_of(*options, env=None):
+        jobs = (SHARDS[0], "step--cuda13__0--amd64--engine")
+        said = (kiln("pipeline", "job", j, "--dry-run", *options, cwd=wide, env=env) for j in jobs)
+        (cache,) = {re.search(r"--sccache=(\S+)", done.stdout)[1] for done in said}
+        return cache
+
+    assert cache_of(env={"GITHUB_ACTIONS": "true", **PULL_REQUEST}) == f"{SCCACHE}/pull-requests"
+    assert cache_of("--release", "--version=2.0") == SCCACHE
+    assert cache_of("--release", "--version=2.0", "--force").startswith(f"{SCCACHE}/forced/")
+
+
+@pytest.mark.slow
+@pytest.mark.needs("actionlint")
+def test_more_shards_than_a_host_takes_at_once_all_run(wide, tmp_path):
+    with_shards(wide, ("needs: alpha}", "needs: alpha, timeout: 5h, shards: 256}"), variants="cpu")
+    commit(wide, {})
+    assert len([job for job in set(rehearse(wide).ran) if job.startswith("shard")]) == 512
+    build = Buildkite(wide, tmp_path, {})
+    assert build.execute("start", build.steps["start"]["command"], {}) == 0
+    build._take_uploads()
+    assert len([key for key in build.steps if key.startswith("shard")]) == 512

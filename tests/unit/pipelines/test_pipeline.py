@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -48,6 +49,8 @@ def test_each_host_accepts_its_pipeline(project, tmp_path):
 def test_the_repositorys_own_workflows_are_valid_and_current(tmp_path):
     for file in (ROOT / ".github/workflows").iterdir():
         require_valid(text := file.read_text(), "vendor.github-workflows", tmp_path)
+        for action in re.findall(r"uses: (.*)", text):
+            assert re.fullmatch(r"[\w/-]+@[0-9a-f]{40} # v[\d.]+", action)
         if command := text.partition("\n")[0].partition("# Written by: kiln ")[2]:
             assert kiln(*command.split()).stdout == text, "run make reference"
 
@@ -80,6 +83,10 @@ def test_a_nightly_waits_for_its_variant_and_a_release_for_all(project):
         in steps["release--promote--release--cpu"]["depends_on"]
     )
     assert list(steps)[-1] == "release--pypi"
+    for key in ("release--index--release--rocm--amd64", "release--promote--release--cpu"):
+        assert "release--pypi-check" in steps[key]["depends_on"]
+    trial = commands_of(project, "pypi-check", "--release", "--version=2.0")
+    assert trial.endswith("kiln publish pypi dist/amd64 --dry-run\n")
     assert not any("nightly" in key or "prune" in key for key in steps)
 
 
@@ -116,10 +123,13 @@ def test_an_area_that_no_runner_can_take_is_named(project):
 
 
 def test_github_does_not_pass_when_the_plans_output_is_dropped(project):
-    (step,) = kiln_json("pipeline", "github", cwd=project)["jobs"]["passed"]["steps"]
+    jobs = kiln_json("pipeline", "github", cwd=project)["jobs"]
+    (step,) = jobs["passed"]["steps"]
     known = {"needs.*.result": ["success", "skipped"]}
+    known |= {f"needs.plan.outputs.{name}": "[]" for name in jobs["plan"]["outputs"]}
+    assert evaluate(step["env"]["PASSED"], known)
+    del known["needs.plan.outputs.test--cpu"]
     assert not evaluate(step["env"]["PASSED"], known)
-    assert evaluate(step["env"]["PASSED"], known | {"needs.plan.outputs.due": "0a"})
 
 
 @pytest.mark.parametrize(
