@@ -9,9 +9,11 @@ the programs behind a driver, and the files that only those read. Kiln's starts 
 the driver says it would run (`-###`, or nvcc's `--dryrun`), so configuration files, spec files and
 the environment have had their effect. It hashes each job's words, program and named files, the
 preprocessor's output, and every file that this output names.
+
+A job's manifest stands in for its preprocessor, but only to find outputs. The key that outputs are
+stored under always comes from a real run.
 """
 
-import codecs
 import hashlib
 import json
 import os
@@ -19,15 +21,18 @@ import re
 import shlex
 import shutil
 import signal
-import stat
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import digests
 import launcher
+import manifests
+from launcher import values
+from manifests import Manifest
 
 STAND_IN = launcher.WORK / "stand-in"
 # Without $PUT a miss fails, and sccache stores nothing. With it, the object is there already.
@@ -40,10 +45,9 @@ _MISS = 3
 Done = subprocess.CompletedProcess[bytes]
 
 # Raise it whenever the same key could stand for other bytes.
-_VERSION = "1"
-# The hashes of large files, which the compiles of one step share.
-_DIGESTS = launcher.WORK / "digests"
-_LARGE = 256 << 10
+_VERSION = "2"
+# How many manifests one job keeps, so that a few branches can share a cache.
+_MOST_MANIFESTS = 4
 
 _UNCACHEABLE = {
     "a plug-in": re.compile(r"-f(pass-)?plugin=.*|-load|--?load-pass-plugin.*"),
@@ -77,14 +81,11 @@ _VARIABLE = re.compile(
     r"SOURCE_DATE_EPOCH|SCCACHE_C_CUSTOM_CACHE_BUSTER|LANG.*"
     r"|(LC|GCC|CLANG|LLVM|AMD|NVVM|NV_NVVM|LIBNVVM|PTXAS)_.*"
 )
-# These libraries are in no key: a security update changes no object, and would empty the cache.
-_SYSTEM_LIBRARY = re.compile(
-    r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|tinfo|edit|xml2|icu\w+|ffi|bsd|md|lzma)\.so.*"
-)
+# And what only the preprocessor reads of it. It writes a file for each of the last two.
+_SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+_DEPENDENCY_VARIABLES = ("DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES")
 # What a front end is told to make. clang takes only one of these and -E.
 _ACTION = re.compile(r"-S|-emit-(obj|pch|llvm|llvm-bc)|--output-pch=.*")
-_LINE_MARKER = re.compile(rb'\n# \d+ "((?:[^"\\\n]|\\.)*)" 1')
-_GCC_PCH = re.compile(rb'#pragma GCC pch_preprocess "(.*)"')
 _STRING_BREAK = re.compile(rb'"\s*(?:# \d+ "[^\n]*\s*)*"')
 _ASSEMBLER_READS = re.compile(rb'\.(?i:incbin\b|include(?:\s|\\t)*[\\"])')
 
@@ -95,77 +96,145 @@ class _UncacheableError(Exception):
     """A compile cannot be cached. The message is the reason that the receipt gives."""
 
 
+class NotCachedError(Exception):
+    """A compile needs its preprocessor or its compiler, and was to be a quick hit or nothing."""
+
+
 class Compiler:
     """A compiler whose runs go through the cache."""
 
-    def __init__(self, sccache: str, name: str, program: str) -> None:
+    def __init__(self, sccache: str, name: str, program: str, *, hits_only: bool = False) -> None:
         self.sccache, self.name, self.program = sccache, name, program
+        self._hits_only = hits_only
+        # The seconds that each run's compile took, its outcome, and the cause of that.
+        self._runs: list[tuple[float, str, str]] = []
 
     def run(self, arguments: Sequence[str]) -> Done:
         with launcher.scratch() as scratch:
+            cache, words = _Cache(self.sccache, scratch), launcher.expanded(arguments)
+            with suppress(_UncacheableError, NotCachedError):
+                found = _Compile(self.name, self.program, words, cache, preprocess=False)
+                if not (found.is_header or cache.get(found.key).returncode):
+                    return self._hit(found, cache)
+            if self._hits_only:
+                raise NotCachedError
             try:
-                found = _Compile(self.name, self.program, launcher.expanded(arguments), scratch)
+                found = _Compile(self.name, self.program, words, cache, preprocess=True)
             except _UncacheableError as reason:
                 return self._uncached(arguments, str(reason))
             if found.is_header:
                 # A precompiled header holds the times of its inputs, and the compiler checks them.
                 if not (done := self._uncached(arguments, "a precompiled header")).returncode:
-                    found.name_header()
+                    # So its key stands for its bytes.
+                    digests.assign(found.outputs[0], found.key)
                 return done
-            packed = scratch / "outputs"
-            asked = self._sccache(found.key, packed, put=False)
-            if not asked.returncode:
-                launcher.note("hits", found.language)
-                return _unpack(packed, found.outputs)
+            if not (asked := cache.get(found.key)).returncode:
+                return self._hit(found, cache)
             if asked.returncode != _MISS:
                 return self._uncached(arguments, "a failure of sccache", asked)
-            if (done := self._compile(arguments)).returncode or launcher.PREFLIGHT in os.environ:
-                return done
-            if found.inputs_changed():
-                launcher.note("uncached", "an input that changed meanwhile")
-                return done
-            if not Path(found.outputs[0]).is_file():
-                launcher.note("uncached", "other outputs")
-                return done
-            _pack(packed, found.outputs, done)
-            launcher.note("misses", found.language)
-            if (stored := self._sccache(found.key, packed, put=True)).returncode:
-                _note_failure(stored)
-            return done
+            return self._miss(arguments, found, cache)
 
-    def _compile(self, arguments: Sequence[str]) -> Done:
+    def bare(self, arguments: Sequence[str]) -> Done:
         command = [self.name, *arguments]
         return subprocess.run(
             command, executable=self.program, capture_output=True, close_fds=False
         )
 
+    def summary(self) -> tuple[float, str, str]:
+        """The seconds of all runs, and the outcome and cause of the first one that was no hit."""
+        others = (run[1:] for run in self._runs if run[1] != "hit")
+        return sum(run[0] for run in self._runs), *next(others, ("hit", ""))
+
+    def _hit(self, found: "_Compile", cache: "_Cache") -> Done:
+        done, seconds = _unpack(cache.entry, found.outputs)
+        launcher.note("hits", found.language)
+        self._runs.append((seconds, "hit", ""))
+        return done
+
+    def _miss(self, arguments: Sequence[str], found: "_Compile", cache: "_Cache") -> Done:
+        started = time.monotonic()
+        if (done := self.bare(arguments)).returncode:
+            return done
+        seconds = time.monotonic() - started
+        if found.inputs_changed():
+            self._note_uncached(seconds, "an input that changed meanwhile")
+        elif not Path(found.outputs[0]).is_file():
+            self._note_uncached(seconds, "other outputs")
+        else:
+            _pack(cache.entry, found.outputs, done, seconds)
+            launcher.note("misses", found.language)
+            self._runs.append((seconds, "miss", found.cause))
+            if (stored := cache.put(found.key)).returncode:
+                _note_failure(stored)
+        return done
+
     def _uncached(self, arguments: Sequence[str], reason: str, failure: Done | None = None) -> Done:
-        if not (done := self._compile(arguments)).returncode:
-            launcher.note("uncached", reason)
+        started = time.monotonic()
+        if not (done := self.bare(arguments)).returncode:
+            self._note_uncached(time.monotonic() - started, reason)
             if failure:
                 _note_failure(failure)
         return done
 
-    def _sccache(self, key: str, packed: Path, *, put: bool) -> Done:
-        env = {"SCCACHE_SERVER_UDS": launcher.SOCKET, "KEY": key, "PUT": "1" if put else ""}
-        command = [self.sccache, str(STAND_IN), "-c", "kiln.c", "-o", packed.name]
-        return subprocess.run(command, cwd=packed.parent, env=env, capture_output=True)
+    def _note_uncached(self, seconds: float, reason: str) -> None:
+        launcher.note("uncached", reason)
+        self._runs.append((seconds, "uncached", reason))
+
+
+class _Cache:
+    """One compile's requests to sccache. An entry travels in the file `entry`."""
+
+    def __init__(self, sccache: str, scratch: Path) -> None:
+        self._sccache, self.scratch, self.entry = sccache, scratch, scratch / "entry"
+        # The objects of the preflight are not the project's.
+        is_preflight = launcher.PREFLIGHT in os.environ
+        self._objects = launcher.MANIFEST_SOCKET if is_preflight else launcher.SOCKET
+        self._manifests: dict[str, list[Manifest]] = {}
+
+    def get(self, key: str) -> Done:
+        return self._request(self._objects, key)
+
+    def put(self, key: str) -> Done:
+        return self._request(self._objects, key, PUT="1")
+
+    def manifests(self, key: str) -> list[Manifest]:
+        """A job's manifests, the newest first."""
+        if key not in self._manifests:
+            is_found = not self._request(launcher.MANIFEST_SOCKET, key).returncode
+            self._manifests[key] = json.loads(self.entry.read_bytes()) if is_found else []
+        return self._manifests[key]
+
+    def add_manifest(self, key: str, manifest: Manifest) -> None:
+        others = [each for each in self.manifests(key) if each["files"] != manifest["files"]]
+        self.entry.write_text(json.dumps([manifest, *others][:_MOST_MANIFESTS]))
+        self._request(launcher.MANIFEST_SOCKET, key, PUT="1", SCCACHE_RECACHE="1")
+
+    def _request(self, server: str, key: str, **variables: str) -> Done:
+        env = {"SCCACHE_SERVER_UDS": server, "KEY": key, **variables}
+        command = [self._sccache, str(STAND_IN), "-c", "kiln.c", "-o", self.entry.name]
+        return subprocess.run(command, cwd=self.scratch, env=env, capture_output=True)
 
 
 class _Compile:
     """A compile's key and outputs. Raises _UncacheableError if any input or output is unknown."""
 
-    def __init__(self, name: str, program: str, arguments: Sequence[str], scratch: Path) -> None:
-        """`arguments` have no response files. `scratch` is an empty launcher.scratch()."""
-        self._hash, self._scratch = hashlib.sha256(), scratch
-        self._files: dict[str, str] = {}
+    def __init__(
+        self, name: str, program: str, arguments: Sequence[str], cache: _Cache, *, preprocess: bool
+    ) -> None:
+        """`arguments` have no response files. Without `preprocess`, each job needs a manifest."""
+        self._hash, self._cache, self._scratch = hashlib.sha256(), cache, cache.scratch
+        self._files: dict[str, digests.State] = {}
+        self._preprocess = preprocess
         self.language = "C/C++"
         self.outputs: list[str] = []
         self.is_header = False
+        # Why it would miss the cache, if that is known.
+        self.cause = ""
         if os.environ.get("LD_PRELOAD"):
             raise _UncacheableError("a plug-in")
         variables = sorted(item for item in os.environ.items() if _VARIABLE.fullmatch(item[0]))
-        self._add(_VERSION, os.confstr("CS_GNU_LIBC_VERSION"), variables)
+        self._setting = (_VERSION, os.confstr("CS_GNU_LIBC_VERSION"), variables)
+        self._add(self._setting)
         self._add_program(program)
         if Path(program).name.endswith("nvcc"):
             self._add_nvcc(name, program, arguments)
@@ -175,15 +244,10 @@ class _Compile:
 
     def inputs_changed(self) -> bool:
         """Whether a file was written to since it was hashed, as by a parallel job."""
-        return any(_state(_status(path)) != state for path, state in self._files.items())
-
-    def name_header(self) -> None:
-        """Let the key stand for the precompiled header, whose bytes hold times and addresses."""
-        _remember(_state(_status(self.outputs[0])), [self.key])
+        return any(digests.state(digests.status(path)) != was for path, was in self._files.items())
 
     def _add(self, *facts: object) -> None:
-        text = re.sub(rf"{launcher.SCRATCH}[^\s,'\"]*", "", repr(facts))
-        self._hash.update(text.encode(errors="backslashreplace"))
+        self._hash.update(_encoded(facts))
 
     def _add_driver(self, name: str, program: str, arguments: Sequence[str]) -> None:
         """For gcc and clang."""
@@ -233,7 +297,7 @@ class _Compile:
         self._add_files(map(str, sorted(unnamed)))
 
     def _add_nvcc_job(self, job: Job) -> None:
-        written = [*_values(job, "-o"), *(w[9:] for w in job if w.startswith("--create="))]
+        written = [*values(job, "-o"), *(w[9:] for w in job if w.startswith("--create="))]
         self.outputs += [path for path in written if not self._is_temporary(path)]
         self._add(job[1:])
         if not any(word.startswith(("-D__CUDA_ARCH", "-D__CUDACC__")) for word in job):
@@ -294,18 +358,33 @@ class _Compile:
     def _add_preprocessed(self, job: Job) -> None:
         """Hash the preprocessor's output. This also writes the dependency file, for a cache hit."""
         words = list(launcher.without(job, {"-o", "--output-pch"}, _ACTION))
-        words += ["-E", "-w", *(["-o", "-"] if "-cc1" in job else ["-fpch-preprocess"])]
-        done = subprocess.run(words, capture_output=True)
-        if done.returncode:
-            # With -E, clang reads a precompiled header's text again, under this file's macros.
-            is_header = "-include-pch" in job
-            raise _UncacheableError(_CLASHING_MACROS if is_header else "a failed preprocessor")
-        _refuse_includes(text := done.stdout)
-        self._hash.update(text)
+        key = self._manifest_key(words)
+        known = self._cache.manifests(key)
+        if self._preprocess:
+            manifest = _preprocessed(words)
+            self.cause = self.cause or manifests.cause(known, manifest["files"])
+            if not self.cause and "-fcuda-include-gpubinary" in job:
+                self.cause = "its GPU targets changed"
+            if json.dumps(known[:1]) != json.dumps([manifest]):
+                self._cache.add_manifest(key, manifest)
+        else:
+            usable = (each for each in known if each["searches"] and not manifests.difference(each))
+            if not (found := next(usable, None)):
+                raise NotCachedError
+            for path, text in (manifest := found)["written"].items():
+                Path(path).write_bytes(os.fsencode(text))
+        self._add(manifest["output"])
         # Comments, columns and macros reach debug information, source locations and warnings.
-        names = dict.fromkeys([*_LINE_MARKER.findall(text), *_GCC_PCH.findall(text)])
-        paths = (os.fsdecode(codecs.escape_decode(name)[0]) for name in names)
-        self._add_files(paths)
+        self._add_files(manifest["read"])
+
+    def _manifest_key(self, job: Job) -> str:
+        """A hash of all that a job's preprocessor depends on, but for the files that it reads."""
+        program = shutil.which(job[0]) or job[0]
+        tools = ((path, digests.status(path)) for path in (program, *digests.libraries(program)))
+        programs = [digests.digest(path, status) for path, status in tools if status]
+        variables = [os.environ.get(name) for name in _SEARCH_VARIABLES + _DEPENDENCY_VARIABLES]
+        facts = ("manifest", self._setting, variables, programs, job, _folder())
+        return hashlib.sha256(_encoded(facts)).hexdigest()
 
     def _add_program(self, path: str) -> None:
         if not os.path.isfile(path):
@@ -314,21 +393,21 @@ class _Compile:
             raise _UncacheableError("a script of the project's")
         if path not in self._files:
             self._add_files([path])
-            self._add_files(_libraries(path))
+            self._add_files(digests.libraries(path))
 
     def _add_files(self, paths: Iterable[str]) -> None:
         """Hash these files. A name that is no file, such as <built-in>, is left out."""
         for path in paths:
-            if path not in self._files and (status := _status(path)):
-                self._files[path] = _state(status)
-                self._hash.update(_digest(path, status).encode())
+            if path not in self._files and (status := digests.status(path)):
+                self._files[path] = digests.state(status)
+                self._hash.update(digests.digest(path, status).encode())
 
     def _is_temporary(self, word: str) -> bool:
         return word.startswith(str(self._scratch))
 
     def _lasting(self, jobs: Sequence[Job], *options: str) -> set[str]:
         """The files that the jobs write with these options, but for their temporary ones."""
-        paths = {path for job in jobs for option in options for path in _values(job, option)}
+        paths = {path for job in jobs for option in options for path in values(job, option)}
         return {path for path in paths if path != "-" and not self._is_temporary(path)}
 
 
@@ -349,24 +428,49 @@ def _note_failure(done: Done) -> None:
     launcher.note("failures", said[:300] or f"exit code {done.returncode}")
 
 
-def _pack(packed: Path, outputs: Sequence[str], done: Done) -> None:
-    """A line with the size of each part, and then the parts. An absent output has no size."""
+def _encoded(facts: object) -> bytes:
+    text = re.sub(rf"{launcher.SCRATCH}[^\s,'\"]*", "", repr(facts))
+    return text.encode(errors="backslashreplace")
+
+
+def _preprocessed(job: Job) -> Manifest:
+    ending = ["-o", "-"] if "-cc1" in job else ["-fpch-preprocess"]
+    started = manifests.now()
+    done = subprocess.run([*job, "-E", "-w", *manifests.FLAGS, *ending], capture_output=True)
+    launcher.note("preprocessed", "")
+    if done.returncode:
+        # With -E, clang reads a precompiled header's text again, under this file's macros.
+        is_header = "-include-pch" in job
+        raise _UncacheableError(_CLASHING_MACROS if is_header else "a failed preprocessor")
+    _refuse_includes(done.stdout)
+    options = ("-MF", "-dependency-file") if "-cc1" in job else ("-MD", "-MMD", "-MF")
+    written = {path for option in options for path in values(job, option)}
+    manifest = manifests.record(job, done.stdout, done.stderr, started)
+    for path in filter(os.path.isfile, written):
+        manifest["written"][path] = os.fsdecode(Path(path).read_bytes())
+    if any(name in os.environ for name in _DEPENDENCY_VARIABLES):
+        manifest["searches"] = None
+    return manifest
+
+
+def _pack(packed: Path, outputs: Sequence[str], done: Done, seconds: float) -> None:
+    """A line with the time and the size of each part, then the parts. An absent one has no size."""
     files = [path.read_bytes() if path.is_file() else None for path in map(Path, outputs)]
     parts = [done.stdout, done.stderr, *files]
     sizes = [None if part is None else len(part) for part in parts]
     with packed.open("wb") as stream:
-        stream.writelines([json.dumps(sizes).encode(), b"\n", *filter(None, parts)])
+        stream.writelines([json.dumps([seconds, *sizes]).encode(), b"\n", *filter(None, parts)])
 
 
-def _unpack(packed: Path, outputs: Sequence[str]) -> Done:
+def _unpack(packed: Path, outputs: Sequence[str]) -> tuple[Done, float]:
     with packed.open("rb") as stream:
-        sizes = json.loads(stream.readline())
+        seconds, *sizes = json.loads(stream.readline())
         done = Done([], 0, stream.read(sizes[0]), stream.read(sizes[1]))
         for path, size in zip(map(Path, outputs), sizes[2:], strict=True):
             if size is not None:
                 path.unlink(missing_ok=True)
                 path.write_bytes(stream.read(size))
-    return done
+    return done, seconds
 
 
 def _is_front_end(job: Job) -> bool:
@@ -377,16 +481,8 @@ def _is_assembler(job: Job) -> bool:
     return Path(job[0]).name.rpartition("-")[2] == "as" or job[1:2] == ["-cc1as"]
 
 
-def _values(job: Job, option: str) -> Iterator[str]:
-    for word, following in zip(job, [*job[1:], ""], strict=True):
-        if word == option:
-            yield following
-        elif word.startswith(f"{option}="):
-            yield word.removeprefix(f"{option}=")
-
-
 def _split_debug_files(jobs: Sequence[Job]) -> list[str]:
-    by_clang = (path for job in jobs for path in _values(job, "-split-dwarf-output"))
+    by_clang = (path for job in jobs for path in values(job, "-split-dwarf-output"))
     return sorted({*by_clang, *(job[-1] for job in jobs if "--extract-dwo" in job)})
 
 
@@ -402,61 +498,3 @@ def _folder() -> tuple[str, str | None]:
         if os.path.samefile(os.environ["PWD"], "."):
             return os.getcwd(), os.environ["PWD"]
     return os.getcwd(), os.getcwd()
-
-
-def _status(path: str) -> os.stat_result | None:
-    """The status of a regular file, or None."""
-    with suppress(OSError):
-        if stat.S_ISREG((status := os.stat(path)).st_mode):
-            return status
-    return None
-
-
-def _state(status: os.stat_result | None) -> str:
-    """A text that any write to the file changes, as no program can set a ctime."""
-    if status is None:
-        return "none"
-    return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
-
-
-def _recall(name: str) -> list[str] | None:
-    try:
-        return (_DIGESTS / name).read_text().splitlines()
-    except OSError:
-        return None
-
-
-def _remember(name: str, lines: list[str]) -> list[str]:
-    _DIGESTS.mkdir(exist_ok=True)
-    (partial := _DIGESTS / os.urandom(8).hex()).write_text("\n".join(lines))
-    partial.replace(_DIGESTS / name)
-    return lines
-
-
-def _digest(path: str, status: os.stat_result) -> str:
-    is_large = status.st_size >= _LARGE
-    if is_large and (known := _recall(_state(status))):
-        return known[0]
-    # A second write within one tick of the clock would keep the ctime.
-    is_settled = status.st_ctime < time.time() - 1
-    digest, descriptor = hashlib.sha256(), os.open(path, os.O_RDONLY)
-    try:
-        while chunk := os.read(descriptor, min(status.st_size + 1, 1 << 20)):
-            digest.update(chunk)
-    finally:
-        os.close(descriptor)
-    if is_large and is_settled:
-        _remember(_state(status), [digest.hexdigest()])
-    return digest.hexdigest()
-
-
-def _libraries(program: str) -> list[str]:
-    """A program's shared libraries. Most of clang is in libLLVM, and most of `as` in libbfd."""
-    search = hashlib.sha256(os.environb.get(b"LD_LIBRARY_PATH", b"")).hexdigest()[:16]
-    if (known := _recall(name := f"{_state(_status(program))}-{search}")) is not None:
-        return known
-    listed = subprocess.run(["ldd", os.path.realpath(program)], capture_output=True).stdout
-    found = re.findall(r"(\S+) => (/\S+)", os.fsdecode(listed))
-    return _remember(
-        name, [path for soname, path in found if not _SYSTEM_LIBRARY.fullmatch(soname)]
-    )

@@ -8,20 +8,24 @@ import os
 import re
 import shlex
 import shutil
+import signal
+import socket
 import subprocess
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import call
 import compile_cache
 import launcher
 from console import Console, StepError
 
 WRAPPERS = Path("/build/bin")
+_SCRIPT_NAMES = "call compile_cache digests hip hit_server launcher manifests shards"
+PYTHON = (sys.executable, "-BIS")
 # Python's own builds call gcc by its target, as in x86_64-linux-gnu-gcc.
 _GCC = re.compile(r"(\w+-linux-\w+-)?(cc|c\+\+|gcc|g\+\+)(-\d+)?")
 # This must not match clang's configuration files, such as clang++.cfg. amdclang++ calls clang++.
@@ -50,15 +54,19 @@ def wrapped(sccache: Path, *, cache: bool) -> Iterator[Path]:
     # `kiln shell --keep` may have left this folder behind.
     shutil.rmtree(launcher.WORK, ignore_errors=True)
     _write_script(compile_cache.STAND_IN, compile_cache.STAND_IN_SCRIPT)
+    launcher.SCRIPTS.mkdir()
+    for name in _SCRIPT_NAMES.split():
+        shutil.copy(Path(__file__).with_name(f"{name}.py"), launcher.SCRIPTS)
     # A project's own copy of sccache gets a server of its own, and passes each compile on to here.
     env.update(SCCACHE_SERVER_UDS=str(launcher.WORK / "project.sock"), SCCACHE_RECACHE="1")
     with ExitStack() as stack:
-        stack.enter_context(_replaced(sccache, _sccache_wrapper(real, through)))
-        for clang in _hip_clangs():
-            stack.enter_context(_replaced(clang, _wrapper(through, '"$0"', _aside(clang))))
-        if nvcc := _find_nvcc():
-            path = Path(nvcc).resolve()
+        stack.enter_context(_serving_hits())
+        nvcc = _find_nvcc()
+        in_place = [*_hip_clangs(), *([Path(nvcc).resolve()] if nvcc else [])]
+        stack.enter_context(_replaced(sccache, _sccache_wrapper(real, through, in_place)))
+        for path in in_place:
             stack.enter_context(_replaced(path, _wrapper(through, '"$0"', _aside(path))))
+        if nvcc:
             if not shutil.which("nvcc"):
                 env["PATH"] += f"{os.pathsep}{Path(nvcc).parent}"
             env.setdefault("CUDACXX", nvcc)
@@ -92,10 +100,29 @@ def preflight(console: Console, source: Path, spec: Mapping[str, Any]) -> None:
             compilers.pop(language, None)
     # A source can hold files in a language that its build never compiles.
     compilers = {name: words for name, words in compilers.items() if shutil.which(words[0])}
-    with tempfile.TemporaryDirectory(prefix="preflight") as work:
-        for language, compiler in compilers.items():
-            for command in _preflight_commands(language, compiler, work):
-                _run_preflight(console, language, command, work)
+    # In the same folder each time, these compiles hit the cache too.
+    (work := launcher.WORK / "preflight").mkdir(exist_ok=True)
+    for language, compiler in compilers.items():
+        for command in _preflight_commands(language, compiler, work):
+            _run_preflight(console, language, command, work)
+    shutil.rmtree(work)
+
+
+@contextmanager
+def _serving_hits() -> Iterator[None]:
+    # Callers queue at the socket while the server starts.
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(call.SOCKET)
+        listener.listen(socket.SOMAXCONN)
+        command = [*PYTHON, str(launcher.SCRIPTS / "hit_server.py"), str(listener.fileno())]
+        server = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[listener.fileno()], start_new_session=True
+        )
+    with server:
+        try:
+            yield
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
 
 
 def _find_nvcc() -> str | None:
@@ -150,7 +177,7 @@ def _last_cxx_name(path: Path) -> Path:
 
 
 def _launch(sccache: str) -> str:
-    return shlex.join([sys.executable, "-BIS", launcher.__file__, sccache])
+    return shlex.join([*PYTHON, str(launcher.SCRIPTS / "call.py"), sccache])
 
 
 def _wrapper(sccache: str, name: str, program: Path) -> str:
@@ -160,12 +187,17 @@ def _wrapper(sccache: str, name: str, program: Path) -> str:
     return f'{launcher.HEADER}{nested}exec {_launch(sccache)} {name} {real} "$@"\n'
 
 
-def _sccache_wrapper(real: Path, sccache: str) -> str:
-    """A script that keeps a project from stopping the step's server or resetting its counts."""
+def _sccache_wrapper(real: Path, sccache: str, wrappers: list[Path]) -> str:
+    """A script that keeps a project from stopping the step's server or resetting its counts.
+
+    It saves a start of Python where it is to launch one of these wrappers.
+    """
+    patterns = " | ".join([f"{WRAPPERS}/*", *(shlex.quote(str(path)) for path in wrappers)])
     return (
         f'{launcher.HEADER}case "$1" in\n'
         "--start-server | --stop-server | --zero-stats | -z) exit 0 ;;\n"
         f'"" | -*) SCCACHE_SERVER_UDS={launcher.SOCKET} exec {shlex.quote(str(real))} "$@" ;;\n'
+        f'{patterns}) exec "$@" ;;\n'
         f'esac\nexec {_launch(sccache)} "$1" "$@"\n'
     )
 
@@ -199,7 +231,7 @@ def _write_script(path: Path, text: str) -> str:
     return str(path)
 
 
-def _run_preflight(console: Console, language: str, command: list[str], work: str) -> None:
+def _run_preflight(console: Console, language: str, command: list[str], work: Path) -> None:
     env = {**os.environ, launcher.PREFLIGHT: "1"}
     done = subprocess.run(command, cwd=work, env=env, capture_output=True)
     if done.returncode:
@@ -231,9 +263,9 @@ def _preflight_compiler(language: str) -> Iterator[str]:
         yield from shlex.split(env.get(variable, "")) or [default]
 
 
-def _preflight_commands(language: str, compiler: list[str], work: str) -> Iterator[list[str]]:
+def _preflight_commands(language: str, compiler: list[str], work: Path) -> Iterator[list[str]]:
     name, text = _PREFLIGHT_FILES[language]
-    Path(work, name).write_text(text)
+    (work / name).write_text(text)
     if language == "Rust":
         yield [*compiler, "--crate-type=cdylib", name]
         return

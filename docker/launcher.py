@@ -1,31 +1,40 @@
-"""One call of a compiler. A compile goes through the cache, and all else to the compiler itself.
-
-Run as: launcher.py SCCACHE NAME PROGRAM ARGUMENT...
-NAME is the compiler's argv[0]. With an empty SCCACHE, nothing is cached.
-"""
+"""One call of a compiler. A compile goes through the cache, and all else to the compiler itself."""
 
 import os
 import re
 import shutil
 import signal
 import sys
+import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import NoReturn
+
+# Every call waits for these imports, and `typing` is a slow one.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+    from compile_cache import Done
 
 # What the wrappers of one step share.
 WORK = Path("/build/compilers")
+# What a wrapper runs is copied here, where it can have bytecode.
+SCRIPTS = WORK / "scripts"
 # Steps may share a network, so a port would not do.
 SOCKET = "/build/sccache.sock"
+# A second sccache server keeps the manifests, so that the first one counts only objects.
+MANIFEST_SOCKET = "/build/manifests.sock"
+# It exists in a step that compiles one shard: see shards.py.
+SHARD = WORK / "shard"
 # One line for each thing that happened to a compile: see `note`.
 LEDGER = WORK / "ledger"
 # How the path of each compile's temporary folder starts. No key holds such a path.
 SCRATCH = f"{WORK}/scratch-"
 # Set for a compiler, so that those it calls are not cached again, as nvcc calls gcc.
 NESTED = "KILN_IN_SCCACHE"
-# Set for the compiles that only try the toolchain. They are neither stored nor counted.
+# Set for the compiles that only try the toolchain. They are not counted.
 PREFLIGHT = "KILN_PREFLIGHT"
 # The first lines of every wrapper script.
 HEADER = "#!/bin/sh\n# kiln's compiler wrapper\n"
@@ -60,59 +69,156 @@ _NVCC_ARCH = re.compile(
 _HIP_ARCH = re.compile(r"(--offload-arch|--cuda-gpu-arch)(=.*)")
 
 
-def main(sccache: str, name: str, program: str, *arguments: str) -> NoReturn:
-    if not (found := shutil.which(program)):
-        print(f"{program}: not found", file=sys.stderr)
+# The lines for the ledger, which are written when the call ends.
+_notes: list[str] = []
+
+
+class _ExecError(Exception):
+    """The call goes to another program. The arguments are its path, argv[0] and arguments."""
+
+
+class Call:
+    """A call of a real compiler, with the flags that kiln adds."""
+
+    def __init__(self, sccache: str, name: str, program: str, *arguments: str) -> None:
+        """`name` is the compiler's argv[0]. With an empty `sccache`, nothing is cached."""
+        if not (found := shutil.which(program)):
+            raise FileNotFoundError(program)
+        # A project's script is not cached itself, but the wrappers that it calls are.
+        leads_on = is_wrapper(found) or Path(found).name == "hipcc" or is_own_script(found)
+        if leads_on or NESTED in os.environ:
+            raise _ExecError(found, name, arguments)
+        os.environ[NESTED] = "1"
+        self.sccache, self.name, self.program = sccache, name, found
+        compiler, given = Path(found).name, expanded(arguments)
+        words = with_forced_archs(compiler, given, os.environ.get(_FORCED, "").split())
+        is_native = _note_native(words)
+        _note_optimisation(compiler, words)
+        if compiler == "rustc":
+            # sccache would store a crate that holds a shard's placeholders, in a static library.
+            has_placeholders = SHARD.exists() and any(word[:2] == "-l" for word in words)
+            _rustc("" if is_native or has_placeholders else sccache, found, name, arguments, words)
+        self.is_hip = "clang" in compiler and is_hip_compile(words)
+        is_nvcc = found.endswith("nvcc")
+        self.is_question = any(map(_QUESTION.fullmatch, words))
+        self.is_compile = any(map(COMPILES.fullmatch, words)) and not self.is_question
+        self.sources = [*filter(SOURCE.fullmatch, words)]
+        by_variable = " ".join(os.environ.get(v, "") for v in NVCC_VARIABLES if is_nvcc).split()
+        talks = any(map(_TALKS.fullmatch, (*words, *by_variable)))
+        # These flags are added with or without the cache, so that the object is the same.
+        if self.is_hip:
+            import hip
+
+            words += tuple(hip.cuid(words, self.sources))
+        elif is_nvcc and self.is_compile and not talks and {*words}.isdisjoint(BESIDE_OBJECT):
+            words += BESIDE_OBJECT[:1]
+        # The words have each response file's content in its place.
+        self.words, self.arguments = words, arguments if words == given else words
+        # Why the cache cannot take this compile, if the words alone tell.
+        self.uncacheable = "the builder's own processor" if is_native else "other outputs" * talks
+        if sccache and self.is_compile and (self.is_hip or is_nvcc or "cuda" in words):
+            note("gpu", "HIP" if self.is_hip else "CUDA")
+
+    def through_cache(self, *, hits_only: bool = False) -> "Done":
+        # Only a compile pays for these imports.
+        from compile_cache import Compiler
+
+        compiler = Compiler(self.sccache, self.name, self.program, hits_only=hits_only)
+        if self.is_hip:
+            import hip
+
+            done = hip.run(compiler, self.words)
+        else:
+            done = compiler.run(self.arguments)
+        self._note_compile(done.returncode, *compiler.summary())
+        return done
+
+    def run(self) -> int:
+        """Do what the call asks for, and return the exit code."""
+        if not (self.sccache and self.is_compile) or (self.uncacheable and is_probe(self.words)):
+            raise _ExecError(self.program, self.name, self.arguments)
+        from compile_cache import Compiler, finish
+
+        if not self.uncacheable:
+            return finish(self.through_cache())
+        started = time.monotonic()
+        done = Compiler(self.sccache, self.name, self.program).bare(self.arguments)
+        note("uncached", self.uncacheable)
+        self._note_compile(
+            done.returncode, time.monotonic() - started, "uncached", self.uncacheable
+        )
+        return finish(done)
+
+    def _note_compile(self, code: int, seconds: float, outcome: str, cause: str) -> None:
+        if self.sources and not is_probe(self.words):
+            name = source_name(self.sources[-1])
+            note("failed" if code else "compile", f"{name}\t{seconds:.3f}\t{outcome}\t{cause}")
+
+
+def main(*arguments: str) -> "NoReturn":
+    """Do a call with the arguments of `Call`, and end as its compiler would."""
+    try:
+        call = Call(*arguments)
+    except FileNotFoundError as error:
+        print(f"{error}: not found", file=sys.stderr)
         sys.exit(127)
-    # A project's script is not cached itself, but the wrappers that it calls are.
-    leads_on = is_wrapper(found) or Path(found).name == "hipcc" or is_own_script(found)
-    if leads_on or NESTED in os.environ:
-        _become(found, name, arguments)
-    os.environ[NESTED] = "1"
-    # Every call waits for this script to start, so only a compile imports the others.
-    sys.path.append(str(Path(__file__).parent))
-    given = expanded(arguments)
-    words = with_forced_archs(Path(found).name, given, os.environ.get(_FORCED, "").split())
-    is_native = _note_native(words)
-    _note_optimisation(Path(found).name, words)
-    if Path(found).name == "rustc":
-        _rustc("" if is_native else sccache, found, name, arguments, words)
-    is_hip, is_nvcc = "clang" in Path(found).name and is_hip_compile(words), found.endswith("nvcc")
-    is_compile = any(map(COMPILES.fullmatch, words)) and not any(map(_QUESTION.fullmatch, words))
-    by_variable = " ".join(os.environ.get(each, "") for each in NVCC_VARIABLES if is_nvcc).split()
-    talks = any(map(_TALKS.fullmatch, (*words, *by_variable)))
-    # These flags are added with or without the cache, so that the object is the same.
-    if is_hip:
-        import hip
+    except _ExecError as error:
+        _become(*error.args)
+    try:
+        if SHARD.exists() and PREFLIGHT not in os.environ:
+            import shards
 
-        words += tuple(hip.cuid(words, [*filter(SOURCE.fullmatch, words)]))
-    elif is_nvcc and is_compile and not talks and {*words}.isdisjoint(BESIDE_OBJECT):
-        words += BESIDE_OBJECT[:1]
-    arguments = arguments if words == given else words
-    if not (sccache and is_compile):
-        _become(found, name, arguments)
-    if is_hip or is_nvcc or "cuda" in words:
-        note("gpu", "HIP" if is_hip else "CUDA")
-    if is_native or talks:
-        if not _is_probe(words):
-            note("uncached", "the builder's own processor" if is_native else "other outputs")
-        _become(found, name, arguments)
+            sys.exit(shards.run(call))
+        sys.exit(call.run())
+    except _ExecError as error:
+        _become(*error.args)
+    finally:
+        _write_notes()
 
-    import compile_cache
 
-    compiler = compile_cache.Compiler(sccache, name, found)
-    done = hip.run(compiler, words) if is_hip else compiler.run(arguments)
-    sys.exit(compile_cache.finish(done))
+def restore(*arguments: str) -> "Done | None":
+    """Do a call only if the cache has all its outputs, and if manifests tell their keys."""
+    from compile_cache import NotCachedError
+
+    _notes.clear()
+    with suppress(_ExecError, NotCachedError):
+        call = Call(*arguments)
+        # A shard leaves most files out, whatever the cache has.
+        is_cached = call.sccache and call.is_compile and not (call.uncacheable or SHARD.exists())
+        if is_cached and not (done := call.through_cache(hits_only=True)).returncode:
+            _write_notes()
+            return done
+    return None
 
 
 def note(kind: str, text: str) -> None:
     """Add a line to the ledger.
 
-    Its kinds: hits, misses, uncached, failures, killed, gpu, hip, native, object and library.
+    Its kinds: hits, misses, uncached, failures, killed, gpu, hip, native, object, library, compile,
+    preprocessed, failed and skipped.
     """
     if PREFLIGHT not in os.environ:
-        with LEDGER.open("a", errors="replace") as ledger:
-            ledger.write(f"{kind} {text}\n")
+        _notes.append(f"{kind} {text}\n")
+
+
+def noted(kind: str) -> list[str]:
+    try:
+        lines = LEDGER.read_text(errors="replace").splitlines()
+    except FileNotFoundError:
+        return []
+    return [line[len(kind) + 1 :] for line in lines if line.startswith(f"{kind} ")]
+
+
+def _write_notes() -> None:
+    if _notes:
+        with LEDGER.open("ab", buffering=0) as ledger:
+            ledger.write("".join(_notes).encode(errors="replace"))
+        _notes.clear()
+
+
+def source_name(path: str) -> str:
+    """A file's path as users know it: from the top of the step's source, if it lies there."""
+    return os.path.abspath(path).removeprefix("/build/src/")
 
 
 @contextmanager
@@ -155,6 +261,20 @@ def without(
             yield word
 
 
+def values(words: Sequence[str], option: str) -> Iterator[str]:
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        if word == option:
+            yield following
+        elif word.startswith(f"{option}="):
+            yield word.removeprefix(f"{option}=")
+
+
+def output_of(words: Sequence[str]) -> str:
+    """The file that -o names, or nothing."""
+    joined = (word[2:] for word in words if re.fullmatch(r"-o.*\..*", word))
+    return next(values(words, "-o"), "") or next(joined, "")
+
+
 def with_forced_archs(name: str, arguments: tuple[str, ...], forced: list[str]) -> tuple[str, ...]:
     """Replace the GPU targets of a command, if it has any, by `forced`."""
     is_cuda = bool(forced) and forced[0].startswith("-gencode")
@@ -178,7 +298,7 @@ def _note_native(words: Sequence[str]) -> bool:
     files = filter(os.path.isfile, _FLAG_FILE.findall(flags))
     if not (flag := _NATIVE.search(" ".join([flags, *expanded(f"@{file}" for file in files)]))):
         return False
-    if {"-E", "-M", "-MM", "-###", "-fsyntax-only"}.isdisjoint(words) and not _is_probe(words):
+    if {"-E", "-M", "-MM", "-###", "-fsyntax-only"}.isdisjoint(words) and not is_probe(words):
         for source in filter(SOURCE.fullmatch, words):
             note("native", f"{Path(source).name} with {flag[0]}")
     return True
@@ -194,9 +314,9 @@ def _note_optimisation(compiler: str, words: Sequence[str]) -> None:
             note("library", f"{crate}\t{crate}")
         return
     sources = [w for w in words if SOURCE.fullmatch(w) and not w.endswith(".S")]
-    if any(map(_QUESTION.fullmatch, words)) or (sources and _is_probe(words)):
+    if any(map(_QUESTION.fullmatch, words)) or (sources and is_probe(words)):
         return
-    output = after.get("-o") or next((w[2:] for w in words if re.fullmatch(r"-o.*\..*", w)), "")
+    output = output_of(words)
     # nvcc optimises GPU code unless it is told not to.
     levels = ["-O3" if compiler == "nvcc" else "", *filter(_OPTIMISATION.fullmatch, words)]
     is_library = not {"-shared", "--shared"}.isdisjoint(words)
@@ -212,13 +332,13 @@ def _note_optimisation(compiler: str, words: Sequence[str]) -> None:
         note("library", "\t".join([Path(output).name, *inputs]))
 
 
-def _is_probe(words: Sequence[str]) -> bool:
+def is_probe(words: Sequence[str]) -> bool:
     return all(_PROBE.search(str(Path(w).absolute())) for w in filter(SOURCE.fullmatch, words))
 
 
 def _rustc(
     sccache: str, program: str, name: str, arguments: Sequence[str], words: Sequence[str]
-) -> NoReturn:
+) -> "NoReturn":
     """sccache keys Rust itself, by what rustc reports. A macro's reads are not reported."""
     crate = Path(os.environ.get("CARGO_MANIFEST_DIR", "."))
     is_published = (crate / ".cargo-checksum.json").exists() or (crate / ".cargo-ok").exists()
@@ -232,8 +352,8 @@ def _rustc(
             os.environ.pop(variable, None)
         os.environ["SCCACHE_SERVER_UDS"] = SOCKET
         os.environ["KILN_EPOCH"] = os.environ.get("SOURCE_DATE_EPOCH", "")
-        _become(sccache, sccache, (_with_epoch(program), *arguments))
-    _become(program, name, arguments)
+        raise _ExecError(sccache, sccache, (_with_epoch(program), *arguments))
+    raise _ExecError(program, name, arguments)
 
 
 def _with_epoch(rustc: str) -> str:
@@ -270,7 +390,8 @@ def is_hip_compile(words: Sequence[str]) -> bool:
     )
 
 
-def _become(program: str, name: str, arguments: Sequence[str]) -> NoReturn:
+def _become(program: str, name: str, arguments: Sequence[str]) -> "NoReturn":
+    _write_notes()
     # Python ignores these, and the compiler would inherit that.
     for each in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(each, signal.SIG_DFL)
@@ -279,9 +400,3 @@ def _become(program: str, name: str, arguments: Sequence[str]) -> NoReturn:
     except OSError:
         # A shell also runs a script that lacks its #! line.
         os.execv("/bin/sh", ["sh", program, *arguments])
-
-
-if __name__ == "__main__":
-    # Keeps `import launcher` in the other scripts from compiling this file again.
-    sys.modules["launcher"] = sys.modules[__name__]
-    main(*sys.argv[1:])

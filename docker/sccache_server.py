@@ -8,6 +8,7 @@ relay's socket is kiln/builders/signer.py, which says why it speaks an SSH agent
 import fcntl
 import json
 import os
+import posixpath
 import re
 import secrets
 import shutil
@@ -22,8 +23,10 @@ import urllib.error
 import urllib.request
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -38,8 +41,10 @@ from console import CACHE, Console, StepError, show_progress
 _GPU_SECTIONS = {b".hip_fatbin\0": "HIP", b".nv_fatbin\0": "CUDA"}
 # sccache's own limit of 10 GiB is less than one build of torch for several GPUs can take.
 _LEAST_BYTES, _MOST_BYTES = 10 << 30, 100 << 30
+_MANIFEST_BYTES = 2 << 30
 _WRITE_SECONDS = 30
 _LOCK_SECONDS = 12 * 3600
+_SOCKETS = (launcher.SOCKET, launcher.MANIFEST_SOCKET)
 
 SIGNER = "/run/secrets/kiln-signer"
 # Kiln sets this among sccache's variables when the step gets the socket and no credentials.
@@ -76,19 +81,20 @@ def running(
             yield totals
         return
     reasons, started = list[str](), time.time()
-    with relayed(remote, reasons) as settings:
-        _start(console, sccache, folder, settings)
+    with relayed(remote, reasons) as settings, ThreadPoolExecutor() as pool:
         try:
+            _start(console, sccache, folder, settings, pool)
             with compilers.wrapped(sccache, cache=True) as program:
                 _server.program = program
                 try:
                     yield totals
-                    stats = _final_stats()
+                    stats, _ = pool.map(_final_stats, _SOCKETS)
                     totals.update(counts())
                 finally:
                     _server.program = None
         finally:
-            _ask_server(sccache, "--stop-server")
+            for server in _SOCKETS:
+                pool.submit(_ask_server, sccache, server, "--stop-server")
     if not remote:
         _warn_of_eviction(console, stats, folder, started)
     if "SCCACHE_S3_NO_CREDENTIALS" not in remote:
@@ -123,7 +129,7 @@ def locked(console: Console, step: str) -> Iterator[None]:
 def counts() -> dict[str, dict[str, int]]:
     """The hits and misses so far, by language. Any thread may ask."""
     found: dict[str, dict[str, int]] = {}
-    stats = _stats()
+    stats = _stats(launcher.SOCKET)
     for outcome in ("hits", "misses"):
         by_language = _noted(outcome)
         # Only Rust goes to sccache under its own name.
@@ -148,6 +154,7 @@ def facts() -> dict[str, object]:
         "hip": {way: ways[way] for way in ("split", "whole") if ways},
         "uncached": dict(_noted("uncached")),
         "unoptimised": _unoptimised(),
+        "compiles": _compiles(),
     }
     return {name: value for name, value in found.items() if value}
 
@@ -211,35 +218,52 @@ def _unoptimised() -> dict[str, str]:
 
 
 def _noted(kind: str) -> Counter[str]:
-    try:
-        lines = launcher.LEDGER.read_text(errors="replace").splitlines()
-    except FileNotFoundError:
-        return Counter()
-    return Counter(line[len(kind) + 1 :] for line in lines if line.startswith(f"{kind} "))
+    return Counter(launcher.noted(kind))
 
 
-def _start(console: Console, sccache: Path, folder: Path, remote: Mapping[str, str]) -> None:
+def _compiles() -> list[tuple[str, float, str, str]]:
+    """Each compile's source, its seconds without a cache, its outcome and the cause of that."""
+    rows = (line.split("\t") for line in launcher.noted("compile"))
+    return sorted((row[0], float(row[1]), row[2], row[3]) for row in rows if len(row) == 4)
+
+
+def _start(
+    console: Console, sccache: Path, folder: Path, remote: Mapping[str, str], pool: Executor
+) -> None:
+    """Start the server of the objects, and the one of the manifests."""
     if remote and re.search(r"S3:\s+false", subprocess.getoutput("sccache --help")):
         # It would ignore the settings, and fill a local cache without a word.
         raise StepError("this sccache is built without S3: add sccache to python_packages")
-    server = {
+    if remote:
+        prefix = posixpath.join(remote.get("SCCACHE_S3_KEY_PREFIX", ""), "manifests")
+        caches = [remote, {**remote, "SCCACHE_S3_KEY_PREFIX": prefix}]
+    else:
+        sizes = {folder: _size_for(folder), folder.with_name("manifests"): str(_MANIFEST_BYTES)}
+        caches = [{"SCCACHE_DIR": str(at), "SCCACHE_CACHE_SIZE": n} for at, n in sizes.items()]
+    for said in pool.map(partial(_start_server, sccache), _SOCKETS, caches):
+        if said is not None:
+            console.say(said)
+            raise StepError("sccache could not open its cache", "sccache_unavailable")
+
+
+def _start_server(sccache: Path, server: str, cache: Mapping[str, str]) -> str | None:
+    """Returns what sccache said, if it failed."""
+    settings = {
         # One GPU source file can outlast the idle timer.
         "SCCACHE_IDLE_TIMEOUT": "0",
-        "SCCACHE_SERVER_UDS": launcher.SOCKET,
+        "SCCACHE_SERVER_UDS": server,
         # The direct mode would skip the preprocessor, which is what prints kiln's key.
         "SCCACHE_DIRECT": "false",
-        **(remote or {"SCCACHE_DIR": str(folder), "SCCACHE_CACHE_SIZE": _size_for(folder)}),
     }
     # Only the server is given the credentials. It outlives this call, so it must hold no pipe.
     with tempfile.TemporaryFile("w+") as output, tempfile.NamedTemporaryFile("w") as config:
         # The server first writes to its bucket. The default of ten seconds is short for that.
         print("server_startup_timeout_ms = 60000", file=config, flush=True)
         command = [str(sccache), "--start-server"]
-        env = {"SCCACHE_CONF": config.name, **os.environ, **server}
-        if subprocess.run(command, env=env, stdout=output, stderr=output).returncode:
-            output.seek(0)
-            console.say(output.read())
-            raise StepError("sccache could not open its cache", "sccache_unavailable")
+        env = {"SCCACHE_CONF": config.name, **os.environ, **settings, **cache}
+        code = subprocess.run(command, env=env, stdout=output, stderr=output).returncode
+        output.seek(0)
+        return output.read() if code else None
 
 
 def _size_for(folder: Path) -> str:
@@ -251,28 +275,28 @@ def _size_for(folder: Path) -> str:
     return f"{max(_LEAST_BYTES, min(_MOST_BYTES, room // 2)) >> 20}M"
 
 
-def _ask_server(sccache: Path, *arguments: str) -> bytes:
-    env = {"SCCACHE_SERVER_UDS": launcher.SOCKET}
+def _ask_server(sccache: Path, server: str, *arguments: str) -> bytes:
+    env = {"SCCACHE_SERVER_UDS": server}
     return subprocess.run([sccache, *arguments], env=env, capture_output=True, timeout=60).stdout
 
 
-def _stats() -> dict[str, Any]:
+def _stats(server: str) -> dict[str, Any]:
     if not (program := _server.program):
         return {}
     try:
-        found = json.loads(_ask_server(program, "--show-stats", "--stats-format=json"))
+        found = json.loads(_ask_server(program, server, "--show-stats", "--stats-format=json"))
         return {**found["stats"], "size": found["cache_size"], "limit": found["max_cache_size"]}
     except (OSError, ValueError, subprocess.TimeoutExpired):
         # The server was stopped meanwhile.
         return {}
 
 
-def _final_stats() -> dict[str, Any]:
+def _final_stats(server: str) -> dict[str, Any]:
     """Wait for pending writes first. sccache stores in the background, and a stop drops them."""
-    stats, deadline = _stats(), time.monotonic() + _WRITE_SECONDS
+    stats, deadline = _stats(server), time.monotonic() + _WRITE_SECONDS
     while (pending := _pending_writes(stats)) and time.monotonic() < deadline:
         time.sleep(0.1)
-        if _pending_writes(stats := _stats()) < pending:
+        if _pending_writes(stats := _stats(server)) < pending:
             deadline = time.monotonic() + _WRITE_SECONDS
     return stats
 

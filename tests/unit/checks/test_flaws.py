@@ -98,6 +98,7 @@ def test_which_commands_give_an_unoptimised_library(tmp_path, monkeypatch, comma
     monkeypatch.chdir("/")
     for compiler, *words in map(str.split, commands.split(";")):
         launcher._note_optimisation(compiler, words)
+    launcher._write_notes()
     assert list(sccache_server.facts().get("unoptimised", {}).values()) == [slow] * bool(slow)
 
 

@@ -1,0 +1,38 @@
+"""What a compiler's wrapper runs. It asks hit_server.py first, and otherwise runs launcher.py.
+
+Run as: call.py SCCACHE NAME PROGRAM ARGUMENT...
+A hit costs little more than the start of this script, so it imports only what is built in.
+"""
+
+import _socket
+import marshal
+import os
+import sys
+
+SOCKET = "/build/compilers/hits.sock"
+
+
+def ask() -> bytes:
+    """What the compile printed, if the server has written its outputs from the cache."""
+    os.umask(umask := os.umask(0))
+    question = (os.getcwdb(), umask, dict(os.environb), [*map(os.fsencode, sys.argv[1:])])
+    server = _socket.socket(_socket.AF_UNIX)
+    try:
+        server.connect(SOCKET)
+        server.sendall(marshal.dumps(question))
+        server.shutdown(_socket.SHUT_WR)
+        return b"".join(iter(lambda: server.recv(1 << 16), b""))
+    finally:
+        server.close()
+
+
+if __name__ == "__main__":
+    try:
+        stdout, stderr = marshal.loads(ask())
+    except (OSError, EOFError):
+        sys.path.append(os.path.dirname(__file__))
+        import launcher
+
+        launcher.main(*sys.argv[1:])
+    sys.stdout.buffer.write(stdout)
+    sys.stderr.buffer.write(stderr)
