@@ -59,7 +59,7 @@ class DaggerBuilder:
     # For a module, which has no Docker configuration for the engine to read.
     logins: Logins | None = None
     name: str = "dagger"
-    # Reads the credentials again. Only a module sets it, as it cannot give a step a socket.
+    # Reads the credentials again. Only a module sets it, as it gets them from a Dagger secret.
     renew: Callable[[], Awaitable[None]] | None = None
     # Where the settings are written for the engine to read. It must not outlast the build.
     settings_folder: Path | None = None
@@ -72,27 +72,25 @@ class DaggerBuilder:
     async def prepare(self, image: ImageRecipe, task: Task) -> Capacity:
         probe = self.session.directory(jobs.write_probe(task.folder / "probe"))
         with self._logging_failure(task):
-            await self._log_in(image)
-            container = self._image(image, task).with_mounted_directory("/kiln", probe)
+            container = (await self._image(image, task)).with_mounted_directory("/kiln", probe)
             return Capacity(**json.loads(await container.with_exec(jobs.PROBE_COMMAND).stdout()))
 
     async def export(self, image: ImageRecipe, task: Task) -> Image:
         archive = task.folder / "image.tar"
         with self._logging_failure(task):
-            await self._log_in(image)
-            compression = dagger.ImageLayerCompression.Zstd
-            await (
-                self._image(image, task)
-                .as_tarball(forced_compression=compression)
-                .export(str(archive))
-            )
+            container, zstd = await self._image(image, task), dagger.ImageLayerCompression.Zstd
+            await container.as_tarball(forced_compression=zstd).export(str(archive))
         return await in_thread(Image.read_archive, archive, task.folder / "image")
 
     async def run(self, step: BuildStep, task: Task) -> None:
+        run = partial(self._run, step, task)
+        if step.script:
+            # A script runs no compiler, so it gets no access to sccache's bucket.
+            await run(signer.StepAccess({}))
+            return
         if self.renew:
             await self.renew()
-        folder, run = None if self.renew else task.folder, partial(self._run, step, task)
-        await signer.run_with_access(self.settings, folder, task.log, run)
+        await signer.run_with_access(self.settings, task.folder, task.log, run)
         if self.renew:
             await self.renew()
 
@@ -122,15 +120,14 @@ class DaggerBuilder:
     ) -> tuple[dagger.Container, dict[str, dagger.Secret]]:
         """The step's container with its mounts, and its secrets. Its log is kept under `key`."""
         with self._logging_failure(task):
-            await self._log_in(step.image)
-            container = self._with_cache(step, task)
+            container = await self._with_cache(step, task)
             for need in task.installs:
                 container = container.with_directory("/", await self._installed(need, step, task))
             container = await container.sync()
         for path, folder in (("/in/source", task.source), ("/in/needs", task.needs)):
             container = container.with_mounted_directory(path, self.session.directory(folder))
         if access.socket:
-            socket = self.session.client.host().unix_socket(str(access.socket))
+            socket = self.session.client.address(f"unix://{access.socket}").socket()
             container = container.with_unix_socket(f"/run/secrets/{signer.MOUNT}", socket)
         sccache = dict(access.env)
         endpoint = urlsplit(sccache.get("SCCACHE_ENDPOINT", ""))
@@ -149,7 +146,7 @@ class DaggerBuilder:
         return container, {n: client.set_secret(f"{n}-{owner}", v) for n, v in own.items()}
 
     async def _installed(self, need: Need, step: BuildStep, task: Task) -> dagger.Directory:
-        container = self._image(step.toolchain, task)
+        container = await self._image(step.toolchain, task)
         given = container.with_mounted_directory("/in", await self.session.needed(need, task))
         if need.folder:
             # At a path that it knows, Dagger takes a file of the same size and time as unchanged.
@@ -166,9 +163,9 @@ class DaggerBuilder:
         Takes the first of `names` that exists, and by default the latest run's log.
         """
         copy = 'for name; do cp "/cache/$name" /build.log && exit; done'
-        container = self._with_cache(step, task).with_env_variable("ATTEMPT", uuid.uuid4().hex)
         with suppress(dagger.DaggerError):
-            await self._log_in(step.image)
+            container = await self._with_cache(step, task)
+            container = container.with_env_variable("ATTEMPT", uuid.uuid4().hex)
             copied = container.with_exec(["sh", "-c", copy, "sh", *(names or [LATEST_LOG])])
             await copied.file("/build.log").export(str(task.log))
 
@@ -184,9 +181,9 @@ class DaggerBuilder:
             protocol.clean_log(task.log, self.settings, tag)
             raise ContainerError from error
 
-    def _with_cache(self, step: BuildStep, task: Task) -> dagger.Container:
+    async def _with_cache(self, step: BuildStep, task: Task) -> dagger.Container:
         volume = self.session.client.cache_volume(step.cache)
-        return self._image(step.image, task).with_mounted_cache("/cache", volume)
+        return (await self._image(step.image, task)).with_mounted_cache("/cache", volume)
 
     async def pulled(self, image: Image, registries: Registries, work: Path) -> dagger.Container:
         """Hand an assembled image to the engine, which takes only the layers that it lacks."""
@@ -204,18 +201,25 @@ class DaggerBuilder:
         platform = dagger.Platform(f"linux/{image.config['architecture']}")
         return self.session.client.container(platform=platform).import_(self.session.file(archive))
 
-    async def _log_in(self, image: ImageRecipe) -> None:
-        """Log in once for the session. A login on the image's container would miss the cache."""
-        registry, client = Reference.parse(image.base).registry, self.session.client
-        if login := self.logins and self.logins(registry):
-            password = client.set_secret(f"login-{registry}", login.password)
-            await client.container().with_registry_auth(registry, login.username, password).sync()
+    async def _base(self, image: ImageRecipe, task: Task) -> dagger.Container:
+        if image.held:
+            # All of its layers are on this machine, so the client asks no registry.
+            return await self.pulled(image.held, Registries(self.settings.tls), task.folder)
+        base, client = Reference.parse(image.base), self.session.client
+        if login := self.logins and self.logins(host := base.registry):
+            # This logs in for the session. A login on the image's container would miss the cache.
+            password = client.set_secret(f"login-{host}", login.password)
+            await client.container().with_registry_auth(host, login.username, password).sync()
+        container = client.container(platform=dagger.Platform(image.platform))
+        if not base.on_loopback:
+            return container.from_(image.base)
+        service = self.session.loopback(base.host, base.port or 80)
+        # Pull now. Another session that builds on the same digest would share a pending pull, and
+        # break its tunnel, which only this session can open.
+        return await container.from_(image.base, registry_service=service).sync()
 
-    def _image(self, image: ImageRecipe, task: Task) -> dagger.Container:
-        base = Reference.parse(image.base)
-        service = self.session.loopback(base.host, base.port or 80) if base.on_loopback else None
-        container = self.session.client.container(platform=dagger.Platform(image.platform))
-        container = container.from_(image.base, registry_service=service).with_user("root")
+    async def _image(self, image: ImageRecipe, task: Task) -> dagger.Container:
+        container = (await self._base(image, task)).with_user("root")
         for index, layer in enumerate(image.layers):
             job = jobs.write_layer(layer, task.folder / f"layer-{index}")
             container = self._exec(container, job, jobs.LAYER_COMMAND, self._settings())

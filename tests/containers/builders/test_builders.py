@@ -14,13 +14,19 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+import anyio
 import httpx
 import pytest
 import zstandard
 from demo import BUILD_WHEEL, HOSTILE, demo_project, one_step_project
+from releases import run, small_image
 from support import KILN, commit, kiln, python_project, write
 
+from kiln.builders.protocol import Task
+from kiln.oci.reference import Reference
+from kiln.plan.steps import ImageRecipe
 from kiln.report.failure import StepFailure
+from kiln.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -330,6 +336,26 @@ def test_an_interrupt_stops_the_container_and_writes_nothing(
     assert wait_until(lambda: not processes_with(seconds), 30)
     assert not (tmp_path / "out").exists()
     assert list((tmp_path / "cache/kiln/work").iterdir()) == []
+
+
+@pytest.mark.dagger
+def test_two_sessions_start_on_one_new_base_image_at_once(registry, tmp_path):
+    from kiln.builders.dagger import DaggerBuilder
+    from kiln.host.dagger_session import HostSession
+
+    name = uuid.uuid4().hex
+    image, place = small_image(tmp_path, "linux/amd64", name), Reference.parse(f"{registry}/{name}")
+    base = str(run(lambda client: client.push(place, image, tmp_path)))
+    recipe, task = ImageRecipe(base, base, "linux/amd64", ()), Task(tmp_path, tmp_path / "log")
+
+    async def overtake():
+        first, second = (DaggerBuilder(HostSession(task.log), Settings()) for _ in range(2))
+        async with first.connect(), second.connect():
+            # The first session has described its container, and the second runs ahead of it.
+            await (await first._image(recipe, task)).id()
+            return await second.export(recipe, task)
+
+    assert anyio.run(overtake).config["config"]["User"] == "root"
 
 
 @pytest.mark.dagger
