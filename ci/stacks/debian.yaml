@@ -31,6 +31,7 @@ runtime:
   # Without OpenBLAS, torch gets the reference BLAS, which is many times slower.
   packages: [libopenblas0-openmp, python3-torch]
   entrypoint: [ember, serve]
+  cmd: [demo, --host, 0.0.0.0]
   ports: [8000]
   healthcheck: {command: [ember, health], start_period: 15m}
   check: [python, -m, ember, info]

@@ -28,6 +28,7 @@ engine: {recipe: ember}
 
 runtime:
   entrypoint: [ember, serve]
+  cmd: [demo, --host, 0.0.0.0]
   ports: [8000]
   healthcheck: {command: [ember, health], start_period: 15m}
   check: [python, -m, ember, info]

@@ -1,15 +1,21 @@
 """A model's files: where they are, its configuration and its weights."""
 
+import atexit
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
 import huggingface_hub
 import msgspec
+import tokenizers
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ember.errors import InputError
 
+DEMO = "demo"
 T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Scale = Annotated[float, msgspec.Meta(gt=0)]
@@ -73,6 +79,8 @@ def locate(model: str) -> Path:
     """Return a model's folder, after downloading it if `model` is a Hugging Face name."""
     if Path(model).is_dir():
         return Path(model)
+    if model == DEMO:
+        return _write_demo()
     try:
         wanted = ["*.json", "*.jinja", "model*.safetensors"]
         return Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
@@ -101,6 +109,30 @@ def end_tokens(folder: Path) -> frozenset[int]:
         if path.exists() and (ids := read_json(path, _Ending).eos_token_id) is not None:
             return frozenset([ids] if isinstance(ids, int) else ids)
     return frozenset()
+
+
+def _write_demo() -> Path:
+    """Write a Llama of one layer with random weights, whose tokens are bytes. It answers noise."""
+    from safetensors.torch import save_file
+
+    folder, width = Path(tempfile.mkdtemp(prefix="ember-demo-")), 64
+    atexit.register(shutil.rmtree, folder)
+    config = Config("llama", 256, width, width, 1, 4, max_position_embeddings=256)
+    (folder / "config.json").write_bytes(msgspec.json.encode(config))
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([DEMO], config.vocab_size, show_progress=False)
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")
+    (folder / "chat_template.jinja").write_text("{{ messages | join(' ', 'content') }}")
+
+    layer, seeded = "model.layers.0", torch.Generator().manual_seed(0)
+    rows = {f"{layer}.self_attn.{part}_proj": width for part in "qkvo"}
+    rows |= {f"{layer}.mlp.{part}_proj": width for part in ("gate", "up", "down")}
+    rows |= dict.fromkeys(("model.embed_tokens", "lm_head"), config.vocab_size)
+    weights = {name: torch.randn(n, width, generator=seeded) / 8 for name, n in rows.items()}
+    for name in ("model.norm", f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"):
+        weights[name] = torch.ones(width)
+    save_file({f"{n}.weight": each for n, each in weights.items()}, folder / "model.safetensors")
+    return folder
 
 
 class Weights:

@@ -142,7 +142,7 @@ def _parser() -> argparse.ArgumentParser:
         if command not in (info, health):
             add("--device", default="auto", help="cpu, cuda or cuda:N; auto takes a GPU if any")
         if command in (generate, serve):
-            add("model", help="a Hugging Face name, or a folder")
+            add("model", help="a Hugging Face name, a folder, or demo for a tiny random model")
             add(
                 "--dtype",
                 choices=("auto", *DTYPES),

@@ -18,6 +18,13 @@ def test_generate_prints_what_transformers_would(model, capsys):
     assert capsys.readouterr().out == wanted[0]["text"] + "\n"
 
 
+def test_the_demo_model_answers_without_a_download(capsys):
+    assert main(["generate", "demo", "hot", "cold", "--chat", "--max-tokens=8", "--json"]) == 0
+    hot, cold = (answer["token_ids"] for answer in json.loads(capsys.readouterr().out))
+    assert len(hot) == len(cold) == 8
+    assert hot != cold
+
+
 def test_selftest_passes_and_names_the_targets(device, capsys):
     assert main(["selftest", "--device", str(device)]) == 0
     printed = capsys.readouterr().out
