@@ -77,6 +77,53 @@ class Hints:
         """The command that moves a pin."""
         return "kiln lock --update NAME"
 
+    def init(self, pythons: str = "") -> str:
+        """The command that writes a stack."""
+        return f'kiln init --pythons "{pythons}"' if pythons else "kiln init"
+
+    def stage(self, variant: str, platform: str, commit: str) -> str:
+        """The command that stages one platform, in a checkout of `commit`."""
+        return f"kiln build {variant} --platform {platform} --stage"
+
+    def manifest(self, variant: str, commit: str) -> str:
+        return f"kiln manifest {variant} --commit {commit}"
+
+    def inspect(self, step: str) -> str:
+        """The command that lists the libraries which a step's refused wheel needs."""
+        return "kiln inspect --json"
+
+    def option(self, flag: str) -> str:
+        """An option of the command line, as this front end takes it."""
+        return flag
+
+    def untagged(self, subject: str, version: str) -> tuple[str, str]:
+        """The cause and the next step, when no git tag is known for a release's commit."""
+        return (
+            f"a release needs a git tag, and {subject} has none",
+            f"Tag it v{version} and fetch the tags, or pass --tag where there is no checkout.",
+        )
+
+    def pass_checkout(self, name: str) -> str:
+        """Says how to give `reproduce` one of a receipt's checkouts."""
+        return f"Pass --source {name}=DIR, with a clone or a copy of it."
+
+    def other_kiln(self) -> str:
+        """Says how to reproduce a build with the kiln that made it."""
+        return (
+            "To run that one, give `kiln reproduce` a checkout or git address of kiln: "
+            "--kiln SOURCE."
+        )
+
+    def repair_store(self) -> str:
+        return "Remove it with: kiln store verify --repair"
+
+    def check_network(self) -> str:
+        """Says what to check when a container cannot reach a service."""
+        return "Check with `kiln doctor`, then try again."
+
+    def free_disk(self, logs: Path) -> str:
+        return f"Free the builder's disk, as with `docker buildx prune`, or the one of {logs}."
+
     def pass_secret(self, name: str) -> str:
         return f"Pass --secret {name}."
 

@@ -14,7 +14,7 @@ from kiln.binaries.archs import best_for, gpu_of
 from kiln.binaries.elf import printable
 from kiln.binaries.library import Library, gpu_gaps, open_wheel
 from kiln.checks.leaks import Secrets
-from kiln.errors import KilnError, NoGpuCodeError
+from kiln.errors import KilnError, NoGpuCodeError, hints
 from kiln.plan.steps import BuildStep, Plan
 from kiln.report.text import size
 from kiln.stack.fields import PLATFORMS
@@ -78,14 +78,14 @@ def check_wheel(
     if plan.checks.manylinux and "-linux_" in name:
         raise KilnError(
             f"{name} has no manylinux tag, which checks.manylinux asks for",
-            "It needs a library that not every Linux has: `kiln inspect --json` lists them. Link "
-            "it statically, or add it to external_libraries.",
+            f"It needs a library that not every Linux has: `{hints().inspect(step.name)}` lists "
+            "them. Link it statically, or add it to external_libraries.",
         )
     is_guess = step.stamp and step.stamp.is_engine and not step.stamp.version
     if plan.release and is_guess and not any(Version(about.version).release):
         raise KilnError(
             f"a release needs a version, and {name} has its project's fall-back",
-            "Tag the commit, or pass --version.",
+            f"Tag the commit, or pass {hints().option('--version')}.",
         )
     for text in about.requires if plan.release else ():
         if (requirement := pins.parse(text)) and requirement.url:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kiln.binaries import archs
 from kiln.commands.environment import Environment
-from kiln.errors import InputError, choices
+from kiln.errors import InputError, choices, hints
 from kiln.files import own_folder, write_text
 from kiln.init.draft import SCHEMA, draft
 from kiln.init.survey import Survey, survey
@@ -23,7 +23,7 @@ def write_stack(
     source, say = env.source, env.say
     file = source / DEFAULT_STACK
     if file.exists() or file.is_symlink():
-        raise InputError(f"{file} exists", "Edit it, or move it away to start again.")
+        raise InputError(f"{hints().path(file)} exists", "Edit it, or move it away to start again.")
     for name in backends:
         if name not in _BACKENDS:
             raise InputError(f'"{name}" is no back end', choices(name, _BACKENDS))
@@ -68,5 +68,5 @@ def write_stack(
 
 def _other_pythons(found: Survey, known: Sequence[str]) -> str:
     if fitting := " ".join(filter(found.runs_on, known)):
-        return f'Start again with: kiln init --pythons "{fitting}"'
+        return f"Start again with: {hints().init(fitting)}"
     return "Give the stack a toolchain of your own with such a Python."

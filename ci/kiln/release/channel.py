@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from kiln.errors import InputError, KilnError
+from kiln.errors import InputError, KilnError, hints
 
 if TYPE_CHECKING:
     from kiln.stack.loaded import LoadedStack
@@ -59,16 +59,13 @@ def require_tag(tags: Sequence[str], versions: Iterable[str], commit: str | None
 
     versions, subject = list(versions), f"commit {commit[:12]}" if commit else "this commit"
     if not tags:
-        raise KilnError(
-            f"a release needs a git tag, and {subject} has none",
-            f"Tag it v{versions[0]} and fetch the tags, or pass --tag where there is no checkout.",
-        )
+        raise KilnError(*hints().untagged(subject, versions[0]))
     for tag in tags:
         if (version := version_of_ref(tag)) in versions:
             return str(version)
     raise KilnError(
         f"{subject} is tagged {', '.join(tags)}, but was built as version {', '.join(versions)}",
-        "Build it again from the tag, with --release.",
+        f"Build it again from the tag, with {hints().option('--release')}.",
     )
 
 

@@ -18,7 +18,7 @@ import yaml
 from anyio import to_thread
 
 from kiln.binaries.elf import printable
-from kiln.errors import InputError, KilnError, choices
+from kiln.errors import InputError, KilnError, choices, hints
 from kiln.execute.context import Context
 from kiln.execute.executor import execute, require_secrets
 from kiln.execute.results import Results
@@ -80,7 +80,7 @@ async def rebuild(original: Original, loaded: LoadedStack, context: Context) -> 
     if plan.unlocked:
         raise InputError(
             f"the receipt's lock does not pin {describe(plan.unlocked[:3])}",
-            "Use its sources as they were, and with --kiln the kiln that wrote it.",
+            f"Use its sources as they were, and the kiln that wrote it. {hints().other_kiln()}",
         )
     require_secrets(plan, context.fetcher.settings)
     if "toolchain" in plan.steps and "toolchain" not in given:
@@ -118,7 +118,7 @@ async def write_project(
     """
     resolved, root = resolved_stack_of(receipt), root.resolve()
     if other := original.other_kiln(receipt):
-        warn(f"{other}. {original.OTHER_KILN_ADVICE}")
+        warn(f"{other}. {hints().other_kiln()}")
     for name in given.keys() - resolved.checkouts.keys():
         raise InputError(
             f'--source: the build has no checkout "{name}"', choices(name, resolved.checkouts)
@@ -151,7 +151,7 @@ async def _fetch(
     git: Git,
     warn: Callable[[str], None],
 ) -> None:
-    advice = f"Pass --source {name}=DIR, with a clone or a copy of it."
+    advice = hints().pass_checkout(name)
     if folder and origin.commit and not origin.dirty and checkout.has_commits(folder.resolve()):
         await HostGit().checkout(GitSource(name, str(folder.resolve()), origin.commit), target)
     elif folder:

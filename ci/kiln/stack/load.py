@@ -8,7 +8,7 @@ from typing import get_args
 
 from kiln import resources
 from kiln.binaries.archs import Backend
-from kiln.errors import InputError, choices
+from kiln.errors import InputError, choices, hints
 from kiln.stack import document, layering, prebuilt, validation
 from kiln.stack.document import Node, shown, validate
 from kiln.stack.fields import PLATFORMS
@@ -35,7 +35,8 @@ def load(
     name = name or DEFAULT_STACK
     file = _locate(name, workdir)
     if file is None:
-        raise InputError(f"there is no stack {name} in {workdir}", _how_to_name(name))
+        write = f"Write one with `{hints().init()}`. " if name == DEFAULT_STACK else ""
+        raise InputError(f"there is no stack {name} in {workdir}", write + _how_to_name(name))
     by_name = is_shipped(file) and not (workdir / name).is_file()
     lock_file = workdir / f"{file.stem}.lock" if by_name else file.with_suffix(".lock")
     return _Chain(_read_chain(file), workdir, lock_file, uses, python).select(variant, platform)

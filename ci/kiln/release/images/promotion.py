@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from packaging.version import InvalidVersion, Version
 
 from kiln import receipt
-from kiln.errors import InputError, KilnError
+from kiln.errors import InputError, KilnError, hints
 from kiln.oci import attachments
 from kiln.oci.catalogue import Catalogue
 from kiln.oci.image import Manifest
@@ -296,7 +296,7 @@ async def _prepare(
         if tested and tested.children != wholes[kind].children:
             raise KilnError(
                 f"a platform was staged again after {layout.staged(commit, kind)} was joined",
-                f"Run kiln manifest {layout.variant} again.",
+                f"Run this again: {hints().manifest(layout.variant, commit)}",
             )
     origin = BuildOrigin.of(wholes["runtime"])
     assert origin is not None

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from packaging.version import Version
 
-from kiln.errors import InputError, KilnError
+from kiln.errors import InputError, KilnError, hints
 from kiln.oci import attachments
 from kiln.oci.image import Descriptor, Manifest
 from kiln.oci.reference import Reference
@@ -15,10 +15,10 @@ from kiln.tasks import each
 
 
 class NotStagedError(KilnError):
-    def __init__(self, reference: Reference, layout: Layout, platform: str) -> None:
+    def __init__(self, reference: Reference, layout: Layout, platform: str, commit: str) -> None:
         super().__init__(
             f'"{layout.variant}" is not staged for {platform}: there is no {reference}',
-            f"At that commit, run: kiln build {layout.variant} --platform {platform} --stage",
+            f"At that commit, run: {hints().stage(layout.variant, platform, commit)}",
         )
 
 
@@ -83,7 +83,7 @@ async def joined(registries: Registries, layout: Layout, commit: str, kind: str)
     children: list[Descriptor] = []
     for platform, part in zip(places, await each(registries.fetch, places.values()), strict=True):
         if part is None or (origin := BuildOrigin.of(part)) is None:
-            raise NotStagedError(places[platform], layout, platform)
+            raise NotStagedError(places[platform], layout, platform, commit)
         origins[platform] = origin
         children += part.children
     if len({origin.version for origin in origins.values()}) > 1:

@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote, urlsplit
 from packaging.utils import canonicalize_name
 
 from kiln import process
-from kiln.errors import InputError, KilnError, ServiceError
+from kiln.errors import InputError, KilnError, ServiceError, hints
 from kiln.masking import hide_login
 from kiln.oci.reference import is_loopback
 from kiln.release.index.pages import FLAT
@@ -77,7 +77,7 @@ class Rehearsal:
         raise error(
             f"{view}{FLAT} does not list the wheels: the server answered {answer.status_code}",
             f"{_UNMOVED} Let anyone read the bucket, name its address with --url, or pass "
-            "--no-rehearse.",
+            f"{hints().option('--no-rehearse')}.",
         )
 
     def run(self, install: Install, place: Place, *, flat: bool) -> None:
@@ -155,6 +155,7 @@ def _run(
         complaint = hide_login(done.complaint)
         raise error(
             f"for {install.target}, {name} cannot install what was published:\n    {complaint}",
-            f"{_UNMOVED} Fix the cause and run this again, or pass --no-rehearse.",
+            f"{_UNMOVED} Fix the cause and run this again, or pass "
+            f"{hints().option('--no-rehearse')}.",
         )
     return done.errors
