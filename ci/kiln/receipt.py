@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path, PurePath
@@ -219,9 +220,11 @@ def _is_kiln_file(path: PurePath) -> bool:
 def _hash_folders(folders: Mapping[str, Path]) -> str:
     blobs = {}
     for name, folder in folders.items():
-        for file in folder.rglob("*"):
-            if _is_kiln_file(path := PurePath(name, file.relative_to(folder))) and file.is_file():
-                content = file.read_bytes()
+        for parent, below, files in os.walk(folder):
+            inside = PurePath(name, os.path.relpath(parent, folder))
+            below[:] = [each for each in below if _is_kiln_file(inside / each)]
+            for file in filter(Path.is_file, (Path(parent, each) for each in files)):
+                content, path = file.read_bytes(), inside / file.name
                 blob = hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False)
                 blobs[path.as_posix()] = blob.hexdigest()
     return hash_files(blobs)

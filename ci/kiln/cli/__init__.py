@@ -106,6 +106,9 @@ def _leave_soon(code: int) -> None:
 def main() -> None:
     # Imports make many objects and no garbage, and collecting among them slows a short command.
     gc.set_threshold(50_000)
+    # pydantic would search every installed package for plugins, and httpx load a command line.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         app(prog_name="kiln")
     except SystemExit as end:

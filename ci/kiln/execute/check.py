@@ -38,6 +38,7 @@ Trial = Callable[[RunInImage], Awaitable[None]]
 _Command = tuple[list[str], int]
 
 _PYTHON = (f"{VENV}/bin/python", "-c")
+_INSTALLED = re.compile("(?m)^kiln-installed (.*)")
 _TIME_LIMIT = 600
 # A wheel may hold a thousand libraries.
 _LOADING_LIMIT = 3600
@@ -146,12 +147,11 @@ class Check(Runner):
             on_top = self._commands(["engine"], "--only", is_top=True)
         else:
             below = self._commands(others, is_top=True)
-        commands = [([*_PYTHON, _script("installed.py")], _TIME_LIMIT), *below, *on_top]
         try:
-            listed, *ended = await each(lambda both: attempt(*both), commands)
+            ended = await each(lambda both: attempt(*both), [*below, *on_top])
         except ExceptionGroup as group:
             raise first_leaf(group) from None
-        outputs = [self._output_of(*one) for one in ended]
+        outputs = [self._output_of(code, _INSTALLED.sub("", text, 1)) for code, text in ended]
         for warning in re.findall("(?m)^kiln-warning (.*)", "\n".join(outputs)):
             self.warn(
                 f"{step.name}: {warning}. If that is expected, give its component `imports: []`"
@@ -162,7 +162,7 @@ class Check(Runner):
             for name in step.wheels
             if name in self._wheels
         }
-        self._judge_installed(self._output_of(*listed), ours)
+        self._judge_installed(ended[-1][1], ours)
         self._judge_loading("\n".join(outputs), ours)
         if step.check:
             self._output_of(*await attempt(step.check))
@@ -173,7 +173,8 @@ class Check(Runner):
     ) -> list[_Command]:
         """One loads the steps' libraries. Another imports them, as an import may print anything.
 
-        With `is_top`, the second also checks the entry point, the command and the health check.
+        With `is_top`, the second first lists the image's packages, and it also checks the entry
+        point, the command and the health check. Each command costs a container.
         """
         backend = self.plan.toolchain.backend if self.plan.toolchain else "cpu"
         files = {name: self._wheels[name].filename for name in steps if name in self._wheels}
@@ -199,8 +200,11 @@ class Check(Runner):
                 name for name, listed in imports.items() if name in self._wheels and not listed
             )
             arguments += [f"--unimported={self._wheels[name].filename}" for name in skipped]
-        probe = [*start, *_PYTHON, _script(*resources.PROBE_FILES), *arguments]
-        return [(loading, _LOADING_LIMIT), *([(probe, _TIME_LIMIT)] if arguments else [])]
+        scripts = [*["installed.py"] * is_top, *resources.PROBE_FILES]
+        probe = [*start, *_PYTHON, _script(*scripts), *arguments]
+        has_none = "--only" in options and not any(self._wheels[n].facts.libraries for n in files)
+        commands = [] if has_none else [(loading, _LOADING_LIMIT)]
+        return [*commands, *([(probe, _TIME_LIMIT)] if arguments else [])]
 
     @cached_property
     def _prefix_files(self) -> dict[str, str]:
@@ -241,7 +245,7 @@ class Check(Runner):
 
     def _judge_installed(self, output: str, ours: Mapping[NormalizedName, str]) -> None:
         """`ours` maps each package that the build made to its step."""
-        listing = re.findall("(?m)^kiln-installed (.*)", output)[0]
+        listing = _INSTALLED.findall(output)[0]
         installed = checks.Installed.model_validate_json(listing)
         # An image that provides packages has its owner's conflicts, which no stack can mend.
         within = VENV if self.plan.toolchain and self.plan.toolchain.provides else ""

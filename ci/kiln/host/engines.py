@@ -64,17 +64,22 @@ def docker_env() -> dict[str, str]:
     return {"DOCKER_HOST": private} if private and not os.environ.get("DOCKER_HOST") else {}
 
 
+def docker_address() -> str:
+    """The address of the user's Docker engine, or nothing for Docker's default."""
+    if chosen := os.environ.get("DOCKER_HOST") or docker_env().get("DOCKER_HOST"):
+        return chosen
+    # The SDK knows nothing of contexts, which Docker Desktop and rootless Docker use.
+    context = ["docker", "context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]
+    found = process.run(context, timeout=20)
+    return found.output.strip() if found.ok else ""
+
+
 def connect_docker() -> "DockerClient":
     import docker
     import docker.errors
     import requests
 
-    env = {**os.environ, **docker_env()}
-    if not env.get("DOCKER_HOST"):
-        # The SDK knows nothing of contexts, which Docker Desktop and rootless Docker use.
-        context = ["docker", "context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]
-        if (found := process.run(context, timeout=20)).ok:
-            env["DOCKER_HOST"] = found.output.strip()
+    env = {**os.environ, **({"DOCKER_HOST": found} if (found := docker_address()) else {})}
     try:
         client = docker.from_env(environment=env, timeout=10)
         version = client.version()["Version"]

@@ -3,13 +3,15 @@
 Temporary images and containers are marked with their run, so that a killed run's can be removed.
 """
 
+import socket
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlencode
 
 import anyio
 
@@ -32,6 +34,8 @@ PING_SECONDS = 15.0
 SILENT_SECONDS = 120.0
 _LISTINGS = 5
 _MOST_COMPARED = 100
+# Sending so many bytes is quicker than searching Docker's images for them.
+_QUICKLY_SENT = 16 << 20
 
 
 async def load(
@@ -41,8 +45,12 @@ async def load(
     system: Image | None,
     name: str,
     work: Path,
+    like: Sequence[str] = (),
 ) -> None:
-    """Load an image. The layers that the engine holds already are neither fetched nor sent."""
+    """Load an image. The layers that the engine holds already are neither fetched nor sent.
+
+    `like` names images that may have its first layers, such as the one that it will replace.
+    """
     from docker.errors import APIError, ImageLoadError
 
     async def send_without(omit: Sequence[str]) -> None:
@@ -51,7 +59,7 @@ async def load(
 
     if await in_thread(name_if_held, client, image, name):
         return
-    if system and (held := await in_thread(_layers_held, client, image, system)):
+    if system and (held := await in_thread(_layers_held, client, image, system, like)):
         later = {layer.digest for layer in image.layers[held:]}
         with suppress(APIError, ImageLoadError):
             await send_without(
@@ -77,11 +85,38 @@ def name_if_held(client: "DockerClient", image: Image, name: str) -> bool:
     from docker.errors import APIError
 
     repository, _, tag = name.rpartition(":")
-    # The containerd store knows an image by its manifest, and the classic one by its config.
-    for identity in (image.digest, digest_of(image.config_bytes)):
+    for identity in _identities(image):
         with suppress(APIError):
             return bool(client.api.tag(identity, repository, tag))
     return False
+
+
+def name_all_if_held(address: str, images: Mapping[str, Image]) -> bool:
+    """`name_if_held` for each name, on a local socket. False leaves all causes to Docker's library.
+
+    That library takes longer to import than all else that an unchanged build does with Docker.
+    """
+
+    def name_one(identity: str, name: str) -> bool:
+        repository, _, tag = name.rpartition(":")
+        path = f"/images/{identity}/tag?{urlencode({'repo': repository, 'tag': tag})}"
+        with socket.socket(socket.AF_UNIX) as engine, engine.makefile("rb") as answer:
+            engine.settimeout(PING_SECONDS)
+            engine.connect(address.removeprefix("unix://"))
+            engine.sendall(f"POST {path} HTTP/1.0\r\nContent-Length: 0\r\n\r\n".encode())
+            return answer.readline().split()[1:2] == [b"201"]
+
+    with suppress(OSError):
+        return address.startswith("unix://") and all(
+            any(name_one(identity, name) for identity in _identities(image))
+            for name, image in images.items()
+        )
+    return False
+
+
+def _identities(image: Image) -> tuple[str, str]:
+    """The containerd store knows an image by its manifest, and the classic one by its config."""
+    return image.digest, digest_of(image.config_bytes)
 
 
 def untag(client: "DockerClient", name: str) -> None:
@@ -178,17 +213,23 @@ def _images(client: "DockerClient", **query: Any) -> list[dict[str, Any]]:
     return list(client.api.images(**query))
 
 
-def _layers_held(client: "DockerClient", image: Image, system: Image) -> int:
+def _layers_held(client: "DockerClient", image: Image, system: Image, like: Sequence[str]) -> int:
     """How many of the image's first layers Docker has. It keeps each with those beneath it."""
     from docker.errors import APIError
 
+    def candidates() -> Iterator[str]:
+        yield from like
+        found = _images(client, filters={"label": f"{SYSTEM_LABEL}={system.digest}"})
+        yield from (each["Id"] for each in found[:_MOST_COMPARED])
+
     wanted, most = image.config["rootfs"]["diff_ids"], 0
-    found = _images(client, filters={"label": f"{SYSTEM_LABEL}={system.digest}"})
-    for name in (each["Id"] for each in found[:_MOST_COMPARED]):
+    for name in candidates():
         # Another build may remove it meanwhile.
         with suppress(APIError):
             pairs = zip(wanted, client.images.get(name).attrs["RootFS"]["Layers"], strict=False)
             most = max(most, len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))))
+        if most and sum(layer.size for layer in image.layers[most:]) <= _QUICKLY_SENT:
+            break
     return most
 
 

@@ -1,4 +1,9 @@
-"""The registry client: the part of the OCI distribution API that kiln uses, and image copies."""
+"""The registry client: the part of the OCI distribution API that kiln uses, and image copies.
+
+httpx takes long to import, so it is imported with the first connection.
+"""
+
+from __future__ import annotations
 
 import hashlib
 import json
@@ -10,13 +15,12 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
-import httpx
 from anyio import to_thread
 
 from kiln.errors import InputError, KilnError
-from kiln.oci.blobs import Connection
 from kiln.oci.image import (
     MANIFEST,
     MANIFEST_TYPES,
@@ -38,6 +42,11 @@ from kiln.oci.session import (
     timeout,
 )
 from kiln.tasks import each
+
+if TYPE_CHECKING:
+    import httpx
+
+    from kiln.oci.blobs import Connection
 
 _BLOBS_AT_ONCE = 8
 
@@ -73,7 +82,7 @@ class Registries:
         self._connecting = anyio.Lock()
         self._transfers = anyio.Semaphore(_BLOBS_AT_ONCE)
 
-    async def __aenter__(self) -> "Registries":
+    async def __aenter__(self) -> Registries:
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -246,6 +255,8 @@ class Registries:
             return self._connections[reference.name]
 
     async def _connect(self, reference: Reference) -> Connection:
+        from kiln.oci.blobs import Connection
+
         host, local = reference.registry, reference.on_loopback
         if local:
             origin = f"http://{await self._tunnel(reference) if self._tunnel else host}"
@@ -254,6 +265,8 @@ class Registries:
         return Connection(self.client(local=local), origin, reference, self.account(host))
 
     def client(self, *, local: bool) -> httpx.AsyncClient:
+        import httpx
+
         if local not in self._clients:
             self._clients[local] = httpx.AsyncClient(
                 verify=self._tls(),

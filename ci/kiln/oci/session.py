@@ -1,4 +1,9 @@
-"""Sends one request to a repository, with its login, timeouts, retry policy and errors."""
+"""Sends one request to a repository, with its login, timeouts, retry policy and errors.
+
+httpx takes long to import, and a build without a registry needs only this module's errors.
+"""
+
+from __future__ import annotations
 
 import logging
 import math
@@ -13,16 +18,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from ssl import SSLError
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
 import anyio
-import httpx
 from pydantic import BaseModel, ValidationError
 from tenacity import RetryCallState, retry, retry_if_exception
 
 from kiln.errors import InputError, KilnError, ServiceError
 from kiln.oci.reference import DOCKER_HUB, REFRESH_TOKEN, Account, Login, Reference
+
+if TYPE_CHECKING:
+    import httpx
 
 _TIMEOUT_VARIABLE = "KILN_REGISTRY_TIMEOUT"
 FIRST_WAIT = 0.5
@@ -214,6 +221,8 @@ class _Tokens:
         return _Grant(headers, login, time.monotonic() + 0.8 * (answer.expires_in or 60))
 
     async def _ask(self, scopes: list[str], login: Login | None) -> httpx.Response:
+        import httpx
+
         realm = self._service["realm"]
         service = {"service": self._service["service"]} if "service" in self._service else {}
         if login and login.username == REFRESH_TOKEN:
@@ -228,6 +237,8 @@ class RepositorySession:
     def __init__(
         self, client: httpx.AsyncClient, origin: str, reference: Reference, account: Account
     ) -> None:
+        import httpx
+
         self.reference = reference
         self._client = client
         self._url = httpx.URL(f"{origin}/v2/{reference.repository}/")
@@ -246,6 +257,8 @@ class RepositorySession:
         committing: int = 0,
     ) -> httpx.Response:
         """Sends a request once. With `stream`, the caller reads and closes a good response."""
+        import httpx
+
         url = self._url.join(path)
         scopes, renewals = self._scopes(method, url), 0
         with reaching(self.reference.registry):
@@ -308,6 +321,8 @@ def timeout(*, committing: int = 0) -> httpx.Timeout:
 
     `committing` is the size of a blob that the registry checks and stores before it answers.
     """
+    import httpx
+
     text = os.environ.get(_TIMEOUT_VARIABLE) or "120"
     try:
         seconds = float(text) / _SILENT_TRIES
@@ -322,6 +337,8 @@ def timeout(*, committing: int = 0) -> httpx.Timeout:
 @contextmanager
 def reaching(registry: str) -> Iterator[None]:
     """Turns connection errors into kiln's own errors."""
+    import httpx
+
     try:
         yield
     except (httpx.ReadTimeout, httpx.WriteTimeout) as error:

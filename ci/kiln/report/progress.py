@@ -1,24 +1,28 @@
 """Each step's state and time: a live table on a terminal, and plain lines in a log."""
 
+import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
-
-from rich.console import Console
-from rich.live import Live
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING, Literal
 
 from kiln.masking import hide_login
 from kiln.report import profile
 from kiln.report.text import duration
 
+# rich takes long to import, and a log needs none of it.
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+
 _LONGEST_LINE = 400
+# With one of these, rich may take a pipe for a terminal.
+_TERMINAL_VARIABLES = {"FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"}
 
 State = Literal[
     "waiting", "running", "done", "stored", "not needed", "skipped", "failed", "stopped", "blocked"
@@ -73,8 +77,13 @@ class _Row:
 class Progress:
     """Tracks the state of a build's steps, and prints it."""
 
-    def __init__(self, console: Console | None = None) -> None:
-        self._console = console or Console(stderr=True)
+    def __init__(self, console: "Console | None" = None) -> None:
+        if console is None and (sys.stderr.isatty() or _TERMINAL_VARIABLES & os.environ.keys()):
+            from rich.console import Console
+
+            console = Console(stderr=True)
+        self._console = console
+        self._is_live = bool(console and console.is_interactive)
         self._rows: dict[str, _Row] = {}
         self._began = profile.began()
         # Why each step runs.
@@ -102,10 +111,12 @@ class Progress:
     @contextmanager
     def showing(self, steps: Iterable[str]) -> Iterator[None]:
         self._rows = {name: _Row() for name in steps}
-        if not self._console.is_interactive:
+        if not self._is_live:
             with self._heartbeat():
                 yield
             return
+        from rich.live import Live
+
         with Live(console=self._console, get_renderable=self._table, redirect_stdout=False):
             yield
 
@@ -172,14 +183,22 @@ class Progress:
         if row.state == state:
             return
         row.state = state
-        if not self._console.is_interactive:
+        if not self._is_live:
             took = f" in {row.time}" if row.ended else ""
             self._print(f"[{step}] {state}{took}" + (f": {row.detail}" if row.detail else ""))
 
     def _print(self, text: str) -> None:
+        if self._console is None:
+            print(f"{hide_login(text)}\n", end="", file=sys.stderr, flush=True)
+            return
+        from rich.text import Text
+
         self._console.print(Text(hide_login(text)), soft_wrap=True)
 
-    def _table(self) -> Table:
+    def _table(self) -> "Table":
+        from rich.table import Table
+        from rich.text import Text
+
         table = Table.grid(padding=(0, 2))
         for justify in ("left", "left", "right"):
             table.add_column(justify=justify, no_wrap=True)

@@ -220,8 +220,11 @@ def scan(folder: Path, project: Path, exclude: Sequence[str], skip: Collection[P
     try:
         listing = Listing(folder, project, exclude, skip)
         names = sorted(listing.tracked | listing.untracked)
-        files = {name: _entry_of(folder / name) for name in names}
-        gaps = listing.gaps | dict(_gaps_of_files(folder, names))
+        files, doubtful = {}, []
+        for name in names:
+            files[name], may_be_gap = _entry_of(f"{folder}/{name}")
+            doubtful += [name] * may_be_gap
+        gaps = listing.gaps | dict(_gaps_of_files(folder, names, doubtful))
         return Tree(folder, files, frozenset(listing.tracked), gaps)
     except OSError as error:
         raise InputError(
@@ -256,7 +259,7 @@ def gaps_of_commit(folder: Path) -> dict[str, Gap]:
             names.append(name)
         elif not any(path.iterdir()):
             found[name] = Gap.EMPTY_SUBMODULE
-    return found | dict(_gaps_of_files(folder, names))
+    return found | dict(_gaps_of_files(folder, names, names))
 
 
 def unexpected_gaps(
@@ -294,10 +297,15 @@ def bringing_back(ignored: Iterable[str], listed: Iterable[str]) -> list[str]:
     return sorted({f"!/{each[-1]}" for each in tops})
 
 
-def _gaps_of_files(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Gap]]:
-    """Yields LFS pointers and links that leave the source. `names` are all that a build gets."""
+def _gaps_of_files(
+    folder: Path, names: Collection[str], doubtful: Iterable[str]
+) -> Iterator[tuple[str, Gap]]:
+    """Yields the LFS pointers, and the links that leave the source, among the `doubtful` files.
+
+    `names` are all that a build gets.
+    """
     held: set[str] = set()
-    for name in names:
+    for name in doubtful:
         path = folder / name
         if not path.is_symlink():
             if _is_pointer(path):
@@ -333,10 +341,17 @@ def _is_file_or_link(path: str) -> bool:
     return stat.S_ISREG(mode) or stat.S_ISLNK(mode)
 
 
-def _entry_of(path: Path) -> str:
-    if path.is_symlink():
-        return f"link:{path.readlink()}"
-    return f"{'program' if path.stat().st_mode & 0o100 else 'file'}:{sha256_file(path)}"
+def _entry_of(path: str) -> tuple[str, bool]:
+    """A file's entry, and whether it may be a gap. pathlib would take longer than the hash does."""
+    mode = os.lstat(path).st_mode
+    if stat.S_ISLNK(mode):
+        return f"link:{Path(path).readlink()}", True
+    with open(path, "rb", buffering=0) as stream:  # noqa: PTH123
+        digest = hashlib.sha256(start := stream.read(1 << 16))
+        while piece := stream.read(1 << 16):
+            digest.update(piece)
+    kind = "program" if mode & 0o100 else "file"
+    return f"{kind}:{digest.hexdigest()}", start.startswith(_POINTER.strip())
 
 
 def _copy(source: Path, target: Path) -> str | None:

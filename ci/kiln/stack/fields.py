@@ -383,7 +383,9 @@ class UnknownKeyError(ValueError):
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    # Both would slow every command: a validator for each section, and reading the descriptions
+    # from the source, which kiln.stack.schema does.
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     @model_validator(mode="before")
     @classmethod

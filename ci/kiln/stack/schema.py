@@ -3,14 +3,17 @@
 The JSON Schema describes one file as it is typed, before any layer is laid over another.
 """
 
+import ast
 import inspect
 import json
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
 from kiln import resources
-from kiln.stack import model
+from kiln.stack import fields, model
 from kiln.stack.fields import Model
 from kiln.stack.model import Stack
 
@@ -45,6 +48,7 @@ _SECTIONS: dict[str, type[Model]] = {
 
 
 def render() -> str:
+    _describe_fields()
     raw = Stack.model_json_schema(
         ref_template="#/definitions/{model}", schema_generator=_WithoutDefaults
     )
@@ -71,6 +75,7 @@ def render() -> str:
 
 
 def render_reference() -> str:
+    _describe_fields()
     lines = [
         "# Stack reference",
         "",
@@ -80,11 +85,34 @@ def render_reference() -> str:
     for title, section in _SECTIONS.items():
         lines += ["", f"## {title}", "", inspect.getdoc(section) or "", ""]
         lines += ["| Key | Meaning |", "| --- | --- |"]
-        fields = sorted(section.model_fields.items(), key=lambda item: not item[1].is_required())
-        for name, field in fields:
+        keys = sorted(section.model_fields.items(), key=lambda item: not item[1].is_required())
+        for name, field in keys:
             required = " (required)" if field.is_required() else ""
             lines.append(f"| `{name}`{required} | {field.description} |")
     return "\n".join(lines) + "\n"
+
+
+@cache
+def _describe_fields() -> None:
+    """Give each field of each model the docstring that follows it as its description."""
+    found: dict[tuple[str, str], str] = {}
+    modules = (ast.parse(inspect.getsource(module)) for module in (fields, model))
+    for kind in (n for module in modules for n in module.body if isinstance(n, ast.ClassDef)):
+        for pair in pairwise(kind.body):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    found[kind.name, name] = inspect.cleandoc(text)
+    every = [Model]
+    for section in every:
+        every += section.__subclasses__()
+        for name, field in section.model_fields.items():
+            texts = (found.get((base.__name__, name)) for base in section.__mro__)
+            field.description = next(filter(None, texts), None)
+    # A parent's schema takes in a section's as it stands, so each is first dropped.
+    for section in every:
+        if "__pydantic_core_schema__" in vars(section):
+            del section.__pydantic_core_schema__
+    Stack.model_rebuild(force=True)
 
 
 class _WithoutDefaults(GenerateJsonSchema):

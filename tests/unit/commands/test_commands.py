@@ -61,7 +61,7 @@ def test_quick_commands_import_no_library_that_they_do_not_use(tmp_path):
     assert heavy_imports("--help", cwd=tmp_path) == set()
     assert heavy_imports("plan", *warm, cwd=tmp_path) == {"pydantic"}
     built = heavy_imports("build", *warm, "--builder=bake", cwd=tmp_path)
-    assert built == {"httpx", "pydantic", "rich"}
+    assert built == {"pydantic"}
 
 
 def test_the_dagger_module_starts_without_the_rest_of_kiln():
