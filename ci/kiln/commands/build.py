@@ -111,26 +111,32 @@ async def run_build(
 ) -> Receipt:
     """Builds into the output folder, and returns the receipt of the variant's first Python.
 
-    Each other Python gets only its wheels, in a folder inside the output folder.
+    Each other Python gets only its wheels, in a folder inside the output folder. If the first
+    Python's image is checked, so is one for each other Python, which is then dropped.
     """
     out = output_folder(loaded, options)
     with recording():
         # The first build may add pins to the lock, which must not count as a change for the others.
         request = request or build_request(env, loaded, options)
-        receipts = [await _build_one(env, loaded, replace(options, out=out), request)]
+        results, receipt = await _build_one(env, loaded, replace(options, out=out), request)
     output.remove_other_pythons(out)
     writes_wheels = options.wheels is None or options.wheels
-    if receipts[0].target not in ("runtime", "wheels") or not writes_wheels:
-        return receipts[0]
+    if receipt.target not in ("runtime", "wheels") or not writes_wheels:
+        return receipt
+    is_checked, built = receipt.target == "runtime" and options.check, [results]
     for other in loaded.other_pythons():
         python = other.toolchain.python
-        if any(_serves(each, python) for each in receipts):
-            env.say(f"Python {python} takes the wheels that are already built")
-            continue
         own = _for_wheels_alone(options, out, f"python{python}")
+        asked = replace(request, target="runtime" if is_checked else "wheels")
+        if reused := next(filter(None, (_steps_for(python, each) for each in built)), None):
+            env.say(f"Python {python} takes the wheels that are already built")
+            if not is_checked:
+                continue
+            own, asked = replace(own, out=None, force=()), replace(asked, reused=reused)
         with recording(anew=True):
-            receipts.append(await _build_one(env, other, own, replace(request, target="wheels")))
-    return receipts[0]
+            results, _ = await _build_one(env, other, own, asked, keeps_images=False)
+        built += [] if reused else [results]
+    return receipt
 
 
 def output_folder(loaded: LoadedStack, options: BuildOptions) -> Path:
@@ -273,25 +279,35 @@ async def check_on_dagger(
 
 
 async def _build_one(
-    env: Environment, loaded: LoadedStack, options: BuildOptions, request: Request
-) -> Receipt:
+    env: Environment,
+    loaded: LoadedStack,
+    options: BuildOptions,
+    request: Request,
+    *,
+    keeps_images: bool = True,
+) -> tuple[Results, Receipt]:
     outputs = await outputs_for(env, loaded, options)
+    if not keeps_images:
+        outputs = replace(outputs, images=Destination(only_checked=True))
     async with open_job(env, loaded, options, request) as job:
-        return (await job.run(outputs))[1]
+        return await job.run(outputs)
 
 
 def _is_frozen(options: BuildOptions) -> bool:
     return options.locked or options.release
 
 
-def _serves(receipt: Receipt, python: str) -> bool:
-    """Whether that Python can install every wheel of a build, as with the stable ABI."""
-    target = Target.of(python, PLATFORMS[receipt.platform])
-    return all(target.takes(wheel.filename, None) for wheel in receipt.wheels)
+def _steps_for(python: str, results: Results) -> dict[str, BuildStep]:
+    """The steps of a build that also serve that Python, if all its public wheels do, as abi3's."""
+    target = Target.of(python, PLATFORMS[results.plan.platform])
+    unfit = {name for name, each in results.wheels.items() if not target.takes(each.filename, None)}
+    if unfit & results.public_wheels.keys():
+        return {}
+    return {step.name: step for step in results.plan.build_steps if step.name not in unfit}
 
 
 def _for_wheels_alone(options: BuildOptions, out: Path, folder: str) -> BuildOptions:
-    """The same options for a build without images, which writes to a folder inside `out`."""
+    """The same options for a build that keeps no image, and writes to a folder inside `out`."""
     return replace(
         options,
         out=out / folder,

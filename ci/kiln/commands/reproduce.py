@@ -14,10 +14,11 @@ from kiln.execute import output
 from kiln.execute.delivery import Delivery, Destination, deliver
 from kiln.execute.output import make_receipt
 from kiln.oci.reference import Reference
-from kiln.receipt import Receipt
+from kiln.receipt import RECEIPT, Receipt
 from kiln.reproduce.comparison import Comparison, compare
-from kiln.reproduce.original import find
+from kiln.reproduce.original import Original, find, of_file
 from kiln.reproduce.rebuild import rebuild, resolved_stack_of, write_project
+from kiln.wheels.folder import other_pythons
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,36 @@ class Reproduction:
 
 
 async def reproduce(env: Environment, wanted: Reproduction, options: BuildOptions) -> Comparison:
-    """Rebuilds with every cache off. `options.out` and `options.tag` keep the new outputs."""
+    """Rebuilds with every cache off. `options.out` and `options.tag` keep the new outputs.
+
+    The wheels of an output folder's further Pythons are rebuilt too.
+    """
     tag = Reference.to_write(options.tag, "--tag") if options.tag else None
     if out := Path(options.out) if options.out else None:
         output.check_writable(out)
     options = replace(options, store=None, read_stores=(), sccache=None)
+    original = await _original(env, wanted)
+    folders = other_pythons(original.folder) if original.folder and original.receipt.pythons else []
+    others = {each.name: replace(of_file(each / RECEIPT), target="wheels") for each in folders}
+    whole = await _reproduce_one(env, original, wanted, options, out, tag)
+    for name, other in others.items():
+        one = await _reproduce_one(env, other, wanted, options, out and out / name, None)
+        whole.identical &= one.identical
+        whole.outputs += one.outputs
+    return whole
+
+
+async def _reproduce_one(
+    env: Environment,
+    original: Original,
+    wanted: Reproduction,
+    options: BuildOptions,
+    out: Path | None,
+    tag: Reference | None,
+) -> Comparison:
     async with open_clients(env, options) as clients:
         git, progress = env.git_for_receipts(trust=wanted.trust), clients.progress
         clients = replace(clients, fetcher=replace(clients.fetcher, git=git))
-        original = await find(wanted.name, clients.images.registries, wanted.platform)
         with env.work_folder() as work:
             loaded = await write_project(
                 original.receipt, work / ".project", wanted.sources, git, progress.warn
@@ -87,5 +109,9 @@ async def write_for_editing(env: Environment, wanted: Reproduction, folder: Path
 
 
 async def receipt_of(env: Environment, wanted: Reproduction) -> Receipt:
+    return (await _original(env, wanted)).receipt
+
+
+async def _original(env: Environment, wanted: Reproduction) -> Original:
     async with env.registries(env.settings()) as registries:
-        return (await find(wanted.name, registries, wanted.platform)).receipt
+        return await find(wanted.name, registries, wanted.platform)

@@ -69,7 +69,11 @@ class Compile(BuildRunner):
     async def prepare(self) -> tuple[BuildStep, Task]:
         """Lay out the dependencies' outputs, and return what the builder is to be given."""
         assert self.shared.toolchain is not None
-        return self.subject.on(self.shared.toolchain), await in_thread(self._lay_out_needs)
+        step, toolchain = self.subject, self.plan.steps["toolchain"]
+        # A step that is reused from another Python's plan keeps that Python's toolchain.
+        if step.toolchain.inputs == toolchain.inputs:
+            step = step.on(self.shared.toolchain)
+        return step, await in_thread(self._lay_out_needs)
 
     async def run(self) -> Output:
         status = LiveStatus(self.step.name, [self.task.log, self.context.logs / SESSION_LOG])

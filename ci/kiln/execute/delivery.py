@@ -54,6 +54,8 @@ class Destination:
     extras: Extras = NO_EXTRAS
     # Whether only the target's image is pushed, under the very tag that was given.
     target_only: bool = False
+    # Whether the images are dropped after the check, as those of a variant's further Pythons are.
+    only_checked: bool = False
 
 
 @dataclass

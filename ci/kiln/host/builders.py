@@ -166,7 +166,8 @@ async def load_images(
     if client := engines.find_docker():
         try:
             with context.progress.running("check" if trial else "load"):
-                load = partial(_load_and_check, client, results, context, tag, trial)
+                name = None if destination.only_checked else tag
+                load = partial(_load_and_check, client, results, context, name, trial)
                 loaded = await daemon.while_answering(client, load)
         except (DockerException, RequestException) as error:
             raise ServiceError(
@@ -176,31 +177,37 @@ async def load_images(
     if trial:
         await _check_without_docker(results, context, trial)
     archives = {}
-    for step, image in () if destination.push else results.deliverable.items():
+    is_wanted = not (destination.push or destination.only_checked)
+    for step, image in results.deliverable.items() if is_wanted else ():
         archive = archives[f"{step}.tar"] = context.work / f"{step}.tar"
         whole = await context.registries.download(image, context.work)
-        name = f"{tag.name}:{plan.tag(step, tag.tag)}"
-        await in_thread(whole.write_archive, archive, name)
+        await in_thread(whole.write_archive, archive, f"{tag.name}:{plan.tag(step, tag.tag)}")
     return Delivery(archives=archives)
 
 
 async def _load_and_check(
-    client: "DockerClient", results: Results, context: Context, tag: Reference, trial: Trial | None
+    client: "DockerClient",
+    results: Results,
+    context: Context,
+    tag: Reference | None,
+    trial: Trial | None,
 ) -> dict[str, str]:
     """An image gets its name only once it has passed, so a name never points to a broken one."""
     plan, system = results.plan, results.images.get("system")
-    final = {step: f"{tag.name}:{plan.tag(step, tag.tag)}" for step in results.deliverable}
+    images = results.deliverable if tag else {plan.target: results.images[plan.target]}
+    final = {step: f"{tag.name}:{plan.tag(step, tag.tag)}" for step in images} if tag else {}
     names: dict[str, str] = {}
     try:
-        for step, image in results.deliverable.items():
+        for step, image in images.items():
             if not trial and await in_thread(daemon.name_if_held, client, image, final[step]):
                 continue
             names[step] = daemon.temporary_name()
             await daemon.load(client, context.registries, image, system, names[step], context.work)
         if trial:
             await trial(partial(daemon.run, client, names[plan.target]))
-        for step, name in names.items():
-            client.api.tag(name, tag.name, plan.tag(step, tag.tag))
+        if tag:
+            for step, name in names.items():
+                client.api.tag(name, tag.name, plan.tag(step, tag.tag))
     finally:
         with anyio.move_on_after(daemon.SILENT_SECONDS, shield=True):
             for name in names.values():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -58,6 +58,8 @@ class Request:
     images: bool = True
     revision: Revision = NO_REVISION
     release: bool = False
+    # Steps of the plan for another Python, whose outputs serve this one too.
+    reused: Mapping[str, BuildStep] = field(default_factory=dict)
 
 
 def make_plan(
@@ -207,7 +209,7 @@ class _Planner:
         for name in TopologicalSorter(graph).static_order():
             part, wanted = parts[name], graph[name]
             gpu_archs = self._gpu_archs_of(part)
-            built[name] = build_step(
+            built[name] = self.request.reused.get(name) or build_step(
                 self.installs, part, toolchain.image, wanted, built, gpu_archs, self.revision
             )
         return built
@@ -248,7 +250,7 @@ class _Planner:
         built = self._build_steps(toolchain, self.parts)
         engine = {name: built.pop(name) for name in ("kernels", "engine") if name in built}
         base = self._base(system, built)
-        if engine:
+        if engine and "engine" not in self.request.reused:
             public = {name: step.content_key for name, step in built.items() if step.is_public}
             stamp, self.other_platforms = engine["engine"].stamp, self._other_platforms(built)
             stamp = stamp and replace(stamp, elsewhere=self.other_platforms)
