@@ -1,7 +1,8 @@
 """One build step, inside its container.
 
 It reads step.json beside it, /in/source and /in/needs/STEP. It leaves /out, holding report.json and
-one of wheels/, prefix/ and files/. A build that has read a verbatim file leaves only the report.
+one of wheels/, prefix/ and files/, beside libraries/ for what the output links to. A build that has
+read a verbatim file leaves only the report.
 A step that fails leaves no files, so it prints its result: see `_print_failure`.
 """
 
@@ -23,6 +24,7 @@ from zipfile import ZipFile
 import capacity
 import compilers
 import environment
+import linked
 import masking
 import offline
 import packing
@@ -170,16 +172,18 @@ def _build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dic
     if spec["prefix"]:
         packing.pack_prefix(MADE, spec["prefix"], spec["epoch"], OUT)
         return report
+    ours = [*(wheel.name for wheel in _needed_wheels()), *spec["installed"]]
     if spec["output"] == "files":
         if not any(path.is_file() for path in MADE.rglob("*")):
             raise StepError("the build wrote nothing to $KILN_OUT")
         packing.copy_without_links(console, MADE, OUT / "files")
-        return report
+        return report | {"linked": linked.collect(OUT / "files", spec, ours, OUT)}
     wheels = list(MADE.glob("*.whl"))
     if len(wheels) != 1:
         raise StepError(f"the build must leave one wheel in $KILN_OUT, but it left {len(wheels)}")
     packed = packing.repack(wheels[0], OUT / "wheels", recompress=spec["has_verbatim"])
     console.say(f"packed {packed.name}")
+    report["linked"] = linked.collect(packed, spec, ours, OUT)
     # The image's check loads the engine, which is built last. A placeholder cannot be imported.
     if spec["name"] != "engine" and not placeholders:
         report |= {"load_failures": found} if (found := _try_loading(spec, console, packed)) else {}

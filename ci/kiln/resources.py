@@ -34,6 +34,7 @@ STEP_FILES = (
     "hip.py",
     "hit_server.py",
     "launcher.py",
+    "linked.py",
     "loading.py",
     "manifests.py",
     "masking.py",

@@ -246,7 +246,7 @@ def _add_step(bake: Bakefile, plan: Plan, step: BuildStep, source: Path) -> None
         bake.step(step, source, needs, secrets=secrets)
         return
     pinned = {name: ("/wheels", f"/{name}/wheels") for name in step.pinned}
-    pinned |= {"kernels": ("/files", "/kernels/files")} if "kernels" in step.dependencies else {}
+    pinned |= {"kernels": ("/", "/kernels")} if "kernels" in step.dependencies else {}
     contexts = {
         "toolchain": bake.link("toolchain"),
         "built": bake.step(step, source, needs, suffix="--built", secrets=secrets),

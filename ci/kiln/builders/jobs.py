@@ -18,8 +18,9 @@ from kiln.plan.steps import MAIN_SOURCE, VENV, BuildStep, Extra, InstallLayer
 from kiln.resources import CONDA_FILES, LAYER_FILES, NEED_FILES, STEP_FILES
 from kiln.sources.kinds import Download
 from kiln.sources.tree import date_by_content
-from kiln.wheels import tags
+from kiln.wheels import repair, tags
 from kiln.wheels.stamp import Stamp
+from kiln.wheels.tags import PLATFORMS
 
 LAYER_COMMAND = ["sh", "/kiln/enter.sh", "sh", "/kiln/install.sh"]
 PROBE_COMMAND = [f"{VENV}/bin/python", "/kiln/capacity.py"]
@@ -81,6 +82,7 @@ def write_step(
         "epoch": EPOCH,
         "cache_version": cache_versions.BUILD,
         "nonce": step.nonce,
+        **repair.for_container(PLATFORMS[step.image.platform]),
     }
     patches = {f"{index}.patch": content for index, (_, content) in enumerate(step.patches)}
     text = json.dumps(spec, indent=2, sort_keys=True)
@@ -113,12 +115,14 @@ def write_stamp(stamp: Stamp, key: str, folder: Path) -> Path:
     package = resources.PACKAGE
     code = [*package.glob("binaries/*.py"), *package.glob("wheels/*.py")]
     code += [package / name for name in ("errors.py", "files.py", "masking.py", "resources.py")]
-    files = {f"kiln/{path.relative_to(package)}": path.read_text("utf-8") for path in code}
+    files: dict[str, str | bytes] = {f"kiln/{p.relative_to(package)}": p.read_bytes() for p in code}
     files["kiln/data/docker/masking.py"] = masking.FILE.read_text("utf-8")
-    files["kiln/__init__.py"] = files["auditwheel/__init__.py"] = ""
-    files[f"auditwheel/policy/{tags.table().name}"] = tags.table().read_text("utf-8")
-    for path in tags.abi3_table_files():
-        files[f"abi3info/{path.name}"] = path.read_text("utf-8")
+    files["kiln/__init__.py"] = ""
+    for top in map(tags.package_folder, ("abi3info", "auditwheel", "elftools")):
+        for path in (*top.rglob("*.py"), *top.rglob("*.json")):
+            files[str(path.relative_to(top.parent))] = path.read_bytes()
+    if patchelf := repair.find_patchelf():
+        files["patchelf"] = patchelf.read_bytes()
     return write_job(
         folder, ("stamp.Dockerfile",), files | {"stamp.json": json.dumps([asdict(stamp), key])}
     )

@@ -79,7 +79,7 @@ def check_wheel(
         raise KilnError(
             f"{name} has no manylinux tag, which checks.manylinux asks for",
             f"It needs a library that not every Linux has: `{hints().inspect(step.name)}` lists "
-            "them. Link it statically, or add it to external_libraries.",
+            "them. Take it out of external_libraries to get a copy, or link it statically.",
         )
     is_guess = step.stamp and step.stamp.is_engine and not step.stamp.version
     if plan.release and is_guess and not any(Version(about.version).release):

@@ -43,6 +43,8 @@ class Facts:
     unoptimised: Mapping[str, str] = field(default_factory=dict)
     # What did not load when the container imported the wheel.
     load_failures: Sequence[Problem] = ()
+    # The libraries that the output links to and lacks: see docker/linked.py.
+    linked: Sequence[Mapping[str, Any]] = ()
     # The `named_in` checks that the container passed: an input's variable, a file and a ref.
     named_in: Sequence[list[str]] = ()
     # The verbatim files, and the version, that the build read. The output then has no files.
@@ -115,9 +117,8 @@ class StoredFiles:
 
     @property
     def name(self) -> str:
-        """The path in the entry of the only file, which is a wheel or an install prefix."""
-        (name,) = self.record.files
-        return name
+        """The path in the entry of its wheel or install prefix."""
+        return self.record.main_file
 
     def path(self) -> Path:
         """That file on this machine."""

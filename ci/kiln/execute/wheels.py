@@ -1,4 +1,4 @@
-"""The actions that make a step's wheel without a container: download, bundle and finalize.
+"""The actions that make a step's wheel without a container: download, bundle, repair, finalize.
 
 Their base class also measures and judges what a container compiled.
 """
@@ -16,9 +16,10 @@ from kiln.checks import installed
 from kiln.checks import wheel as checks
 from kiln.errors import InputError, KilnError, hints
 from kiln.execute.context import Context
-from kiln.execute.results import Facts, Output
+from kiln.execute.results import Facts, Output, StoredFiles
 from kiln.execute.runner import Run, Runner, refused_folder
-from kiln.files import link_files
+from kiln.files import link_files, sha256_json
+from kiln.plan import cache_versions
 from kiln.plan.actions import Action
 from kiln.plan.steps import PREFIX_FILE, BuildStep, Plan
 from kiln.sources.kinds import FolderSource
@@ -26,7 +27,7 @@ from kiln.stack.fields import PLATFORMS
 from kiln.store.directory import DirectoryStore
 from kiln.store.protocol import Entry
 from kiln.tasks import in_thread
-from kiln.wheels import linking, metadata, rewrite, tags
+from kiln.wheels import linking, metadata, repair, rewrite, tags
 from kiln.wheels.stamp import stamp, with_version
 
 _SHOWN_PROBLEMS = 5
@@ -81,8 +82,11 @@ class BuildRunner(Runner):
             if self.step.output == "files":
                 return replace(facts, libraries=library.of_folder(folder / "files"))
             (wheel,) = folder.glob("wheels/*")
-            libraries = library.of_wheel(wheel, None, linkage=True)
-            paths = {} if self.step.prebuilt else checks.build_paths(wheel, libraries)
+            if self.step.prebuilt:
+                libraries, paths = library.of_wheel(wheel, None, linkage=True), {}
+            else:
+                libraries = linking.of_built_wheel(wheel)
+                paths = checks.build_paths(wheel, libraries)
         except InputError as error:
             return replace(facts, unreadable=error.cause)
         unloadable = self._unloadable(wheel, libraries)
@@ -218,8 +222,11 @@ class Bundle(BuildRunner):
         wheel = self.previous.files.path()
         _, names = rewrite.add_kernels(wheel, files, self.machine, folder / "wheels")
         self.refuse_secrets(folder)
+        for each in (self.previous, kernels):
+            repair.add_kept(each.files.entry().folder, folder)
         facts = replace(
             self.previous.facts,
+            linked=[*self.previous.facts.linked, *kernels.facts.linked],
             kernel_files=names,
             native_kernels=kernels.facts.native,
             unoptimised={**self.previous.facts.unoptimised, **kernels.facts.unoptimised},
@@ -228,18 +235,57 @@ class Bundle(BuildRunner):
         return self.continued(folder, self.measured(folder, facts))
 
 
+class Repair(Runner):
+    """Copies libraries into a raw wheel. Its output outlasts a new version and a verbatim edit."""
+
+    def __init__(self, run: Run, step: str, raw: Output, needs: repair.Needs) -> None:
+        inputs = {
+            "wheel": raw.files.record.files,
+            "repair": sha256_json([needs.copies, needs.patches, needs.kept_folders]),
+            "kiln": {"repair": cache_versions.REPAIR, "zlib": cache_versions.deflate_identity()},
+        }
+        super().__init__(run, sha256_json(["repair", inputs]), f"{step}-repair", inputs)
+        self._step, self._raw, self._needs = step, raw, needs
+
+    async def run(self) -> Output:
+        return await in_thread(self._repair)
+
+    def _repair(self) -> Output:
+        folder, raw, patchelf = self.new_folder(), self._raw.files, repair.find_patchelf()
+        try:
+            wheel = repair.repair(
+                raw.path(), self._needs, raw.entry().folder, patchelf, folder / "wheels"
+            )
+            libraries = linking.of_built_wheel(wheel)
+        except KilnError as error:
+            raise KilnError(f'"{self._step}": {error.cause}', error.next_step) from None
+        paths = checks.build_paths(wheel, libraries)
+        return self.made(folder, Facts(libraries=libraries, build_paths=paths))
+
+
 class Finalize(BuildRunner):
-    """Turns a raw wheel into the step's wheel: its verbatim files, version, pins and tag."""
+    """Turns a raw wheel into the step's wheel: its copies, verbatim files, version, pins, tag."""
 
     async def fetch(self) -> None:
         if self.step.verbatim and isinstance(self.step.source, FolderSource):
             self._verbatim = await in_thread(self.step.source.verbatim_files.contents)
 
     async def run(self) -> Output:
-        return await in_thread(self._finalize)
+        step, facts, files = self.step, self.previous.facts, self.previous.files
+        assert step.stamp is not None
+        requires = await in_thread(lambda: metadata.read(files.path()).requires)
+        pinned = [each for name in step.pinned for each in self.outputs[name].facts.libraries]
+        needs = step.stamp.needs(facts.libraries, facts.linked, requires, tags.names_of(pinned))
+        if step.stamp.repairs and needs.patches:
+            runner = Repair(self.shared, step.name, self.previous, needs)
+            repaired = await self.shared.output_of(runner)
+            files, found = repaired.files, repaired.facts
+            facts = replace(facts, libraries=found.libraries, build_paths=found.build_paths)
+            facts = replace(facts, made_from=[*facts.made_from, runner.key])
+        return await in_thread(self._finalize, files, facts, needs)
 
-    def _finalize(self) -> Output:
-        step, facts, wheel = self.step, self.previous.facts, self.previous.files.path()
+    def _finalize(self, files: StoredFiles, facts: Facts, needs: repair.Needs) -> Output:
+        step, wheel = self.step, files.path()
         assert step.stamp is not None
         if step.verbatim:
             raw, wheel = wheel, self.task.folder / wheel.name
@@ -261,7 +307,7 @@ class Finalize(BuildRunner):
             step.stamp,
             step.content_key,
             metadata.versions_of(each.wheel for each in pinned),
-            tags.names_of([found for each in pinned for found in each.facts.libraries]),
+            replace(needs, libraries=facts.libraries).provided,
             folder / "wheels",
             warnings.append,
             hashes,

@@ -147,6 +147,8 @@ async def copy_all(
 
 async def sbom(layout: Path, image: Reference, program: str = "syft") -> bytes:
     command = [program, "scan", f"oci-dir:{layout}", "--quiet", "--output=spdx-json"]
+    # This adds the wheels' own SBOMs, which list the libraries that were copied into them.
+    command += ["--select-catalogers=+sbom-cataloger"]
     command += [f"--source-name={image.name}", f"--source-version={image.digest}"]
     done = await _run(command, {"SYFT_CHECK_FOR_APP_UPDATE": "false"})
     if not done.ok:

@@ -18,13 +18,16 @@ from kiln.wheels import tags
 INSTALL = 3
 # What a step's container makes: docker/step.py, all that it imports, enter.sh and step.Dockerfile.
 # Raising it compiles everything again.
-BUILD = 5
+BUILD = 6
 # What is measured of a prebuilt wheel: Download in kiln.execute.wheels. Raising it compiles
 # nothing again.
 DOWNLOAD = 1
 # A wheel's version, pins, tag, kernels and verbatim files: kiln.wheels. Raising it compiles every
 # component again, as a wheel's version holds its key.
-STAMP = 3
+STAMP = 4
+# The copies of libraries in a wheel: kiln.wheels.repair, and the auditwheel and patchelf that
+# pyproject.toml pins. Raising it compiles nothing again.
+REPAIR = 1
 # The layers of a wheel, an install prefix or the tests' files: kiln.execute.packing, and
 # the bytecode of docker/bytecode.py.
 LAYER = 5

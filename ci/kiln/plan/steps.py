@@ -301,7 +301,8 @@ class BuildStep:
         if self.stamp:
             inputs["stamp"] = asdict(self.stamp)
             inputs["kiln"]["manylinux"] = cache_versions.manylinux_policies(self.stamp.machine)
-        if (self.stamp and self._listed_verbatim) or "kernels" in self.dependencies:
+            inputs["kiln"]["repair"] = cache_versions.REPAIR
+        if self.stamp or "kernels" in self.dependencies:
             inputs["kiln"]["zlib"] = cache_versions.deflate_identity()
         return inputs
 
@@ -316,7 +317,7 @@ class BuildStep:
         stamping = {}
         if self.stamp:
             kiln |= {"stamp": cache_versions.STAMP, "version scheme": version_scheme()}
-            stamp = asdict(replace(self.stamp, external_libraries=()))
+            stamp = asdict(self.stamp.of_content)
             stamping = {"stamp": stamp, "pins": self.pinned}
         return source | {
             **({"verbatim": patterns} if patterns else {}),
@@ -348,7 +349,7 @@ class BuildStep:
 
     @cached_property
     def content_key(self) -> str:
-        """Its key, less what only decides its wheel's platform tag and compression.
+        """Its key, less what only decides its wheel's copies, platform tag and compression.
 
         The wheel's version and the keys of its dependents hold this one, so that a change to
         `external_libraries` compiles nothing.

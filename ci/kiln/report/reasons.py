@@ -13,7 +13,7 @@ from kiln.store.history import LastBuild
 
 _SHOWN_FILES = 3
 _UPGRADED = "kiln was upgraded, and its keys have changed"
-_CODE = ("install", "build", "download", "stamp", "layer", "image")
+_CODE = ("install", "build", "download", "stamp", "repair", "layer", "image")
 _INSTALLED = ("before_packages", "conda_environments", "python_packages", "setup")
 # Variables that follow from the GPU list, which is named once instead.
 _GPU_VARIABLES = {*archs.environment("rocm", []), *archs.environment("cuda", [])}
@@ -103,6 +103,8 @@ def _stamp(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
             yield f"{label} {old.get(name) or 'none'} -> {new.get(name) or 'none'}"
         elif name == "external_libraries":
             yield f"{name} changed"
+        elif name == "repairs" and name in old:
+            yield "image_only changed"
 
 
 def _env(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:

@@ -45,7 +45,7 @@ class Delta(BaseModel):
 
     def apply(self, stored: Entry, base: Entry, scratch: Path) -> tuple[Entry, dict[str, str]]:
         """The whole entry, and the hash that its wheel came out with."""
-        (name,), (other,), folder = self.files, base.record.files, scratch / uuid.uuid4().hex
+        (name,), other, folder = self.files, base.record.main_file, scratch / uuid.uuid4().hex
         (folder / name).parent.mkdir(parents=True)
         with (
             (stored.folder / _FILE).open("rb") as own,
@@ -62,7 +62,7 @@ class Delta(BaseModel):
 
 def delta_against(entry: Entry, key: str, base: Entry, scratch: Path) -> Entry | None:
     """An entry to store in place of `entry`, if that saves enough."""
-    (name,), (other,) = entry.record.files, base.record.files
+    name, other = entry.record.main_file, base.record.main_file
     ours, theirs = _members(entry.folder / name), _members(base.folder / other)
     shared = sorted((ours[m], theirs[m], m[-1]) for m in ours.keys() & theirs.keys())
     if sum(size for *_, size in shared) < _LEAST_SAVED:

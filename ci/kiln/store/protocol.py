@@ -80,6 +80,12 @@ class Record(BaseModel):
         return self.model_copy(update={"files": files, "size": size, "executable": executable})
 
     @property
+    def main_file(self) -> str:
+        """Its wheel or install prefix. A raw wheel has the libraries that it links to beside it."""
+        (name,) = (name for name in self.files if not name.startswith("libraries/"))
+        return name
+
+    @property
     def content(self) -> str:
         """A hash of its files' names, bytes and modes."""
         return sha256_json([self.files, self.executable or []])

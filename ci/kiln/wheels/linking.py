@@ -8,7 +8,7 @@ import posixpath
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -51,6 +51,20 @@ _MANGLED = re.compile(r"_Z(?:T[VIS])?(N[VKRO]*)?(?=[0-9])")
 _LENGTH = re.compile(r"[1-9][0-9]{0,3}")
 _LOADS_LIBRARIES = re.compile(r"CDLL|[Ll]oad_?[Ll]ibrary|dlopen|LD_LIBRARY_PATH")
 _TAKES_ANY_LIBRARY = re.compile(r"""(endswith\(\(?|suffix == )["']\.so["']|["']\.so["'] in """)
+# The symbols that each glibc after 2.28 added, as far as Debian's static libraries use them.
+_NEWER_GLIBC = {
+    "2.29": r"getcpu|posix_spawn_file_actions_addf?chdir_np",
+    "2.30": r"getdents64|gettid|tgkill|twalk_r|(pthread_\w+|sem)_clock(wait|(rd|wr)?lock)",
+    "2.32": r"__libc_single_threaded|(sig(abbrev|descr)|strerror(desc|name))_np",
+    "2.33": r"mallinfo2|[fl]?stat(64)?|fstatat(64)?|mknod(at)?",
+    "2.34": r"_Fork|close_range|closefrom|execveat|posix_spawn_file_actions_addclosefrom_np",
+    "2.35": r"_dl_find_object|epoll_pwait2|__rseq_(flags|offset|size)",
+    "2.36": r"arc4random(_buf|_uniform)?|pidfd_(open|getfd|send_signal)|process_madvise",
+    "2.38": r"__isoc23_\w+|(__)?(str|wcs)l(cat|cpy)(_chk)?",
+    "2.39": r"pidfd_(getpid|spawnp?)|stdc_\w+_u(c|s|i|ll?)",
+    "2.41": r"sched_[gs]etattr",
+}
+_OF_NEWER_GLIBC = re.compile("|".join(_NEWER_GLIBC.values()))
 BUILD_FOLDERS = ("/build/", "/in/", "/tmp/")
 
 
@@ -83,6 +97,33 @@ def problems(
     linker = _Linker(wheel, [each for each in libraries if each.linkage], others, beside)
     found = chain(*map(linker.problems, linker.own), linker.problems_on_import())
     return list(dict.fromkeys(found))
+
+
+def of_built_wheel(wheel: Path, *, gpu: bool = True) -> list[Library]:
+    """A built wheel's libraries, with their linkage and with all that they need of glibc.
+
+    Code of a static library may call a function that the toolchain's glibc lacks. The linker then
+    records no version for it, though the wheel loads only where glibc has that function.
+    """
+    found = of_wheel(wheel, gpu=gpu, linkage=True)
+    linkages = [each.linkage for each in found if each.linkage]
+
+    def completed(library: Library) -> Library:
+        undefined = library.linkage.undefined if library.linkage else []
+        newer = [n for n in undefined if _OF_NEWER_GLIBC.fullmatch(n)]
+        if not (newer := [n for n in newer if not any(n in e.defined for e in linkages)]):
+            return library
+        needs = {
+            f"GLIBC_{version}": name
+            for version, pattern in _NEWER_GLIBC.items()
+            for name in newer
+            if re.fullmatch(pattern, name)
+        }
+        versions = library.versions | {"libc.so.6": needs | library.versions.get("libc.so.6", {})}
+        linkage = replace(_linkage(library), undefined=[n for n in undefined if n not in newer])
+        return replace(library, versions=versions, linkage=linkage)
+
+    return list(map(completed, found))
 
 
 def required_by(wheel: Path) -> set[str]:

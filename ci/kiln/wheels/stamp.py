@@ -1,7 +1,7 @@
 """Gives a wheel its version, its pins and its measured tag.
 
 Plain Bake runs this file in the toolchain, so all that it imports must work with Python 3.10 and
-`packaging` alone, beside the tables that it is given.
+`packaging` alone, beside the packages that it is given.
 """
 
 import json
@@ -9,7 +9,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -18,7 +18,7 @@ from packaging.version import Version
 from kiln.binaries import library
 from kiln.binaries.library import Library
 from kiln.errors import KilnError
-from kiln.wheels import metadata, pins, tags
+from kiln.wheels import linking, metadata, pins, repair, tags
 from kiln.wheels.pins import Pinner
 from kiln.wheels.rewrite import add_kernels, holds, rewrite
 
@@ -30,7 +30,7 @@ _LARGEST_VERSION_FILE = 1 << 20
 
 @dataclass(frozen=True)
 class Stamp:
-    """The settings that decide a wheel's version, pins and tag."""
+    """The settings that decide a wheel's version, pins, copies and tag."""
 
     is_engine: bool
     # Replaces the project's own version. For the engine only.
@@ -43,6 +43,25 @@ class Stamp:
     python: str = ""
     # For the engine only.
     elsewhere: pins.OtherPlatformPins = field(default_factory=dict)
+    # Those of `external_libraries` that are the toolchain's.
+    toolchain_libraries: Sequence[str] = ()
+    # Whether the wheel gets copies of libraries. One that only the image gets has no use for them.
+    repairs: bool = True
+
+    @property
+    def of_content(self) -> "Stamp":
+        """This stamp without the settings that only decide the copies and the platform tag."""
+        return replace(self, external_libraries=(), toolchain_libraries=(), repairs=True)
+
+    def needs(
+        self,
+        libraries: Sequence[Library],
+        linked: Sequence[repair.Linked],
+        requires: Sequence[str],
+        pinned: Collection[str],
+    ) -> repair.Needs:
+        patterns = self.external_libraries, self.toolchain_libraries
+        return repair.Needs(libraries, linked, self.machine, requires, pinned, *patterns)
 
 
 def stamp(
@@ -51,14 +70,15 @@ def stamp(
     spec: Stamp,
     key: str,
     pinned: Mapping[str, Version],
-    pinned_libraries: Collection[str],
+    provided: Collection[str],
     folder: Path,
     warn: Callable[[str], None],
     hashes: dict[str, str] | None = None,
 ) -> Path:
     """Write the stamped wheel to `folder`, and note its hash in `hashes` under its name.
 
-    `pinned` has the versions of the wheels that its requirements may name.
+    `pinned` has the versions of the wheels that its requirements may name. `provided` has the
+    libraries that its users are sure to have, beyond those of manylinux.
     """
     about = metadata.read(wheel)
     with ZipFile(wheel) as archive:
@@ -76,7 +96,7 @@ def stamp(
     fields = {}
     if platform != "any" or any(each.machine == spec.machine for each in libraries):
         platform, problem = tags.measure_platform_tag(
-            libraries, spec.machine, spec.external_libraries, pinned_libraries
+            libraries, spec.machine, spec.external_libraries, provided
         )
         if problem:
             warn(f"its tag is {platform}, which an index may refuse: {problem}")
@@ -169,17 +189,27 @@ def _version(own: Version, spec: Stamp, key: str) -> str:
     return str(Version(f"{own.public}+{'.'.join(filter(None, parts))}"))
 
 
-def _main(job: Path, wheels: Path, needs: Path, out: Path) -> None:
-    (wheel,) = wheels.glob("*.whl")
-    pinned = sorted(needs.glob("*/wheels/*.whl"))
+def _main(job: Path, built: Path, needs: Path, out: Path) -> None:
+    (wheel,) = built.glob("wheels/*.whl")
+    pinned, work = sorted(needs.glob("*/wheels/*.whl")), out.parent / "work"
     held = {name for each in pinned for name in tags.names_of(library.of_wheel(each, gpu=False))}
-    spec, key = json.loads(job.read_bytes())
+    fields, key = json.loads(job.read_bytes())
+    spec, linked = Stamp(**fields), []
+    for output in filter(Path.is_dir, (built, needs / "kernels")):
+        linked += json.loads((output / "report.json").read_bytes())["linked"]
+        repair.add_kept(output, work)
     if (files := needs / "kernels" / "files").is_dir():
-        wheel, _ = add_kernels(wheel, files, spec["machine"], out.parent / "with-kernels")
-    libraries = library.of_wheel(wheel, gpu=False)
+        wheel, _ = add_kernels(wheel, files, spec.machine, work / "with-kernels")
+    libraries = linking.of_built_wheel(wheel, gpu=False)
+    wanted = spec.needs(libraries, linked, metadata.read(wheel).requires, held)
+    if spec.repairs and wanted.patches:
+        patchelf = next(job.parent.glob("patchelf"), None)
+        wheel = repair.repair(wheel, wanted, work, patchelf, work / "repaired")
+        libraries = linking.of_built_wheel(wheel, gpu=False)
     versions = metadata.versions_of(map(metadata.read, pinned))
-    stamp(wheel, libraries, Stamp(**spec), key, versions, held, out, print)
-    shutil.rmtree(out.parent / "with-kernels", ignore_errors=True)
+    provided = replace(wanted, libraries=libraries).provided
+    stamp(wheel, libraries, spec, key, versions, provided, out, print)
+    shutil.rmtree(work, ignore_errors=True)
 
 
 if __name__ == "__main__":

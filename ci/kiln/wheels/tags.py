@@ -142,15 +142,17 @@ class Target:
         return f"Python {self.python} on {self.machine}"
 
 
-def table() -> Path:
-    """The path of auditwheel's policy table.
-
-    Only the table is used, because auditwheel itself resolves libraries on the host.
-    """
-    spec = find_spec("auditwheel")
+def package_folder(name: str) -> Path:
+    """Where one of kiln's dependencies is installed. It is not imported, which would take long."""
+    spec = find_spec(name)
     assert spec is not None
-    assert spec.submodule_search_locations
-    return Path(next(iter(spec.submodule_search_locations)), "policy", "manylinux-policy.json")
+    assert spec.origin
+    return Path(spec.origin).parent
+
+
+def table() -> Path:
+    """The path of auditwheel's policy table."""
+    return package_folder("auditwheel") / "policy" / "manylinux-policy.json"
 
 
 def policies(machine: str) -> list[Policy]:
@@ -194,37 +196,35 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def measure_platform_tag(
-    libraries: Sequence[Library], machine: str, external: Sequence[str], pinned: Collection[str]
+    libraries: Sequence[Library], machine: str, external: Sequence[str], provided: Collection[str]
 ) -> tuple[str, str | None]:
-    """The platform tag, and if it is no manylinux tag, why. `pinned` is what other wheels hold."""
+    """The platform tag, and if it is no manylinux tag, why.
+
+    `provided` names the libraries that come with the GPU's software or with a required package.
+    """
     own = [each for each in libraries if each.machine == machine]
-    provided = names_of(own) | set(pinned)
+    provided = names_of(own) | set(provided)
     outside = {
         name: library.path
         for library in own
         for name in library.needed
-        if name not in provided and not matches(name, [*_LOADERS, *external])
+        if name not in provided and not matches(name, _LOADERS)
     }
     problem = None
     for policy in policies(machine):
         if unknown := sorted(outside.keys() - policy.libraries):
-            problem = (
-                f"{outside[unknown[0]]} needs {unknown[0]}, which not every Linux has. "
-                "If its users do, add it to external_libraries"
+            advice = (
+                "Take it out of external_libraries, and the wheel gets a copy"
+                if matches(unknown[0], external)
+                else "Kiln did not copy it: see docs/portable-wheels.md"
             )
+            path = outside[unknown[0]]
+            problem = f"{path} needs {unknown[0]}, which not every Linux has. {advice}"
         elif excess := next(policy.exceeding(own), None):
             problem = f"{excess[0].path} needs {excess[1]}, which is newer than auditwheel knows"
         else:
             return f"manylinux_{'_'.join(map(str, policy.glibc))}_{machine}", None
     return f"linux_{machine}", problem
-
-
-def abi3_table_files() -> list[Path]:
-    """The files of abi3info, the package that lists Python's stable ABI."""
-    spec = find_spec("abi3info")
-    assert spec is not None
-    assert spec.origin
-    return sorted(Path(spec.origin).parent.glob("*.py"))
 
 
 def measure_python_tags(

@@ -57,16 +57,21 @@ def test_the_tag_is_measured_and_held_under_the_ceiling(build, refused, builder,
     assert "running" not in message
 
 
-def test_a_library_that_not_every_linux_has_costs_the_tag_unless_declared(build, refused, tmp_path):
+def test_a_library_that_is_left_to_users_costs_the_tag(build, refused, tmp_path):
     source = "int omp_get_max_threads(void); int f(void) { return omp_get_max_threads(); }"
-    built = build(compiling(tmp_path, source, "-lgomp"), "bake", *WHEELS)
+    compiling(tmp_path, source, "-lgomp", external_libraries=["libgomp.so.1"])
+    built = build(tmp_path, "bake", *WHEELS)
     assert built.wheel("solo").name.endswith("-linux_x86_64.whl")
     assert "solo/k.so needs libgomp.so.1" in built.step("solo")["warnings"][0]
     assert "has no manylinux tag" in refused(
         amend(tmp_path, checks={"manylinux": "2.39"}), "bake", *WHEELS
     )
-    compiling(tmp_path, source, "-lgomp", external_libraries=["libgomp.so.1"])
-    assert "manylinux" in build(tmp_path, "bake", *WHEELS).wheel("solo").name
+    # With its copy, the wheel needs what Debian's libgomp does.
+    amend(compiling(tmp_path, source, "-lgomp"), checks={"manylinux": "2.28"})
+    assert re.search(r"solo.libs/libgomp-.* needs GLIBC_2.3", refused(tmp_path, "bake", *WHEELS))
+    copied = build(amend(tmp_path, checks={}), "bake", *WHEELS)
+    assert "-manylinux_2_3" in copied.wheel("solo").name
+    assert (copied.step("solo")["jobs"], copied.step("solo")["warnings"]) == (None, [])
 
 
 def test_a_wheel_that_needs_a_newer_library_than_the_image_has(refused, tmp_path):

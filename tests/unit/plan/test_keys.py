@@ -294,7 +294,7 @@ def test_the_order_of_layers_is_in_an_images_key(planned):
     assert backwards.key != base.key
 
 
-def test_another_zlib_changes_only_wheels_with_verbatim_files_and_compiles_nothing(
+def test_another_zlib_compiles_nothing_and_changes_no_wheel_that_kiln_adds_nothing_to(
     planned, other_zlib, container, tmp_path
 ):
     wheel = make_wheel(tmp_path / "tool-1.0-py3-none-any.whl", CONTENT)
@@ -304,8 +304,10 @@ def test_another_zlib_changes_only_wheels_with_verbatim_files_and_compiles_nothi
     other_zlib()
     after = planned()
     # Kiln adds the kernels to the unstamped wheel itself.
-    assert changed(before, after) == {"engine", "engine, unstamped", "runtime"}
-    assert before["engine"].for_container.key == after["engine"].for_container.key
+    assert changed(before, after) == {"part", "base", "engine", "engine, unstamped", "runtime"}
+    for name in ("part", "engine"):
+        assert before[name].for_container.key == after[name].for_container.key
+        assert before[name].content_key == after[name].content_key
     assert stamped(before["part"], packed, tmp_path / "second").read_bytes() == first.read_bytes()
     with zipfile.ZipFile(first) as archive:
         assert archive.testzip() is None
