@@ -26,19 +26,26 @@ def compile_files(names: list[str]) -> None:
             py_compile.compile(name, dfile=f"/{name}", doraise=True, invalidation_mode=mode)
 
 
-def compile_apart(names: list[str]) -> None:
+def batches(names: list[str]) -> list[list[str]]:
+    return [names[start : start + BATCH] for start in range(0, len(names), BATCH)]
+
+
+def processes() -> int:
+    return min(len(os.sched_getaffinity(0)), MOST_PROCESSES)
+
+
+def compile_apart(names: list[str], root: Path = WORK) -> None:
     command = [sys.executable, "-BS", "-Wignore", __file__, *names]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-    subprocess.run(command, cwd=WORK, env=env | {"PYTHONHASHSEED": "0"}, check=True)
+    subprocess.run(command, cwd=root, env=env | {"PYTHONHASHSEED": "0"}, check=True)
 
 
 def main() -> None:
     with zipfile.ZipFile("/in/source/python.zip") as sources:
         sources.extractall(WORK)
         names = sorted(sources.namelist())
-    batches = [names[start : start + BATCH] for start in range(0, len(names), BATCH)]
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_PROCESSES)) as pool:
-        list(pool.map(compile_apart, batches))
+    with ThreadPoolExecutor(processes()) as pool:
+        list(pool.map(compile_apart, batches(names)))
     Path("/out").mkdir(exist_ok=True)
     with zipfile.ZipFile("/out/bytecode.zip", "w") as archive:
         for path in sorted(filter(Path.is_file, WORK.rglob("*.pyc"))):

@@ -29,6 +29,8 @@ SHELL_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/shell.py"]
 STEP_COMMAND = ["sh", "/kiln/enter.sh", "python", "-B", "/kiln/step.py"]
 # The ids of the secret that is a JSON object of several, and of one that is a single value.
 ALL_SECRETS, ONE_SECRET = "kiln-secrets", "kiln-secret-{}"
+# What a container gets beside a step's `script`.
+_SCRIPT_FILES = ("step.Dockerfile", "enter.sh", "bytecode.py", "masking.py")
 
 
 def write_layer(layer: InstallLayer, folder: Path, identity: str = "") -> Path:
@@ -60,7 +62,7 @@ def write_step(
     if step.script:
         script = (resources.DOCKER / step.script).read_bytes()
         files = {"step.py": script, "nonce": step.nonce.encode()}
-        return write_job(folder, ("step.Dockerfile", "enter.sh"), files)
+        return write_job(folder, _SCRIPT_FILES, files)
     spec = {
         "name": step.name,
         "timeout": step.timeout,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 from kiln.builders.protocol import Task
@@ -17,10 +16,9 @@ from kiln.execute.runner import Run, Runner, refused_folder
 from kiln.oci.image import FOLDERS, FOREIGN, PACKAGES, SYSTEM_LABEL, Image
 from kiln.oci.layers import Folders
 from kiln.plan.actions import Action, is_wanted
-from kiln.plan.steps import WORKSPACE, AssemblyStep, ImageStep, Launch
+from kiln.plan.steps import WORKSPACE, AssemblyStep, ImageRecipe, ImageStep, InstallLayer, Launch
 from kiln.stack import variables
 from kiln.stack.fields import PLATFORMS
-from kiln.store.protocol import Entry
 from kiln.tasks import each, in_thread
 
 _CREATED = "1980-01-01T00:00:00Z"
@@ -36,6 +34,7 @@ class BuildImage(ImageRunner):
         assert isinstance(action.step, ImageStep)
         self.step, self.task, self.tag_kind = action.step, task, action.step.name
         super().__init__(run, action.key, self.step.name, self.step.inputs)
+        self.is_forced = self.step.name in self.plan.forced
 
     async def find(self, *, download: bool = False) -> Output | None:
         """The toolchain is too large for the store, unless it is the build's target."""
@@ -46,14 +45,12 @@ class BuildImage(ImageRunner):
     async def run(self) -> Output:
         step, context = self.step, self.context
         if step.parent:
-            image = await self._top_layer(self.shared.results.images[step.parent])
+            parent, last = self.shared.results.images[step.parent], step.image.layers[-1]
+            image = await layer_on(self.shared, parent, last, "the tests' packages", self.task)
         else:
             image = normalised(await context.builder.export(step.image, self.task))
         if step.name == "system":
-            with setting_aside(step.name, image, context):
-                image = await in_thread(checks.check_system, self.plan, image, context.secrets)
-            folders = await in_thread(Folders.of, image.layers)
-            image = Image(image.config | {FOLDERS: folders.model_dump(mode="json")}, image.layers)
+            image = await checked_system(self.shared, image)
         else:
             await in_thread(checks.check_toolchain, image, context.secrets, step.name)
         return Output(image=image, is_new=True)
@@ -63,26 +60,6 @@ class BuildImage(ImageRunner):
         if image and self.step.name == "system":
             with setting_aside(self.step.name, image, context):
                 await checks.recheck_system(self.plan, image, context.registries, context.work)
-
-    def put(self, entry: Entry) -> Entry:
-        if self.step.name in self.plan.forced:
-            return self.context.stores.put_forced(self.key, entry, self.context.work, self.warn)
-        return super().put(entry)
-
-    async def _top_layer(self, parent: Image) -> Image:
-        """The step's last layer alone, built on the parent itself if a registry has that."""
-        recipe = self.step.image
-        if parent.address:
-            recipe = replace(recipe, base=str(parent.address), layers=recipe.layers[-1:])
-        whole = await self.context.builder.export(recipe, self.task)
-        *below, top = whole.config["rootfs"]["diff_ids"]
-        if below != parent.config["rootfs"]["diff_ids"]:
-            self.warn(
-                "the tests' packages were installed on another build of the system image. "
-                "Use --image-store to prevent that"
-            )
-        layer = WheelLayer(whole.layers[-1], top, "the tests' packages")
-        return packing.as_image([layer], recipe.platform)
 
 
 class Assemble(Runner):
@@ -132,6 +109,32 @@ class Assemble(Runner):
         alone = packing.as_image([layer], self.plan.platform)
         checks.check_toolchain(alone, context.secrets, step.name)
         return layer
+
+
+async def recipe_on(run: Run, image: Image, layers: Sequence[InstallLayer]) -> ImageRecipe:
+    """These layers on an image that kiln has. The builder pulls it if a registry has it."""
+    base, held = str(image.address), None
+    if not image.address:
+        base = f"localhost/kiln@{image.digest}"
+        held = await run.context.registries.download(image, run.context.work)
+    return ImageRecipe(base, base, run.results.plan.platform, tuple(layers), held)
+
+
+async def layer_on(
+    run: Run, below: Image, layer: InstallLayer, description: str, task: Task
+) -> Image:
+    """Build one layer on an image, and return an image of that layer alone."""
+    whole = await run.context.builder.export(await recipe_on(run, below, [layer]), task)
+    top = WheelLayer(whole.layers[-1], whole.config["rootfs"]["diff_ids"][-1], description)
+    return packing.as_image([top], run.results.plan.platform)
+
+
+async def checked_system(run: Run, image: Image) -> Image:
+    """Check the system image or a stage of it, and add to its config what later layers need."""
+    with setting_aside("system", image, run.context):
+        image = await in_thread(checks.check_system, run.results.plan, image, run.context.secrets)
+    folders = await in_thread(Folders.of, image.layers)
+    return Image(image.config | {FOLDERS: folders.model_dump(mode="json")}, image.layers)
 
 
 @contextmanager
@@ -195,14 +198,19 @@ def assemble(
     settings |= _launch_settings(step.launch, settings.get("ExposedPorts") or {})
     if step.files:
         settings["WorkingDir"] = WORKSPACE
-    diff_ids = [*system.config["rootfs"]["diff_ids"], *(each.diff_id for each in layers)]
+    config = {k: v for k, v in system.config.items() if k not in (PACKAGES, FOREIGN, FOLDERS)}
+    return layered(Image(config | {"config": settings}, system.layers), layers)
+
+
+def layered(image: Image, layers: Sequence[WheelLayer]) -> Image:
+    """The image with these layers on top."""
+    diff_ids = [*image.config["rootfs"]["diff_ids"], *(each.diff_id for each in layers)]
     history = [{"created": _CREATED, "created_by": f"kiln: {each.description}"} for each in layers]
-    config = {k: v for k, v in system.config.items() if k not in (PACKAGES, FOREIGN, FOLDERS)} | {
-        "config": settings,
+    config = image.config | {
         "rootfs": {"type": "layers", "diff_ids": diff_ids},
-        "history": [*system.config["history"], *history],
+        "history": [*image.config["history"], *history],
     }
-    return Image(config, (*system.layers, *(each.layer for each in layers)))
+    return Image(config, (*image.layers, *(each.layer for each in layers)))
 
 
 def _environment(image: Image) -> dict[str, str]:

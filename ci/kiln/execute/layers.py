@@ -33,8 +33,12 @@ class ImageRunner(Runner):
 
     # The KIND of the image store's tag v1-KIND-KEY.
     tag_kind: str
+    # Whether it runs again, and the build goes on with that output, whatever the caches have.
+    is_forced = False
 
     async def find(self, *, download: bool = False) -> Output | None:
+        if self.is_forced:
+            return None
         return await self.find_in_image_store() or await super().find(download=download)
 
     async def find_in_image_store(self) -> Output | None:
@@ -44,13 +48,19 @@ class ImageRunner(Runner):
     async def store(self, output: Output) -> Output:
         assert output.image is not None
         if not self.context.images.own:
-            return await super().store(
-                await in_thread(self._with_files, output.image) if output.is_new else output
-            )
+            if output.is_new:
+                here = await self.context.registries.download(output.image, self.context.work)
+                output = await in_thread(self._with_files, here, output.facts)
+            return await super().store(output)
         image = await self.context.images.put(
             self.tag_kind, self.key, output.image, self.context.work
         )
         return replace(output, image=image)
+
+    def put(self, entry: Entry) -> Entry:
+        if self.is_forced:
+            return self.context.stores.put_forced(self.key, entry, self.context.work, self.warn)
+        return super().put(entry)
 
     def stored(self, found: Entry | Record) -> Output:
         output = super().stored(found)
@@ -58,13 +68,14 @@ class ImageRunner(Runner):
         layers = [_layer(output.files, *each) for each in output.facts.image["layers"]]
         return replace(output, image=Image(output.facts.image["config"], tuple(layers)))
 
-    def _with_files(self, image: Image) -> Output:
+    def _with_files(self, image: Image, facts: Facts) -> Output:
         folder, hashes = self.new_folder(), {}
         for layer in image.distinct_layers:
             link_or_copy(layer.file, folder / _blob(layer.digest))
             hashes[_blob(layer.digest)] = layer.digest.removeprefix("sha256:")
         layers = [[layer.digest, layer.media_type, layer.size] for layer in image.layers]
-        return self.made(folder, Facts(image={"config": image.config, "layers": layers}), hashes)
+        facts = replace(facts, image={"config": image.config, "layers": layers})
+        return self.made(folder, facts, hashes)
 
 
 def _blob(digest: str) -> str:
@@ -182,31 +193,14 @@ class Bytecode(Runner):
         return await super().find(download=download)
 
     async def run(self) -> Output:
-        builder, owner, task = self.context.builder, self.plan.steps[self._name], self._task
-        image = await self._image()
-        step = BuildStep(
-            name=self.label,
-            output="files",
-            source=NoSource(),
-            image=image,
-            env={},
-            command=None,
-            secrets=(),
-            direct_dependencies=(),
-            dependencies={},
-            memory_per_job=None,
-            cache="kiln-bytecode",
-            shared_layers=len(image.layers),
-            nonce=owner.nonce if isinstance(owner, BuildStep) else "",
-            script="bytecode.py",
-        )
-        task.needs.mkdir()
-        # Each of these containers uses every CPU.
-        async with self.shared.locks["bytecode"], builder.connect():
-            try:
-                await builder.run(step, task)
-            except ContainerError:
-                raise failure.explain(f'the bytecode of "{self._name}"', task.log) from None
+        owner, task = self.plan.steps[self._name], self._task
+        nonce = owner.nonce if isinstance(owner, BuildStep) else ""
+        try:
+            await run_script(
+                self.shared, "bytecode.py", self.label, await self._image(), task, nonce
+            )
+        except ContainerError:
+            raise failure.explain(f'the bytecode of "{self._name}"', task.log) from None
         return await in_thread(self.made, task.out, Facts())
 
     async def _image(self) -> ImageRecipe:
@@ -219,6 +213,40 @@ class Bytecode(Runner):
                 ):
                     return replace(first, base=str(place.at(digest)), layers=())
         return first
+
+
+async def run_script(
+    run: Run,
+    script: str,
+    name: str,
+    image: ImageRecipe,
+    task: Task,
+    nonce: str = "",
+    *,
+    network: bool = False,
+) -> None:
+    """Run a script of docker/ on `task.source`, and bring its /out to `task.out`."""
+    step = BuildStep(
+        name=name,
+        output="files",
+        source=NoSource(),
+        image=image,
+        env={},
+        command=None,
+        secrets=(),
+        direct_dependencies=(),
+        dependencies={},
+        memory_per_job=None,
+        cache="kiln-bytecode",
+        shared_layers=len(image.layers),
+        network=network,
+        nonce=nonce,
+        script=script,
+    )
+    task.needs.mkdir()
+    # Each of these containers uses every CPU.
+    async with run.locks["script"], run.context.builder.connect():
+        await run.context.builder.run(step, task)
 
 
 def _bytecode_inputs(run: Run, image: AssemblyStep) -> dict[str, object]:
@@ -235,7 +263,7 @@ def _system_with_python(run: Run) -> ImageRecipe:
     """The start of the system image, as far as the layer that has its Python."""
     system = run.results.plan.steps["system"]
     assert isinstance(system, ImageStep)
-    layers = system.image.layers
+    layers = system.stages or system.image.layers
     first = next(number for number, layer in enumerate(layers) if layer.python)
     return replace(system.image, layers=layers[: first + 1])
 

@@ -14,7 +14,7 @@ import tempfile
 import zlib
 from base64 import urlsafe_b64encode
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -31,11 +31,12 @@ from installer.scripts import Script
 from installer.sources import WheelContentElement, WheelFile
 from installer.utils import Scheme, construct_record_file, fix_shebang
 
+from kiln import resources
 from kiln.errors import InputError, KilnError
 from kiln.files import EPOCH, sha256_file, sha256_json
 from kiln.oci.image import Image, Layer
-from kiln.oci.layers import Folders
-from kiln.plan.runtime import BUILD_TOOLS, MARKS, REAL_TOOLS, wrapper
+from kiln.oci.layers import Folders, opened
+from kiln.plan.runtime import BUILD_TOOL, BUILD_TOOLS, MARKS, REAL_TOOLS, wrapper
 from kiln.plan.steps import VENV, WORKSPACE, Copy
 from kiln.sources.tree import Tree
 
@@ -171,10 +172,7 @@ def wheel_layers(
     try:
         with ExitStack() as stack:
             files = files_of(stack.enter_context(ZipFile(wheel)), wheel.name.split("-")[0], python)
-            for tool in BUILD_TOOLS:
-                if real := files.get(program := f"{VENV[1:]}/bin/{tool}"):
-                    files[f"{REAL_TOOLS[1:]}/{tool}"] = real
-                    files[program] = File(wrapper(tool).encode(), is_executable=True)
+            files |= _wrapped_tools(files)
             if bytecode:
                 compiled = stack.enter_context(ZipFile(bytecode))
                 files |= {name: File((compiled, name)) for name in compiled.namelist()}
@@ -197,6 +195,43 @@ def wheel_layers(
         raise KilnError(
             f"{wheel.name} cannot be installed: {error}", "Fix the build that makes this wheel."
         ) from error
+
+
+def package_layer(
+    installed: Path, pin: str, work: Path, beneath: Folders
+) -> tuple[WheelLayer, list[str]]:
+    """The layer of one output of docker/packages.py, and the paths of its files."""
+    with ZipFile(installed) as archive:
+        files = {
+            each.filename: File((archive, each.filename), bool(each.external_attr >> 16 & 0o100))
+            for each in archive.infolist()
+        }
+        if wrapped := _wrapped_tools(files):
+            # A `setup` may run the tool before the image's last stage adds this script.
+            script = File((resources.DOCKER / BUILD_TOOL).read_bytes())
+            files |= wrapped | {f"{REAL_TOOLS[1:]}/{BUILD_TOOL}": script}
+        path = Path(tempfile.mkdtemp(dir=work), "package")
+        layer = WheelLayer(*Layer.write(path, partial(_write_tar, beneath, files)), pin)
+    return layer, sorted(_placed(name, beneath) for name in files)
+
+
+def joined_layer(
+    layers: Sequence[WheelLayer], is_kept: Callable[[int, str], bool], work: Path
+) -> WheelLayer:
+    """One layer with the files of these, and their times. `is_kept` takes an index and a path."""
+
+    def write(target: IO[bytes]) -> None:
+        written = set[str]()
+        with _archive(target) as archive:
+            for index, each in enumerate(layers):
+                with opened(each.layer) as source:
+                    for member in source:
+                        if member.name not in written and is_kept(index, member.name):
+                            written.add(member.name)
+                            archive.addfile(member, source.extractfile(member))
+
+    path = Path(tempfile.mkdtemp(dir=work), "packages")
+    return WheelLayer(*Layer.write(path, write), ", ".join(sorted(e.description for e in layers)))
 
 
 def prefix_layers(tar: Path, prefix: str, work: Path, beneath: Folders) -> list[WheelLayer]:
@@ -301,6 +336,16 @@ def as_image(layers: Sequence[WheelLayer], platform: str) -> Image:
 def layers_of(image: Image) -> list[WheelLayer]:
     descriptions = [entry["created_by"] for entry in image.config["history"]]
     return list(map(WheelLayer, image.layers, image.config["rootfs"]["diff_ids"], descriptions))
+
+
+def _wrapped_tools(files: Mapping[str, File]) -> dict[str, File]:
+    """The files that put a wrapper in the place of each build tool among these."""
+    found = {}
+    for tool in BUILD_TOOLS:
+        if real := files.get(program := f"{VENV[1:]}/bin/{tool}"):
+            found[f"{REAL_TOOLS[1:]}/{tool}"] = real
+            found[program] = File(wrapper(tool).encode(), is_executable=True)
+    return found
 
 
 def _write_tar(beneath: Folders, given: Mapping[str, File], target: IO[bytes]) -> None:

@@ -31,6 +31,8 @@ REPAIR = 1
 # The layers of a wheel, an install prefix or the tests' files: kiln.execute.packing, and
 # the bytecode of docker/bytecode.py.
 LAYER = 5
+# The layers of the system image's Python packages: docker/packages.py and kiln.execute.system.
+PACKAGE = 1
 # The configuration and manifest of an assembled image: kiln.execute.images and kiln.oci.image.
 IMAGE = 2
 # What ninja and make run through in an image: docker/build_tool.py.

@@ -6,6 +6,7 @@ import shlex
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
 
@@ -25,7 +26,7 @@ from kiln.stack.model import Installable, Runtime, StackRuntime
 BUILD_TOOLS = ("make", "ninja")
 REAL_TOOLS = f"{VENV}/libexec"
 MARKS = "/var/lib/kiln"
-_BUILD_TOOL = "build_tool.py"
+BUILD_TOOL = "build_tool.py"
 
 # Adds what is missing of $user, $group and $workdir. A slim image may have no useradd.
 _ACCOUNT = """
@@ -104,12 +105,48 @@ def last_layer(loaded: LoadedStack, needs: Sequence[RuntimeNeed]) -> InstallLaye
     """The system image's last layer, which sees all that the stack itself has added."""
     python = loaded.toolchain.python
     setup = (*install_commands(needs, python), *_account_commands(loaded.stack.runtime))
-    return InstallLayer(python, (), "", (*setup, _wrapping_command()), scripts=(_BUILD_TOOL,))
+    return InstallLayer(python, (), "", (*setup, _wrapping_command()), scripts=(BUILD_TOOL,))
+
+
+def stages(
+    layers: Sequence[InstallLayer], needs: Sequence[RuntimeNeed]
+) -> tuple[InstallLayer, ...]:
+    """The system image's layers, with the Python packages of each as a stage of their own.
+
+    What kiln adds in the last layer goes beneath the last of those stages, so that a new pin
+    installs no system package. That layer also stays on top if a command follows the packages.
+    """
+    *own, last = layers
+    final = max((number for number, layer in enumerate(own) if layer.requirements), default=None)
+    if final is None:
+        return ()
+    found, nothing = list[InstallLayer](), InstallLayer(last.python, (), "", ())
+    for number, layer in enumerate(own):
+        if not layer.requirements:
+            found.append(layer)
+            continue
+        first = replace(layer, requirements="", setup=())
+        packages = replace(nothing, requirements=layer.requirements)
+        if number == len(own) - 1 and not layer.setup:
+            return (*found, *([first] if first != nothing else []), last, packages)
+        if number == final:
+            first = replace(first, setup=install_commands(needs, last.python))
+        # The first stage with a Python makes the virtual environment.
+        if first != nothing or not any(each.python for each in found):
+            found.append(first)
+        found += [packages, *([replace(nothing, setup=layer.setup)] if layer.setup else [])]
+    return (*found, last)
+
+
+def spare_layers(parts: int) -> int:
+    """How many layers to leave above the system image. It rarely changes, as it is in a key."""
+    # Beside the parts: runtime.files, after_wheels, and the tests' packages and files.
+    return max(16, -(-(parts + 4) // 8) * 8)
 
 
 def wrapper(tool: str) -> str:
     """The script that takes the place of one of the BUILD_TOOLS."""
-    return f'#!/bin/sh\nexec {VENV}/bin/python -IS {REAL_TOOLS}/{_BUILD_TOOL} {tool} "$@"\n'
+    return f'#!/bin/sh\nexec {VENV}/bin/python -IS {REAL_TOOLS}/{BUILD_TOOL} {tool} "$@"\n'
 
 
 def environment(
@@ -165,13 +202,13 @@ def _wrapping_command() -> str:
     """The `setup` that puts a wrapper before each of the BUILD_TOOLS that the image has."""
     lines = [
         f"mkdir -p {REAL_TOOLS} {MARKS} && touch {MARKS}/system",
-        f"cp /kiln/{_BUILD_TOOL} {REAL_TOOLS} # version {cache_versions.BUILD_TOOL}",
+        f"cp /kiln/{BUILD_TOOL} {REAL_TOOLS} # version {cache_versions.BUILD_TOOL}",
     ]
     for tool in BUILD_TOOLS:
         own, real = f"{VENV}/bin/{tool}", f"{REAL_TOOLS}/{tool}"
         # An image that is built on one of kiln's has the wrapper already.
         lines += [
-            f"if found=$(command -v {tool}) && ! grep -qsF {_BUILD_TOOL} {own}; then",
+            f"if found=$(command -v {tool}) && ! grep -qsF {BUILD_TOOL} {own}; then",
             f'    ln -sf "$(readlink -f "$found")" {real}',
             f"    [ -L {own} ] || [ ! -f {own} ] || {{ rm {real} && mv {own} {real}; }}",
             f"    rm -f {own} && printf %s {shlex.quote(wrapper(tool))} >{own} && chmod 755 {own}",

@@ -41,6 +41,26 @@ def layer_packing() -> dict[str, Any]:
     return {"layer": cache_versions.LAYER, "epoch": EPOCH, **cache_versions.layer_libraries()}
 
 
+def package_packing() -> dict[str, Any]:
+    """Kiln's share in the bytes of a Python package's layer."""
+    versions = {"package": cache_versions.PACKAGE, "build tool": cache_versions.BUILD_TOOL}
+    return versions | layer_packing()
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One entry of `runtime.files` or of `early_files`."""
+
+    target: str
+    tree: Tree
+    # Whether the tree's one file was named, and not its folder.
+    is_file: bool
+
+    @property
+    def inputs(self) -> list[object]:
+        return [self.target, self.is_file, sha256_json(self.tree.files)]
+
+
 @dataclass(frozen=True)
 class InstallLayer:
     """One run of docker/install.sh."""
@@ -58,6 +78,8 @@ class InstallLayer:
     conda: str = ""
     # The files of docker/ that its `setup` takes from /kiln. A cache version stands for their text.
     scripts: tuple[str, ...] = ()
+    # The project's files, which are copied before anything runs.
+    early_files: tuple[Copy, ...] = field(default=(), hash=False)
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -67,6 +89,7 @@ class InstallLayer:
             "python_packages": self.requirements and sha256_json(self.requirements),
             "setup": self.setup,
             "before_packages": self.before_packages,
+            **({"early_files": [e.inputs for e in self.early_files]} if self.early_files else {}),
             **({"conda_environments": sha256_json(self.conda)} if self.conda else {}),
             "kiln": {"install": cache_versions.INSTALL},
         }
@@ -102,6 +125,10 @@ class ImageStep:
     parent: str | None = None
     # The bytes that its image fills on the builder's disk, if the stack says. It is in no key.
     disk: int | None = None
+    # Of a system image with Python packages: its layers, with those packages as stages of their
+    # own, and how many layers it leaves to the wheels and files above it.
+    stages: tuple[InstallLayer, ...] = ()
+    spare_layers: int = 0
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -109,7 +136,9 @@ class ImageStep:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        return self.image.inputs
+        if not self.stages:
+            return self.image.inputs
+        return self.image.inputs | {"kiln": package_packing() | {"spare layers": self.spare_layers}}
 
     @cached_property
     def key(self) -> str:
@@ -366,25 +395,13 @@ class Launch:
     workdir: str | None = None
     ports: tuple[str, ...] = ()
     healthcheck: Healthcheck | None = None
+    volumes: tuple[str, ...] = ()
+    stop_signal: str | None = None
 
     @property
     def inputs(self) -> dict[str, Any]:
         healthcheck = self.healthcheck and self.healthcheck.model_dump(exclude_none=True)
         return {k: v for k, v in (vars(self) | {"healthcheck": healthcheck}).items() if v}
-
-
-@dataclass(frozen=True)
-class Copy:
-    """One entry of `runtime.files`."""
-
-    target: str
-    tree: Tree
-    # Whether the tree's one file was named, and not its folder.
-    is_file: bool
-
-    @property
-    def inputs(self) -> list[object]:
-        return [self.target, self.is_file, sha256_json(self.tree.files)]
 
 
 @dataclass(frozen=True)
@@ -415,6 +432,8 @@ class AssemblyStep:
     launch: Launch = field(default_factory=Launch)
     copies: tuple[Copy, ...] = ()
     verbatim_bytecode: bool = False
+    # The commands that run on the image once it has its wheels and `runtime.files`.
+    after_wheels: InstallLayer | None = None
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -432,6 +451,7 @@ class AssemblyStep:
             **self.launch.inputs,
             **({"runtime.files": [each.inputs for each in self.copies]} if self.copies else {}),
             **({"verbatim_bytecode": True} if self.verbatim_bytecode else {}),
+            **({"after_wheels": self.after_wheels.inputs} if self.after_wheels else {}),
             "layer order": self.needs,
             "kiln": {"image": cache_versions.IMAGE, **layer_packing()},
         }
@@ -493,6 +513,8 @@ class Plan:
     pythons: tuple[str, ...] = ()
     # Whether the image takes further packages from the engine's built wheel.
     dynamic_dependencies: bool = False
+    # The value of each of the stack's `args` that has one.
+    args: dict[str, str] = field(default_factory=dict)
 
     @property
     def skips(self) -> list[str]:
