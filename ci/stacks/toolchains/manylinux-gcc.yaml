@@ -42,6 +42,30 @@ setup:
     # conda's GCC would write its own folder into every library, and search it before these.
     rm -f conda.specs
     sed -i 's|%{!static:-rpath [^}]*}|--exclude-libs libstdc++_nonshared.a|' specs
+  # The compiler finds Debian's `packages` after its own files. Their libraries use a newer glibc
+  # than the linker sees, so it must not look for their symbols. The wheel's tag will show that need.
+  - |
+    cd "$(dirname "$(gcc -print-libgcc-file-name)")"
+    add() { grep -qx "\*$1:" specs && sed -i "/^\*$1:\$/{n;s|\$| $2|}" specs; }
+    add cpp "-idirafter /usr/local/include -idirafter /usr/include/x86_64-linux-gnu -idirafter /usr/include"
+    add link_libgcc "-L/usr/local/lib -L/usr/lib/x86_64-linux-gnu -L/usr/lib"
+    add link --allow-shlib-undefined
+  # Many packages bring libc6-dev, whose headers and libraries do not mix with those of glibc 2.28.
+  # After each installation they are put away, unless a compiler of Debian's is there to need them.
+  - |
+    cat > /usr/local/sbin/hide-debian-libc <<'END'
+    hidden=/var/lib/debian-libc.tar
+    for compiler in /usr/libexec/gcc/*/*/collect2 /usr/lib/llvm-*/bin/clang; do
+      [ -e "$compiler" ] || continue
+      [ ! -f $hidden ] || { tar -C / --skip-old-files -xf $hidden && rm $hidden; }
+      exit
+    done
+    [ -f /usr/include/stdio.h ] || exit 0
+    dpkg-query --listfiles libc6-dev | while read -r file; do
+      case $file in /usr/include/* | /usr/lib/*) [ -d "$file" ] || echo "${file#/}" ;; esac
+    done | tar -C / --remove-files -cf $hidden -T -
+    END
+    echo 'DPkg::Post-Invoke { "sh -e /usr/local/sbin/hide-debian-libc"; };' > /etc/apt/apt.conf.d/hide-debian-libc
 # The stack's torch is the only one that a process may load.
 external_libraries: [libtorch.so*, libtorch_*, libc10.so*, libc10_*]
 runtime:
