@@ -6,7 +6,7 @@ apt, pip and the builder, is searched for in the log, which is never held in mem
 
 import re
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -65,7 +65,30 @@ _OUTAGE = re.compile(
     r"|ReadTimeoutError|Could not resolve host|ProxyError|too many 5\d\d error|Failed to connect to"
     r"|urlopen error"
 )
-_DOWNLOAD = re.compile(r"(?m)^(urllib\.error\.URLError|requests\.exceptions\.ConnectionError): ")
+# What downloaders say in a container without a network: curl, wget, git, CMake, meson, and the
+# libraries of Python, Rust, Go, Node and Java.
+_NO_NETWORK = re.compile(
+    _OUTAGE.pattern + r"(?! \[Errno 2\])|(Couldn't|unable to) resolve host|Network is unreachable"
+    r"|Name or service not known|(Could not|Couldn't) connect to server|Each download failed"
+    r"|on failed download|is the internet available|^requests\.exceptions\.ConnectionError"
+    r"|failed to lookup address|dial (tcp|udp)|EAI_AGAIN|ENOTFOUND|UnknownHostException"
+)
+# A line that follows from a failed download, or that speaks of one.
+_OF_A_DOWNLOAD = re.compile(
+    r"(?i)download|fetch|clon(e|ing)|retriev|populate|ExternalProject|submodule|internet|network"
+    r"|connect|urlopen|https?://|Could not find a version|No matching distribution"
+    r"|^(tar|gzip|xz|bzip2|unzip): |^Traceback |above exception|^kiln[-:]|^FAILED: "
+)
+# A line that only says that a child process has failed.
+_OF_A_CHILD = re.compile(
+    r"(?i)(build|cmake|make|command|configur\w+|process|cargo|maturin)\b.*(fail|non-zero|exit)"
+    r"|fail\w* to (build|run)"
+)
+# A compiler's message, or a line of source that it quotes.
+_OF_A_COMPILER = re.compile(r"^\S+:\d+(:\d+)?: (fatal |error|warning|note)|^\s*\d+ +\|")
+_URL = re.compile(r"""https?://[^\s'"<>]*[\w/]""")
+# The folder in which CMake's FetchContent downloads a dependency.
+_FETCH_CONTENT = re.compile(r"(?<=/fc-stamp/)[\w.+-]+|[\w.+-]+(?=-subbuild/|-populate')")
 # A failed attempt that was retried. Only pip's last one, with no retries left, is an outage.
 _RETRIED = re.compile(r"(?i)^\s*(warning|w|ign|err):(?!.*Retry\(total=0\b)")
 # pip prints this both for a missing version and for an index that it could not reach.
@@ -150,8 +173,7 @@ def explain(what: str, log: Path) -> KilnError:
     if failure and failure.kind == "timeout":
         return timed_out(what, failure.seconds, log)
     log.touch()
-    with log.open(encoding="utf-8", errors="replace") as stream:
-        found = find_excerpt(iter(partial(stream.readline, _TAIL_BYTES), ""), failure)
+    found = find_excerpt(_lines_of(log), failure)
     with log.open("rb") as raw:
         raw.seek(max(0, log.stat().st_size - _TAIL_BYTES))
         tail = raw.read().decode(errors="replace")
@@ -187,18 +209,12 @@ def explain(what: str, log: Path) -> KilnError:
         )
     if kind == "missing_requirements":
         return _missing_requirements(what, requirements)
+    if is_offline and (download := _failed_download(_lines_of(log))):
+        return _offline_error(what, download, where)
     # A step that reported its failure did not lose its builder.
     lost = None if failure else _BUILDER_LOST.search(tail[-2000:])
-    # Python reports a failed download as a chain of errors, and only the last one says so.
-    ends_in_download = is_offline and _DOWNLOAD.search(tail[-2000:])
-    if not (lost or ends_in_download or _is_outage(found)):
+    if is_offline or not (lost or _is_outage(found)):
         return KilnError(f"{what} failed:\n{found}", where)
-    if is_offline:
-        return OfflineError(
-            f"{what} tried to use the network, which it does not have:\n{found}",
-            "Give it what it downloads as `inputs` or `python_packages`, or set network: true. "
-            + where,
-        )
     shown = f"    {lost.string[lost.start() :].splitlines()[0][:300]}" if lost else found
     return ServiceError(
         f"{what} could not reach a mirror, a cache, a registry or the engine:\n{shown}",
@@ -261,6 +277,67 @@ def find_excerpt(log: Iterable[str], failure: StepFailure | None = None) -> Exce
                 best, due = Excerpt(rank, [line], _clean(recent)), _AFTER - 1
         recent.append(raw)
     return best or Excerpt(UNKNOWN, leading or _clean(recent), [])
+
+
+def _lines_of(log: Path) -> Iterator[str]:
+    with log.open(encoding="utf-8", errors="replace") as stream:
+        yield from iter(partial(stream.readline, _TAIL_BYTES), "")
+
+
+def _failed_download(log: Iterable[str]) -> Excerpt | None:
+    """The download that ended a build. One does not count if the build went on after it."""
+    found: Excerpt | None = None
+    # In a CMake error that may be about something else: the download that had failed before it.
+    doubted: Excerpt | None = None
+    recent, about = deque[str](maxlen=_AFTER), deque[str](maxlen=_BEFORE)
+    is_final = in_cmake_error = has_compile_error = is_chained = False
+    for line in filter(None, map(_plain, log)):
+        is_indented, text = line[0].isspace(), line.strip()
+        rank = _rank(text, is_own=False) if _WORD.search(text) else UNKNOWN
+        in_cmake_error = text.startswith("CMake Error") or (in_cmake_error and is_indented)
+        is_quoted = bool(_OF_A_COMPILER.search(line))
+        is_related = not is_quoted and bool(_OF_A_DOWNLOAD.search(text))
+        is_echo = found and (_ECHO.search(text) or (not is_quoted and _OF_A_CHILD.search(text)))
+        doubted = doubted if in_cmake_error else None
+        if text.startswith("CMake Error"):
+            recent.clear()
+        recent.append(line)
+        if is_related:
+            about.append(line)
+        if not is_quoted and _NO_NETWORK.search(text) and not _RETRIED.match(text):
+            # Python may print a script's remark long after the compiler's error that followed it.
+            if (rank < UNKNOWN or in_cmake_error or not has_compile_error) and not is_final:
+                found, is_final = Excerpt(rank, [*recent], [*about]), in_cmake_error
+        elif is_related and in_cmake_error:
+            found = found or doubted
+            is_final = bool(found)
+            if found and _URL.search(text) and not any(map(_URL.search, found.lines)):
+                found.lines.append(line)
+        elif is_related or is_echo or (is_chained and not is_indented):
+            is_final |= bool(found and _ECHO.search(text))
+            is_chained = "was the direct cause" in text or (is_chained and rank == UNKNOWN)
+        elif rank == 0 or not (is_indented or (is_final and rank == UNKNOWN)):
+            doubted, found, is_final = found if in_cmake_error else None, None, False
+            has_compile_error |= rank == 0
+    return found
+
+
+def _offline_error(what: str, download: Excerpt, where: str) -> OfflineError:
+    addresses = [line for line in (*download.before, *download.lines) if _URL.search(line)]
+    lines = dict.fromkeys(line.strip() for line in (*download.lines, *addresses[-1:]))
+    advice = "Give it what it downloads as `inputs` or `python_packages`, or set network: true. "
+    if names := _FETCH_CONTENT.findall("\n".join(download.before)):
+        name, variable = names[-1].upper(), re.sub(r"\W", "_", names[-1].upper())
+        advice += (
+            "CMake's FetchContent takes an input, from a `url` or from `git`, like this:\n"
+            f"    inputs: {{{variable}: {{source: {{url: ADDRESS}}}}}}\n"
+            f"    env: {{CMAKE_ARGS: -DFETCHCONTENT_SOURCE_DIR_{name}=/build/inputs/{variable}}}"
+            "\n  "
+        )
+    shown = Excerpt(download.rank, [*lines], [])
+    return OfflineError(
+        f"{what} tried to use the network, which it does not have:\n{shown}", advice + where
+    )
 
 
 def _plain(line: str) -> str:

@@ -71,6 +71,76 @@ def test_the_error_itself_decides_whether_to_retry(tmp_path, log, code, shown):
     assert (error.exit_code, shown in error.cause) == (code, True), error
 
 
+URL_ERROR = (
+    "urllib.error.URLError: <urlopen error [Errno -3] Temporary failure in name resolution>\n"
+)
+CURL = "curl: (6) Could not resolve host: x\n"
+FETCH_CONTENT = """\
+[1/9] Performing download step (download, verify and extract) for 'far_lib-populate'
+-- Using src='https://far.example/lib.tar.gz'
+CMake Error at far_lib-subbuild/download-far_lib-populate.cmake:170 (message):
+  Each download failed!
+
+    error: downloading 'https://far.example/lib.tar.gz' failed
+          status_string: "Could not resolve hostname"
+ninja: build stopped: subcommand failed.
+CMake Error at /usr/share/cmake-3.31/Modules/FetchContent.cmake:1918 (message):
+  Build step for far_lib failed: 1
+Call Stack (most recent call first):
+-- Configuring incomplete, errors occurred!
+*** CMake configuration failed
+"""
+COMPILE_ERROR = "a.c:3:1: error: expected ';'\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "is_download"),
+    [
+        (FETCH_CONTENT, True),
+        (FETCH_CONTENT + TRACEBACK + "RuntimeError: CMake build failed\n", True),
+        (CURL + "CMake Error at CMakeLists.txt:9 (message):\n  Cannot fetch it\n-- Stop\n", True),
+        ("fatal: unable to access 'x': Could not resolve host: x\n" + TRACEBACK + CALLED, True),
+        ("meson.build:4:0: ERROR: could not get https://x; is the internet available?\n", True),
+        ("wget: unable to resolve host address 'x'\nmake: *** [Makefile:2: a] Error 4\n", True),
+        (CURL + "gzip: stdin: unexpected end of file\ntar: Child returned status 1\n", True),
+        (RETRY.format(0) + NO_VERSION + TRACEBACK + CALLED, True),
+        (COMPILE_ERROR + "no such flag\n" + TRACEBACK + URL_ERROR, True),
+        (
+            f"{URL_ERROR}\nThe above exception was the direct cause of the following exception:\n"
+            f"{TRACEBACK}RuntimeError: no weights\n",
+            True,
+        ),
+        (
+            "error: failed to run custom build command for `far-sys v1.0.0`\nCaused by:\n"
+            "  Dns Failed: failed to lookup address information\n💥 maturin failed\n",
+            True,
+        ),
+        (TRACEBACK + URL_ERROR + "building from source\n" + COMPILE_ERROR, False),
+        (TRACEBACK + URL_ERROR + TRACEBACK + "ValueError: no\n", False),
+        (CURL + "nvcc is missing\n", False),
+        (CURL + "CMake Error at CMakeLists.txt:9 (message):\n  No compiler\n", False),
+        (FETCH_CONTENT + "trying make\n" + COMPILE_ERROR, False),
+        (COMPILE_ERROR + "skipped: <urlopen error timed out>\n" + TRACEBACK + CALLED, False),
+        (COMPILE_ERROR + '    3 | puts("Could not resolve host")\n', False),
+        ("download.c:3:1: error: 'EAI_AGAIN' undeclared\n", False),
+        ("urllib.error.URLError: <urlopen error [Errno 2] No such file>\n", False),
+        (RETRY.format(4), False),
+    ],
+)
+def test_only_a_download_that_ends_an_offline_step_is_named(tmp_path, log, is_download):
+    error = explain(tmp_path, log + ENDED_OFFLINE)
+    assert ("network" in str(error).replace(str(tmp_path), "")) == is_download, error
+    assert error.exit_code == 1
+
+
+@pytest.mark.parametrize("folder", ["far_lib-subbuild", "CMakeFiles/fc-stamp/far_lib"])
+def test_a_download_of_cmakes_is_shown_with_the_input_that_replaces_it(tmp_path, folder):
+    log = FETCH_CONTENT[FETCH_CONTENT.index("CMake Error") :].replace("far_lib-subbuild", folder)
+    error = explain(tmp_path, log + ENDED_OFFLINE)
+    assert "https://far.example/lib.tar.gz" in error.cause
+    assert "-DFETCHCONTENT_SOURCE_DIR_FAR_LIB=/build/inputs/FAR_LIB" in error.next_step
+
+
 def test_an_error_of_no_known_form_is_shown_without_a_word_on_the_network(tmp_path):
     log = "[1/2] a\n" * 99 + "FAILED: a.o\nsccache: Compiler not supported\n"
     error = explain(tmp_path, f"{log}ninja: build stopped: subcommand failed.\n{ENDED_OFFLINE}")
