@@ -4,6 +4,7 @@ import glob
 import os
 import shutil
 import stat
+import subprocess
 import tarfile
 import zipfile
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 from console import Console, StepError
 
 _MOUNTED, _JOB = Path("/in/source"), Path(__file__).parent
+# The layer of a step's crates writes its settings here.
+_CARGO = Path("/.cargo")
 
 
 def lay_out(console: Console, spec: dict[str, Any], build: Path) -> Path:
@@ -28,9 +31,22 @@ def lay_out(console: Console, spec: dict[str, Any], build: Path) -> Path:
         os.environ[each["name"]] = str(_unpack(each, build / "inputs" / each["name"]))
         if each["named_in"]:
             _require_ref(each["name"], root, *each["named_in"])
+    if (_CARGO / "git.lock").exists():
+        _lock_git_crates(folder)
     for path in build.rglob("*"):
         os.utime(path, (spec["epoch"], spec["epoch"]), follow_symlinks=False)
     return folder
+
+
+def _lock_git_crates(folder: Path) -> None:
+    """Give each workspace a Cargo.lock. Without one, cargo takes no crate from git offline."""
+    for manifest in (_CARGO / "manifests").read_text().splitlines():
+        command = ["cargo", "locate-project", "--workspace", "--message-format=plain"]
+        command.append(f"--manifest-path={os.path.normpath(folder / manifest)}")
+        # The build itself reports a manifest that cargo cannot read.
+        root = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+        if root and not (lock := Path(root).with_name("Cargo.lock")).exists():
+            shutil.copyfile(_CARGO / "git.lock", lock)
 
 
 def _unpack(source: dict[str, Any], target: Path) -> Path:

@@ -15,8 +15,7 @@ from packaging.requirements import Requirement
 from kiln.plan.patterns import patched_files, read_patches
 from kiln.plan.pins import Pins
 from kiln.plan.steps import VENV, InstallLayer
-from kiln.sources import declared
-from kiln.sources.crates import DEFAULT_REGISTRY
+from kiln.sources import crates, declared
 from kiln.sources.kinds import FolderSource, PinnedSource
 from kiln.stack.document import Node
 from kiln.stack.fields import Additions
@@ -34,6 +33,9 @@ _REFUSED = {
     "--all-releases": "Write --pre, or a pre-release in the requirement itself",
     "--only-final": "Exclude the pre-releases in the requirement itself",
 }
+
+# Where docker/sources.py lays out a step's inputs.
+_INPUTS = "/build/inputs"
 
 # Cargo fetches the crates for an empty project that depends on each, and checks them against its
 # lock. So an edit to the real project fetches nothing.
@@ -133,7 +135,23 @@ class Installs:
         own.packages = [*spec.python_packages, *missing]
         own.complete &= present is not None
         layers = shared + self._layer(part.name, spec, own, bounds, provided)
-        return layers + _crate_layers(self.pins, part, self.sources[part.name])
+        if not spec.crates:
+            return layers
+        python = self.pins.loaded.toolchain.python
+        return (*layers, _crate_layer(self.crates_of(part), spec.crates, python))
+
+    def crates_of(self, part: Part) -> dict[str, str]:
+        """Returns the pin of each crate that a part's manifests depend on."""
+        found: dict[str, str] = {}
+        for manifest in part.spec.crates:
+            path = posixpath.normpath(posixpath.join(part.spec.subdirectory, manifest))
+            if path.startswith(("/", "../")):
+                raise part.node.find("crates").error(
+                    f"{manifest} is not a path inside the source",
+                    "Make a folder above it the source, and the project its `subdirectory`.",
+                )
+            found |= self.pins.crates(part.name, self.sources[part.name], path)
+        return found
 
     def for_system(self, stack: Additions) -> tuple[InstallLayer, ...]:
         """Returns one layer, so that all the image's Python packages are resolved together."""
@@ -365,23 +383,26 @@ def provided_layers(toolchain: ResolvedToolchain) -> tuple[InstallLayer, ...]:
     return (InstallLayer(toolchain.python, (), "", (command,)),)
 
 
-def _crate_layers(pins: Pins, part: Part, source: PinnedSource) -> tuple[InstallLayer, ...]:
-    """Returns the layer of a step's Rust crates, with which cargo builds offline."""
-    crates: dict[str, str] = {}
-    for manifest in part.spec.crates:
-        path = posixpath.normpath(posixpath.join(part.spec.subdirectory, manifest))
-        crates |= pins.crates(part.name, source, path)
-    if not part.spec.crates:
-        return ()
+def _crate_layer(pins: dict[str, str], manifests: Sequence[str], python: str) -> InstallLayer:
+    """Returns the layer of a step's Rust crates, with which cargo builds offline.
+
+    Crates from git are inputs of the step, and the layer only tells cargo where they lie.
+    """
     dependencies, packages = "", ""
-    for number, (crate, sha256) in enumerate(sorted(crates.items())):
+    published = sorted(pin for pin in pins.items() if not crates.is_from_git(pin[0]))
+    for number, (crate, sha256) in enumerate(published):
         name, version = crate.split()
         exact = f'version = "={version.partition("+")[0]}", default-features = false'
         dependencies += f'c{number} = {{package = "{name}", {exact}}}\n'
         packages += f'[[package]]\nname = "{name}"\nversion = "{version}"\n'
-        packages += f'source = "{DEFAULT_REGISTRY}"\nchecksum = "{sha256}"\n'
+        packages += f'source = "{crates.DEFAULT_REGISTRY}"\nchecksum = "{sha256}"\n'
     script = _VENDOR_CRATES.format(dependencies=dependencies, packages=packages)
-    return (InstallLayer(pins.loaded.toolchain.python, (), "", (script,)),)
+    if settings := crates.git_replacements(pins, _INPUTS):
+        # docker/sources.py reads the last two.
+        files = {"config.toml": settings, "git.lock": crates.git_lock(pins)}
+        for name, text in (files | {"manifests": "\n".join(manifests)}).items():
+            script += f"printf %s {shlex.quote(text)} >> /.cargo/{name}\n"
+    return InstallLayer(python, (), "", (script,))
 
 
 def _installed(parts: Iterable[Part]) -> list[Installable]:

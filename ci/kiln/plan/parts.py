@@ -11,6 +11,7 @@ from kiln.plan import patterns, upstream
 from kiln.plan.installs import Installs
 from kiln.plan.revision import Revision, reads_version, version_of_ref
 from kiln.plan.steps import BuildStep, Extra, ImageRecipe
+from kiln.sources import crates
 from kiln.sources.kinds import FolderSource, PinnedSource
 from kiln.sources.tree import Gap
 from kiln.stack.fields import PLATFORMS
@@ -151,3 +152,5 @@ def _extras(installs: Installs, part: Part) -> Iterator[tuple[str, Extra]]:
         source = installs.pins.source(part.name, each, part.node.find("inputs", variable))
         named_in = (each.named_in, each.source.ref) if each.named_in and each.source.ref else None
         yield variable, Extra(source, each.subdirectory, named_in)
+    for variable, commit in crates.from_git(installs.crates_of(part)).items():
+        yield variable, Extra(commit, ".")

@@ -53,6 +53,9 @@ class Fetcher:
         """Creates `target` with the source's files, or with the one file of a download."""
         if isinstance(source, FolderSource):
             await to_thread.run_sync(source.tree.copy_to, target)
+        elif isinstance(source, GitSource) and source.crates:
+            await self.git.checkout(source, target / crates.REPOSITORY)
+            await to_thread.run_sync(crates.link_crates, source, target)
         elif isinstance(source, GitSource):
             await self.git.checkout(source, target)
         elif isinstance(source, Download):

@@ -41,6 +41,8 @@ class GitSource:
     # None means every submodule.
     submodules: tuple[str, ...] | None = None
     unchecked: tuple[str, ...] = ()
+    # The crates that cargo takes from it, each as "NAME VERSION".
+    crates: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"git {self.name}"

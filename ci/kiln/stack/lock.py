@@ -69,7 +69,7 @@ class Lock(BaseModel):
     python: dict[str, dict[Pinned, list[Sha256]]] = {}
     conda: dict[str, dict[CondaFile, Sha256]] = {}
     # The crates of a pinned source, and of a folder that has no Cargo.lock.
-    crates: dict[str, dict[Crate, Sha256]] = {}
+    crates: dict[str, dict[Crate, Sha256 | Commit]] = {}
     # For a key of `python` or `wheels`: which of its pins or files each target takes.
     # A key that is not here serves every target.
     targets: dict[str, dict[TargetTag, list[str]]] = {}

@@ -130,7 +130,7 @@ class Compiled(Sourced, Additions):
     """Patterns such as `gfx9*`. The step builds for matching GPUs, and is skipped if none match."""
     requirements: f.InnerPaths = ()
     """Requirements files in its source, which are added to `python_packages`."""
-    crates: f.InnerPaths = ()
+    crates: f.Lines = ()
     """Cargo.toml files in its source. Their crates are fetched first, and cargo runs offline."""
     without: f.Distributions = ()
     """Packages to leave out of the requirements that kiln reads from its source."""

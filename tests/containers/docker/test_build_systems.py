@@ -1,6 +1,8 @@
 """What a project's own build system needs: its back end's requirements, crates and switches."""
 
 import json
+import socket
+import subprocess
 import uuid
 
 import extensions
@@ -8,7 +10,7 @@ import pytest
 from calls import call
 from demo import BUILD_WHEEL, one_step_project
 from source_releases import add_to_engine
-from support import kiln, python_project, write
+from support import commit, git, kiln, python_project, wait_until, write
 
 from kiln.sources.crates import DEFAULT_REGISTRY
 
@@ -193,6 +195,87 @@ def test_rust_compiles_offline_through_sccache(build, refused, run_in, tmp_path)
     again = build(project, "bake", "--force=engine", "--jobs=1", "--target=wheels")
     assert again.step("engine")["sccache"]["Rust"] == {"hits": 1, "misses": 0}
     assert again.hashes == first.hashes
+
+
+@pytest.fixture
+def git_server(tmp_path):
+    """Serves the repositories in tmp_path/served. Yields its address."""
+    (tmp_path / "served").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def answers():
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
+    daemon = f"{git(tmp_path, '--exec-path')}/git-daemon"
+    options = ["--listen=127.0.0.1", f"--port={port}", f"--base-path={tmp_path}/served"]
+    with subprocess.Popen([daemon, "--export-all", *options]) as server:
+        wait_until(answers)
+        yield f"git://127.0.0.1:{port}"
+        server.terminate()
+
+
+GIT_WORKSPACE = {
+    "Cargo.toml": """
+        [workspace]
+        members = ["crates/*"]
+        package = {version = "0.3.0", edition = "2021"}
+        lints.rust.unsafe_code = "forbid"
+        [workspace.dependencies]
+        itoa = "=1.0.15"
+        inner = {path = "crates/inner"}
+        """,
+    "crates/outer/Cargo.toml": """
+        package = {name = "outer", version.workspace = true, edition.workspace = true}
+        lints.workspace = true
+        dependencies.itoa.workspace = true
+        target.'cfg(unix)'.dependencies.inner = {workspace = true, features = ["on"]}
+        """,
+    "crates/outer/src/lib.rs": """
+        pub fn text() -> String {
+            format!("{} {}", itoa::Buffer::new().format(inner::N), include_str!("../../../word"))
+        }
+        """,
+    "crates/inner/Cargo.toml": """
+        package = {name = "inner", version.workspace = true}
+        lib.path = "../../shared/inner.rs"
+        features.on = []
+        """,
+    "shared/inner.rs": '#[cfg(feature = "on")] pub const N: u8 = 42;',
+    "template/Cargo.toml": "{{ not toml }}",
+    "word": "first",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_cargo_lock", [True, False])
+def test_crates_from_git_are_locked_and_built_offline(
+    build, run_in, git_server, tmp_path, has_cargo_lock
+):
+    commit(tmp_path / "served/many", GIT_WORKSPACE)
+    single = {"Cargo.toml": 'package = {name = "one", version = "1.0.0"}'}
+    commit(tmp_path / "served/one", single | {"src/lib.rs": "pub const N: u8 = 1;"})
+    manifest = f"""
+        package = {{name = "digits", version = "1.0.0", edition = "2021"}}
+        dependencies.outer = {{git = "{git_server}/many", branch = "main"}}
+        dependencies.one = {{git = "{git_server}/one"}}
+        """
+    main = 'fn main() { println!("{} {}", outer::text(), one::N); }'
+    files = extensions.RUST | {"Cargo.toml": manifest, "src/main.rs": main}
+    project = write(tmp_path / "project", files)
+    if has_cargo_lock:
+        subprocess.run(["cargo", "generate-lockfile"], cwd=project, check=True)
+        write(project, {"pyproject.toml": f"{files['pyproject.toml']}locked = true"})
+    kiln("init", cwd=project)
+    kiln("lock", cwd=project)
+    commit(tmp_path / "served/many", {"word": "second"})
+    done = build(project, "bake", "--locked")
+    assert done.step("engine")["network"] == "off"
+    assert run_in(done.image, "digits") == "42 first 1\n"
+    if not has_cargo_lock:
+        kiln("lock", "--update=engine", cwd=project)
+        assert run_in(build(project, "bake", "--locked").image, "digits") == "42 second 1\n"
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ name: rusty
 variants: {cpu: {toolchain: debian-cpu}}
 engine: {source: {path: .}, crates: rust/bindings/Cargo.toml}
 """
+COMMIT = "c" * 40
 PROJECT = python_project("motor", folder=".") | {
     "kiln.yaml": STACK,
     "rust/bindings/Cargo.toml": '[package]\nversion = "1.0.0"\n[dependencies]\nitoa = "1"\n',
@@ -47,6 +48,24 @@ def test_a_workspaces_lock_gives_a_layer_that_outlasts_edits(tmp_path, saved):
     assert edited.steps["engine"].key != first.steps["engine"].key
 
 
+def test_a_crate_from_git_is_an_input_whose_commit_is_in_the_key(tmp_path):
+    def engine(commit):
+        lock = cargo_lock(source=f"git+https://me:secret@git.example/a?branch=b%2Fc#{commit}")
+        return planned(tmp_path, PROJECT | {"rust/Cargo.lock": lock}).steps["engine"]
+
+    (extra,) = (first := engine(COMMIT)).extras.values()
+    assert (extra.source.pin, extra.source.crates) == (COMMIT, ("itoa 1.0.15+x",))
+    assert "secret" not in str(extra.source)
+    assert '"branch" = "b/c"' in first.image.layers[-1].setup[0]
+    assert engine("d" * 40).inputs["inputs"] != first.inputs["inputs"]
+
+
+def test_a_members_own_lock_gives_way_to_its_workspaces(tmp_path):
+    files = {"rust/Cargo.toml": "[workspace]", "rust/bindings/Cargo.lock": cargo_lock("stale")}
+    plan = planned(tmp_path, PROJECT | files | {"rust/Cargo.lock": cargo_lock()})
+    assert '"itoa"' in plan.steps["engine"].image.layers[-1].setup[0]
+
+
 def test_without_a_cargo_lock_only_other_dependencies_need_new_pins(tmp_path):
     manifest = "rust/bindings/Cargo.toml"
     commit(tmp_path, PROJECT | {".gitignore": "Cargo.lock", "rust/Cargo.lock": cargo_lock()})
@@ -62,7 +81,13 @@ def test_without_a_cargo_lock_only_other_dependencies_need_new_pins(tmp_path):
     [
         ({"rust/Cargo.lock": "<<<<<<< HEAD"}, "rust/Cargo.lock of path . cannot be read"),
         ({"rust/Cargo.lock": cargo_lock("a\\nEND\\n$(id)")}, "is no crate"),
-        ({"rust/Cargo.lock": cargo_lock(source="git+https://git.example/a#1")}, "network: true"),
+        ({"rust/Cargo.lock": cargo_lock(source="sparse+https://own.example/")}, "network: true"),
+        ({"rust/Cargo.lock": cargo_lock(source="git+https://git.example/a#1")}, "and a commit"),
+        ({"rust/Cargo.lock": cargo_lock(source=f"git+ext::sh#{COMMIT}")}, "a git address"),
+        ({"rust/bindings/Cargo.toml": "package.edition.workspace = true"}, "a Cargo workspace"),
+        ({"rust/bindings/Cargo.toml": "package.workspace = '../../..'"}, "a Cargo workspace"),
+        ({"rust/bindings/Cargo.toml": "dependencies.a.path = '../../../a'"}, "crate ../../../a"),
+        ({"kiln.yaml": STACK.replace("rust/", "../")}, "not a path inside the source"),
         ({"kiln.yaml": STACK.replace("bindings/", "")}, "has no rust/Cargo.toml"),
     ],
 )
