@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path, PurePath
 from typing import Any, Literal
@@ -197,7 +198,9 @@ def read(path: Path) -> Receipt:
 @cache
 def current_revision() -> KilnRevision:
     folders = {name: resources.ROOT / name for name in FOLDERS} | {"ci/kiln": resources.PACKAGE}
-    return KilnRevision(files=_hash_folders(folders), **_commit_of(resources.ROOT))
+    with ThreadPoolExecutor(1) as pool:
+        commit = pool.submit(_commit_of, resources.ROOT)
+        return KilnRevision(files=_hash_folders(folders), **commit.result())
 
 
 def hash_checkout(root: Path) -> str:
@@ -224,9 +227,9 @@ def _hash_folders(folders: Mapping[str, Path]) -> str:
             inside = PurePath(name, os.path.relpath(parent, folder))
             below[:] = [each for each in below if _is_kiln_file(inside / each)]
             for file in filter(Path.is_file, (Path(parent, each) for each in files)):
-                content, path = file.read_bytes(), inside / file.name
+                content, path = file.read_bytes(), f"{inside}/{file.name}"
                 blob = hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False)
-                blobs[path.as_posix()] = blob.hexdigest()
+                blobs[path] = blob.hexdigest()
     return hash_files(blobs)
 
 

@@ -51,7 +51,9 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
         return _without_head(loaded, {loaded.project, *folders}, told)
     own = [file.resolve() for file in loaded.own_files if file.is_file() and not is_shipped(file)]
     places = {loaded.project, *folders, *(file.parent for file in own)}
-    tops = {top for each in places if (top := top_of(each))}
+    # git is asked once for all the places below one .git.
+    asked = {checkout.top_of(each.resolve()): each for each in places if each.is_dir()}
+    tops = {top for each in asked.values() if (top := top_of(each))}
     changes = {top: _changes(top, own) for top in sorted(tops)}
     return replace(
         revision,

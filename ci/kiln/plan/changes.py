@@ -78,12 +78,12 @@ def with_changes(loaded: LoadedStack, plan: Plan) -> Plan:
     trees += [c.tree for s in plan.steps.values() if isinstance(s, AssemblyStep) for c in s.copies]
     # The build itself may have completed the lock.
     own = _stack_files(loaded, plan) - {loaded.lock_file.resolve()}
-    found = [*edited([*own, *(tree.folder / name for tree in trees for name in tree.files)])]
-    if revision.changes is not None:
-        found += own.intersection(_uncommitted_stack_files(loaded, plan))
+    found = [*edited([*own, *(f"{tree.folder}/{name}" for tree in trees for name in tree.files)])]
+    if revision.changes is not None and (tops := _checkout_tops(loaded, plan)):
+        found += own.intersection(_uncommitted_stack_files(loaded, plan, tops))
         found += [
             source.tree.folder / name
-            for _, source, names in _uncommitted_sources(loaded, plan)
+            for _, source, names in _uncommitted_sources(plan)
             for name in names
         ]
     if not found:
@@ -102,25 +102,27 @@ def with_changes(loaded: LoadedStack, plan: Plan) -> Plan:
     return plan
 
 
-def edited(paths: Iterable[Path]) -> Iterator[Path]:
+def edited(paths: Iterable[Path | str]) -> Iterator[Path]:
     """Yields the tracked paths whose content or mode differs from git's index."""
-    top_of, by_top = cache(checkout.top_of), defaultdict(list)
-    for path in paths:
-        by_top[top_of(path.parent)].append(path)
+    # These are as many as the sources' files, and pathlib would take longer than hashing them.
+    top_of, by_top = cache(lambda folder: checkout.top_of(Path(folder or "/"))), defaultdict(list)
+    for path in map(str, paths):
+        by_top[top_of(path.rpartition("/")[0])].append(path)
     for top, own in by_top.items():
         if top and (entries := _index_of(top)):
             for path in own:
-                name = path.relative_to(top).as_posix()
+                name = path.removeprefix(str(top)).lstrip("/")
                 if name in entries and differs(top, name, entries[name]):
-                    yield path
+                    yield Path(path)
 
 
 def checkouts_in(top: Path) -> Iterator[tuple[Path, dict[str, IndexEntry] | None]]:
     """Yields a checkout and its submodules at any depth, each with its index."""
     yield top, (entries := _index_of(top))
     for name, entry in (entries or {}).items():
-        is_inside = (top / name).resolve() == top.resolve() / name
-        if entry.mode == _SUBMODULE and is_inside and os.path.lexists(top / name / ".git"):
+        if entry.mode != _SUBMODULE or not os.path.lexists(top / name / ".git"):
+            continue
+        if (top / name).resolve() == top.resolve() / name:
             yield from checkouts_in(top / name)
 
 
@@ -129,16 +131,21 @@ def differs(top: Path, name: str, entry: IndexEntry) -> bool:
     path = top / name
     if stat.S_ISDIR(entry.mode) or entry.mode == _SUBMODULE:
         return False
-    if path.is_symlink():
+    try:
+        found = path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return not entry.skipped
+    if stat.S_ISLNK(found.st_mode):
         target = os.fsencode(path.readlink())
         return not (stat.S_ISLNK(entry.mode) and _is_blob(target, entry))
-    if not path.is_file():
+    if not stat.S_ISREG(found.st_mode):
         return not entry.skipped
-    found = path.stat()
     if not stat.S_ISREG(entry.mode) or (found.st_mode ^ entry.mode) & stat.S_IXUSR:
         return True
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, lambda: _blob_hash(found.st_size, entry))
+    digest = _blob_hash(found.st_size, entry)
+    with path.open("rb", buffering=0) as file:
+        while piece := file.read(1 << 16):
+            digest.update(piece)
     if digest.hexdigest() == entry.blob:
         return False
     pointer = "version https://git-lfs.github.com/spec/v1\n"
@@ -181,12 +188,13 @@ def without_history(
 
 def _require_committed(loaded: LoadedStack, plan: Plan) -> None:
     """Refuses a release with files outside its commit, which git may ignore and call clean."""
-    for file in _uncommitted_stack_files(loaded, plan):
+    tops = _checkout_tops(loaded, plan)
+    for file in _uncommitted_stack_files(loaded, plan, tops):
         raise KilnError(
             f"a release is built from its commit, which does not hold {shown(file)}",
             f"Run `git add --force {shown(file)}`, and commit it.",
         )
-    for step, _, names in _uncommitted_sources(loaded, plan):
+    for step, _, names in _uncommitted_sources(plan) if tops else ():
         raise KilnError(
             f"a release is built from its commit, which does not hold these files of {step}: "
             f"{gaps_named(names)}",
@@ -195,8 +203,7 @@ def _require_committed(loaded: LoadedStack, plan: Plan) -> None:
         )
 
 
-def _uncommitted_stack_files(loaded: LoadedStack, plan: Plan) -> Iterator[Path]:
-    tops = _checkout_tops(loaded, plan)
+def _uncommitted_stack_files(loaded: LoadedStack, plan: Plan, tops: set[Path]) -> Iterator[Path]:
     for file in sorted(_stack_files(loaded, plan)):
         if (
             (top := checkout.top_of(file.parent)) in tops
@@ -206,11 +213,9 @@ def _uncommitted_stack_files(loaded: LoadedStack, plan: Plan) -> Iterator[Path]:
             yield file
 
 
-def _uncommitted_sources(
-    loaded: LoadedStack, plan: Plan
-) -> Iterator[tuple[str, FolderSource, list[str]]]:
+def _uncommitted_sources(plan: Plan) -> Iterator[tuple[str, FolderSource, list[str]]]:
     """Yields the files that a step gets and git does not track, also outside any checkout."""
-    for step, source in _folder_sources(plan) if _checkout_tops(loaded, plan) else ():
+    for step, source in _folder_sources(plan):
         tree, spec = source.tree, GitIgnoreSpec.from_lines(source.unchecked)
         if names := sorted(n for n in tree.files.keys() - tree.tracked if not spec.match_file(n)):
             yield step, source, names
@@ -218,10 +223,11 @@ def _uncommitted_sources(
 
 def _checkout_tops(loaded: LoadedStack, plan: Plan) -> set[Path]:
     """Returns the checkouts that track the project or a source. Lying inside one is not enough."""
-    own = {loaded.project, *(source.tree.folder for _, source in _folder_sources(plan))}
-    return {
-        top for each in own if (top := checkout.top_of(each)) and checkout.tracked_files(top, each)
-    }
+    tops: set[Path] = set()
+    for each in {loaded.project, *(source.tree.folder for _, source in _folder_sources(plan))}:
+        if (top := checkout.top_of(each)) and top not in tops and checkout.tracked_files(top, each):
+            tops.add(top)
+    return tops
 
 
 def _stack_files(loaded: LoadedStack, plan: Plan) -> set[Path]:
