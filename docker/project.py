@@ -5,11 +5,14 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import invalidate_caches, metadata
 from pathlib import Path
+from typing import Literal
 
 from build import BuildBackendException, BuildException, ProjectBuilder
 from console import Console, StepError
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+Kind = Literal["sdist", "wheel"]
 
 _PIP = (sys.executable, "-m", "pip", "install")
 
@@ -19,9 +22,9 @@ def install_needs(console: Console, wheels: Sequence[Path]) -> None:
         console.run([*_PIP, "--no-index", "--no-deps", "--force-reinstall", *map(str, wheels)])
 
 
-def build_wheel(
-    console: Console, source: Path, needs: Sequence[Path], out: Path, *, online: bool
-) -> None:
+def build(
+    console: Console, source: Path, needs: Sequence[Path], kind: Kind, out: Path, *, online: bool
+) -> Path:
     """Build without isolation, so that an extension compiles against the stack's own wheels."""
 
     def runner(
@@ -32,8 +35,8 @@ def build_wheel(
     try:
         builder = ProjectBuilder(source, runner=runner)
         _install_missing(console, builder.build_system_requires, needs, online)
-        _install_missing(console, builder.get_requires_for_build("wheel"), needs, online)
-        builder.build("wheel", out)
+        _install_missing(console, builder.get_requires_for_build(kind), needs, online)
+        return Path(builder.build(kind, out))
     except BuildBackendException as error:
         raise StepError(f"the project's build back end failed: {error.exception}") from error
     except BuildException as error:

@@ -17,6 +17,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -31,6 +32,7 @@ import packing
 import project
 import reads
 import sccache_server
+import sdist
 import sources
 import tracked_files
 from console import CACHE, Console, StepError, new_log, reporting_progress, show
@@ -114,11 +116,14 @@ def set_up(
 
 
 def attempt(spec: dict[str, Any], console: Console, source: Path) -> None:
+    ours = [*_needed_wheels(), *map(Path, spec["installed"])]
+    back_end = partial(project.build, console, source, ours, online=spec["network"])
     if spec["command"]:
         console.run(["sh", "-ec", spec["command"]], cwd=str(source))
     elif spec["output"] == "wheels":
-        ours = [*_needed_wheels(), *map(Path, spec["installed"])]
-        project.build_wheel(console, source, ours, MADE, online=spec["network"])
+        back_end("wheel", MADE)
+    elif spec["name"] == "sdist":
+        sdist.build(console, BUILD / "src", source, MADE, back_end)
     else:
         project.build_cmake(console, source, MADE)
 

@@ -35,6 +35,11 @@ def offer(root: Path, project: Path, *, is_archive: bool) -> None:
     (info / "entry_points.txt").write_text(f"[setuptools.file_finders]\nkiln = {_NAME}:find\n")
 
 
+def withdraw() -> None:
+    """Have the finder list nothing from now on, as git does in an unpacked sdist."""
+    _LISTING.write_bytes(b"")
+
+
 def find(folder: str = "") -> list[str]:
     start = Path(folder).resolve()
     files = (Path(os.fsdecode(name)) for name in _LISTING.read_bytes().split(b"\0"))

@@ -45,6 +45,7 @@ STEP_FILES = (
     "reads.py",
     "sccache_server.py",
     "shards.py",
+    "sdist.py",
     "sources.py",
     "tracked_files.py",
     "trial.py",

@@ -280,7 +280,7 @@ def pypi(
     dry_run: common.DryRun = False,
     as_json: common.Json = False,
 ) -> None:
-    """Upload the tagged version's engine wheels through twine."""
+    """Upload the tagged version's engine wheels and sdist through twine."""
     from kiln.commands.release import publish_pypi
 
     uploaded = publish_pypi(

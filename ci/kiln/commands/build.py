@@ -26,7 +26,7 @@ from kiln.lock import locked_plan, replanned
 from kiln.oci.reference import Reference
 from kiln.plan.actions import force
 from kiln.plan.planner import Request
-from kiln.plan.steps import BuildStep, Plan
+from kiln.plan.steps import SDIST, BuildStep, Plan
 from kiln.receipt import Receipt
 from kiln.release.images.layout import layouts
 from kiln.report.build_report import (
@@ -112,7 +112,8 @@ async def run_build(
     """Builds into the output folder, and returns the receipt of the variant's first Python.
 
     Each other Python gets only its wheels, in a folder inside the output folder. If the first
-    Python's image is checked, so is one for each other Python, which is then dropped.
+    Python's image is checked, so is one for each other Python, which is then dropped. A release's
+    sdist gets such a folder too.
     """
     out = output_folder(loaded, options)
     with recording():
@@ -136,7 +137,29 @@ async def run_build(
         with recording(anew=True):
             results, _ = await _build_one(env, other, own, asked, keeps_images=False)
         built += [] if reused else [results]
+    if request.release and releases_sdist(loaded):
+        own = replace(_for_wheels_alone(options, out, SDIST), wheels=None)
+        own = replace(own, force=[SDIST] if "engine" in options.force else [])
+        with recording(anew=True):
+            await _build_one(env, loaded, own, replace(request, target=SDIST))
     return receipt
+
+
+def releases_sdist(loaded: LoadedStack) -> bool:
+    """Whether a release of this variant and platform comes with the engine's sdist.
+
+    Only the default variant's first platform has one, as PyPI takes one for each version.
+    """
+    stack, engine = loaded.stack, loaded.stack.engine
+    is_first = loaded.platform == stack.variants[loaded.variant].platforms[0]
+    if not (engine and is_first and loaded.variant == stack.default_variant):
+        return False
+    if SDIST in stack.components or engine.source.wheel:
+        return False
+    if engine.sdist is not None:
+        return engine.sdist
+    # pip would run no `build` command, and compile no kernels.
+    return not (engine.build or engine.kernels) and (stack.ci.pypi or not stack.release.index)
 
 
 def output_folder(loaded: LoadedStack, options: BuildOptions) -> Path:
@@ -182,6 +205,8 @@ async def open_job(
             plan = force(await pinned_plan(env, loaded, options, request, fetcher), options.force)
 
         async def replan(asked: MissingRequirementsError) -> Plan | None:
+            if any(step.is_sdist and step.name == asked.step for step in plan.build_steps):
+                asked.step = "engine"
             async with env.resolving_pins(loaded):
                 return await replanned(loaded, request, fetcher, say, asked)
 

@@ -21,7 +21,7 @@ from kiln.release.index.publish import Published, PublishOptions, publish
 from kiln.release.index.rehearsal import Rehearsal
 from kiln.release.index.wheel_set import WheelSet
 from kiln.release.kernel_loss import AllowedKernelLoss
-from kiln.release.pypi import Pypi, Uploaded
+from kiln.release.pypi import Pypi, Uploaded, is_sdist_output
 from kiln.resources import DEFAULT_STACK
 from kiln.stack.loaded import LoadedStack
 
@@ -213,17 +213,17 @@ def publish_pypi(
     index_url: str | None = None,
     dry_run: bool = False,
 ) -> Uploaded:
-    """Uploads the engine's wheels. This blocks, so async code calls it in a thread."""
+    """Uploads the engine's wheels and sdist. This blocks, so async code calls it in a thread."""
     refuse_pull_request(env.ci_variables, "upload to PyPI")
-    if not folders:
-        raise InputError("there is nothing to upload", "Name the output of a build.")
-    wheel_sets = [WheelSet.read(folder, engine) for folder in folders]
+    wheel_sets = [WheelSet.read(f, engine) for f in folders if not is_sdist_output(f)]
+    if not wheel_sets:
+        raise InputError("there is no wheel to upload", "Name the output of a build of the wheels.")
     commits = {wheel_set.commit for wheel_set in wheel_sets}
     if len(commits) > 1:
         raise InputError("these outputs were built from different commits", "Build them from one.")
     tags = env.tags_of(_stack_if_any(env), commits.pop(), tag)
-    target = Pypi(env.settings(), repository_url, index_url)
-    return target.publish(wheel_sets, tags, dry_run=dry_run)
+    target = Pypi(env.settings(), repository_url, index_url, env.ci_variables)
+    return target.publish(wheel_sets, folders, tags, dry_run=dry_run)
 
 
 def _stack_if_any(env: Environment, variant: str | None = None) -> LoadedStack | None:

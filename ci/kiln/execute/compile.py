@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 import anyio
 
 from kiln.builders.protocol import SESSION_LOG, Need, Task
-from kiln.errors import KilnError, NoGpuCodeError, OfflineError
+from kiln.errors import KilnError, MissingRequirementsError, NoGpuCodeError, OfflineError
 from kiln.execute.budget import Budget
 from kiln.execute.results import Facts, Output
 from kiln.execute.wheels import BuildRunner, named_refs, shared_as
@@ -36,6 +36,10 @@ _LOST_CACHE = (
     "sccache started empty, though the step was built before. Either this builder is another, or "
     "it has collected its cache, as BuildKit and Dagger do by default after two days. To keep the "
     "cache, use --sccache, or see docs/caching.md."
+)
+_MEND_SDIST = (
+    "pip must be able to build the sdist. If it lacks a file, list that in MANIFEST.in or in the "
+    "back end's settings. To release wheels alone, give the engine `sdist: false`."
 )
 
 # As GCC and clang name a warning that -Werror made an error.
@@ -176,6 +180,9 @@ def _copy(source: Path, target: Path, sha256: str) -> None:
 def add_switches(error: KilnError, step: BuildStep, task: Task) -> None:
     """Add to an error the line of the stack that the step's scripts or its log point to."""
     reason = "The project has a switch for that"
+    if step.is_sdist and not isinstance(error, MissingRequirementsError):
+        error.next_step = f"{_MEND_SDIST} {error.next_step}"
+        return
     if isinstance(error, NoGpuCodeError) and not step.prebuilt:
         lines = switches.for_gpu(_scripts(step, task), step.env["KILN_BACKEND"], step.env)
     elif isinstance(error, OfflineError):

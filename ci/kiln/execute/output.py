@@ -18,7 +18,7 @@ from kiln.binaries.library import newest
 from kiln.errors import InputError, ServiceError
 from kiln.execute.results import Results
 from kiln.files import LARGE, is_executable, link_or_copy, set_executable, writing_to
-from kiln.plan.steps import PREFIX_FILE, BuildStep, ImageStep, Step
+from kiln.plan.steps import PREFIX_FILE, SDIST, BuildStep, ImageStep, Step
 from kiln.receipt import (
     RECEIPT,
     ImageReceipt,
@@ -90,6 +90,9 @@ def write_output(
     if (target := results.plan.target) == "kernels":
         made = [n for n in results.outputs[target].files.record.files if n.startswith("files/")]
         files |= {f"kernels/{name.removeprefix('files/')}": stored(target, name) for name in made}
+    if any(step.is_sdist for step in results.plan.build_steps):
+        made = [*results.outputs[target].files.record.files]
+        files |= {name.removeprefix("files/"): stored(target, name) for name in made}
     if any(step.prefix and step.name == target for step in results.plan.build_steps):
         files[f"{target}.tar"] = stored(target, PREFIX_FILE)
     with writing_to(out):
@@ -100,8 +103,9 @@ def write_output(
 
 
 def remove_other_pythons(out: Path) -> None:
-    """What an earlier build wrote for them would be published with this one."""
-    for folder in (each for each in other_pythons(out) if RECEIPT in written_by_kiln(each)):
+    """What an earlier build wrote for them, and its sdist, would be published with this one."""
+    inner = (*other_pythons(out), out / SDIST)
+    for folder in (each for each in inner if RECEIPT in written_by_kiln(each)):
         for name in (RECEIPT, *written_by_kiln(folder), OUTPUT_MARKER):
             if (folder / name).resolve().is_relative_to(folder.resolve()):
                 (folder / name).unlink(missing_ok=True)

@@ -3,10 +3,12 @@
 Their base class also measures and judges what a container compiled.
 """
 
-from collections.abc import Collection
+import gzip
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from zipfile import ZipFile
 
 from kiln.binaries import library
@@ -108,7 +110,8 @@ class BuildRunner(Runner):
         for file in filter(Path.is_file, sorted(folder.rglob("*"))) if secrets.values else ():
             if file.suffix == ".whl":
                 checks.check_for_secrets(file, secrets)
-            with file.open("rb") as stream:
+            opener: Callable[[Path, str], Any] = gzip.open if self.step.is_sdist else open
+            with opener(file, "rb") as stream:
                 secrets.refuse_in(stream, f'{file.name} of "{self.step.name}"')
 
     def _unloadable(self, wheel: Path, libraries: list[Library]) -> list[linking.Problem]:

@@ -35,6 +35,8 @@ LAYER = 5
 PACKAGE = 1
 # The configuration and manifest of an assembled image: kiln.execute.images and kiln.oci.image.
 IMAGE = 2
+# The engine's sdist: docker/sdist.py.
+SDIST = 1
 # What ninja and make run through in an image: docker/build_tool.py.
 BUILD_TOOL = 1
 

@@ -19,6 +19,7 @@ from kiln.plan.pins import Pins
 from kiln.plan.revision import NO_REVISION, Revision, check_history, resolve_stack
 from kiln.plan.runtime import RuntimeNeed, environment, install_commands, last_layer, needs_of
 from kiln.plan.steps import (
+    SDIST,
     AssemblyStep,
     BuildStep,
     Copy,
@@ -85,6 +86,10 @@ def make_plan(
         raise InputError(f'"{target}" is skipped: {planner.skipped[target]}', "Ask for other GPUs.")
     if target == TEST and target not in steps:
         raise InputError("the stack has no tests", "Add `tests` to it: see docs/testing.md.")
+    # The pins of the engine are those of its sdist.
+    askers = {"engine"} if target == SDIST and SDIST not in steps else set()
+    if askers:
+        steps[SDIST] = _sdist_step(steps.get("engine"))
     if target not in (*steps, "wheels"):
         raise InputError(
             f'variant "{request.variant}" has no step "{target}"',
@@ -102,7 +107,9 @@ def make_plan(
             wanted.update(steps[name].needs)
     pins.warnings += upstream.findings(loaded, lock, wanted)
     # What the system image holds depends on the sources of steps that may not be wanted.
-    asked = [w for w, owners in pins.asked.items() if owners & wanted or "system" in wanted]
+    asked = [
+        w for w, owners in pins.asked.items() if owners & (wanted | askers) or "system" in wanted
+    ]
     return Plan(
         stack=loaded.stack.name,
         variant=request.variant,
@@ -342,6 +349,15 @@ class _Planner:
             for name, spec in specs.items()
             if isinstance(spec, Installable) and spec.imports is not None
         }
+
+
+def _sdist_step(engine: Step | None) -> BuildStep:
+    if not isinstance(engine, BuildStep) or engine.prebuilt:
+        raise InputError(
+            "an sdist is made from the engine's source, and the stack has none",
+            "Give it an `engine` whose source is not a wheel.",
+        )
+    return engine.sdist
 
 
 def _platform_differences(

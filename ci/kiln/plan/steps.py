@@ -30,6 +30,8 @@ WORKSPACE = "/workspace"
 MAIN_SOURCE = "main-source"
 # What the step of an install prefix yields.
 PREFIX_FILE = "prefix/files.tar"
+# The step that makes the engine's sdist, unless a component has this name.
+SDIST = "sdist"
 # These tell a build its version, as its source has no .git to ask.
 VERSION_VARIABLES = ("KILN_VERSION", "SETUPTOOLS_SCM_PRETEND_VERSION")
 # Stands for the version among the verbatim files that a build has read. No file has this name.
@@ -225,6 +227,30 @@ class BuildStep:
         return isinstance(self.source, ReleaseSource) and self.source.kind == "wheel"
 
     @property
+    def is_sdist(self) -> bool:
+        return (self.name, self.output) == (SDIST, "files")
+
+    @property
+    def sdist(self) -> "BuildStep":
+        """The step that makes this one's sdist, and proves it with the same compiler cache."""
+        version, source = self.stamp and self.stamp.version, self.source
+        return replace(
+            self,
+            name=SDIST,
+            output="files",
+            source=replace(source, verbatim=()) if isinstance(source, FolderSource) else source,
+            env=self.env | (dict.fromkeys(VERSION_VARIABLES, version) if version else {}),
+            # pip runs the back end, and has no kernels to add.
+            command=None,
+            direct_dependencies=tuple(n for n in self.direct_dependencies if n != "kernels"),
+            dependencies={n: key for n, key in self.dependencies.items() if n != "kernels"},
+            stamp=None,
+            pinned={},
+            gpu_libraries=(),
+            patterns=(),
+        )
+
+    @property
     def sources(self) -> dict[str, PinnedSource]:
         return {MAIN_SOURCE: self.source} | {k: extra.source for k, extra in self.extras.items()}
 
@@ -343,6 +369,7 @@ class BuildStep:
         own = self.image.layers[self.shared_layers :]
         patterns = self.source.verbatim if isinstance(self.source, FolderSource) else ()
         kiln: dict[str, Any] = {"build": cache_versions.BUILD, "epoch": EPOCH}
+        kiln |= {"sdist": cache_versions.SDIST} if self.is_sdist else {}
         stamping = {}
         if self.stamp:
             kiln |= {"stamp": cache_versions.STAMP, "version scheme": version_scheme()}

@@ -14,7 +14,7 @@ from typing import Literal
 
 from kiln.binaries.elf import printable
 from kiln.files import write_text
-from kiln.plan.steps import Plan
+from kiln.plan.steps import SDIST, Plan
 from kiln.receipt import RECEIPT, Receipt, StepReceipt
 from kiln.report import text
 from kiln.report.profile import Compiled, Profile, Row
@@ -142,6 +142,8 @@ def summary(receipt: Receipt, out: Path) -> str:
     rows += [
         ("wheel", str(w)) for each in other_pythons(out) for w in sorted(each.glob("wheels/*"))
     ]
+    for folder in (out, out / SDIST):
+        rows += [(SDIST, str(folder / n)) for n in written_by_kiln(folder) if n.endswith(".tar.gz")]
     if receipt.target == "kernels":
         rows.append(("kernels", str(out / "kernels")))
     if any(step.name == receipt.target and step.inputs.get("prefix") for step in receipt.steps):
