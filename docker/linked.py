@@ -58,12 +58,14 @@ def collect(
     while pending:
         needer = pending.popleft()
         for name in needer.needed:
-            if name in seen or re.search(r"/|^ld-linux|^libpython3", name):
+            if name in seen or re.search(r"^[^/]+/|ld-linux|libpython3", name):
                 continue
             seen.add(name)
             path, binary = _find(name, needer.folders)
             real, holders = os.path.realpath(path) if path else "", _holders(name)
-            is_vendors = any(fnmatchcase(name, each) for each in spec["vendor_libraries"])
+            is_vendors = any(
+                fnmatchcase(Path(name).name, each) for each in spec["vendor_libraries"]
+            )
             is_vendors = is_vendors or any(map(_VENDORS_FOLDER.match, (path, real)))
             entry = {"name": name, "path": path, "holders": [*holders], "is_vendors": is_vendors}
             is_shared = "-packages/" in real and shared & holders.keys()

@@ -18,7 +18,7 @@ from kiln.wheels import tags
 INSTALL = 3
 # What a step's container makes: docker/step.py, all that it imports, enter.sh and step.Dockerfile.
 # Raising it compiles everything again.
-BUILD = 6
+BUILD = 7
 # What is measured of a prebuilt wheel: Download in kiln.execute.wheels. Raising it compiles
 # nothing again.
 DOWNLOAD = 1

@@ -124,6 +124,8 @@ def _stamp(
         machine=PLATFORMS[loaded.platform],
         external_libraries=external,
         python=loaded.toolchain.python,
+        toolchain_libraries=tuple(p for e in loaded.toolchain.chain for p in e.external_libraries),
+        repairs=not (isinstance(part.spec, Component) and part.spec.image_only),
     )
 
 

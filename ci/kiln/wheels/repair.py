@@ -44,6 +44,12 @@ VENDOR_LIBRARIES = tuple(
         roctracer* roctx* c10.so* c10_* torch.so* torch_*""",
     )
 )
+# A copy of one of these does not work: it loads the system's drivers or plug-ins, which link to
+# the original, or it must be the first library of its process. `!PATTERN` has one copied anyway.
+_BOUND_TO_SYSTEM = (
+    *("libibverbs", "librdmacm", "libmlx5", "libefa", "libfabric", "libuc[mpst]"),
+    *("libmpi", "libmpi_*", "libmpich*", "libpmix", "lib[alt]san"),
+)
 _OPENMP = re.compile(r"lib(gomp|omp|iomp5)\.so[.0-9]*")
 _OPENMP_OF_TORCH = "libgomp.so.1"
 _LIBPYTHON = re.compile(r"libpython3\.[0-9]+\.so(\.[0-9])*")
@@ -134,7 +140,8 @@ class Needs:
             return False
         # With a second OpenMP runtime, torch's thread count and thread pool would not apply.
         is_shared = bool(_OPENMP.fullmatch(name)) and self._uses_torch
-        return not (is_shared or tags.matches(name, self.external) or self._is_provided(name))
+        is_external = tags.matches(posixpath.basename(name), (*_BOUND_TO_SYSTEM, *self.external))
+        return not (is_shared or is_external or self._is_provided(name))
 
     def _is_provided(self, name: str) -> bool:
         found = self._by_name.get(name, {})

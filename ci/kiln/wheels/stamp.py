@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 from zipfile import ZipFile
 
 from packaging.version import Version
@@ -18,9 +19,12 @@ from packaging.version import Version
 from kiln.binaries import library
 from kiln.binaries.library import Library
 from kiln.errors import KilnError
-from kiln.wheels import linking, metadata, pins, repair, tags
+from kiln.wheels import metadata, pins, tags
 from kiln.wheels.pins import Pinner
 from kiln.wheels.rewrite import add_kernels, holds, rewrite
+
+if TYPE_CHECKING:
+    from kiln.wheels.repair import Linked, Needs
 
 # What the engine's build is told in place of the numbers of its version. See also docker/reads.py.
 _RELEASE, _DEV = ("730194658", "582047391", "619472853"), "407285916"
@@ -56,12 +60,15 @@ class Stamp:
     def needs(
         self,
         libraries: Sequence[Library],
-        linked: Sequence[repair.Linked],
+        linked: Sequence["Linked"],
         requires: Sequence[str],
         pinned: Collection[str],
-    ) -> repair.Needs:
+    ) -> "Needs":
+        # Planning imports this file, and has no use for the repair.
+        from kiln.wheels.repair import Needs
+
         patterns = self.external_libraries, self.toolchain_libraries
-        return repair.Needs(libraries, linked, self.machine, requires, pinned, *patterns)
+        return Needs(libraries, linked, self.machine, requires, pinned, *patterns)
 
 
 def stamp(
@@ -190,6 +197,8 @@ def _version(own: Version, spec: Stamp, key: str) -> str:
 
 
 def _main(job: Path, built: Path, needs: Path, out: Path) -> None:
+    from kiln.wheels import linking, repair
+
     (wheel,) = built.glob("wheels/*.whl")
     pinned, work = sorted(needs.glob("*/wheels/*.whl")), out.parent / "work"
     held = {name for each in pinned for name in tags.names_of(library.of_wheel(each, gpu=False))}

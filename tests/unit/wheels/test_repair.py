@@ -173,6 +173,21 @@ def test_a_need_of_a_copy_that_stays_outside_costs_the_tag(cc, repaired):
     assert "needs libbase.so, which not every Linux has. Take it out of external" in done.problem
 
 
+def test_a_library_that_is_needed_by_its_path_is_copied(cc, repaired):
+    path = f"{cc.folder}/libplain.so"
+    (cc.folder / "base.c").write_text(BASE)
+    subprocess.run(["gcc", "-shared", "-fPIC", "base.c", "-o", path], cwd=cc.folder, check=True)
+    done = repaired(cc.wheel("eng", {"k.so": cc("k.so", OPS, "-x", "none", path)}))
+    assert (done.copies, done.problem) == (["libplain"], None)
+
+
+def test_a_library_that_loads_the_systems_drivers_is_copied_only_on_request(cc, repaired):
+    cc("libibverbs.so.1", BASE)
+    wheel = cc.wheel("eng", {"k.so": cc("k.so", OPS, "-l:libibverbs.so.1")})
+    assert (repaired(wheel).copies, repaired(wheel).tag) == ([], f"linux_{MACHINE}")
+    assert repaired(wheel, external=["!libibverbs"]).copies == ["libibverbs"]
+
+
 def test_a_static_librarys_call_of_a_newer_glibc_is_in_the_tag(cc, repaired):
     call = "long __isoc23_strtol(void); long f(void) { return __isoc23_strtol(); }"
     done = repaired(cc.wheel("eng", {"k.so": cc("k.so", call, "-nostdlib")}))
