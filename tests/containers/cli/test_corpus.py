@@ -32,6 +32,13 @@ GRAMMAR = """
 import xgrammar
 print(str(xgrammar.Grammar.from_ebnf('root ::= "kiln"')).strip())
 """
+MESSAGE = """
+import zmq
+context = zmq.Context()
+receiver, sender = context.socket(zmq.PAIR), context.socket(zmq.PAIR)
+receiver.bind("inproc://kiln"), sender.connect("inproc://kiln"), sender.send(b"hello")
+print(receiver.recv().decode())
+"""
 # These leave out flash attention's kernels, and most of the optimisers' time.
 SMALL_LLAMA = (
     "-DGGML_CUDA_FA=OFF -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O0 "
@@ -80,6 +87,19 @@ def test_xgrammar_builds_for_the_cpu(built, refused, run_in, tmp_path):
     # It links C++17 and C++20 objects with -flto and -Werror, and their std::variant differs.
     add_to_engine(project, named_switch(refused(project, "bake", "--locked")))
     assert '"kiln"' in run_in(built(project, "cpu").image, "python", "-c", GRAMMAR)
+
+
+def test_pyzmq_gets_copies_of_a_system_library_and_its_needs(built, run_in, tmp_path):
+    project = adopted("pyzmq==27.3.0", tmp_path, "--pythons=3.12")
+    # Without the package, it downloads libzmq.
+    add_to_engine(project, "packages: [libzmq3-dev]")
+    done = built(project, "cpu")
+    assert run_in(done.image, "python", "-c", MESSAGE) == "hello\n"
+    assert re.search(r"-manylinux_2_(3[89]|4[01])_", done.wheel("engine").name)
+    with zipfile.ZipFile(done.wheel("engine")) as wheel:
+        (name,) = (name for name in wheel.namelist() if name.endswith("/sboms/kiln.cdx.json"))
+        packages = {each["name"] for each in json.loads(wheel.read(name))["components"]}
+    assert {"libzmq5", "libsodium23", "libkrb5-3"} <= packages
 
 
 def test_a_download_of_a_prebuilt_wheel_names_the_switch(built, refused, tmp_path):
