@@ -155,7 +155,7 @@ class Installs:
 
     def for_system(self, stack: Additions) -> tuple[InstallLayer, ...]:
         """Returns one layer, so that all the image's Python packages are resolved together."""
-        parts = list(self.parts.values())
+        parts = [part for part in self.parts.values() if part.is_shipped]
         provided = self._provided(parts)
         requested = self._to_run(parts, provided)
         requested.packages += stack.python_packages

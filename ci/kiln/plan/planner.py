@@ -175,6 +175,7 @@ class _Planner:
         self.other_platforms: dict[str, dict[str, str]] = {}
         parts = sorted(self.loaded.parts(), key=lambda part: part.name)
         self.parts = {part.name: part for part in parts if self._supports_a_gpu(part)}
+        self.shipped = {name: part for name, part in self.parts.items() if part.is_shipped}
         # Skipped parts count here, so that every list of GPUs has one lock and one system image.
         sources = {
             p.name: pins.source(p.name, p.spec, p.node, patched_files(read_patches(p)))
@@ -256,7 +257,7 @@ class _Planner:
         toolchain, system = self._toolchain(), self._system()
         built = self._build_steps(toolchain, self.parts)
         engine = {name: built.pop(name) for name in ("kernels", "engine") if name in built}
-        base = self._base(system, built)
+        base = self._base(system, {n: s for n, s in built.items() if n in self.shipped})
         if engine and "engine" not in self.request.reused:
             public = {name: step.content_key for name, step in built.items() if step.is_public}
             stamp, self.other_platforms = engine["engine"].stamp, self._other_platforms(built)
@@ -332,7 +333,7 @@ class _Planner:
             python=self.toolchain.python,
             system=system.key,
             wheels={name: step.key for name, step in components.items()},
-            env=environment(self.loaded, self.parts, needs),
+            env=environment(self.loaded, self.shipped, needs),
             labels=labels | stack.runtime.labels,
             conflicts=stack.checks_of(variant).conflicts,
             prefixes={name: step.prefix for name, step in components.items() if step.prefix},
@@ -436,7 +437,7 @@ def _test_image_steps(planner: _Planner, system: ImageStep, runtime: AssemblySte
     image = replace(
         runtime,
         name=TEST,
-        env=environment(loaded, planner.parts, needs),
+        env=environment(loaded, planner.shipped, needs),
         entrypoint=(),
         launch=Launch(),
         labels=runtime.labels | {TEST_LABEL: "1"},

@@ -79,6 +79,11 @@ class Part:
     spec: Compiled
     node: Node
 
+    @property
+    def is_shipped(self) -> bool:
+        """Whether the image gets its output, and its `runtime`."""
+        return not (isinstance(self.spec, Component) and self.spec.build_only)
+
     def sources(self) -> Iterator[tuple[Sourced, Node]]:
         """Yields the part's own source and its inputs' sources. A prebuilt wheel has no inputs."""
         yield self.spec, self.node

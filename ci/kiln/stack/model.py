@@ -190,6 +190,8 @@ class Component(Installable):
     """Whether its wheel goes only into the image, and not into `wheels/` or the engine's pins."""
     prefix: f.Prefix | None = None
     """An install folder that `build` fills under `$KILN_OUT`, instead of making a wheel."""
+    build_only: bool = False
+    """With `prefix`: whether only the steps that need it get it, and the image does not."""
 
 
 class Kernels(Compiled):
@@ -314,7 +316,7 @@ class Toolchain(Additions):
     local_version: f.LocalVersion | None = None
     """What follows `+` in its wheels' versions. The default is the variant's name."""
     external_libraries: f.Texts = ()
-    """Patterns of libraries that a wheel may link to but not contain, as users install them."""
+    """Patterns of libraries that users install. A wheel may link to them, and gets no copy."""
     runtime: ToolchainRuntime = ToolchainRuntime()
     """What the system image needs."""
 

@@ -78,6 +78,11 @@ def _check_part(loaded: LoadedStack, part: Part) -> None:
             f'"{part.name}" is an install prefix, so it needs a `build` command',
             f'Give one that installs to "$KILN_OUT{part.spec.prefix}".',
         )
+    if isinstance(part.spec, Component) and part.spec.build_only and not part.spec.prefix:
+        raise part.node.find("build_only").error(
+            f'"{part.name}" makes a wheel, and only an install prefix can be build_only',
+            "Give it a `prefix`, or list the package in a step's python_packages.",
+        )
     for variable, each in part.spec.inputs.items():
         if each.source.wheel or each.source.verbatim:
             raise part.node.find("inputs", variable, "source").error(
