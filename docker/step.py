@@ -25,6 +25,7 @@ from zipfile import ZipFile
 import capacity
 import compilers
 import environment
+import launcher
 import linked
 import masking
 import offline
@@ -33,6 +34,7 @@ import project
 import reads
 import sccache_server
 import sdist
+import shards
 import sources
 import tracked_files
 from console import CACHE, Console, StepError, new_log, reporting_progress, show
@@ -159,8 +161,11 @@ def _build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dic
         reporting_progress(console, spec["name"], sccache_server.counts),
     ):
         compilers.preflight(console, source, spec)
+        run = _attempt_shard if spec["shard"] else attempt
+        if shard := spec["shard"]:
+            shards.begin(shard["index"], shard["count"], shard["seconds"], compilers.PYTHON)
         try:
-            count = _run_with_retries(console, count, lambda: attempt(spec, console, source))
+            count = _run_with_retries(console, count, lambda: run(spec, console, source))
         except StepError:
             if not reads.found(placeholders):
                 raise
@@ -173,6 +178,10 @@ def _build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dic
     report = {"jobs": count, "sccache": counts, "warnings": console.warnings}
     report |= environment.describe() | {"online": offline.is_online(), "cache_was_empty": was_empty}
     report |= sccache_server.facts()
+    if spec["shard"]:
+        if not launcher.noted("skipped") and not counts:
+            console.warn("its build has no compile that kiln could share among shards")
+        return report
 
     if spec["prefix"]:
         packing.pack_prefix(MADE, spec["prefix"], spec["epoch"], OUT)
@@ -193,6 +202,21 @@ def _build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dic
     if spec["name"] != "engine" and not placeholders:
         report |= {"load_failures": found} if (found := _try_loading(spec, console, packed)) else {}
     return report
+
+
+def _attempt_shard(spec: dict[str, Any], console: Console, source: Path) -> None:
+    """Run the build until it has compiled the shard's files. It need not get to its end."""
+    while True:
+        try:
+            return attempt(spec, console, source)
+        except StepError:
+            if shards.has_failed() or not launcher.noted("skipped"):
+                raise
+            if shards.is_finished():
+                return console.say("note: the build failed without the other shards' code")
+            console.say("note: the build may need the other shards' files so far: compiling them")
+            if not shards.replace_all():
+                raise
 
 
 def _run_with_retries(console: Console, jobs: int, attempt: Callable[[], None]) -> int:

@@ -84,6 +84,7 @@ def write_step(
         "epoch": EPOCH,
         "cache_version": cache_versions.BUILD,
         "nonce": step.nonce,
+        "shard": step.shard and asdict(step.shard),
         **repair.for_container(PLATFORMS[step.image.platform]),
     }
     patches = {f"{index}.patch": content for index, (_, content) in enumerate(step.patches)}

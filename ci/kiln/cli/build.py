@@ -38,9 +38,24 @@ def build(
     variant: common.Variant,
     selection: Selection,
     options: BuildOptions,
+    shard: Annotated[
+        str | None,
+        typer.Option(
+            metavar="I/N",
+            help="Only compile share I of N, from 1, of the --target step's files into sccache.",
+        ),
+    ] = None,
     as_json: common.Json = False,
 ) -> None:
     """Build a variant's wheels and images."""
+    if shard is not None:
+        from kiln.commands.shard import run_shard
+
+        whole_stack = selection.load(variant)
+        said = common.run(lambda: run_shard(selection.host(), whole_stack, options, shard))
+        print(json.dumps({"shard": shard, "summary": said}) if as_json else said)
+        return
+
     from kiln.commands.build import output_folder, run_build
     from kiln.report.build_report import short_profile, summary
     from kiln.report.profile import Profile, recording, timed

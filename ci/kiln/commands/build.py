@@ -73,7 +73,7 @@ class Job:
     context: Context
 
     async def run(self, outputs: Outputs) -> tuple[Results, Receipt]:
-        reporter = _PostingReporter(self)
+        reporter = PostingReporter(self)
         return await build(self.plan, self.context, outputs, self.env.load_images, reporter)
 
     def require_shell(self) -> None:
@@ -87,7 +87,7 @@ class Job:
         return await executor.prepare_container(self.plan, self.context)
 
 
-class _PostingReporter(Reporter):
+class PostingReporter(Reporter):
     """Also copies the reports to the folder of `--report`, and posts the summary in CI."""
 
     def __init__(self, job: Job) -> None:

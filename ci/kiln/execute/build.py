@@ -26,7 +26,7 @@ from kiln.execute.delivery import (
 )
 from kiln.execute.executor import executed, require_secrets
 from kiln.execute.output import make_receipt
-from kiln.execute.results import Results
+from kiln.execute.results import Output, Results
 from kiln.execute.wheels import shared_as
 from kiln.plan.actions import force
 from kiln.plan.steps import Plan
@@ -142,6 +142,15 @@ async def build(
             check = from_thread.check_cancelled
             await to_thread.run_sync(write, delivery.archives, reports, progress.say, check)
     return results, receipt
+
+
+async def build_shard(plan: Plan, context: Context, reporter: Reporter) -> Output:
+    """Run a plan whose target is a shard. An output that is not new is the stored compile."""
+    require_secrets(plan, context.fetcher.settings)
+    with reporter.watching(), context.progress.showing(plan.steps):
+        async with AsyncExitStack() as held:
+            results = await _run(plan, replace(context, wanted=()), reporter, held)
+    return results.outputs[plan.target]
 
 
 async def _run(plan: Plan, context: Context, reporter: Reporter, held: AsyncExitStack) -> Results:

@@ -4,6 +4,7 @@ import json
 import posixpath
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -79,7 +80,8 @@ class Compile(BuildRunner):
             step = step.on(self.shared.toolchain)
         return step, await in_thread(self._lay_out_needs)
 
-    async def run(self) -> Output:
+    async def run_container(self) -> Facts:
+        """Leaves the output in the task's folder, and returns what the container reported."""
         status = LiveStatus(self.step.name, [self.task.log, self.context.logs / SESSION_LOG])
         self.context.progress.follow(self.step.name, status.latest)
         step, task = await self.prepare()
@@ -89,7 +91,11 @@ class Compile(BuildRunner):
         if scope.cancelled_caught and step.timeout:
             raise failure.timed_out(f'step "{step.name}"', step.timeout, task.log)
         shutil.move(task.out / "build.log", task.log)
-        facts, folder = self._take_report(call), self.new_folder()
+        return self._take_report(call)
+
+    async def run(self) -> Output:
+        step, task = self.subject, self.task
+        facts, folder = await self.run_container(), self.new_folder()
         if step.placeholders and step.output == "wheels" and not facts.verbatim_read:
             facts = await in_thread(self._with_placeholders, facts)
         if facts.verbatim_read:
@@ -123,8 +129,12 @@ class Compile(BuildRunner):
                 f'"{name}" had a network, so its output cannot be stored as offline',
                 "Use another builder, or set network: true.",
             )
+        seconds = defaultdict[str, float](float)
+        for source, took, *_ in report.get("compiles", ()):
+            seconds[source] = round(seconds[source] + took, 2)
         return replace(
             facts,
+            compile_seconds=dict(seconds),
             network="on, as the stack asks" if report["online"] else "off",
             named_in=named_refs(self.step),
             shared_as=shared_as(self.plan, self.context) if facts.native else None,

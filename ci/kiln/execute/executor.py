@@ -17,6 +17,7 @@ from kiln.execute.context import Context
 from kiln.execute.images import Assemble, BuildImage
 from kiln.execute.results import Output, Results
 from kiln.execute.runner import Run, Runner
+from kiln.execute.shard import CompileShard
 from kiln.execute.wheels import Bundle, Download, Finalize
 from kiln.plan import actions
 from kiln.plan.actions import Action, Hit, Kind, Work
@@ -33,6 +34,7 @@ RUNNERS: dict[Kind, Callable[[Run, Action, Task], Runner]] = {
     "image": BuildImage,
     "download": Download,
     "compile": Compile,
+    "shard": CompileShard,
     "bundle": Bundle,
     "finalize": Finalize,
     "assemble": Assemble,
@@ -300,6 +302,8 @@ class _Executor:
 
     def _note_built(self, step: Step, took: float) -> None:
         """Keep the time of the run that made the output, to plan the next build by."""
+        if isinstance(step, BuildStep) and step.shard:
+            return
         output, last = self.outputs.get(step.name), self.last_builds.get(step.name)
         seconds = last.seconds if last else None
         if output and output.stored:

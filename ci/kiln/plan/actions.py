@@ -6,6 +6,7 @@ Users see steps. An action is the part of a step that has a cache entry of its o
     download    fetches a prebuilt wheel
     compile     runs a step's container
     bundle      adds the kernels to the engine's compiled wheel
+    shard       compiles one share of a step into sccache, in place of all its other actions
     finalize    gives a raw wheel its verbatim files, version, pins and tag
     assemble    lays the wheels' layers over the system image
 
@@ -22,9 +23,9 @@ import anyio
 
 from kiln.errors import InputError, choices
 from kiln.files import sha256_json
-from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Plan, Step
+from kiln.plan.steps import AssemblyStep, BuildStep, ImageRecipe, ImageStep, Plan, Shard, Step
 
-Kind = Literal["image", "download", "compile", "bundle", "finalize", "assemble"]
+Kind = Literal["image", "download", "compile", "shard", "bundle", "finalize", "assemble"]
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Work:
 
     @property
     def compiles(self) -> bool:
-        return any(action.kind == "compile" for action in self.due)
+        return any(action.kind in ("compile", "shard") for action in self.due)
 
 
 def actions_of(step: Step) -> tuple[Action, ...]:
@@ -78,6 +79,8 @@ def actions_of(step: Step) -> tuple[Action, ...]:
         return (Action("download", step, step.key, tuple(step.dependencies)),)
     compiled = step.for_container
     actions = [Action("compile", step, compiled.key, ("toolchain", *compiled.dependencies))]
+    if step.shard:
+        return (replace(actions[0], kind="shard"),)
     if compiled.lacks_kernels:
         actions.append(Action("bundle", step, step.raw.key, tuple(step.dependencies), actions[-1]))
     if step.stamp:
@@ -124,7 +127,9 @@ async def _work_of(step: Step, find: Find, skipped: int = 0) -> Work:
     for index in reversed(range(len(actions) - skipped)):
         if actions[index].kind != "assemble" and (hit := await find(actions[index])):
             if hit.verbatim_read and isinstance(step, BuildStep):
-                return await _work_of(step.reading(hit.verbatim_read), find, skipped=1)
+                return await _work_of(
+                    step.reading(hit.verbatim_read), find, skipped=int(actions[-1].is_last)
+                )
             return Work(actions[index], actions[index + 1 :])
     return Work(None, actions)
 
@@ -159,6 +164,19 @@ def force(plan: Plan, names: Collection[str]) -> Plan:
             image = uncached(step.image) if "toolchain" in names else step.image
             steps[name] = replace(step, image=image, nonce=nonce if name in names else "")
     return replace(plan, steps=steps, forced=frozenset(names))
+
+
+def sharded(plan: Plan, shard: Shard) -> Plan:
+    """The plan that compiles one shard of this plan's target, and makes only what that needs."""
+    compiled = {step.name: step for step in plan.build_steps if not step.prebuilt}
+    if (name := plan.target) not in compiled:
+        raise InputError(f'"{name}" runs no compiler, so it has no shards', choices(name, compiled))
+    steps, needed = plan.steps | {name: replace(compiled[name], shard=shard)}, [name]
+    for each in needed:
+        needs = (need for action in actions_of(steps[each]) for need in action.needs)
+        needed += [need for need in dict.fromkeys(needs) if need not in needed]
+    steps = {each: step for each, step in steps.items() if each in needed}
+    return replace(plan, steps=steps, forced=plan.forced.intersection(steps))
 
 
 def scoped(plan: Plan, store: str) -> Plan:

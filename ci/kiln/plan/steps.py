@@ -1,6 +1,6 @@
 """The steps of a plan. A step's key hashes all that can change its output."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
@@ -164,6 +164,16 @@ def _identity(source: PinnedSource) -> str:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """One of the shares that a step's files are compiled in. `index` counts from 1."""
+
+    index: int
+    count: int
+    # What each file took when it was last compiled.
+    seconds: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class BuildStep:
     """One container that turns a source into a wheel, an install prefix or kernels."""
 
@@ -221,6 +231,8 @@ class BuildStep:
     lacks_kernels: bool = False
     # The bytes that its container fills on the builder's disk, if the stack says. It is in no key.
     disk: int | None = None
+    # If its container only compiles this share into sccache, and has no output.
+    shard: Shard | None = None
 
     @property
     def prebuilt(self) -> bool:

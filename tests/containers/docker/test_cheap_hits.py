@@ -9,20 +9,26 @@ from demo import BUILD_WHEEL, one_step_project
 from support import ROOT, write
 
 ROCM = {"toolchain": "debian-rocm", "gpu_archs": "gfx942"}
+CUDA = {"toolchain": "debian-cuda", "gpu_archs": "9.0"}
+
+
+def found_by(build, folder, script, files, variant):
+    """What a step's script writes to solo/found."""
+    one_step_project(folder, build=f"{script}\n{BUILD_WHEEL}")
+    stack = json.loads((folder / "kiln.yaml").read_text())
+    stack["variants"] = {"cpu": variant or stack["variants"]["cpu"]}
+    write(folder, files | {"kiln.yaml": json.dumps(stack)})
+    with zipfile.ZipFile(build(folder, "bake", "--target", "wheels").wheel("solo")) as wheel:
+        return wheel.read("solo/found").decode()
 
 
 @pytest.mark.parametrize(
     ("compiler", "variant"), [("g++", None), ("$HIPCXX", ROCM)], ids=["gcc", "clang"]
 )
 def test_each_change_to_a_search_is_noticed(build, tmp_path, compiler, variant):
-    command = f"python search_cases.py {compiler} {uuid.uuid4().hex} > solo/found.json"
-    one_step_project(tmp_path, build=f"{command}\n{BUILD_WHEEL}")
-    stack = json.loads((tmp_path / "kiln.yaml").read_text())
-    stack["variants"] = {"cpu": variant or stack["variants"]["cpu"]}
-    cases = (ROOT / "tests/search_cases.py").read_text()
-    write(tmp_path, {"kiln.yaml": json.dumps(stack), "solo/search_cases.py": cases})
-    with zipfile.ZipFile(build(tmp_path, "bake", "--target", "wheels").wheel("solo")) as wheel:
-        found = json.loads(wheel.read("solo/found.json"))
+    script = f"python search_cases.py {compiler} {uuid.uuid4().hex} > solo/found"
+    files = {"solo/search_cases.py": (ROOT / "tests/search_cases.py").read_text()}
+    found = json.loads(found_by(build, tmp_path, script, files, variant))
     assert found["wrong"] == []
     assert found["compared"] >= 20
     assert found["preprocessed again"] == found["cannot have a manifest"]
@@ -36,3 +42,20 @@ def test_a_miss_names_its_cause(build, tmp_path):
     second = build(write(tmp_path, {"solo/a.h": "int more;\n"}), "bake", "--target", "wheels")
     profile = second.out / "profile.json"
     assert "a.h changed" in profile.read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "header", "variant"),
+    [
+        ("hipcc --offload-arch=gfx90a --offload-arch=gfx942 -x hip", "hip/hip_runtime.h", ROCM),
+        pytest.param("nvcc -arch=sm_90", "cuda/std/array", CUDA, marks=pytest.mark.slow),
+    ],
+    ids=["HIP", "CUDA"],
+)
+def test_a_gpu_files_hit_runs_no_preprocessor(build, tmp_path, command, header, variant):
+    once = f"{command} -c a.cu; sha256sum a.o; rm a.o; grep -c ^preproc /build/compilers/ledger"
+    script = f"for _ in 1 2; do sleep 0.5; {once}; done > solo/found"
+    source = f"#include <{header}>\n__global__ void run_{uuid.uuid4().hex}() {{}}\n"
+    lines = found_by(build, tmp_path, script, {"solo/a.cu": source}, variant).splitlines()
+    assert lines[:2] == lines[2:]
+    assert int(lines[1]) >= 2

@@ -1,0 +1,146 @@
+"""Shards compile a step's files between them, and the step then finds every one in sccache."""
+
+import json
+import uuid
+
+import pytest
+from demo import BUILD_WHEEL, one_step_project
+from support import kiln, write
+
+FILES = 9
+# Longer than a configure probe, as real sources are.
+PADDING = f"/* {'.' * 5000} */\n"
+GENERATOR = """
+    #include <stdio.h>
+    int f0(void), f1(void), f2(void);
+    int main(void) { printf("int generated(void) { return %d; }\\n", f0() + f1() + f2()); }
+    """
+MAKEFILE = """
+    FLAGS := $(shell cc -c checks/lacks.c -o lacks.o && echo -DWRONG)
+    FLAGS += $(shell cc -c checks/has.c -o has.o && echo -DRIGHT) -fPIC -O1 -MD
+    solo/all.so: $(patsubst %.c,%.o,$(wildcard f*.c)) generated.o
+    \tcc -shared -Wl,--no-undefined $^ -o $@
+    %.o: %.c
+    \tcc $(FLAGS) -c $< -o $@ && test -f $*.d
+    libtool.a: f0.o f1.o
+    \tar rcs $@ $^
+    libshared.so: f2.o
+    \tcc -shared $^ -o $@
+    generator: generator.o libtool.a libshared.so
+    \tcc generator.o libtool.a -L. -lshared -Wl,-rpath,$(CURDIR) -o $@
+    generated.c: generator
+    \t./generator > $@
+    """
+CMAKE = """
+    cmake_minimum_required(VERSION 3.20)
+    project(solo C)
+    include(CheckSymbolExists)
+    check_symbol_exists(no_such_symbol stdio.h WRONG)
+    check_symbol_exists(puts stdio.h RIGHT)
+    configure_file(config.in config.h)
+    include_directories(${CMAKE_BINARY_DIR})
+    add_compile_options(-O1 -include config.h)
+    add_library(tool STATIC f0.c f1.c)
+    add_library(shared SHARED f2.c)
+    add_executable(generator generator.c)
+    target_link_libraries(generator tool shared)
+    add_custom_command(OUTPUT generated.c COMMAND generator > generated.c DEPENDS generator)
+    file(GLOB sources f[3-9].c)
+    add_library(whole MODULE ${sources} generated.c)
+    install(TARGETS whole generator DESTINATION ${CMAKE_BINARY_DIR}/installed)
+    """
+SETUP = """
+    from glob import glob
+    from setuptools import Extension, setup
+    extension = Extension("solo.all", sorted(glob("f*.c")))
+    setup(name="solo", version="1", packages=["solo"], ext_modules=[extension])
+    """
+BUILDS = {
+    "make": "make -j2",
+    "cmake": "cmake -B /build/b -G Ninja && cmake --build /build/b && cmake --install /build/b\n"
+    "cp /build/b/installed/libwhole.so solo",
+    "setuptools": "rm pyproject.toml; cp setup.txt setup.py",
+}
+
+
+def project(folder, command, **more):
+    unique = uuid.uuid4().hex[:7]
+    one_step_project(folder, build=f"{command}\n{BUILD_WHEEL}")
+    sources = {
+        f"f{n}.c": f"{PADDING}int f{n}(void) {{ return 0x{unique}; }}\n" for n in range(FILES)
+    }
+    files = {
+        "generator.c": GENERATOR + PADDING + f"// {unique}\n",
+        "checks/has.c": "#include <stdio.h>\n",
+        "checks/lacks.c": "#include <absent.h>\n",
+        "config.in": "#cmakedefine WRONG\n#cmakedefine RIGHT\n",
+        "Makefile": MAKEFILE,
+        "CMakeLists.txt": CMAKE,
+        "setup.txt": SETUP,
+    }
+    write(folder / "solo", sources | files | more)
+    return folder
+
+
+@pytest.fixture
+def shard(docker_client, store):
+    def run(folder, builder, text, code=0):
+        options = ["--builder", builder, "--store", store(builder), "--target", "solo"]
+        return kiln("build", "cpu", *options, "--shard", text, cwd=folder, code=code)
+
+    return run
+
+
+def added(done):
+    return int(done.stdout.split(" added ")[1].split()[0])
+
+
+@pytest.mark.parametrize("system", BUILDS)
+def test_the_step_finds_all_that_its_shards_compiled(build, shard, store, tmp_path, system):
+    folder = project(tmp_path, BUILDS[system])
+    before = {*store("bake").glob("v1/*/entry.json")}
+    counts = [added(shard(folder, "bake", f"{index}/3")) for index in (1, 2, 3)]
+    assert {*store("bake").glob("v1/*/entry.json")} == before
+    assert not (folder / "dist").exists()
+    # The first one also compiles what the generator needs.
+    assert all(0 < count < FILES for count in counts)
+
+    built = build(folder, "bake", "--target", "solo")
+    found = built.step("solo")["sccache"]["C/C++"]
+    assert found["misses"] == 0
+    assert found["hits"] >= FILES
+    assert b"kiln-placeholder" not in built.wheel("solo").read_bytes()
+    assert "has nothing to do" in shard(folder, "bake", "1/3").stdout
+
+    # Another store has another cache in the builder.
+    alone = build(folder, "bake", "--target", "solo", "--store", tmp_path / "other")
+    assert alone.step("solo")["sccache"]["C/C++"]["misses"] >= FILES
+    assert alone.wheel("solo").read_bytes() == built.wheel("solo").read_bytes()
+
+
+def test_a_lost_shard_costs_only_its_files(build, shard, builder, tmp_path):
+    folder = project(tmp_path, BUILDS["setuptools"])
+    compiled = added(shard(folder, builder, "2/2"))
+    found = build(folder, builder, "--target", "solo").step("solo")["sccache"]["C/C++"]
+    assert found == {"hits": compiled, "misses": FILES - compiled}
+    assert compiled in (FILES // 2, FILES // 2 + 1)
+
+
+def test_a_build_that_needs_real_objects_gets_them(shard, tmp_path):
+    # No wrapper sees this use of the objects, and more files are compiled after it.
+    checked = "for n in 0 1 2; do cc -c f$n.c; nm f$n.o | grep f$n; done"
+    folder = project(tmp_path, f"{checked}\nfor f in f[3-9].c; do cc -c $f; done")
+    assert added(shard(folder, "bake", "1/3")) == 3 + 2
+
+
+def test_a_file_that_does_not_compile_fails_its_shard_alone(shard, tmp_path):
+    folder = project(tmp_path, "cc -c f0.c", **{"f0.c": f"{PADDING}int broken(\n"})
+    options = ["--builder", "bake", "--store", tmp_path / "store", "--target", "solo", "--json"]
+    done = [
+        kiln("build", "cpu", *options, "--shard", text, cwd=folder, code=None)
+        for text in ("1/2", "2/2")
+    ]
+    failed, passed = sorted(done, key=lambda each: not each.returncode)
+    assert (failed.returncode, passed.returncode) == (1, 0)
+    assert "f0.c" in failed.stderr
+    assert "added 0" in json.loads(passed.stdout)["summary"]
