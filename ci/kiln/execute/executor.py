@@ -18,6 +18,7 @@ from kiln.execute.images import Assemble, BuildImage
 from kiln.execute.results import Output, Results
 from kiln.execute.runner import Run, Runner
 from kiln.execute.shard import CompileShard
+from kiln.execute.system import image_runner
 from kiln.execute.wheels import Bundle, Download, Finalize
 from kiln.plan import actions
 from kiln.plan.actions import Action, Hit, Kind, Work
@@ -31,7 +32,7 @@ from kiln.store.history import LastBuild
 from kiln.tasks import in_thread
 
 RUNNERS: dict[Kind, Callable[[Run, Action, Task], Runner]] = {
-    "image": BuildImage,
+    "image": image_runner,
     "download": Download,
     "compile": Compile,
     "shard": CompileShard,

@@ -17,7 +17,15 @@ from kiln.plan.parts import build_step
 from kiln.plan.patterns import patched_files, read_patches
 from kiln.plan.pins import Pins
 from kiln.plan.revision import NO_REVISION, Revision, check_history, resolve_stack
-from kiln.plan.runtime import RuntimeNeed, environment, install_commands, last_layer, needs_of
+from kiln.plan.runtime import (
+    RuntimeNeed,
+    environment,
+    install_commands,
+    last_layer,
+    needs_of,
+    spare_layers,
+    stages,
+)
 from kiln.plan.steps import (
     SDIST,
     AssemblyStep,
@@ -312,9 +320,10 @@ class _Planner:
         runtimes: list[Additions] = [link.runtime for link in self.toolchain.chain]
         own = self.installs.for_system(self.loaded.stack.runtime)
         system = self._image("system", self.toolchain.runtime_image, runtimes, own)
-        layers = system.image.layers
-        layers += (last_layer(self.loaded, self.needs(layers)),)
-        return replace(system, image=replace(system.image, layers=layers))
+        needs = self.needs(system.image.layers)
+        image = replace(system.image, layers=(*system.image.layers, last_layer(self.loaded, needs)))
+        spare = spare_layers(len(self.installs.parts))
+        return replace(system, image=image, stages=stages(image.layers, needs), spare_layers=spare)
 
     def needs(self, layers: Sequence[InstallLayer]) -> list[RuntimeNeed]:
         """What an image with these layers and the stack's wheels needs at run time."""
