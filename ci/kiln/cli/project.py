@@ -51,7 +51,7 @@ def init(
 
     file, chosen = write_stack(Project(source=source).host(), backends or (), gpu_archs, pythons)
     where = f" --source {source}" if source != Path() else ""
-    print(f"Wrote {file}. Check its GPUs, and then:")
+    print(f"Wrote {file}. Check {'it' if chosen == ['cpu'] else 'its GPUs'}, and then:")
     print(f"  kiln lock{where}\n  kiln build {chosen[0]}{where}")
 
 

@@ -7,7 +7,8 @@ from kiln.binaries import archs
 from kiln.commands.environment import Environment
 from kiln.errors import InputError, choices, hints
 from kiln.files import own_folder, write_text
-from kiln.init.draft import SCHEMA, draft
+from kiln.init.cibuildwheel import Cibuildwheel
+from kiln.init.draft import SCHEMA, Draft
 from kiln.init.survey import Survey, survey
 from kiln.stack import schema as stack_schema
 from kiln.stack.load import DEFAULT_STACK
@@ -42,7 +43,12 @@ def write_stack(
         )
     chosen = list(dict.fromkeys([*(backends or by_maker or found.backends), *by_maker]))
     listed = {name: " ".join(own) for name, own in by_maker.items()}
-    write_text(file, draft(found, chosen, listed, versions))
+    settings = Cibuildwheel.of(found)
+    if settings:
+        selected = settings.pythons(known, found.runs_on)
+        versions = versions or selected
+    draft = Draft(found, chosen, listed, versions, settings)
+    write_text(file, draft.text())
     try:
         used = {env.load_stack(variant).toolchain.python for variant in chosen}
     except InputError as error:
@@ -52,8 +58,8 @@ def write_stack(
     for each in found.dependencies:
         if each.url:
             say(f"warning: {each.name} is asked for by URL. Add it as a component")
-    for line in found.gpu.switches_for(chosen):
-        say(f"note: the project has a switch that the engine may need: {line}")
+    for note in dict.fromkeys(draft.notes):
+        say(f"note: {note}")
     for script in found.gpu.read_epoch:
         say(f"note: kiln sets SOURCE_DATE_EPOCH. See what {script} turns off for that")
     for version in sorted(each for each in used if not found.runs_on(each)):

@@ -39,6 +39,11 @@ receiver, sender = context.socket(zmq.PAIR), context.socket(zmq.PAIR)
 receiver.bind("inproc://kiln"), sender.connect("inproc://kiln"), sender.send(b"hello")
 print(receiver.recv().decode())
 """
+COMPRESSED = """
+import numpy, pcodec
+packed = pcodec.standalone.simple_compress(numpy.arange(1000), pcodec.ChunkConfig())
+print(len(packed) < 100, pcodec.standalone.simple_decompress(packed).sum())
+"""
 # These leave out flash attention's kernels, and most of the optimisers' time.
 SMALL_LLAMA = (
     "-DGGML_CUDA_FA=OFF -DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O0 "
@@ -69,6 +74,8 @@ def named_switch(message):
         ("fastsafetensors==0.5.0", "import fastsafetensors.cpp; print('loaded')", "loaded"),
         ("contourpy==1.4.0", CONTOURS, "[[0.0, 0.5], [1.0, 0.5]]"),
         ("safetensors==0.8.0", TENSORS, "a b'hi'"),
+        # Its crate is one member of a Cargo workspace.
+        ("pcodec==1.1.0", COMPRESSED, "True 499500"),
         # It has setuptools-rust, and no Cargo.lock.
         ("tiktoken==0.12.0", TOKENS, "[2, 0]"),
     ],
@@ -102,11 +109,9 @@ def test_pyzmq_gets_copies_of_a_system_library_and_its_needs(built, run_in, tmp_
     assert {"libzmq5", "libsodium23", "libkrb5-3"} <= packages
 
 
-def test_a_download_of_a_prebuilt_wheel_names_the_switch(built, refused, tmp_path):
+def test_a_project_that_would_download_a_prebuilt_wheel_is_compiled(built, tmp_path):
     project = adopted("causal-conv1d==1.7.0", tmp_path, "--gpu-archs=9.0", "--pythons=3.12")
-    line = named_switch(refused(project, "bake", "--locked", variant="cuda"))
-    assert line == 'env: {CAUSAL_CONV1D_FORCE_BUILD: "TRUE"}'
-    add_to_engine(project, line)
+    assert 'CAUSAL_CONV1D_FORCE_BUILD: "TRUE"' in (project / "kiln.yaml").read_text()
     # Its setup.py names nine architectures.
     assert built(project, "cuda").receipt["gpu_code"]["engine"].keys() == {"sm_90"}
 

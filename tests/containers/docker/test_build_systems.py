@@ -159,6 +159,9 @@ def test_a_fall_back_to_the_cpu_names_the_switch_that_links_cublas(build, refuse
     project = write(tmp_path, extensions.CUDA | files)
     kiln("init", "--gpu-archs=9.0", "--pythons=3.12", cwd=project)
     line = 'env: {CMAKE_ARGS: "-DSCALE_CUDA=ON"}'
+    written = (project / "kiln.yaml").read_text()
+    assert f"  {line}\n" in written
+    write(project, {"kiln.yaml": written.replace(f"  {line}\n", "")})
     assert f"\n    {line}\n" in refused(project, "bake", "--target=wheels", variant="cuda")
     add_to_engine(project, line)
     done = build(project, "bake", variant="cuda")
