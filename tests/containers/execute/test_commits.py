@@ -31,6 +31,17 @@ source = "vcs"
 [tool.hatch.build.hooks.vcs]
 version-file = "eng/_version.py"
 """
+SKBUILD = f"""
+[build-system]
+requires = ["scikit-build-core", "setuptools-scm>=8"]
+build-backend = "scikit_build_core.build"
+{PROJECT}
+[tool.scikit-build]
+metadata.version.provider = "scikit_build_core.metadata.setuptools_scm"
+[tool.setuptools_scm]
+version_file = "eng/_version.py"
+"""
+CMAKE = "cmake_minimum_required(VERSION 3.25)\nproject(eng NONE)\n"
 SETUP = """
 import os, subprocess
 from setuptools import Extension, setup
@@ -78,9 +89,22 @@ def members(built):
         return {name: wheel.read(name) for name in wheel.namelist()}
 
 
-@pytest.mark.parametrize(
-    "files", [native(0), {"pyproject.toml": HATCH}], ids=["setuptools-scm", "hatch-vcs"]
-)
+FILLED = {
+    "setuptools-scm": native(0),
+    "hatch-vcs": {"pyproject.toml": HATCH},
+    "scikit-build-core": {"pyproject.toml": SKBUILD, "CMakeLists.txt": CMAKE},
+}
+
+
+def cases(projects):
+    """All but the first are slow."""
+    slow = [pytest.mark.slow]
+    return [
+        pytest.param(f, id=n, marks=slow * bool(i)) for i, (n, f) in enumerate(projects.items())
+    ]
+
+
+@pytest.mark.parametrize("files", cases(FILLED))
 def test_a_back_ends_version_file_is_filled_in(build, tmp_path, files):
     warm = two_commits(tmp_path, build, files, None)
     assert warm.step("engine")["jobs"] is None
@@ -104,11 +128,9 @@ USES = {
 }
 
 
-@pytest.mark.parametrize(
-    "way", [pytest.param(n, marks=[pytest.mark.slow] * (n != "metadata")) for n in USES]
-)
-def test_a_build_that_uses_its_version_gets_the_real_one(build, tmp_path, way):
-    warm = two_commits(tmp_path, build, USES[way], "v7.0")
+@pytest.mark.parametrize("files", cases(USES))
+def test_a_build_that_uses_its_version_gets_the_real_one(build, tmp_path, files):
+    warm = two_commits(tmp_path, build, files, "v7.0")
     assert "uses the version" not in warm.log, "the first build's finding was not kept"
     (made,) = (data for name, data in members(warm).items() if "_C." in name or "major" in name)
     assert b"\x07QQQ" in made

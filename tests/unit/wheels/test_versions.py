@@ -11,11 +11,12 @@ from kiln.errors import InputError
 from kiln.host.checkout import revision_of
 from kiln.plan.planner import Request, make_plan
 from kiln.plan.revision import Revision
+from kiln.plan.steps import VERSION
 from kiln.stack.load import load
 from kiln.stack.lock import Lock
 from kiln.wheels import metadata
 from kiln.wheels.metadata import read, version_disagreement, versions_of
-from kiln.wheels.stamp import Stamp, stamp
+from kiln.wheels.stamp import Stamp, stamp, version_placeholder
 
 
 @pytest.mark.parametrize(
@@ -143,13 +144,14 @@ def test_a_version_changes_the_engines_key_alone(project):
 
 
 def test_only_a_build_that_works_out_its_version_is_told_it(project):
-    def unstamped():
+    def engine():
         request = Request("cpu", revision=Revision("2"))
-        return make_plan(load(None, project), Lock(), request, {}).steps["engine"].raw
+        return make_plan(load(None, project), Lock(), request, {}).steps["engine"]
 
-    assert "KILN_VERSION" not in unstamped().env
+    assert "KILN_VERSION" not in engine().raw.env
     write(project, {"engine/pyproject.toml": '[project]\ndynamic = ["version"]\n'})
-    assert unstamped().env["SETUPTOOLS_SCM_PRETEND_VERSION"] == "2"
+    told = [step.raw.env["KILN_VERSION"] for step in (engine(), engine().reading([VERSION]))]
+    assert told == [version_placeholder("2"), "2"]
 
 
 def stamped(folder, name, requires=(), pinned=(), *, engine=False, local="cu130", code=""):
