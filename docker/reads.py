@@ -17,6 +17,8 @@ from typing import Any
 
 # A link to every placeholder and to every copy of one.
 _LINKS = "/build/placeholders"
+# This file exists once a back end that is watched has asked for the version.
+_TOLD = f"{_LINKS}/told"
 # How a placeholder starts: see kiln/wheels/rewrite.py.
 _START = b'raise RuntimeError("kiln: this file is verbatim, so the build cannot read it: '
 _LARGEST = 8192
@@ -184,6 +186,7 @@ class _WatchedVariables(type(os.environ)):  # type: ignore[misc]
     def __getitem__(self, name: str) -> Any:
         if name in _VARIABLES and not any(name is each for each in self._listed):
             _note_version_read()
+            _open(_TOLD, "wb").close()
             for module, keeper in _KEEPERS.items():
                 kind = getattr(sys.modules.get(module), keeper, None)
                 if kind and not isinstance(own := vars(kind).get("version"), _WatchedVersion):
@@ -247,6 +250,10 @@ def found(names: dict[str, str]) -> list[str]:
     """The placeholders that were read. On a disk that keeps no atime, that is all of them."""
     if not names:
         return []
+    # A Python outside this environment, as under build isolation, is not watched.
+    wheels = "".join(os.listdir(os.environ["KILN_OUT"])) if _VERSION in names.values() else ""
+    if _VERSION_START in wheels and not os.path.exists(_TOLD):
+        _mark(_VERSION.encode())
     with _open(trial := f"{_LINKS}/trial", "w+") as stream:
         stream.write("trial")
         stream.seek(0)

@@ -33,7 +33,7 @@ from kiln.binaries.gpu_code import (
 )
 from kiln.errors import InputError
 
-# The number of bytes that `_may_be_binary` needs.
+# The number of bytes that `may_be_binary` needs.
 _START = len(PLAIN_BUNDLE)
 FAMILIES = ("GLIBC", "GLIBCXX", "CXXABI")
 PYTHON_SYMBOL = re.compile(r"_?Py[A-Z_]")
@@ -131,7 +131,7 @@ def numbered(version: str) -> tuple[str, tuple[int, ...]] | None:
 def read(path: str, file: Region, *, gpu: bool = True, linkage: bool = False) -> Library | None:
     """The facts about a file, or None if it is no binary. Without `gpu`, GPU code is skipped."""
     start = file.peek(0, _START)
-    if not _may_be_binary(path, start):
+    if not may_be_binary(path, start):
         return None
     header = elf.Elf(file) if start.startswith(elf.MAGIC) else None
     code = _tally(_pieces(file, header)) if gpu else {}
@@ -216,7 +216,8 @@ def of_path(path: Path, *, linkage: bool = False) -> list[Library]:
     )
 
 
-def _may_be_binary(path: str, start: bytes) -> bool:
+def may_be_binary(path: str, start: bytes) -> bool:
+    """Whether a file that starts with these bytes needs reading as a library."""
     # A text file could start with the same four letters, so the version's high byte is checked.
     compressed = start.startswith(COMPRESSED_BUNDLE) and start[5:6] == b"\0"
     return (
@@ -280,7 +281,7 @@ def _tally(pieces: Iterable[tuple[str, int]]) -> dict[str, Code]:
 
 def _of_member(name: str, stream: IO[bytes], *, gpu: bool, linkage: bool = False) -> Library | None:
     start = stream.read(_START)
-    if not _may_be_binary(name, start):
+    if not may_be_binary(name, start):
         return None
     # An ELF file's table of contents is at its end, and a zip's member has no seek.
     with tempfile.TemporaryFile() as copy:

@@ -4,7 +4,7 @@ Their base class also measures and judges what a container compiled.
 """
 
 import gzip
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -323,7 +323,7 @@ class Finalize(BuildRunner):
         facts = replace(facts, warnings=warnings, wheel=metadata.summary_of(wheel))
         return self.continued(folder, facts, {f"wheels/{wheel.name}": hashes[wheel.name]})
 
-    def _fill(self, raw: Path, target: Path) -> Collection[str]:
+    def _fill(self, raw: Path, target: Path) -> dict[str, bytes]:
         """Write the wheel with the real files and version. Returns the replaced members."""
         contents = {name: self._verbatim.pop(name) for name in self.step.verbatim}
         version, names = self.step.deferred_version, self.previous.facts.version_files
@@ -331,9 +331,10 @@ class Finalize(BuildRunner):
             versioned = {n: with_version(archive.read(n), version) for n in names if version}
         return rewrite.fill_verbatim(raw, contents, target, versioned)
 
-    def _libraries_among(self, wheel: Path, names: Collection[str]) -> list[Library]:
+    def _libraries_among(self, wheel: Path, members: Mapping[str, bytes]) -> list[Library]:
+        names = {name for name, content in members.items() if library.may_be_binary(name, content)}
         try:
-            return library.of_wheel(wheel, names)
+            return library.of_wheel(wheel, names) if names else []
         except InputError as error:
             raise KilnError(f'"{self.step.name}": {error.cause}', _MEND_THE_BUILD) from None
 

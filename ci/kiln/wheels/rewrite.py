@@ -105,13 +105,13 @@ def fill_verbatim(
     files: Mapping[str, bytes],
     target: Path,
     members: Mapping[str, bytes] | None = None,
-) -> set[str]:
-    """Replace each placeholder with its file, and these `members`. Returns all replaced members."""
+) -> dict[str, bytes]:
+    """Replace each placeholder with its file, and these `members`. Returns all that it replaced."""
     with ZipFile(raw_wheel) as archive:
         real = {member: files[name] for member, name in _placeholder_copies(archive, files)}
     real |= members or {}
     rewrite(raw_wheel, real, target)
-    return set(real)
+    return real
 
 
 def add_kernels(wheel: Path, kernels: Path, machine: str, folder: Path) -> tuple[Path, list[str]]:

@@ -63,6 +63,12 @@ class Hook(BuildHookInterface):
         with open("eng/major", "wb") as file:
             file.write(bytes([int(self.metadata.version.split(".")[0]) % 99]) + b"QQQ")
 """
+# With -S, Python loads no hook. No verbatim file is packed, as it would count as read.
+UNWATCHED = """
+export PYTHONPATH="$(python -c 'import site; print(*site.getsitepackages(), sep=":")')"
+sed -i 's/packages=."eng"./packages=[]/' setup.py
+python -S setup.py bdist_wheel --dist-dir "$KILN_OUT"
+"""
 IN_FILE = "grep -h ^__version__.= eng/_version.py build/*/eng/_version.py | head -1 | cut -d\\' -f2"
 
 
@@ -73,6 +79,7 @@ def native(major):
 def two_commits(folder, build, files, tag):
     """Builds the tag v3.0 and then a commit that edits Python. Returns the second build."""
     engine = {"source": {"path": ".", "verbatim": "/eng/*.py"}}
+    engine |= {"build": "sh build.sh"} if "build.sh" in files else {}
     stack = {"name": "case", "variants": {"cpu": {"toolchain": "debian-cpu"}}, "engine": engine}
     python = {"eng/__init__.py": "", "eng/serve.py": "X = 1\n"}
     commit(folder, {"kiln.yaml": json.dumps(stack), ".gitignore": "kiln.lock\n", **python, **files})
@@ -124,6 +131,7 @@ USES = {
     "shell": native('subprocess.getoutput("echo $KILN_VERSION")'),
     "scm": native('__import__("setuptools_scm").get_version()'),
     "file": native(f"subprocess.getoutput({f'({IN_FILE}) 2>/dev/null'!r})"),
+    "unwatched": native("self.distribution.get_version()") | {"build.sh": UNWATCHED},
     "hook": {"pyproject.toml": HATCH + "[tool.hatch.build.hooks.custom]\n", "hatch_build.py": HOOK},
 }
 

@@ -101,6 +101,22 @@ def test_a_python_edit_stores_and_packs_no_kernels(project, tmp_path, monkeypatc
     assert project.build().wheels == edited.wheels
 
 
+def test_a_python_edit_inflates_no_member_that_it_leaves_alone(project, tmp_path, monkeypatch):
+    project.build(plan=project.plan("wheels"))
+    (tmp_path / "engine/main.py").write_text("edited")
+    opened, open_member = set(), zipfile.ZipFile.open
+
+    def noting(archive, member, *more, **options):
+        opened.add(getattr(member, "filename", member))
+        return open_member(archive, member, *more, **options)
+
+    monkeypatch.setattr(zipfile.ZipFile, "open", noting)
+    project.build(plan=project.plan("wheels"))
+    assert {
+        name for name in opened if not name.endswith(".py") and "dist-info" not in name
+    } == set()
+
+
 def test_new_kernels_run_one_container_and_no_probe(project, tmp_path):
     class Unmeasured(FakeBuilder):
         async def prepare(self, image, task):
