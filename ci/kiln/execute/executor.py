@@ -23,6 +23,7 @@ from kiln.execute.wheels import Bundle, Download, Finalize
 from kiln.plan import actions
 from kiln.plan.actions import Action, Hit, Kind, Work
 from kiln.plan.steps import VERSION, BuildStep, ImageStep, Plan, Step
+from kiln.receipt import current_revision
 from kiln.report import failure
 from kiln.report.profile import timed
 from kiln.report.reasons import reasons
@@ -88,9 +89,7 @@ async def _executor(plan: Plan, context: Context) -> AsyncIterator["_Executor"]:
     stores = context.stores
     plan = actions.scoped(plan, stores.own.location)
     with timed("open the caches"):
-        await in_thread(stores.own.check_writable)
-        await context.images.check_writable()
-        executor = _Executor(plan, context, await in_thread(history.read, stores, plan))
+        executor = _Executor(plan, context, await _open_caches(plan, context))
     keys = actions.keys_of(plan)
 
     def write_notes() -> None:
@@ -109,6 +108,19 @@ async def _executor(plan: Plan, context: Context) -> AsyncIterator["_Executor"]:
     finally:
         with anyio.CancelScope(shield=True), timed("write the store's notes"):
             await to_thread.run_sync(write_notes)
+
+
+async def _open_caches(plan: Plan, context: Context) -> dict[str, LastBuild]:
+    """Prove that the caches can be written to, and read what was built last, all at once."""
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(context.images.check_writable)
+            tasks.start_soon(in_thread, current_revision)
+            await in_thread(context.stores.own.check_writable)
+            last_builds = await in_thread(history.read, context.stores, plan)
+    except ExceptionGroup as group:
+        raise first_leaf(group) from None
+    return last_builds
 
 
 class _Blocked(BaseException):
