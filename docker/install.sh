@@ -3,44 +3,16 @@
 # before-*.sh, packages, conda.json, python, requirements.txt and setup-*.sh.
 set -eu
 job=${0%/*}
-work=$(mktemp -d)
 
-# If a mirror has a login, this script runs itself again, with its output masked. sed ends at a
-# last line, as a process that `setup` leaves behind may keep the pipe open.
-if [ -f /run/secrets/kiln-mask ] && [ "${1:-}" != masked ]; then
-    {
-        sh "$0" masked 2>&1 && code=0 || code=$?
-        echo "$code" >"$work/code"
-        printf '\nkiln-end\n'
-    } | LC_ALL=C sed -u -e '/^kiln-end$/Q' -f /run/secrets/kiln-mask
-    code=$(cat "$work/code")
-    rm -rf "$work"
-    exit "$code"
-fi
-
-use_mirrors() {
-    . /etc/os-release
-    [ "$ID" = debian ] && [ -n "${KILN_DEBIAN_MIRROR:-}" ] || return 0
-    signed="[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]"
-    echo "deb $signed $KILN_DEBIAN_MIRROR $VERSION_CODENAME main" >"$work/sources/mirror.list"
-    if [ -n "${KILN_DEBIAN_SECURITY_MIRROR:-}" ]; then
-        echo "deb $signed $KILN_DEBIAN_SECURITY_MIRROR $VERSION_CODENAME-security main" \
-            >>"$work/sources/mirror.list"
-    fi
-    rm -f "$work/sources/debian.sources"
-    echo "Dir::Etc::SourceList \"/dev/null\";" >>"$APT_CONFIG"
+has_mirror() {
+    [ -n "${KILN_DEBIAN_MIRROR:-}" ] && grep -qsxE 'ID="?debian"?' /etc/os-release
 }
 
-run_scripts() {
-    for script in "$job/$1"-*.sh; do
-        if [ -f "$script" ]; then sh -e "$script"; fi
-    done
-}
-
-run_scripts before
-if [ -s $job/packages ]; then
-    # apt's sources, lists and downloads stay outside the image, and so do the mirrors' names.
-    export APT_CONFIG="$work/apt.conf" DEBIAN_FRONTEND=noninteractive
+# Gives apt the sources that the image has at this moment, with the mirrors in place of Debian's.
+# Its lists and downloads stay outside the image, and so do the mirrors' names.
+use_sources() {
+    export APT_CONFIG="$work/apt.conf"
+    rm -rf "$work/sources"
     mkdir -p "$work/sources" "$work/lists/partial" "$work/archives/partial"
     cp -R /etc/apt/sources.list.d/. "$work/sources"
     cat >"$APT_CONFIG" <<EOF
@@ -55,11 +27,73 @@ EOF
     if [ -f /run/secrets/kiln-ca ]; then
         echo 'Acquire::https::CAInfo "/run/secrets/kiln-ca";' >>"$APT_CONFIG"
     fi
-    (use_mirrors)
-    apt-get update --error-on=any
-    xargs -a $job/packages apt-get install --yes --no-install-recommends \
-        --allow-change-held-packages
-    unset APT_CONFIG
+    has_mirror || return 0
+    echo 'Dir::Etc::SourceList "/dev/null";' >>"$APT_CONFIG"
+    release=$(. /etc/os-release && echo "$VERSION_CODENAME")
+    # A command may have added contrib or non-free.
+    parts=$(sed -n '/^Components:/{s///p;q}' "$work/sources/debian.sources" 2>/dev/null) || true
+    rm -f "$work/sources/debian.sources"
+    entry="deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]"
+    echo "$entry $KILN_DEBIAN_MIRROR $release ${parts:-main}" >"$work/sources/mirror.list"
+    if [ -n "${KILN_DEBIAN_SECURITY_MIRROR:-}" ]; then
+        echo "$entry $KILN_DEBIAN_SECURITY_MIRROR $release-security ${parts:-main}" \
+            >>"$work/sources/mirror.list"
+    fi
+}
+
+# install.sh apt WORK PROGRAM ARGUMENT... is what the programs of wrap_apt run.
+if [ "${1:-}" = apt ]; then
+    work=$2
+    shift 2
+    # A command that has its own configuration of apt keeps it.
+    [ -n "${APT_CONFIG:-}" ] || use_sources
+    exec "$@"
+fi
+work=$(mktemp -d)
+
+# If a mirror has a login, this script runs itself again, with its output masked. sed ends at a
+# last line, as a process that `setup` leaves behind may keep the pipe open.
+if [ -f /run/secrets/kiln-mask ] && [ "${1:-}" != masked ]; then
+    {
+        sh "$0" masked 2>&1 && code=0 || code=$?
+        mkdir -p "$work" && echo "$code" >"$work/code"
+        printf '\nkiln-end\n'
+    } | LC_ALL=C sed -u -e '/^kiln-end$/Q' -f /run/secrets/kiln-mask
+    code=$(cat "$work/code")
+    rm -rf "$work"
+    exit "$code"
+fi
+
+# Puts programs on PATH that run apt on the mirror. An earlier command may have emptied /tmp.
+wrap_apt() {
+    mkdir -p "$work/bin"
+    for name in apt apt-cache apt-get; do
+        real=$(command -v $name) || continue
+        printf '#!/bin/sh\nexec sh %s apt %s %s "$@"\n' "$0" "$work" "$real" >"$work/bin/$name"
+        chmod 755 "$work/bin/$name"
+    done
+    PATH=/opt/venv/bin:$work/bin:${PATH#/opt/venv/bin:}
+}
+
+run_scripts() {
+    for script in "$job/$1"-*.sh; do
+        [ -f "$script" ] || continue
+        (
+            if has_mirror; then wrap_apt; fi
+            sh -e "$script"
+        )
+    done
+}
+
+run_scripts before
+if [ -s $job/packages ]; then
+    (
+        export DEBIAN_FRONTEND=noninteractive
+        use_sources
+        apt-get update --error-on=any
+        xargs -a $job/packages apt-get install --yes --no-install-recommends \
+            --allow-change-held-packages
+    )
 fi
 
 if [ -f $job/conda.json ]; then

@@ -103,7 +103,8 @@ class ImageReceipt(BaseModel):
     loaded: str | None = None
     pushed: str | None = None
     staged: str | None = None
-    # The configuration of the system image, on which the others are assembled.
+    # The configuration of the system image, on which the others are assembled, and of an image
+    # with `after_wheels`.
     config: dict[str, Any] | None = None
 
 
@@ -150,6 +151,8 @@ class Receipt(BaseModel):
     gpu_libraries: dict[str, dict[str, dict[str, int]]] | None = None
     # Every Python that the variant lists. This build is for `toolchain.python`.
     pythons: list[str] = []
+    # The values of the stack's `args`. The blueprint has them in their places.
+    args: dict[str, str] = {}
 
     def without_logins(self) -> "Receipt":
         """Returns a copy without the logins that a stack's sources and commands can hold."""

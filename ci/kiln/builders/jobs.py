@@ -4,7 +4,11 @@ Values from a stack travel in these files, so no shell, Dockerfile or template e
 """
 
 import hashlib
+import io
 import json
+import shlex
+import tarfile
+import tempfile
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -14,7 +18,7 @@ from kiln import masking, resources
 from kiln.builders.protocol import Need, Task
 from kiln.files import EPOCH, sha256_file
 from kiln.plan import cache_versions
-from kiln.plan.steps import MAIN_SOURCE, VENV, BuildStep, Extra, InstallLayer
+from kiln.plan.steps import MAIN_SOURCE, VENV, BuildStep, Copy, Extra, InstallLayer
 from kiln.resources import CONDA_FILES, LAYER_FILES, NEED_FILES, STEP_FILES
 from kiln.sources.kinds import Download
 from kiln.sources.tree import date_by_content
@@ -35,7 +39,10 @@ _SCRIPT_FILES = ("step.Dockerfile", "enter.sh", "bytecode.py", "masking.py")
 
 def write_layer(layer: InstallLayer, folder: Path, identity: str = "") -> Path:
     """`identity` names the layers up to this one, and goes into the builder's cache key."""
-    files = {
+    before = [*map(_copy_command, range(len(layer.early_files)), layer.early_files)]
+    before += layer.before_packages
+    files: dict[str, str | bytes] = {
+        **{f"copy-{index}.tar": _tar(copy) for index, copy in enumerate(layer.early_files)},
         "python": layer.python,
         # A new cache version must miss the builder's own cache too.
         "cache-version": str(cache_versions.INSTALL),
@@ -43,13 +50,37 @@ def write_layer(layer: InstallLayer, folder: Path, identity: str = "") -> Path:
         **({"identity": identity} if identity else {}),
         "packages": "\n".join(layer.packages),
         "requirements.txt": layer.requirements,
-        **{f"before-{index:04}.sh": text for index, text in enumerate(layer.before_packages)},
+        **{f"before-{index:04}.sh": text for index, text in enumerate(before)},
         **{f"setup-{index:04}.sh": command for index, command in enumerate(layer.setup)},
     }
     scripts = LAYER_FILES + layer.scripts
     if layer.conda:
         return write_job(folder, scripts + CONDA_FILES, files | {"conda.json": layer.conda})
     return write_job(folder, scripts, files)
+
+
+def _tar(copy: Copy) -> bytes:
+    """It lists no folders, so that unpacking it keeps those of the image, and its links to them."""
+    content = io.BytesIO()
+    with tempfile.TemporaryDirectory() as work, tarfile.open(fileobj=content, mode="w") as archive:
+        copy.tree.copy_to(folder := Path(work, "files"))
+        for name in copy.tree.files:
+            member = archive.gettarinfo(folder / name, name)
+            member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", EPOCH
+            archive.addfile(
+                member, io.BytesIO((folder / name).read_bytes()) if member.size else None
+            )
+    return content.getvalue()
+
+
+def _copy_command(index: int, copy: Copy) -> str:
+    """The command that puts one entry of `early_files` where a Dockerfile's COPY would."""
+    to, unpack = f"to={shlex.quote(copy.target)}", f"tar -xmf /kiln/copy-{index}.tar -C"
+    if not copy.is_file or copy.target.endswith("/"):
+        return f'{to}; mkdir -p "$to"; {unpack} "$to"'
+    file = f'"$from"/{shlex.quote(next(iter(copy.tree.files)))}'
+    start = f'{to} from=$(mktemp -d); mkdir -p "${{to%/*}}/"; {unpack} "$from"'
+    return f'{start}; mv -f {file} "$to"; rmdir "$from"'
 
 
 def write_step(

@@ -1,7 +1,9 @@
 """The image action, which the builder runs, and the assemble action, which needs no container."""
 
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from kiln.builders.protocol import Task
@@ -13,6 +15,7 @@ from kiln.execute.layers import ImageRunner, layers_of, system_folders
 from kiln.execute.packing import WheelLayer
 from kiln.execute.results import Output
 from kiln.execute.runner import Run, Runner, refused_folder
+from kiln.files import sha256_json
 from kiln.oci.image import FOLDERS, FOREIGN, PACKAGES, SYSTEM_LABEL, Image
 from kiln.oci.layers import Folders
 from kiln.plan.actions import Action, is_wanted
@@ -21,6 +24,8 @@ from kiln.stack import variables
 from kiln.stack.fields import PLATFORMS
 from kiln.tasks import each, in_thread
 
+# The content of that layer in a receipt, and its kind in an image store.
+AFTER_WHEELS = "after_wheels"
 _CREATED = "1980-01-01T00:00:00Z"
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -67,7 +72,7 @@ class Assemble(Runner):
 
     def __init__(self, run: Run, action: Action, task: Task) -> None:
         assert isinstance(action.step, AssemblyStep)
-        self.step = action.step
+        self.step, self._task = action.step, task
         super().__init__(run, action.key, self.step.name, {})
 
     async def run(self) -> Output:
@@ -85,9 +90,17 @@ class Assemble(Runner):
         added += [layer for own in packed for layer in own]
         if step.copies:
             added.append(await in_thread(self._copy_files))
+        prefixes = {name: self.outputs[name].facts.prefix for name in step.prefixes}
+        if step.after_wheels:
+            # Without the settings that the commands do not see, a new label runs none again.
+            bare = replace(step, labels={}, entrypoint=(), launch=Launch(), files=None)
+            below = assemble(images["system"], added, bare, prefixes)
+            runner = AfterWheels(self.shared, step.name, below, step.after_wheels, self._task)
+            image = (await self.shared.output_of(runner)).image
+            assert image is not None
+            added += packing.layers_of(image)
         if step.files:
             added.append(await in_thread(packing.workspace_layer, step.files, self.context.work))
-        prefixes = {name: self.outputs[name].facts.prefix for name in step.prefixes}
         return Output(image=assemble(images["system"], added, step, prefixes), is_new=True)
 
     async def judge(self, output: Output) -> None:
@@ -109,6 +122,26 @@ class Assemble(Runner):
         alone = packing.as_image([layer], self.plan.platform)
         checks.check_toolchain(alone, context.secrets, step.name)
         return layer
+
+
+class AfterWheels(ImageRunner):
+    """Runs `runtime.after_wheels` on an assembled image. Its output is that one layer."""
+
+    tag_kind = AFTER_WHEELS
+    activity = "run the commands after the wheels"
+
+    def __init__(self, run: Run, step: str, below: Image, layer: InstallLayer, task: Task) -> None:
+        inputs = {"image": below.digest, "layers": [layer.inputs]}
+        super().__init__(run, sha256_json([AFTER_WHEELS, inputs]), f"{step}-commands", inputs)
+        self._step, self._below, self._task = step, below, task
+        self.is_forced = step in self.plan.forced
+        self._layer = replace(layer, nonce=uuid.uuid4().hex) if self.is_forced else layer
+
+    async def run(self) -> Output:
+        async with self.context.builder.connect():
+            image = await layer_on(self.shared, self._below, self._layer, AFTER_WHEELS, self._task)
+        await in_thread(checks.check_toolchain, image, self.context.secrets, self._step)
+        return Output(image=image, is_new=True)
 
 
 async def recipe_on(run: Run, image: Image, layers: Sequence[InstallLayer]) -> ImageRecipe:
@@ -195,7 +228,7 @@ def assemble(
     if step.entrypoint:
         settings["Entrypoint"] = list(step.entrypoint)
         settings.pop("Cmd", None)
-    settings |= _launch_settings(step.launch, settings.get("ExposedPorts") or {})
+    settings |= _launch_settings(step.launch, settings)
     if step.files:
         settings["WorkingDir"] = WORKSPACE
     config = {k: v for k, v in system.config.items() if k not in (PACKAGES, FOREIGN, FOLDERS)}
@@ -218,12 +251,15 @@ def _environment(image: Image) -> dict[str, str]:
     return {"PATH": _DEFAULT_PATH} | dict(variable.split("=", 1) for variable in listed)
 
 
-def _launch_settings(launch: Launch, ports: Mapping[str, Any]) -> dict[str, Any]:
+def _launch_settings(launch: Launch, inherited: Mapping[str, Any]) -> dict[str, Any]:
+    ports, volumes = (inherited.get(key) or {} for key in ("ExposedPorts", "Volumes"))
     settings: dict[str, Any] = {
         "Cmd": list(launch.cmd),
         "User": launch.user,
         "WorkingDir": launch.workdir,
         "ExposedPorts": {**ports, **{port: {} for port in launch.ports}},
+        "Volumes": {**volumes, **{folder: {} for folder in launch.volumes}},
+        "StopSignal": launch.stop_signal,
     }
     if check := launch.healthcheck:
         times = {"Interval": check.interval, "Timeout": check.timeout}

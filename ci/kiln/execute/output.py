@@ -18,7 +18,7 @@ from kiln.binaries.library import newest
 from kiln.errors import InputError, ServiceError
 from kiln.execute.results import Results
 from kiln.files import LARGE, is_executable, link_or_copy, set_executable, writing_to
-from kiln.plan.steps import PREFIX_FILE, SDIST, BuildStep, ImageStep, Step
+from kiln.plan.steps import PREFIX_FILE, SDIST, AssemblyStep, BuildStep, ImageStep, Step
 from kiln.receipt import (
     RECEIPT,
     ImageReceipt,
@@ -239,6 +239,9 @@ def make_receipt(
         )
         for name, output in results.public_wheels.items()
     ]
+    with_commands = [
+        n for n, s in plan.steps.items() if isinstance(s, AssemblyStep) and s.after_wheels
+    ]
     images = {
         name: ImageReceipt(
             digest=image.digest,
@@ -256,7 +259,7 @@ def make_receipt(
             loaded=loaded.get(name),
             pushed=pushed.get(name),
             staged=(staged or {}).get(name),
-            config=image.config if name == "system" else None,
+            config=image.config if name == "system" or name in with_commands else None,
         )
         for name, image in results.images.items()
     }
@@ -267,6 +270,7 @@ def make_receipt(
         platform=plan.platform,
         platforms=list(plan.platforms),
         pythons=list(plan.pythons),
+        args=plan.args,
         is_default=plan.is_default,
         gpu_archs=list(plan.gpu_archs),
         target=plan.target,

@@ -231,7 +231,7 @@ def _checkout_tops(loaded: LoadedStack, plan: Plan) -> set[Path]:
 
 
 def _stack_files(loaded: LoadedStack, plan: Plan) -> set[Path]:
-    """Returns the stack's files, their locks, the patches and what `runtime.files` names."""
+    """Returns the stack's files, their locks, the patches and the files that images copy."""
     patches = {
         part.node.find("patches", index).file.parent / name
         for part in loaded.parts()
@@ -239,6 +239,8 @@ def _stack_files(loaded: LoadedStack, plan: Plan) -> set[Path]:
         for index, name in enumerate(part.spec.patches)
     }
     copies = [c for s in plan.steps.values() if isinstance(s, AssemblyStep) for c in s.copies]
+    images = (s.image for s in plan.steps.values() if not isinstance(s, AssemblyStep))
+    copies += (copy for image in images for layer in image.layers for copy in layer.early_files)
     copied = {c.tree.folder / name for c in copies for name in c.tree.files.keys() - c.tree.tracked}
     files = (file.resolve() for file in loaded.own_files | patches | copied if file.is_file())
     return {file for file in files if not is_shipped(file)}

@@ -161,6 +161,7 @@ class Installs:
         requested.packages += stack.python_packages
         runtimes: list[Additions] = [*(each.runtime for each in _installed(parts)), stack]
         merged = Additions.model_construct(
+            early_files={k: v for each in runtimes for k, v in each.early_files.items()},
             before_packages=tuple(text for each in runtimes for text in each.before_packages),
             packages=_sorted_set(name for each in runtimes for name in each.packages),
             conda_environments={k: v for e in runtimes for k, v in e.conda_environments.items()},

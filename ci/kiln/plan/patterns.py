@@ -77,12 +77,14 @@ def of_toolchain(loaded: LoadedStack) -> Iterator[Pattern]:
         node = node.entries.get("parent")
 
 
-def left_out(place: Node, folder: Path, held: Tree, named: Collection[Path]) -> Iterator[str]:
-    """Yields a warning for what a folder of `runtime.files` has, and its copy would lack.
+def left_out(
+    key: str, place: Node, folder: Path, held: Tree, named: Collection[Path]
+) -> Iterator[str]:
+    """Yields a warning for what a folder that `key` names has, and its copy would lack.
 
     `named` are the paths of all entries, which are copied even if git ignores them.
     """
-    subject = f"{shown(place.file)}:{place.line}: {shown(folder)} in runtime.files"
+    subject = f"{shown(place.file)}:{place.line}: {shown(folder)} in {key}"
     ignored = []
     for parent, folders, files in os.walk(folder) if folder.is_dir() else ():
         outputs = checkout.outputs_in(Path(parent))

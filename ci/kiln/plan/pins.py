@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from urllib.parse import unquote
 
 from kiln.files import sha256_json
 from kiln.masking import without_login
-from kiln.plan.steps import InstallLayer
+from kiln.plan import patterns
+from kiln.plan.steps import Copy, InstallLayer
 from kiln.sources import crates, declared, tree
 from kiln.sources.kinds import (
     ArchiveSource,
@@ -22,7 +23,8 @@ from kiln.sources.kinds import (
     PinnedSource,
     ReleaseSource,
 )
-from kiln.stack.document import Node
+from kiln.stack import layering
+from kiln.stack.document import Node, shown
 from kiln.stack.fields import Additions
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.lock import Lock, git_key
@@ -106,7 +108,32 @@ class Pins:
         layer = InstallLayer(
             python, packages, text, additions.setup, additions.before_packages, "", conda
         )
+        if wanted_files := additions.early_files:
+            entries = [(path[-1], node) for path, node in layering.early_files(self.loaded.root)]
+            nodes = {name: node for name, node in entries if wanted_files.get(name) == node.value}
+            paths = {name: (self.loaded.project / wanted_files[name]).resolve() for name in nodes}
+            return (replace(layer, early_files=self.copies("early_files", nodes, paths)),)
         return (layer,) if layer.packages or text or layer.setup or layer.before_packages else ()
+
+    def copies(
+        self, key: str, nodes: Mapping[str, Node], paths: Mapping[str, Path]
+    ) -> tuple[Copy, ...]:
+        """Returns a key's files sorted by target, so that a file wins over the folder around it."""
+        found = []
+        for target, path in sorted(paths.items()) if self.hashing else ():
+            if not path.exists():
+                raise nodes[target].error(
+                    f"{key} names {shown(path)}, which does not exist",
+                    "Write each entry as PATH_IN_IMAGE: PATH, with the second from the stack file.",
+                )
+            if not (files := tree.scan_path(path, self.loaded.project, ())).files:
+                raise nodes[target].error(
+                    f"{key} names {shown(path)}, which has no files but those that git ignores",
+                    "Commit them, or name each file in an entry of its own.",
+                )
+            self.warnings += patterns.left_out(key, nodes[target], path, files, {*paths.values()})
+            found.append(Copy(target, files, not path.is_dir()))
+        return tuple(found)
 
     def python_query(
         self,

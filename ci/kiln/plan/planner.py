@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from kiln.plan.pins import Pins
 from kiln.plan.revision import NO_REVISION, Revision, check_history, resolve_stack
 from kiln.plan.runtime import (
     RuntimeNeed,
+    after_wheels,
     environment,
     install_commands,
     last_layer,
@@ -41,7 +42,6 @@ from kiln.plan.steps import (
 from kiln.sources import tree
 from kiln.sources.kinds import LockQuery, ReleaseSource
 from kiln.sources.tree import scan_path
-from kiln.stack.document import shown
 from kiln.stack.fields import PLATFORMS, Additions
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.lock import Lock
@@ -82,6 +82,10 @@ def make_plan(
     steps = planner.steps()
     pins.warnings += check_history(loaded, request.revision, release=request.release)
     pins.warnings += patterns.in_stack(loaded)
+    pins.warnings += (
+        f'the build argument "{name}" is not used, as the stack\'s `args` does not declare it'
+        for name in loaded.undeclared_args
+    )
     for name, part in planner.parts.items():
         pins.warnings += patterns.in_part(part, planner.installs.sources[name])
     if absent := loaded.used - steps.keys() - planner.skipped.keys():
@@ -140,6 +144,7 @@ def make_plan(
         dynamic_dependencies=bool(loaded.stack.engine and loaded.stack.engine.dynamic_dependencies),
         warnings=tuple(dict.fromkeys(pins.warnings)),
         pythons=loaded.pythons,
+        args=loaded.args,
     )
 
 
@@ -281,7 +286,8 @@ class _Planner:
             imports=self._imports(wheels),
             optional_libraries=_optional_libraries(built | engine),
             launch=_launch_of(spec),
-            copies=_runtime_copies(self.pins) if self.pins.hashing else (),
+            copies=_runtime_copies(self.pins),
+            after_wheels=after_wheels(spec),
         )
         ordered: list[Step] = [toolchain, system, *built.values(), base, *engine.values(), runtime]
         if self.with_tests:
@@ -401,30 +407,13 @@ def _version_mark(step: BuildStep) -> str:
 
 
 def _launch_of(runtime: StackRuntime) -> Launch:
-    return Launch(runtime.cmd, runtime.user, runtime.workdir, runtime.ports, runtime.healthcheck)
+    return Launch(**{each.name: getattr(runtime, each.name) for each in fields(Launch)})
 
 
 def _runtime_copies(pins: Pins) -> tuple[Copy, ...]:
-    """Returns `runtime.files` sorted by target, so that a file wins over the folder around it."""
-    found, loaded = [], pins.loaded
-    nodes = {
-        name: loaded.root.find("runtime", "files", name) for name in loaded.stack.runtime.files
-    }
-    named = set(map(loaded.path_of, nodes.values()))
-    for target, node in sorted(nodes.items()):
-        if not (path := loaded.path_of(node)).exists():
-            raise node.error(
-                f"runtime.files names {shown(path)}, which does not exist",
-                "Write each entry as PATH_IN_IMAGE: PATH, with the second from the stack file.",
-            )
-        if not (files := scan_path(path, loaded.project, ())).files:
-            raise node.error(
-                f"runtime.files names {shown(path)}, which has no files but those that git ignores",
-                "Commit them, or name each file in an entry of its own.",
-            )
-        pins.warnings += patterns.left_out(node, path, files, named)
-        found.append(Copy(target, files, not path.is_dir()))
-    return tuple(found)
+    loaded = pins.loaded
+    nodes = {n: loaded.root.find("runtime", "files", n) for n in loaded.stack.runtime.files}
+    return pins.copies("runtime.files", nodes, {n: loaded.path_of(e) for n, e in nodes.items()})
 
 
 def _test_image_steps(planner: _Planner, system: ImageStep, runtime: AssemblyStep) -> list[Step]:

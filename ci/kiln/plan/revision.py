@@ -8,7 +8,10 @@ import glob
 import re
 import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +21,7 @@ from pydantic import BaseModel, Field
 from kiln.errors import InputError, KilnError
 from kiln.masking import without_login
 from kiln.plan import patterns
+from kiln.stack import layering
 from kiln.stack.fields import GitUrl, Name
 from kiln.stack.loaded import LoadedStack, Part
 from kiln.stack.lock import Commit
@@ -175,13 +179,21 @@ def resolve_stack(
     resolver = _Resolver(loaded, revision.clones, ResolvedStack(stack={}, version=revision.version))
     resolved = {part.name: resolver.part(part, {each.name for each in parts}) for part in parts}
     if files := loaded.stack.runtime.files:
-        stack["runtime"] |= {"files": {target: resolver.file(target) for target in files}}
+        nodes = {target: loaded.root.find("runtime", "files", target) for target in files}
+        stack["runtime"] |= {
+            "files": {t: resolver.file(loaded.path_of(n)) for t, n in nodes.items()}
+        }
     engine, kernels = resolved.pop("engine", None), resolved.pop("kernels", None)
     stack["components"] = resolved
     if engine:
         stack["engine"] = engine | ({"kernels": kernels} if kernels else {})
         # This stack has one platform, so it could not work them out again.
         stack["engine"] |= {"other_platforms": other_platforms} if other_platforms else {}
+    for (*keys, target), node in layering.early_files(loaded.root):
+        # The resolved stack lacks the tests, the other variants and their components.
+        with suppress(KeyError):
+            entries = reduce(getitem, keys, stack)
+            entries[target] = resolver.file((loaded.project / str(node.value)).resolve())
     return resolver.made.model_copy(update={"stack": stack})
 
 
@@ -220,9 +232,8 @@ class _Resolver:
                     last["exclude"] = [*([listed] if isinstance(listed, str) else listed), *own]
         return {k: v for k, v in plain.items() if v or k not in ("needs", "patches")}
 
-    def file(self, target: str) -> str:
-        """Returns the source path of an entry of `runtime.files`."""
-        path = self.loaded.path_of(self.loaded.root.find("runtime", "files", target))
+    def file(self, path: Path) -> str:
+        """Returns the source path of an entry of `runtime.files` or `early_files`."""
         if path.is_dir():
             return self._path(path, "files")
         return f"{self._path(path.parent, 'files')}/{path.name}"

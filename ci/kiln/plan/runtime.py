@@ -108,6 +108,13 @@ def last_layer(loaded: LoadedStack, needs: Sequence[RuntimeNeed]) -> InstallLaye
     return InstallLayer(python, (), "", (*setup, _wrapping_command()), scripts=(BUILD_TOOL,))
 
 
+def after_wheels(runtime: StackRuntime) -> InstallLayer | None:
+    """The layer of `runtime.after_wheels`, if the stack has such commands."""
+    start = f"cd {shlex.quote(runtime.workdir)}; " if runtime.workdir else ""
+    commands = tuple(start + command for command in runtime.after_wheels)
+    return InstallLayer("", (), "", commands) if commands else None
+
+
 def stages(
     layers: Sequence[InstallLayer], needs: Sequence[RuntimeNeed]
 ) -> tuple[InstallLayer, ...]:

@@ -14,7 +14,7 @@ from kiln.store.history import LastBuild
 _SHOWN_FILES = 3
 _UPGRADED = "kiln was upgraded, and its keys have changed"
 _CODE = ("install", "build", "download", "stamp", "repair", "layer", "image")
-_INSTALLED = ("before_packages", "conda_environments", "python_packages", "setup")
+_INSTALLED = ("early_files", "before_packages", "conda_environments", "python_packages", "setup")
 # Variables that follow from the GPU list, which is named once instead.
 _GPU_VARIABLES = {*archs.environment("rocm", []), *archs.environment("cuda", [])}
 

@@ -21,6 +21,8 @@ from kiln.binaries.elf import printable
 from kiln.errors import InputError, KilnError, choices, hints
 from kiln.execute.context import Context
 from kiln.execute.executor import execute, require_secrets
+from kiln.execute.images import AFTER_WHEELS
+from kiln.execute.packing import WheelLayer, as_image
 from kiln.execute.results import Results
 from kiln.oci.image import Image, Layer
 from kiln.oci.reference import Reference
@@ -34,6 +36,7 @@ from kiln.reproduce.original import Original
 from kiln.sources import checkout, tree
 from kiln.sources.git import Git, HostGit
 from kiln.sources.kinds import GitSource, describe
+from kiln.stack import layering
 from kiln.stack.load import DEFAULT_STACK, load
 from kiln.stack.loaded import LoadedStack
 from kiln.stack.validation import TEST
@@ -54,7 +57,7 @@ class UnsafeReceiptError(InputError):
 
 @dataclass(frozen=True)
 class _OriginalImages(ImageStore):
-    """An image store with only the original's toolchain and system image, under any key."""
+    """An image store with only what is taken from the original, by kind and under any key."""
 
     given: Mapping[str, Image] = field(default_factory=dict)
 
@@ -193,6 +196,9 @@ def _require_contained(loaded: LoadedStack, root: Path) -> None:
         path = loaded.path_of(loaded.root.find("runtime", "files", target))
         if not path.is_relative_to(root):
             raise UnsafeReceiptError(f"names {path} in runtime.files")
+    for _, node in layering.early_files(loaded.root):
+        if not (path := (loaded.project / str(node.value)).resolve()).is_relative_to(root):
+            raise UnsafeReceiptError(f"names {path} in early_files")
     # Planning reads requirements files, and would follow a link.
     for path in filter(Path.is_symlink, (root / SOURCES).rglob("*")):
         if path.exists() and not path.resolve().is_relative_to(root):
@@ -242,6 +248,13 @@ async def _original_images(original: Original, context: Context) -> dict[str, Im
             raise InputError("the receipt's system image is damaged", "Fetch the receipt again.")
         place = next(iter([*places, *_repositories(receipt, "system")]), None)
         given["system"] = image.held_by(place) if place else image
+    if layer := _after_wheels(original):
+        place = next(iter([*places, *_repositories(receipt, original.target)]), None)
+        given[AFTER_WHEELS] = layer.held_by(place) if place else layer
+        context.progress.warn(
+            "the layer of runtime.after_wheels is the original's, like the system image. "
+            "Kiln does not verify what it holds"
+        )
     used = [s.toolchain for s in receipt.steps if re.fullmatch(_DIGEST, s.toolchain or "")]
     if not used and "toolchain" in receipt.images:
         used = [receipt.images["toolchain"].digest]
@@ -257,6 +270,20 @@ async def _original_images(original: Original, context: Context) -> dict[str, Im
             "name that with --read-image-store"
         )
     return given
+
+
+def _after_wheels(original: Original) -> Image | None:
+    """The top layer of the original, if commands made it. They need not give the same bytes."""
+    image = original.receipt.images.get(original.target)
+    if not (image and image.config and image.layers and image.layers[-1].content == AFTER_WHEELS):
+        return None
+    top = image.layers[-1]
+    with suppress(KeyError, TypeError, IndexError):
+        diff_id = image.config["rootfs"]["diff_ids"][-1]
+        if re.fullmatch(_DIGEST, top.digest) and re.fullmatch(_DIGEST, diff_id):
+            layer = WheelLayer(Layer(top.digest, top.media_type, top.size), diff_id, AFTER_WHEELS)
+            return as_image([layer], original.receipt.platform)
+    raise InputError("the receipt's image is damaged", "Fetch the receipt again.")
 
 
 def _is_system(image: Image) -> bool:

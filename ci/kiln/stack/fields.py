@@ -42,6 +42,12 @@ PIP_OPTIONS = (
     "--only-final",
     "--hash",
 )
+# The signals that Docker knows on Linux, whichever system kiln runs on.
+_SIGNALS = (
+    "ABRT|ALRM|BUS|CHLD|CLD|CONT|FPE|HUP|ILL|INT|IO|IOT|KILL|PIPE|POLL|PROF|PWR|QUIT|SEGV|STKFLT"
+    "|STOP|SYS|TERM|TRAP|TSTP|TTIN|TTOU|URG|USR1|USR2|VTALRM|WINCH|XCPU|XFSZ"
+    r"|RTMIN(?:\+(?:[1-9]|1[0-5]))?|RTMAX(?:-(?:[1-9]|1[0-4]))?"
+)
 GIT_REF = r"\w[\w./+@-]*"
 NAME = r"(?=.{1,64}$)[a-z0-9]+(?:[-_.][a-z0-9]+)*"
 
@@ -184,6 +190,12 @@ def _port(text: str) -> str:
     return f"{found[1]}/{found[2] or 'tcp'}"
 
 
+def _signal(text: str) -> str:
+    if not re.fullmatch(rf"(?i)[1-9]|[1-5][0-9]|6[0-4]|(?:SIG)?(?:{_SIGNALS})", text):
+        raise ValueError(f"{text!r} is not a signal\nWrite it as SIGINT, or as its number.")
+    return text
+
+
 def _pattern(text: str) -> str:
     try:
         GitIgnoreSpec.from_lines([text])
@@ -291,6 +303,12 @@ Prefix = Annotated[
 ImagePath = Annotated[
     str,
     _matching(r"(?!//|.*/\.\.(?:/|$))/[^\0\r\n]*", "a path in the image", "Write it as /app."),
+]
+Signal = Annotated[str, AfterValidator(_signal)]
+Volumes = Annotated[
+    tuple[Annotated[ImagePath, _matching(r".*[^/].*", "a volume", "Name a folder below /.")], ...],
+    BeforeValidator(_one_or_many),
+    AfterValidator(_sorted),
 ]
 User = Annotated[
     str, _matching(r"\w[\w.-]*(?::\w[\w.-]*)?", "a user", "Write it as 1000, 1000:0 or NAME.")
@@ -400,6 +418,10 @@ class Model(BaseModel):
 
 
 class Additions(Model):
+    args: Variables = ()
+    """The stack's `args` that all its commands and builds get, even without naming them."""
+    early_files: dict[ImagePath, Line] = Field(default_factory=dict)
+    """Maps a path in the image to a file or folder that is copied there before anything runs."""
     before_packages: Texts = ()
     """**Shell commands** that run before packages are installed, perhaps to add an apt source."""
     packages: SystemPackages = ()

@@ -1,8 +1,9 @@
 """Merges a stack's documents: `extends`, recipes and `--use`, with `matrix`, `when` and `KEY+`."""
 
 import math
+import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -25,6 +26,10 @@ Matrices = dict[str, list[dict[str, str]]]
 
 _SOURCE_KEYS = ("patches", "subdirectory", "submodules", "unchecked")
 _INHERITED = "inherited_env"
+_SECTION = re.compile(
+    r"runtime|tests|engine/kernels|(components/[^/]+|engine|variants/[^/]+/toolchain(/parent)*)"
+    r"(/runtime)?"
+)
 _read_shipped = cache(document.read)
 
 _FORMS = (
@@ -169,6 +174,35 @@ def with_recipes(root: Node, choose: Callable[[Node], Node]) -> tuple[Node, list
     if "engine" in entries:
         entries["engine"] = _sharing_its_source(settled(expanded(entries["engine"])))
     return settled(replace(root, value=entries)), files
+
+
+def is_section(path: Sequence[str]) -> bool:
+    """Whether the mapping at these keys can install packages and run commands."""
+    return bool(_SECTION.fullmatch("/".join(path)))
+
+
+def early_files(node: Node, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Node]]:
+    """Yields each entry of every `early_files`, with the keys that lead to it."""
+    for key, each in node.entries.items():
+        if key == "early_files" and is_section(path):
+            yield from (((*path, key, target), entry) for target, entry in each.entries.items())
+        else:
+            yield from early_files(each, (*path, key))
+
+
+def with_project_paths(root: Node, project: Path) -> Node:
+    """Makes each path in `early_files` relative to the project, as sections are merged later."""
+
+    def put(node: Node, path: Sequence[str], new: Node) -> Node:
+        if not path:
+            return new
+        return replace(node, value=node.entries | {path[0]: put(node.find(path[0]), path[1:], new)})
+
+    for path, node in list(early_files(root)):
+        if isinstance(node.value, str) and not node.file.is_relative_to(resources.STACKS):
+            relative = os.path.relpath(node.file.parent / node.value, project)
+            root = put(root, path, replace(node, value=relative))
+    return root
 
 
 def use_document(arguments: Sequence[str], parts: Collection[str], workdir: Path) -> Node:

@@ -1,7 +1,7 @@
 """Finds a stack, and lays it over the ones it extends and the recipes it names."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import get_args
@@ -9,7 +9,7 @@ from typing import get_args
 from kiln import resources
 from kiln.binaries.archs import Backend
 from kiln.errors import InputError, choices, hints
-from kiln.stack import document, layering, prebuilt, validation
+from kiln.stack import arguments, document, layering, prebuilt, validation
 from kiln.stack.document import Node, shown, validate
 from kiln.stack.fields import PLATFORMS
 from kiln.stack.layering import with_recipes
@@ -26,10 +26,12 @@ def load(
     variant: str | None = None,
     platform: str | None = None,
     python: str | None = None,
+    args: Mapping[str, str] | None = None,
 ) -> LoadedStack:
     """Load a stack by its path from `workdir`, or by its shipped name.
 
-    It comes as `variant` sees it, by default the first. `uses` are the arguments of `--use`.
+    It comes as `variant` sees it, by default the first. `uses` are the arguments of `--use`,
+    and `args` the values of `--build-arg`.
     """
     workdir = workdir.resolve()
     name = name or DEFAULT_STACK
@@ -39,7 +41,8 @@ def load(
         raise InputError(f"there is no stack {name} in {workdir}", write + _how_to_name(name))
     by_name = is_shipped(file) and not (workdir / name).is_file()
     lock_file = workdir / f"{file.stem}.lock" if by_name else file.with_suffix(".lock")
-    return _Chain(_read_chain(file), workdir, lock_file, uses, python).select(variant, platform)
+    chain = _Chain(_read_chain(file), workdir, lock_file, uses, python, args or {})
+    return chain.select(variant, platform)
 
 
 @dataclass(frozen=True)
@@ -50,15 +53,17 @@ class _Chain:
     lock_file: Path
     uses: Sequence[str]
     python: str | None = None
+    args: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def skeleton(self) -> tuple[Node, Stack]:
         """The stack with only its variants, which each `when` is then matched against."""
         root = self._laid((), None)
         # Keep a mistyped key: an error about it helps more than one about the missing key.
-        later = Stack.model_fields.keys() - {"format", "name", "variants"}
+        later = Stack.model_fields.keys() - {"format", "name", "args", "variants"}
         kept = {key: node for key, node in root.entries.items() if key not in later}
         root = layering.settled(replace(root, value=kept))
+        root = arguments.applied(root, arguments.values_of(root, self.args, next(iter(PLATFORMS))))
         return root, validate(Stack, root)
 
     def select(self, variant: str | None, platform: str | None) -> LoadedStack:
@@ -107,13 +112,16 @@ class _Chain:
         if uses:
             root = _at(root, layering.over(layering.use_document(uses, parts, self.workdir), root))
         root, recipes = with_recipes(root, partial(layering.chosen, words=words, known=known))
+        own = [each.file for each in self.documents if not is_shipped(each.file)]
+        project = own[-1].parent if own else self.workdir
+        values = arguments.values_of(root, self.args, platform)
+        root = layering.with_project_paths(arguments.applied(root, values), project)
         stack = validate(Stack, root)
         if variant not in stack.variants:
             raise skeleton.find("variants", variant).error(
                 f'a `when` removes the variant "{variant}"',
                 "Limit the variant's `platforms` instead.",
             )
-        own = [each.file for each in self.documents if not is_shipped(each.file)]
         resolved = _toolchains(root, stack)
         if listed:
             resolved[variant] = replace(resolved[variant], python=python)
@@ -121,7 +129,7 @@ class _Chain:
             stack=stack,
             root=root,
             files=(*(each.file for each in self.documents), *recipes),
-            project=own[-1].parent if own else self.workdir,
+            project=project,
             lock_file=self.lock_file,
             toolchains=resolved,
             variant=variant,
@@ -130,6 +138,8 @@ class _Chain:
             select=self.select,
             with_python=lambda each: replace(self, python=each).select(variant, platform),
             is_one_python=bool(self.python),
+            args={name: value for name, value in values.items() if value is not None},
+            undeclared_args=tuple(name for name in self.args if name not in values),
         )
         validation.validate(loaded)
         return loaded

@@ -1,7 +1,7 @@
 """A stack as one variant sees it on one platform, with its toolchains resolved."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -110,6 +110,9 @@ class LoadedStack:
     # Loads the stack for one Python. `is_one_python` says that this stack was loaded so.
     with_python: Callable[[str], "LoadedStack"] | None = None
     is_one_python: bool = False
+    # The value of each of its `args` that has one, and the given names that it does not declare.
+    args: dict[str, str] = field(default_factory=dict)
+    undeclared_args: tuple[str, ...] = ()
 
     @property
     def pythons(self) -> tuple[str, ...]:

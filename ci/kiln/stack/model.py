@@ -266,6 +266,12 @@ class StackRuntime(Runtime):
     """The health check: its `command` alone, or a mapping with that and its times."""
     files: dict[f.ImagePath, f.Line] = Field(default_factory=dict)
     """Maps a path in the image to a file or folder to copy there, relative to the stack file."""
+    after_wheels: f.Texts = ()
+    """**Shell commands** that run last, as root in `workdir`, with all files and `env` in."""
+    volumes: f.Volumes = ()
+    """The folders that a container gets as volumes."""
+    stop_signal: f.Signal | None = None
+    """The signal that stops a container, such as `SIGINT`. The default is `SIGTERM`."""
     verbatim_bytecode: bool = False
     """Whether verbatim files get bytecode too. An edit to one then runs a container."""
     check: f.Texts = ()
@@ -553,6 +559,8 @@ class Stack(Model):
     """The stack's name, which is also the name of its local images."""
     notice: f.Text | None = None
     """A message that kiln prints before it builds, such as how long the build takes."""
+    args: dict[f.Variable, f.EnvValue | None] = Field(default_factory=dict)
+    """Build arguments and their defaults. `--build-arg` sets one, and `$NAME` uses it."""
     indexes: dict[f.Name, f.IndexUrl] = Field(default_factory=dict)
     """Package indices that a source may name. `$KILN_INDEX_NAME` adds or replaces one."""
     variants: dict[f.Name, Variant] = Field(min_length=1)

@@ -1,4 +1,4 @@
-"""Expands the values of `runtime.env` by Docker's rules for ENV.
+"""Expands the values of `runtime.env`, and a stack's `args`, by Docker's rules for ENV.
 
 A value is read as the VALUE of `ENV NAME="VALUE"`, except that a quote outside `${...}` is plain
 text: in a stack, the quoting is YAML's.
@@ -14,7 +14,12 @@ Assignments = Sequence[tuple[str, str]]
 # Docker also takes the shell's special parameters for names. They are never set.
 _NAME = r"\d+|[-@*#?$!]|\w+"
 _OPERATOR = r":?[-+?]|##?|%%?|//?"
+_REFERENCE = re.compile(r"(\\?)\$\{?(\w+)")
 _ADVICE = "Write it as $NAME, ${NAME} or ${NAME:-DEFAULT}, and a plain dollar sign as \\$."
+
+
+class UnsetError(ValueError):
+    """A `${NAME:?MESSAGE}` has no value."""
 
 
 def check(value: str) -> str:
@@ -34,6 +39,42 @@ def applied(assignments: Assignments, before: Mapping[str, str]) -> dict[str, st
     for name, value in assignments:
         env[name] = "".join(text for text, _ in _Reader(value, env).pieces())
     return env
+
+
+def with_arguments(text: str, arguments: Mapping[str, str | None]) -> str:
+    """Expands the references to these names in plain text. Any other dollar sign stays."""
+    known = {name: value for name, value in arguments.items() if value is not None}
+    done, reader = "", _Reader(text, known)
+    while found := _REFERENCE.search(text, reader.at):
+        done += text[reader.at : found.start()]
+        if found[2] in arguments and not found[1]:
+            reader.at = found.start() + 1
+            done += reader.reference()
+        else:
+            reader.at = found.end()
+            done += found[0].removeprefix("\\") if found[2] in arguments else found[0]
+    return done + text[reader.at :]
+
+
+def env_with_arguments(value: str, arguments: Mapping[str, str | None]) -> str:
+    """A value of `runtime.env` with these names expanded. The others are left to the image."""
+    if not arguments.keys() & names_in(value):
+        return value
+    known = {name: text for name, text in arguments.items() if text is not None}
+    # Inside an argument's ${...}, each of the image's variables is kept between two NULs.
+    others = {name: f"\0{name}\0" for name in names_in(value) if name not in arguments}
+
+    def quoted(found: re.Match[str]) -> str:
+        name = found[1] or found[2]
+        return re.sub(r"\W", r"\\\g<0>", known.get(name, "")) if name in arguments else found[0]
+
+    done = ""
+    for text, source in _Reader(value, known | others).pieces():
+        if source and not ((head := _REFERENCE.match(source)) and head[2] in arguments):
+            done += re.sub(r"\\.|\$(\w+)|\$\{(\w+)\}", quoted, source)
+        else:
+            done += re.sub("\0(\\w+)\0", r"${\1}", re.sub(r"[$\\]", r"\\\g<0>", text))
+    return done
 
 
 def undefined(assignments: Assignments, before: Mapping[str, str]) -> Iterator[tuple[str, str]]:
@@ -67,7 +108,7 @@ class _Reader:
         while self.at < len(self.value):
             start = self.at
             if self._take(r"\$"):
-                yield self._reference(), self.value[start : self.at]
+                yield self.reference(), self.value[start : self.at]
             else:
                 yield self._take(r"\\[$\\]|.")[-1], ""
 
@@ -79,7 +120,7 @@ class _Reader:
     def _error(self, problem: str) -> ValueError:
         return ValueError(f"{self.value!r} has {problem}\n{_ADVICE}")
 
-    def _reference(self) -> str:
+    def reference(self) -> str:
         """Reads what follows a dollar sign."""
         env = self.env or {}
         if not self._take(r"\{"):
@@ -101,7 +142,7 @@ class _Reader:
         if operator[-1] == "+":
             return word if is_set else ""
         if operator[-1] == "?" and not is_set and self.env is not None:
-            raise ValueError(
+            raise UnsetError(
                 f"{name}: {word or 'it is not set'}\nSet it in an earlier entry, or in the image."
             )
         return value if is_set else word
@@ -111,7 +152,7 @@ class _Reader:
         text, is_quoted = "", False
         while is_quoted or not self._take(end):
             if self._take(r"\$"):
-                text += self._reference()
+                text += self.reference()
             elif self._take('"'):
                 is_quoted = not is_quoted
             elif not is_quoted and (literal := self._take("'[^']*'")):
