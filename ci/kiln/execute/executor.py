@@ -15,6 +15,7 @@ from kiln.execute.budget import Budget, check_disk, disk_needed, path_lengths
 from kiln.execute.compile import Compile, add_switches
 from kiln.execute.context import Context
 from kiln.execute.images import Assemble, BuildImage
+from kiln.execute.layers import pull_for_bytecode
 from kiln.execute.results import Output, Results
 from kiln.execute.runner import Run, Runner
 from kiln.execute.shard import CompileShard
@@ -28,6 +29,7 @@ from kiln.report import failure
 from kiln.report.profile import timed
 from kiln.report.reasons import reasons
 from kiln.settings import Settings
+from kiln.sources.kinds import GitSource
 from kiln.store import history
 from kiln.store.history import LastBuild
 from kiln.tasks import in_thread
@@ -181,6 +183,8 @@ class _Executor:
         async with connection, anyio.create_task_group() as self.tasks:
             for name in names:
                 self.tasks.start_soon(self._step, self.plan.steps[name])
+            if "base" in names and any(s.stamp and s.name != "engine" for s in self.compiling):
+                self.tasks.start_soon(self._pull_ahead)
         if self.failures:
             failed = {name: self.failures[name] for name in names if name in self.failures}
             raise failure.of_several(failed, [name for name in names if name in self.blocked])
@@ -192,6 +196,10 @@ class _Executor:
         await self.run([other for other in self.plan.steps if other != name])
         async with runner.turn(self.budget):
             return await runner.prepare()
+
+    async def _pull_ahead(self) -> None:
+        await self.finished["system"].wait()
+        await pull_for_bytecode(self.shared, self._task("system+pull"))
 
     async def _find(self, action: Action) -> Hit | None:
         async with self.shared.locks[action.key]:
@@ -393,14 +401,16 @@ class _Executor:
     def _can_start_at_once(self, toolchain: ImageStep, *, is_stored: bool) -> bool:
         """Whether only one step compiles, on a toolchain that is known to build.
 
-        That step then measures the builder itself, which saves a container.
+        That step then measures the builder itself, which saves a container. But a clone takes
+        longer than that, so a stored toolchain is pulled beside it.
         """
         context, last, steps = self.context, self.last_builds.get(toolchain.name), self.compiling
         was_built = not context.images.own and last is not None and last.key == toolchain.key
         has_limits = context.memory or context.fetcher.settings.jobs
         has_limits = has_limits or any(s.timeout or s.memory_per_job or s.disk for s in steps)
         is_known = (is_stored or was_built) and toolchain.name not in self.plan.forced
-        return len(steps) <= 1 and is_known and not has_limits
+        clones = any(isinstance(each, GitSource) for s in steps for each in s.sources.values())
+        return len(steps) <= 1 and is_known and not has_limits and not (clones and is_stored)
 
     def _set_budget(self, capacity: Capacity) -> None:
         context = self.context

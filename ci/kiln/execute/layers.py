@@ -3,6 +3,7 @@
 import re
 import zipfile
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from kiln.binaries.library import open_wheel
 from kiln.builders.protocol import ContainerError, Task
 from kiln.checks import image as checks
+from kiln.errors import KilnError
 from kiln.execute import packing
 from kiln.execute.packing import Part, WheelLayer, site_packages
 from kiln.execute.results import Facts, Output, StoredFiles
@@ -25,6 +27,7 @@ from kiln.sources.kinds import NoSource
 from kiln.store.protocol import Entry, Record
 from kiln.tasks import in_thread
 
+_PULLED_AHEAD = 256 << 20
 _MODULE = re.compile(r"(?:[^/]+\.data/(?:pure|plat)lib/|(?![^/]+\.data/))(.+\.py)")
 
 
@@ -213,6 +216,21 @@ class Bytecode(Runner):
                 ):
                     return replace(first, base=str(place.at(digest)), layers=())
         return first
+
+
+async def pull_for_bytecode(run: Run, task: Task) -> None:
+    """Have the builder pull the image that compiles bytecode, while a component still compiles.
+
+    The new wheel may not need it, so a large image is left alone, and so is any failure.
+    """
+    system = run.results.images.get("system")
+    if not (system and system.address) or "system" in run.results.reasons:
+        return
+    if sum(layer.size for layer in system.layers) <= _PULLED_AHEAD:
+        task.folder.mkdir()
+        image = replace(_system_with_python(run), base=str(system.address), layers=())
+        with suppress(ContainerError, KilnError):
+            await run.context.builder.prepare(image, task)
 
 
 async def run_script(

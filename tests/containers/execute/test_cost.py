@@ -8,8 +8,13 @@ from pathlib import Path
 
 import pytest
 from demo import BUILD_WHEEL
+from fake_builder import FakeBuilder, Project
 from large import BASE_SIZE, edit_python, large_project
 from support import write
+
+from kiln.oci.registry import Registries
+from kiln.settings import Settings
+from kiln.store.images import ImageStore
 
 
 def traffic():
@@ -84,3 +89,23 @@ def test_a_large_need_replaces_the_toolchains_version_of_it(large, build, builde
     with zipfile.ZipFile(build(project, builder, "--target=one").wheel("one")) as wheel:
         names = [Path(line).name for line in wheel.read("one/seen.txt").decode().split()]
     assert [name.partition("+")[0] for name in names] == ["heavy-1.0", "__init__.py"]
+
+
+def test_the_bytecodes_image_is_pulled_while_a_component_compiles(registry, tmp_path):
+    class Noting(FakeBuilder):
+        async def prepare(self, image, task):
+            self.ran.append(image.base)
+            return await super().prepare(image, task)
+
+    def build():
+        registries = Registries(Settings().tls)
+        images = ImageStore.open(registries, repository, None)
+        return project.build(builder := Noting(), images=images), builder.ran
+
+    project = Project.of(tmp_path, {"a": []}, engine={"kernels": {}})
+    repository = f"{registry}/{uuid.uuid4().hex}"
+    system = build()[0].images["system"].stored
+    write(tmp_path, {"a/code.txt": "new"})
+    assert sorted(build()[1]) == [system, "a"]
+    write(tmp_path, {"kernels/code.txt": "new"})
+    assert build()[1] == ["kernels"]
