@@ -41,6 +41,8 @@ _PIP = re.compile(r"(?:(?:uv|python[\d.]* -m) )?pip[\d.]* install ")
 _SYSTEM = re.compile(r"(?:sudo )?(yum|dnf|microdnf|apt|apt-get|apk)\b")
 # A command that installs Rust, which the stack takes from conda-forge.
 _RUSTUP = re.compile(r"rustup|\.cargo/env")
+# A step's source is whole and has no .git, and its compiler cache is kiln's.
+_NEEDLESS = re.compile(r"(git (config|submodule|clean|fetch)|s?ccache) [^|&;\n]*$")
 _DOWNLOADS = re.compile(r"\b(curl|wget|git (clone|submodule)|pip\d* install|conan|vcpkg)\b")
 _NEEDS_RPM = re.compile(r"\b(yum|dnf)\b.* install\b|/opt/(rh|python)/")
 # The Debian packages that stand for those of the manylinux images. The toolchains have some.
@@ -182,7 +184,7 @@ class Cibuildwheel:
                 # Each had a shell of its own, which started at the source's top.
                 start = "" if self.subdirectory == "." else f"cd {_SOURCE}\n"
                 found.lines.append(f"sh -c {shlex.quote(start + command)}")
-        self._add_environment(found, "environment", python)
+        self._add_environment(found, "environment", python, places)
         for name, values in self._config_settings(python).items():
             found.config_settings += (shlex.quote(f"-C{name}={_filled(v, places)}") for v in values)
         for command in self._commands("repair-wheel-command", python):
@@ -202,7 +204,6 @@ class Cibuildwheel:
         found.extras = [extra for word in found.extras for extra in word.split(",") if extra]
         found.groups = self._words("test-groups", python)
         self._add_requirements(found, self._words("test-requires", python), "test-requires")
-        self._add_environment(found, "test-environment", python)
         before = self._without_installs(found, "before-test", python)
         commands = [*filter(None, [before]), command]
         paths = self._words("test-sources", python)
@@ -214,6 +215,7 @@ class Cibuildwheel:
         ]
         top = posixpath.normpath(posixpath.join(WORKSPACE, posixpath.relpath(".", home)))
         places = {"project": top, "package": self._below(top)}
+        self._add_environment(found, "test-environment", python, places)
         found.lines += (_filled(each, places) for each in commands)
         return found
 
@@ -281,7 +283,7 @@ class Cibuildwheel:
                 self._add_system_packages(found, first, option)
             elif is_plain and (pip := _PIP.match(first)):
                 self._add_requirements(found, _split(first[pip.end() :], option), option)
-            elif not (self.has_rust and _RUSTUP.search(command)):
+            elif not (_NEEDLESS.match(command) or (self.has_rust and _RUSTUP.search(command))):
                 kept.append(command)
         scripts = [self.read(path) for command in kept for path in self._scripts_of(command)]
         joined, text = " && ".join(kept), "\n".join([*kept, *filter(None, scripts)])
@@ -341,7 +343,9 @@ class Cibuildwheel:
                 else:
                     self.left_out.append(f"{option}: {word} is no package of an index")
 
-    def _add_environment(self, found: Commands, option: str, python: str) -> None:
+    def _add_environment(
+        self, found: Commands, option: str, python: str, places: Mapping[str, str]
+    ) -> None:
         """A stack's `env` is not expanded, so a value that a shell works out becomes a command."""
         assignments: list[tuple[str, str]] = []
         for value in self._values(option, python):
@@ -352,7 +356,7 @@ class Cibuildwheel:
                 assignments += re.findall(rf"(\w+)=({word})", _checked(value, str, option))
         exports: list[str] = []
         for name, text in assignments:
-            text = re.sub(r"(?<![\w./}-])/project\b", _SOURCE, text)
+            text = _filled(text, places)
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise _unreadable(option)
             if self.has_rust and re.search(r"\.cargo/bin|^RUSTUP_", f"{name} {text}"):
@@ -405,7 +409,9 @@ def _unquoted(command: str) -> str:
 
 
 def _filled(text: str, places: Mapping[str, str]) -> str:
-    return re.sub(r"(?<!\$)\{(project|package)\}", lambda found: places[found[1]], text)
+    """Fills in {project} and {package}. /project is where cibuildwheel puts the first."""
+    placeholder = r"(?<!\$)\{(project|package)\}|(?<![\w./}-])/project(?![\w.-])"
+    return re.sub(placeholder, lambda found: places[found[1] or "project"], text)
 
 
 def _split(value: object, option: str) -> list[str]:

@@ -82,7 +82,9 @@ def named_switch(message):
     ids=lambda value: value.partition("==")[0] if "==" in value else "",
 )
 def test_it_builds_and_works(built, run_in, tmp_path, release, code, printed):
-    project = adopted(release, tmp_path)
+    # The [tool.cibuildwheel] of these two asks for several Pythons.
+    one_python = ["--pythons=3.13"] * release.startswith(("contourpy", "tiktoken"))
+    project = adopted(release, tmp_path, *one_python)
     (variant,) = yaml.safe_load((project / "kiln.yaml").read_text())["variants"]
     done = built(project, variant)
     assert run_in(done.image, "python", "-c", code).strip() == printed
@@ -90,7 +92,7 @@ def test_it_builds_and_works(built, run_in, tmp_path, release, code, printed):
 
 
 def test_xgrammar_builds_for_the_cpu(built, refused, run_in, tmp_path):
-    project = adopted("xgrammar==0.2.9", tmp_path)
+    project = adopted("xgrammar==0.2.9", tmp_path, "--pythons=3.13")
     # It links C++17 and C++20 objects with -flto and -Werror, and their std::variant differs.
     add_to_engine(project, named_switch(refused(project, "bake", "--locked")))
     assert '"kiln"' in run_in(built(project, "cpu").image, "python", "-c", GRAMMAR)
@@ -117,7 +119,7 @@ def test_a_project_that_would_download_a_prebuilt_wheel_is_compiled(built, tmp_p
 
 
 def test_lmcache_gets_its_kernels_and_its_dependencies(build, built, run_in, tmp_path):
-    project = adopted("lmcache==0.5.7.post1", tmp_path, "--gpu-archs=9.0")
+    project = adopted("lmcache==0.5.7.post1", tmp_path, "--gpu-archs=9.0", "--pythons=3.13")
     # Its setup.py adds CUDA's packages to those that its source release records.
     build(project, "bake", "--no-check", variant="cuda")
     assert '"cupy-cuda13x==' in (project / "kiln.lock").read_text()

@@ -571,13 +571,13 @@ def test_cibuildwheels_commands_and_config_settings_reach_the_build(tmp_path):
 @pytest.mark.parametrize(("script", "is_kept"), [("make $LIB", True), ("curl -O $LIB", False)])
 def test_a_script_of_cibuildwheels_is_kept_unless_it_downloads(tmp_path, script, is_kept):
     table = """
-        before-all = "bash {project}/get.sh; make install"
+        before-all = "git submodule update; bash {project}/get.sh; make -C /project"
         environment = {LIB = "/usr/local", OTHER = "/opt"}
         manylinux-x86_64-image = "manylinux_2_34"
         """
     stack = initialised(tmp_path, with_cibuildwheel(table) | {"get.sh": script})
     engine = stack.engine
-    assert ("bash /build/src/get.sh && make install" in str(engine.build)) == is_kept
+    assert ("bash /build/src/get.sh && make -C /build/src" in str(engine.build)) == is_kept
     assert ("step is offline" in (tmp_path / "kiln.yaml").read_text()) != is_kept
     assert (list(engine.env), engine.network) == (["LIB"] * is_kept + ["OTHER"], False)
     assert stack.checks_of("cpu").manylinux == ("2.34" if is_kept else None)
