@@ -168,8 +168,12 @@ class Buildkite(Host):
 class GitHub(Host):
     """Its runners are self-hosted, whatever their labels. A row is named by its first ID."""
 
-    def run(self, text, variables=(), secrets=(), **inputs):
-        """`secrets` may hold those of an environment, as `ENVIRONMENT/NAME`."""
+    def run(self, text, variables=(), secrets=(), identity=(), **inputs):
+        """`secrets` may hold those of an environment, as `ENVIRONMENT/NAME`.
+
+        `identity` are the variables of a job that may ask for an identity token.
+        """
+        self.identity = dict(identity)
         assert len(text.encode()) <= 512_000
         self.workflow, self.secrets = yaml.safe_load(text), dict(secrets)
         # Of each row that ran, and of each job that ran none.
@@ -223,6 +227,8 @@ class GitHub(Host):
         assert "${{" not in step["run"]
         variables = self.workflow["env"] | step["env"]
         placed["env"] = own = {key: as_text(filled(v, known)) for key, v in variables.items()}
+        if placed["permissions"].get("id-token") == "write":
+            env = env | self.identity
         self.results[name] = result = self.conclusion(
             name, self.execute(name, step["run"], env | own)
         )
@@ -241,3 +247,30 @@ class GitHub(Host):
     @property
     def said(self):
         return (self.folder / "STEP_SUMMARY").read_text()
+
+
+class TrustedPublishing:
+    """GitHub's token service and PyPI's exchange, as in PyPI's docs and its warehouse/oidc."""
+
+    def __init__(self):
+        self.knows_publisher, self.status = True, 200
+        self.identities, self.tokens = [], []
+
+    def __call__(self, request):
+        if request.path == "/_/oidc/audience":
+            return self.status, {}, b'{"audience": "testpypi"}'
+        if request.path == "/token?api-version=2.0&audience=testpypi":
+            assert request.headers["Authorization"] == "Bearer of-the-job"
+            self.identities.append(f"identity-{len(self.tokens)}")
+            return 200, {}, json.dumps({"value": self.identities[-1]}).encode()
+        if (request.method, request.path) == ("POST", "/_/oidc/mint-token"):
+            # An identity token is taken once.
+            self.identities.remove(json.loads(request.body)["token"])
+            if not self.knows_publisher:
+                why = "valid token, but no corresponding publisher"
+                errors = [{"code": "invalid-publisher", "description": why}]
+                refusal = {"message": "Token request failed", "errors": errors}
+                return 422, {}, json.dumps(refusal).encode()
+            self.tokens.append(f"pypi-minted-{len(self.tokens)}")
+            return 200, {}, json.dumps({"success": True, "token": self.tokens[-1]}).encode()
+        return None

@@ -105,7 +105,8 @@ class PlanOptions:
     target: Annotated[
         str | None,
         Option(
-            'Build only this step and what it needs. "wheels" builds the wheels and no image.',
+            'Build only this step and what it needs. "wheels" builds the wheels and no image, '
+            'and "sdist" the engine\'s sdist.',
             "STEP",
         ),
     ] = None

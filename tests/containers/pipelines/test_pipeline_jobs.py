@@ -11,8 +11,10 @@ from pathlib import Path
 
 import httpx
 import pytest
-from ci_hosts import Buildkite, GitHub
+import servers
+from ci_hosts import Buildkite, GitHub, TrustedPublishing
 from demo import HOSTILE
+from relay import relaying
 from support import commit, git, kiln, python_project, write
 
 pytestmark = pytest.mark.slow
@@ -226,3 +228,63 @@ def test_the_gate_releases_a_forced_rebuild(project, nightly, s3, tmp_path):
     assert any("/forced/" in key for key in s3.objects(project.store))
     assert {"v1.1-cpu", "latest-cpu", "nightly-cpu"} <= set(project.tags("engine"))
     assert "motor-1.1" in (project.index / "1.1/cpu/motor/index.html").read_text()
+
+
+SHARDED = """
+name: sharded
+default_variant: cpu
+variants: {{cpu: {{toolchain: debian-cpu}}}}
+engine: {{source: {{path: motor, verbatim: "motor/*.py"}}, shards: 3}}
+ci:
+  store: "{store}"
+  sccache: "{sccache}"
+  builder: bake
+  pypi: true
+  secrets: TWINE_REPOSITORY_URL
+  setup: case "$KILN_JOB_IDS" in shard*3) exit 1;; esac
+"""
+SOURCES = {
+    "motor/setup.py": """
+        from glob import glob
+        from setuptools import Extension, setup
+        core = Extension("motor.core", glob("*.c"))
+        setup(name="motor", version="0.1", packages=["motor"], ext_modules=[core])
+        """,
+    "motor/motor/__init__.py": "",
+    **{f"motor/f{n}.c": f"int f{n}(void) {{ return {n}; }}\n" for n in range(9)},
+    "motor/core.c": """
+        #include <Python.h>
+        static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "core", NULL, -1, NULL};
+        PyMODINIT_FUNC PyInit_core(void) { return PyModule_Create(&definition); }
+        """,
+}
+
+
+def test_github_releases_to_pypi_from_shards_of_which_one_fails(s3, docker_client, tmp_path):
+    stack = SHARDED.format(store=s3.new_url(), sccache=s3.new_url())
+    folder = write(tmp_path / "project", SOURCES | {"kiln.yaml": stack})
+    kiln("lock", cwd=folder)
+    commit(folder, {})
+    git(folder, "tag", "v2.0")
+    workflow = kiln("pipeline", "github", cwd=folder).stdout
+    with servers.package_server(tmp_path / "pypi") as address, relaying(address) as pypi:
+        pypi.answer = TrustedPublishing()
+        identity = {
+            "ACTIONS_ID_TOKEN_REQUEST_URL": f"http://{pypi.address}/token?api-version=2.0",
+            "ACTIONS_ID_TOKEN_REQUEST_TOKEN": "of-the-job",
+        }
+        secrets = {"TWINE_REPOSITORY_URL": f"http://{pypi.address}/"}
+        build = GitHub(folder, tmp_path, {"GITHUB_REF": "refs/tags/v2.0"})
+        build.run(workflow, secrets=secrets, identity=identity, version="2.0")
+    assert build.codes.pop("shard--cpu--amd64--engine--3") == 1
+    build.require_green()
+    assert ran(build, "shard") == ["engine--1", "engine--2"]
+    hits = re.search(r"(\d+)/10 cached", build.logs["step--cpu--amd64--engine"])
+    assert 0 < int(hits[1]) < 10
+    assert sorted(path.suffix for path in tmp_path.glob("pypi/motor-2.0*")) == [".gz", ".whl"]
+    assert len(pypi.answer.tokens) == 2
+
+    commit(folder, {"motor/motor/__init__.py": "EDITED = True"})
+    due = kiln("pipeline", "buildkite", "--version=2.0", cwd=folder).stdout
+    assert "step--cpu--amd64--engine" in due
+    assert "shard--" not in due

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import time
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import yaml
 from ci_hosts import Buildkite, key_of, require_valid
 from hypothesis import given
 from hypothesis import strategies as st
+from relay import relaying
 from support import ROOT, commit, git, kiln, kiln_json, write
 from wide_project import NIGHTLY, STACK, rehearse
 
@@ -468,3 +470,15 @@ def test_more_shards_than_a_host_takes_at_once_all_run(wide, tmp_path):
     assert build.execute("start", build.steps["start"]["command"], {}) == 0
     build._take_uploads()
     assert len([key for key in build.steps if key.startswith("shard")]) == 512
+
+
+def test_a_shard_stops_itself_before_its_host_would_cancel_it(wide, tmp_path):
+    with relaying() as silent:
+        silent.answer = lambda request: time.sleep(30)
+        store = f"'s3://builds/kiln?endpoint=http://{silent.address}&region=x'"
+        with_shards(wide, store=store, sccache=store, timeout="2s")
+        env = {"GITHUB_STEP_SUMMARY": tmp_path / "summary", "TOKEN": "of-alpha"}
+        env |= {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
+        done = kiln("pipeline", "job", SHARDS[0], cwd=wide, env=env, code=1)
+    assert "before its job's time limit" in done.stderr
+    assert "The step's own job compiles the rest" in (tmp_path / "summary").read_text()

@@ -2,13 +2,13 @@
 
 import base64
 import io
-import json
 import re
 import tarfile
 import zipfile
 
 import pytest
 import servers
+from ci_hosts import TrustedPublishing
 from indices import sha, with_receipt
 from relay import relaying
 from support import kiln, kiln_json, make_wheel
@@ -54,33 +54,6 @@ def test_the_sdist_is_uploaded_last_and_its_absence_is_named(pypi, tmp_path):
     assert kiln_json(*command, cwd=tmp_path)["uploaded"] == [*NAMES, SDIST]
     assert (tmp_path / "pypi" / SDIST).read_bytes() == (tmp_path / "out" / SDIST).read_bytes()
     assert kiln_json(*command, cwd=tmp_path)["present"] == [*NAMES, SDIST]
-
-
-class TrustedPublishing:
-    """GitHub's token service and PyPI's exchange, as in PyPI's docs and its warehouse/oidc."""
-
-    def __init__(self):
-        self.knows_publisher, self.status = True, 200
-        self.identities, self.tokens = [], []
-
-    def __call__(self, request):
-        if request.path == "/_/oidc/audience":
-            return self.status, {}, b'{"audience": "testpypi"}'
-        if request.path == "/token?api-version=2.0&audience=testpypi":
-            assert request.headers["Authorization"] == "Bearer of-the-job"
-            self.identities.append(f"identity-{len(self.tokens)}")
-            return 200, {}, json.dumps({"value": self.identities[-1]}).encode()
-        if (request.method, request.path) == ("POST", "/_/oidc/mint-token"):
-            # An identity token is taken once.
-            self.identities.remove(json.loads(request.body)["token"])
-            if not self.knows_publisher:
-                why = "valid token, but no corresponding publisher"
-                errors = [{"code": "invalid-publisher", "description": why}]
-                refusal = {"message": "Token request failed", "errors": errors}
-                return 422, {}, json.dumps(refusal).encode()
-            self.tokens.append(f"pypi-minted-{len(self.tokens)}")
-            return 200, {}, json.dumps({"success": True, "token": self.tokens[-1]}).encode()
-        return None
 
 
 @pytest.fixture
