@@ -13,7 +13,7 @@ import typer
 from kiln.cli import common
 from kiln.cli.common import Project
 from kiln.commands.options import BuildOptions, Secrets, option_of
-from kiln.errors import InputError, KilnError
+from kiln.errors import InputError, KilnError, hints
 
 if TYPE_CHECKING:
     from kiln.commands.reproduce import Reproduction
@@ -130,7 +130,6 @@ def reproduce(
 ) -> None:
     """Build an image again from its receipt, with every cache off, and compare."""
     from kiln.commands import reproduce as reproducing
-    from kiln.reproduce import original
 
     env, sources = Project().host(), dict(map(_read_source, source or ()))
     wanted = reproducing.Reproduction(name, platform, sources, trust)
@@ -160,7 +159,7 @@ def reproduce(
     if not comparison.identical:
         cause = f"{name} did not come out the same"
         if comparison.other_kiln:
-            raise KilnError(f"{cause}, and {comparison.other_kiln}", original.OTHER_KILN_ADVICE)
+            raise KilnError(f"{cause}, and {comparison.other_kiln}", hints().other_kiln())
         raise KilnError(cause, "Pass --out DIR to keep the new wheels.")
 
 

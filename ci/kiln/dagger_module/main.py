@@ -26,7 +26,7 @@ from kiln.dagger_module.inputs import (
     engine_file,
     uncached,
 )
-from kiln.errors import InputError, KilnError
+from kiln.errors import InputError, KilnError, hints
 from kiln.resources import DEFAULT_STACK
 from kiln.tasks import in_thread
 
@@ -419,7 +419,6 @@ class Kiln:
         """Build an image again with every cache off, and fail unless it comes out the same"""
         from kiln.commands.reproduce import Reproduction, reproduce
         from kiln.plan.revision import PROJECT
-        from kiln.reproduce.original import OTHER_KILN_ADVICE
 
         source = None if source is _OMITTED else source
         inputs = self._inputs(source or dag.directory(), DEFAULT_STACK, secrets)
@@ -435,7 +434,7 @@ class Kiln:
             if not comparison.identical:
                 raise KilnError(
                     f"it did not come out the same:\n{comparison}",
-                    f"Note that {comparison.other_kiln}. {OTHER_KILN_ADVICE}"
+                    f"Note that {comparison.other_kiln}. {hints().other_kiln()}"
                     if comparison.other_kiln
                     else "kiln reproduce --out DIR keeps the new wheels.",
                 )

@@ -13,7 +13,7 @@ from pathlib import Path, PurePath
 import anyio
 
 from kiln.builders.protocol import SESSION_LOG, Need, Task
-from kiln.errors import KilnError, MissingRequirementsError, NoGpuCodeError, OfflineError
+from kiln.errors import KilnError, MissingRequirementsError, NoGpuCodeError, OfflineError, hints
 from kiln.execute.budget import Budget
 from kiln.execute.results import Facts, Output
 from kiln.execute.wheels import BuildRunner, named_refs, shared_as
@@ -45,6 +45,9 @@ _MEND_SDIST = (
 
 # As GCC and clang name a warning that -Werror made an error.
 _WERROR = re.compile(r"(?m)^.*\.(c|cc|cpp|cxx|h|hpp):\d+.*\[-Werror(?:=|,-W)([\w+-]+)=?\]$")
+# Where a step's container has its source. A compiler may also name a file from there, with a line.
+_SOURCE = "/build/src/"
+_FILE = re.compile(rf"(?<![\w./@+-])(?:{_SOURCE}[\w./@+-]*\w|[\w./@+-]+(?=[:(]\d))")
 _NO_HEADER = re.compile(r"fatal error: (\S+): No such file")
 
 
@@ -190,6 +193,7 @@ def _copy(source: Path, target: Path, sha256: str) -> None:
 def add_switches(error: KilnError, step: BuildStep, task: Task) -> None:
     """Add to an error the line of the stack that the step's scripts or its log point to."""
     reason = "The project has a switch for that"
+    error.cause = _with_users_files(error.cause, step)
     if step.is_sdist and not isinstance(error, MissingRequirementsError):
         error.next_step = f"{_MEND_SDIST} {error.next_step}"
         return
@@ -215,6 +219,19 @@ def add_switches(error: KilnError, step: BuildStep, task: Task) -> None:
             + "  or\n".join(f"    {line}\n" for line in lines[:3])
             + f"  If that does not help: {error.next_step}"
         )
+
+
+def _with_users_files(text: str, step: BuildStep) -> str:
+    """Names each file of a folder source by its place in the project, and not in the container."""
+    if not isinstance(source := step.source, FolderSource):
+        return text
+
+    def renamed(found: re.Match[str]) -> str:
+        path = posixpath.normpath(posixpath.join(_SOURCE, step.subdirectory, found[0]))
+        name = path.removeprefix(_SOURCE)
+        return hints().path(source.tree.folder / name) if name in source.tree.files else found[0]
+
+    return _FILE.sub(renamed, text)
 
 
 def _left_out(error: KilnError, tree: Tree) -> str | None:

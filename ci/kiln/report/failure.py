@@ -187,7 +187,7 @@ def explain(what: str, log: Path) -> KilnError:
     if full := re.search(r"(?im)^.*no space left on device.*", f"{found}\n{tail[-2000:]}"):
         return KilnError(
             f"{what} ran out of disk space:\n    {full[0].strip()[:300]}",
-            f"Free the builder's disk, as with `docker buildx prune`, or the one of {log.parent}.",
+            hints().free_disk(log.parent),
         )
     if "Cache export is not supported for the docker driver" in tail:
         return InputError(
@@ -218,7 +218,7 @@ def explain(what: str, log: Path) -> KilnError:
     shown = f"    {lost.string[lost.start() :].splitlines()[0][:300]}" if lost else found
     return ServiceError(
         f"{what} could not reach a mirror, a cache, a registry or the engine:\n{shown}",
-        f"Check with `kiln doctor`, then try again. {where}",
+        f"{hints().check_network()} {where}",
     )
 
 

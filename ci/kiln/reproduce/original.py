@@ -24,10 +24,6 @@ from kiln.receipt import (
 )
 from kiln.stack.loaded import shipped_definition
 
-OTHER_KILN_ADVICE = (
-    "To run that one, give `kiln reproduce` a checkout or git address of kiln: --kiln SOURCE."
-)
-
 
 @dataclass(frozen=True)
 class Original:
