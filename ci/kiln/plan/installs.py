@@ -113,8 +113,7 @@ class Installs:
         chain = self.pins.loaded.toolchain.chain
         limits = [text for link in chain for text in link.python_packages if _is_capped(text)]
         to_run = self._to_run(seen, provided)
-        packages = [name for each in _installed(seen) for name in each.runtime.packages]
-        theirs = Additions.model_construct(packages=_sorted_set(packages))
+        theirs = _system_packages([e.runtime for e in _installed(seen) if e.runtime.packages])
         shared = self._layer(part.name, theirs, to_run, limits, provided)
 
         named = [*provided, *_wheel_components(seen), *_names(spec.python_packages)]
@@ -160,12 +159,10 @@ class Installs:
         requested = self._to_run(parts, provided)
         requested.packages += stack.python_packages
         runtimes: list[Additions] = [*(each.runtime for each in _installed(parts)), stack]
-        merged = Additions.model_construct(
-            early_files={k: v for each in runtimes for k, v in each.early_files.items()},
-            before_packages=tuple(text for each in runtimes for text in each.before_packages),
-            packages=_sorted_set(name for each in runtimes for name in each.packages),
-            conda_environments={k: v for e in runtimes for k, v in e.conda_environments.items()},
-            setup=tuple(text for each in runtimes for text in each.setup),
+        conda = {k: v for each in runtimes for k, v in each.conda_environments.items()}
+        setup = tuple(text for each in runtimes for text in each.setup)
+        merged = _system_packages(runtimes).model_copy(
+            update={"conda_environments": conda, "setup": setup}
         )
         if engine := self.parts.get("engine"):
             self._add_dependencies(requested, engine, provided, merged.packages)
@@ -404,6 +401,15 @@ def _crate_layer(pins: dict[str, str], manifests: Sequence[str], python: str) ->
         for name, text in (files | {"manifests": "\n".join(manifests)}).items():
             script += f"printf %s {shlex.quote(text)} >> /.cargo/{name}\n"
     return InstallLayer(python, (), "", (script,))
+
+
+def _system_packages(runtimes: Sequence[Additions]) -> Additions:
+    """Returns their system packages, with the files and commands that may add apt's sources."""
+    return Additions.model_construct(
+        early_files={k: v for each in runtimes for k, v in each.early_files.items()},
+        before_packages=tuple(text for each in runtimes for text in each.before_packages),
+        packages=_sorted_set(name for each in runtimes for name in each.packages),
+    )
 
 
 def _installed(parts: Iterable[Part]) -> list[Installable]:

@@ -15,7 +15,7 @@ from kiln.errors import InputError, choices
 from kiln.stack import fields as f
 from kiln.stack import variables
 from kiln.stack.document import Node, validate
-from kiln.stack.layering import is_section
+from kiln.stack.layering import is_section, sections
 
 _TEST = re.compile(r"tests/(areas|benchmarks)/[^/]+")
 _COMMANDS = ("before_packages", "setup", "after_wheels", "build", "command")
@@ -67,8 +67,9 @@ def values_of(root: Node, given: Mapping[str, str], platform: str) -> Values:
 
 def applied(root: Node, values: Values) -> Node:
     """The stack with these values in it."""
-    own = {key: node for key, node in root.entries.items() if key in ("args", "ci")}
-    rest = replace(root, value={k: v for k, v in root.entries.items() if k not in own})
+    if not (values or any("args" in node.entries for _, node in sections(root))):
+        return root
+    rest = replace(root, value={k: v for k, v in root.entries.items() if k not in ("args", "ci")})
     return replace(root, value=root.entries | _Filler(values).node(rest, ()).entries)
 
 

@@ -30,6 +30,10 @@ _SECTION = re.compile(
     r"runtime|tests|engine/kernels|(components/[^/]+|engine|variants/[^/]+/toolchain(/parent)*)"
     r"(/runtime)?"
 )
+_ABOVE_SECTIONS = {
+    *("components", "engine", "kernels", "runtime", "tests"),
+    *("variants", "toolchain", "parent"),
+}
 _read_shipped = cache(document.read)
 
 _FORMS = (
@@ -181,13 +185,20 @@ def is_section(path: Sequence[str]) -> bool:
     return bool(_SECTION.fullmatch("/".join(path)))
 
 
-def early_files(node: Node, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Node]]:
-    """Yields each entry of every `early_files`, with the keys that lead to it."""
+def sections(node: Node, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Node]]:
+    """Yields each such mapping, with the keys that lead to it."""
+    if is_section(path):
+        yield path, node
     for key, each in node.entries.items():
-        if key == "early_files" and is_section(path):
-            yield from (((*path, key, target), entry) for target, entry in each.entries.items())
-        else:
-            yield from early_files(each, (*path, key))
+        if key in _ABOVE_SECTIONS or path in (("components",), ("variants",)):
+            yield from sections(each, (*path, key))
+
+
+def early_files(root: Node) -> Iterator[tuple[tuple[str, ...], Node]]:
+    """Yields each entry of every `early_files`, with the keys that lead to it."""
+    for path, section in sections(root):
+        if files := section.entries.get("early_files"):
+            yield from (((*path, "early_files", to), node) for to, node in files.entries.items())
 
 
 def with_project_paths(root: Node, project: Path) -> Node:
