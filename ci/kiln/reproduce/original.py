@@ -107,5 +107,8 @@ def with_its_toolchain(stack: dict[str, Any], receipt: Receipt) -> dict[str, Any
     variants = stack.get("variants")
     # The loader refuses a malformed stack later.
     if isinstance(variants, dict) and isinstance(variant := variants.get(receipt.variant), dict):
+        # Only the stack says where a toolchain's `early_files` are among its checkouts.
+        if isinstance(own := variant.get("toolchain"), dict) and "parent" not in own:
+            nameless[-1] = {key: own[key] for key in own if key != "extends"}
         variant["toolchain"] = reduce(lambda below, each: each | {"parent": below}, nameless)
     return stack
