@@ -43,6 +43,8 @@ class BakeBuilder:
     name: str = "bake"
     # The variables of bake/ci.hcl, if layers are cached in a registry.
     layer_cache: Mapping[str, str] = field(default_factory=dict)
+    # The stack's name, which marks the builder's records for `kiln disk`.
+    project: str = ""
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
@@ -167,13 +169,20 @@ class BakeBuilder:
         name = bake.image(image).removeprefix("target:")
         bake.targets[name]["output"] = [output]
         await self._bake(bake, name, task.log, {})
+        if self.project and not self.layer_cache:
+            # Projects share layers, so an empty one on top says that this project uses them.
+            bake = self._bakefile(image, task)
+            lines = ["FROM image", f"WORKDIR /{self.project}"]
+            bake.inline("user", "_common", lines, contexts={"image": bake.image(image)})
+            with suppress(ContainerError):
+                await self._bake(bake, "user", task.folder / "user.log", {})
 
     async def _bake(
         self, bake: Bakefile, name: str, log: Path, env: Mapping[str, str], tag: str | None = None
     ) -> None:
         # A layer cache is set for a target, so with one the layers must stay separate targets.
         if not self.layer_cache:
-            bake.join(name)
+            bake.join(name, self.project)
         (bake.folder / "graph.json").write_text(bake.render())
         files = [resources.BAKE_FILE, *([resources.BAKE_CI_FILE] if self.layer_cache else [])]
         # Buildx would pass this variable on, and BuildKit would date each output by it.

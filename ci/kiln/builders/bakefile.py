@@ -37,6 +37,10 @@ _LINK = "target:"
 # Patterns can rename the stages, as kiln writes these Dockerfiles and they hold no user's text.
 _REFERENCE = re.compile(r"(?m)(?:(?<=^FROM )|(?<= AS )|(?<=from=))[a-z]+\b")
 _FROM = re.compile(r"(?m)^FROM \S+(?: AS (\S+))?$")
+# The start of a RUN's command in JSON form, and a whole RUN in shell form.
+_EXEC_RUN, _SHELL_RUN = re.compile(r'(?m)^ +\[(?=")'), re.compile(r"(?m)^RUN .*[^]\\\n]$")
+# BuildKit describes its records by their stage, context or command, which all have this mark.
+PROJECT_MARK = re.compile(r"(?:^local source for |^\[| -u | # )kiln\.([a-z0-9_.-]+?)--")
 
 # A step's secrets reach Bake in this variable, as a JSON object, so that they never touch a disk.
 SECRETS_VARIABLE = "KILN_SECRETS"
@@ -176,10 +180,11 @@ class Bakefile:
         dockerfile = {"context": str(self.folder / "empty"), "dockerfile-inline": "\n".join(lines)}
         return self.add(name, parent, **dockerfile | attributes)
 
-    def join(self, name: str) -> None:
+    def join(self, name: str, project: str = "") -> None:
         """Keep only this target, with those that it builds on as its stages."""
         (empty := self.folder / "empty").mkdir(parents=True, exist_ok=True)
-        self.targets = {self.name(name): _join_stages(self.targets, self.name(name), empty)}
+        joined = _join_stages(_Stages(self.targets, project), self.name(name), empty)
+        self.targets = {self.name(name): joined}
 
     def render(self) -> str:
         document = {"KILN_NETWORK": self.network, "group": self.groups, "target": self.targets}
@@ -355,16 +360,15 @@ def _escaped(value: Any) -> Any:
     return value
 
 
-def _join_stages(targets: dict[str, _Target], name: str, empty: Path) -> _Target:
+def _join_stages(joined: "_Stages", name: str, empty: Path) -> _Target:
     """One target that has `name` and the targets beneath it as stages, with the same cache keys.
 
     Buildx gives each linked target its own solve and session. A target fails if it still reads
     through the session of one that has ended, and each checks the layers beneath it again.
     """
-    joined = _Stages(targets)
     last = joined.add(name)
-    target = targets[name]
-    wanted = f"{_label(name)}--{target['target']}" if "target" in target else last
+    target = joined.targets[name]
+    wanted = f"{joined.label(name)}--{target['target']}" if "target" in target else last
     return {key: target[key] for key in ("platforms", "output", "args", "ssh") if key in target} | {
         "inherits": ["_common"],
         # BuildKit knows an earlier copy of a context by its name and this folder's.
@@ -379,6 +383,7 @@ def _join_stages(targets: dict[str, _Target], name: str, empty: Path) -> _Target
 @dataclass
 class _Stages:
     targets: dict[str, _Target]
+    project: str
     dockerfiles: list[str] = field(default_factory=list)
     contexts: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -388,7 +393,7 @@ class _Stages:
         """Add a target's stages after those that they need, and return the name of its last."""
         if name in self.last_stages:
             return self.last_stages[name]
-        target, label = self.targets[name], _label(name)
+        target, label = self.targets[name], self.label(name)
         names = {"scratch": "scratch"}
         for key, source in {"job": target["context"], **target["contexts"]}.items():
             if source.startswith(_LINK):
@@ -399,6 +404,10 @@ class _Stages:
         text = _REFERENCE.sub(lambda found: names.get(found[0], f"{label}--{found[0]}"), text)
         if target.get("network") == "none":
             text = re.sub(r"(?m)^RUN (?!--network)", "RUN --network=none ", text)
+        # An image's layers are the same for every project, so their commands get no mark.
+        if self.project and target["inherits"] != ["_layer"]:
+            text = _EXEC_RUN.sub(rf'\g<0>"env", "-u", "{self.label("")}", ', text)
+            text = _SHELL_RUN.sub(rf"\g<0> # {self.label('')}", text)
         *_, last = _FROM.finditer(text)
         if not last[1]:
             text = f"{text[: last.end()]} AS {label}{text[last.end() :]}"
@@ -406,13 +415,12 @@ class _Stages:
         self.secrets |= {secret["id"]: secret for secret in target.get("secret", ())}
         return self.last_stages.setdefault(name, last[1] or label)
 
+    def label(self, name: str) -> str:
+        """A step's name can start with a digit, and a stage's cannot."""
+        return f"kiln.{self.project}--{name}" if self.project else f"kiln-{name}"
+
 
 def _dockerfile(target: _Target) -> str:
     (kind,) = target["inherits"]
     path = Path(target["context"], f"{kind.removeprefix('_')}.Dockerfile")
     return target.get("dockerfile-inline") or path.read_text("utf-8")
-
-
-def _label(name: str) -> str:
-    """A step's name can start with a digit, and a stage's cannot."""
-    return f"kiln-{name}"

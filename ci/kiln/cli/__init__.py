@@ -45,6 +45,7 @@ _add(
     inspection.diff,
     build.shell,
     machine.doctor,
+    machine.disk,
     project.schema,
 )
 app.command("test", cls=build.WithArguments)(with_flags(build.run_tests))

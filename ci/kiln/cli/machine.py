@@ -1,7 +1,8 @@
-"""The commands for this machine and its store: `doctor`, `host` and `store`."""
+"""The commands for this machine and its store: `doctor`, `disk`, `host` and `store`."""
 
 import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +16,7 @@ from kiln.host.environment import open_stores
 
 if TYPE_CHECKING:
     from kiln.store.history import Item
+    from kiln.store.protocol import Record
 
 
 def doctor(as_json: common.Json = False) -> None:
@@ -32,6 +34,48 @@ def doctor(as_json: common.Json = False) -> None:
                 print(f"{'':<9}{finding.next_step}")
         print("This machine can build." if ready else "This machine cannot build yet.")
     raise typer.Exit(0 if ready else 1)
+
+
+def disk(
+    projects: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PROJECT...]", help="A stack's name.  [default: every project]"),
+    ] = None,
+    free: Annotated[
+        bool, typer.Option("--free", help="Remove what only these projects use.")
+    ] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="With --free: every project, and what they share.")
+    ] = False,
+    store: options.Store = None,
+    builder: Annotated[
+        str,
+        typer.Option(metavar="bake[:NAME]", help="The Buildx builder whose cache to include."),
+    ] = "bake",
+    dry_run: common.DryRun = False,
+    as_json: common.Json = False,
+) -> None:
+    """Show what kiln holds on this machine's disk, by project, or free it."""
+    from kiln.host.builders import parse_builder
+    from kiln.host.disk import usage
+    from kiln.report.text import size
+
+    kind, name = parse_builder(builder)
+    if kind != "bake":
+        raise InputError("Dagger's cache cannot be listed by project", "Name a Buildx builder.")
+    if projects and everything:
+        raise InputError("--all is for every project", "Leave out --all, or the names.")
+    if free and not (projects or everything):
+        raise InputError("--free needs to know what to free", "Name projects, or pass --all.")
+    found = usage(projects or (), str(store or ""), name, free=free, dry_run=dry_run)
+    common.show(found, as_json)
+    for note in found.notes:
+        common.say(f"note: {note}")
+    if found.freed is None:
+        held = size(sum(row.size for row in found.rows))
+        common.say(f"That is {held}. To free a project's share: kiln disk --free PROJECT")
+    else:
+        common.say(f"{'Would free' if dry_run else 'Freed'} {size(found.freed)}.")
 
 
 def up(
@@ -73,7 +117,9 @@ def ls(store: options.Store = None, as_json: common.Json = False) -> None:
     """List the store's entries."""
     from kiln.store import history
 
-    _print(list(history.items(open_stores(store).own)), as_json)
+    opened = open_stores(store).own
+    items = list(history.items(opened))
+    _print(items, as_json, history.variants_of(opened, items))
 
 
 def verify(
@@ -137,12 +183,23 @@ def rm(
     common.say(f"{'Would remove' if dry_run else 'Removed'} {matches[0]}")
 
 
-def _print(items: "list[Item]", as_json: bool) -> None:
+def _print(
+    items: "list[Item]", as_json: bool, variants: Mapping[str, set[tuple[str, str]]] | None = None
+) -> None:
+    """`variants` has the projects and variants of entries whose records may name none."""
+
+    def whose(key: str, record: "Record") -> dict[str, str | None]:
+        project, variant = record.project, record.variant
+        if project is None and variants and variants[key]:
+            project, variant = min(variants[key])
+        return {"project": project, "variant": variant, "version": record.version}
+
     if as_json:
         shown = {"step", "builder", "created", "seconds", "size"}
         entries = [
             {"key": item.key, "problem": item.problem}
             | (item.record.model_dump(mode="json", include=shown) if item.record else {})
+            | (whose(item.key, item.record) if item.record else {})
             for item in items
         ]
         print(json.dumps({"entries": entries}, indent=2))
@@ -150,6 +207,9 @@ def _print(items: "list[Item]", as_json: bool) -> None:
     for item in items:
         if record := item.record:
             size = f"{record.size / 1e6:.1f} MB"
-            print(f"{item.key[:12]}  {record.created:%Y-%m-%d %H:%M}  {size:>11}  {record.step}")
+            line = (
+                f"{item.key[:12]}  {record.created:%Y-%m-%d %H:%M}  {size:>11}  {record.step:<20}"
+            )
+            print(line, *filter(None, whose(item.key, record).values()), sep="  ")
         else:
             print(item.problem)

@@ -23,7 +23,7 @@ from kiln.files import sha256_json
 from kiln.plan.steps import VENV, AssemblyStep, Plan
 from kiln.report import failure
 from kiln.stack.fields import PLATFORMS
-from kiln.store.protocol import Entry, Record
+from kiln.store.protocol import Entry
 from kiln.tasks import each, in_thread
 from kiln.wheels.linking import Problem
 
@@ -111,7 +111,7 @@ class Check(Runner):
         return found is not None
 
     async def _note(self, key: str, label: str) -> None:
-        record = Record(step=label, builder=self.context.builder.name, seconds=0, inputs={})
+        record = self.record(label, seconds=0, inputs={})
         await in_thread(self.context.stores.own.put, key, Entry(record, self.context.work))
 
     def _key_beneath_engine(self) -> str | None:

@@ -133,14 +133,20 @@ class Runner(ABC):
         earlier_seconds: float = 0,
     ) -> Output:
         """A new output, of the files in `folder`. It blocks to hash those that `hashes` lacks."""
-        record = Record(
-            step=self.label,
-            builder=self.context.builder.name,
+        record = self.record(
+            self.label,
             seconds=round(time.monotonic() - self._started + earlier_seconds, 1),
             toolchain=toolchain,
             **without_logins({"inputs": dict(self.inputs), "report": facts.report()}),
         )
         return Output(facts, StoredFiles.of(Entry(record.of(folder, hashes), folder)), is_new=True)
+
+    def record(self, label: str, **fields: Any) -> Record:
+        """A new record, which says who made it."""
+        plan, builder = self.plan, self.context.builder.name
+        return Record(
+            step=label, project=plan.stack, variant=plan.variant, builder=builder, **fields
+        )
 
     def new_folder(self) -> Path:
         """An empty folder that lasts as long as the build."""

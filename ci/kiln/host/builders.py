@@ -54,6 +54,8 @@ class LazyBuilder:
     work: Path | None = None
     # Whether Dagger's SDK checks the types of its arguments.
     check_types: bool = True
+    # The stack's name.
+    project: str = ""
 
     @cached_property
     def real(self) -> Builder:
@@ -61,7 +63,7 @@ class LazyBuilder:
             bake = bake_builder(
                 self.settings, self.where, [*self.pulls, *self.layer_cache.values()]
             )
-            return replace(bake, layer_cache=self.layer_cache)
+            return replace(bake, layer_cache=self.layer_cache, project=self.project)
         engines.import_dagger(check_types=self.check_types)
         from kiln.builders.dagger import DaggerBuilder
         from kiln.host.dagger_session import HostSession

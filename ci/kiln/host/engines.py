@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING
 
 from kiln import process
 from kiln.errors import InputError, ServiceError
-from kiln.files import writing_to
+from kiln.files import write_text, writing_to
 from kiln.host.state import HostState, cache_dir, pruned, unpacked
 from kiln.masking import hide_login
 from kiln.oci import daemon
@@ -37,6 +37,8 @@ OLDEST_BUILDX = (0, 19)
 DAGGER_VERSION = "0.21.8"
 _REMOTE_SECONDS = 30
 _LOCK = ".lock"
+# In a build's work folder and its log folder: the names of its stack and its variant.
+_PROJECT = ".project"
 # The wait for a killed run's programs to end, as they still write to its folder.
 _SETTLING_SECONDS = 3
 
@@ -191,6 +193,50 @@ def work_folder() -> Iterator[Path]:
             finally:
                 WORK_FOLDER.reset(token)
                 _remove(folder)
+
+
+def note_project(project: str, variant: str, *folders: Path) -> None:
+    """Mark a build's folders as its project's. This waits while `kiln disk` is freeing."""
+    with _gate(fcntl.LOCK_SH):
+        for folder in folders:
+            write_text(folder / _PROJECT, f"{project} {variant}")
+
+
+def project_of(folder: Path) -> tuple[str, str] | None:
+    with suppress(OSError, ValueError):
+        project, variant = (folder / _PROJECT).read_text(encoding="utf-8").split()
+        return project, variant
+    return None
+
+
+def running_projects() -> set[str]:
+    """The projects that this user's kiln is building."""
+    running = set()
+    for path in cache_dir().glob(f"work/*/{_LOCK}"):
+        try:
+            with path.open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            running |= {*(project_of(path.parent) or ())[:1]}
+        except FileNotFoundError:
+            continue
+    return running
+
+
+@contextmanager
+def no_new_builds() -> Iterator[None]:
+    """Makes new builds wait for the block's end, and removes what killed ones left."""
+    _sweep(cache_dir() / "work")
+    with _gate(fcntl.LOCK_EX):
+        yield
+
+
+@contextmanager
+def _gate(kind: int) -> Iterator[None]:
+    cache_dir().mkdir(parents=True, exist_ok=True)
+    with (cache_dir() / "disk.lock").open("a+") as lock:
+        fcntl.flock(lock, kind)
+        yield
 
 
 def _at_least(version: str, oldest: tuple[int, int]) -> bool:

@@ -158,12 +158,13 @@ class Host:
         work: Path,
         logs: Path,
     ) -> BuilderChoice:
-        from kiln.host import builders
+        from kiln.host import builders, engines
 
+        engines.note_project(loaded.stack.name, loaded.variant, work, logs)
         repository = options.layer_cache
         cache = builders.layer_cache_variables(repository, loaded) if repository else None
         lazy, reason = builders.choose_builder(options.builder, settings, logs, cache, pulls, work)
-        lazy.check_types = self.check_types
+        lazy.check_types, lazy.project = self.check_types, loaded.stack.name
         if lazy.name == "bake" and not lazy.where:
             return BuilderChoice(lazy, reason, free_disk=builders.free_in_docker)
         return BuilderChoice(lazy, reason)

@@ -90,7 +90,9 @@ class Shell:
             source = f"source={self.checkout}".replace('"', '""')
             words.append(f'--mount=type=bind,"{source}",target=/checkout')
         if keep:
-            words += [f"--volume={self.volume}:/build", f"--env=KILN_KEPT={self.volume}"]
+            label = f"volume-label={daemon.PROJECT_LABEL}={self.builder.project}"
+            words.append(f"--mount=type=volume,source={self.volume},target=/build,{label}")
+            words.append(f"--env=KILN_KEPT={self.volume}")
         words += [
             *options,
             "--entrypoint=sh",

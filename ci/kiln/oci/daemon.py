@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from docker import DockerClient
 
 TEMPORARY_REPOSITORY = "localhost/kiln-unfinished"
-OWNER_LABEL = "kiln.run"
+OWNER_LABEL, PROJECT_LABEL = "kiln.run", "kiln.project"
 # This file in a work folder says that its run has created something in Docker.
 MARKER = ".docker"
 WORK_FOLDER = ContextVar[Path | None]("work_folder", default=None)
@@ -204,13 +204,17 @@ def remove_leftovers(client: "DockerClient", run: str) -> None:
 
 
 def _images(client: "DockerClient", **query: Any) -> list[dict[str, Any]]:
+    return retried(lambda: list(client.api.images(**query)))
+
+
+def retried(listing: Callable[[], T]) -> T:
     """Docker fails a listing during which an image is removed, so this asks again."""
     from docker.errors import APIError
 
     for _ in range(_LISTINGS - 1):
         with suppress(APIError):
-            return list(client.api.images(**query))
-    return list(client.api.images(**query))
+            return listing()
+    return listing()
 
 
 def _layers_held(client: "DockerClient", image: Image, system: Image, like: Sequence[str]) -> int:

@@ -195,7 +195,7 @@ def _profile_in_markdown(profile: Profile) -> Iterator[str]:
     if profile.critical_path:
         yield f"Critical path: {text.markdown_text(' → '.join(profile.critical_path))}"
     yield f"<details><summary>Where {duration(profile.seconds)} went</summary>"
-    rows = [*map(_row_cells, profile.rows), ("", "total", f"{profile.seconds:.2f}")]
+    rows = [*map(_row_cells, profile.main_rows), ("", "total", f"{profile.seconds:.2f}")]
     yield text.markdown_table(_ROW_HEAD, rows)
     if profile.beside:
         yield "At the same time:"
@@ -274,7 +274,7 @@ def _profile_in_html(profile: Profile) -> Iterator[str]:
         rows = ([*map(escape, _file_cells(each))] for each in listed)
         return _section(title, _FILE_HEAD, rows, "files")
 
-    rows = [*bars(profile.rows, "critical"), ("", "total", f"{profile.seconds:.2f}", "")]
+    rows = [*bars(profile.main_rows, "critical"), ("", "total", f"{profile.seconds:.2f}", "")]
     yield from _section("Where the time went", (*_ROW_HEAD, ""), rows, "time")
     yield from _section("At the same time", (*_ROW_HEAD, ""), bars(profile.beside), "time")
     slowest = profile.compiles[:_SLOWEST]

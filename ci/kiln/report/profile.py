@@ -178,6 +178,14 @@ class Profile:
         )
 
     @property
+    def main_rows(self) -> list[Row]:
+        """The rows for a reader. Those below a second and below 1% are summed up in the last."""
+        least = min(1, self.seconds / 100)
+        short = [row.seconds for row in self.rows if row.seconds < least]
+        rest = [Row("", f"shorter activities ({len(short)})", sum(short))] if short else []
+        return [row for row in self.rows if row.seconds >= least] + rest
+
+    @property
     def misses(self) -> list[Compiled]:
         """The files that a compiler really ran on."""
         return [each for each in self.compiles if each.outcome != "hit"]

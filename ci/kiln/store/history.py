@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
@@ -88,9 +88,23 @@ def write(store: Store, plan: Plan, steps: Mapping[str, LastBuild]) -> None:
             store.discard_note(_name(plan, python=""))
 
 
-def current_keys(store: Store) -> set[str]:
+class Latest(NamedTuple):
+    """The note of one variant's latest build."""
+
+    name: str
+    project: str
+    variant: str
+    keys: set[str]
+
+
+def latest(store: Store) -> list[Latest]:
     names = [name for name in store.notes() if not protocol.is_use_note(name)]
-    return _keys(past for name in names for past in _read(store, name).values())
+    words = {name: [*name.removesuffix(".json").split("--"), ""] for name in names}
+    return [Latest(n, words[n][0], words[n][1], _keys(_read(store, n).values())) for n in names]
+
+
+def current_keys(store: Store) -> set[str]:
+    return {key for note in latest(store) for key in note.keys}
 
 
 async def pending(plan: Plan, stores: Stores, stored_images: Collection[str]) -> set[str]:
@@ -171,6 +185,20 @@ def items(store: Store, *, verify_in: Path | None = None) -> Iterator[Item]:
         else:
             if record:
                 yield Item(key, record)
+
+
+def variants_of(store: Store, found: Iterable[Item]) -> dict[str, set[tuple[str, str]]]:
+    """For each entry, the projects and variants that made it, or whose latest build needs it."""
+    variants = defaultdict[str, set[tuple[str, str]]](set)
+    for note in latest(store):
+        for key in note.keys:
+            variants[key].add((note.project, note.variant))
+    for item in found:
+        if (record := item.record) and record.project:
+            variants[item.key].add((record.project, record.variant or ""))
+        if record and (delta := Delta.of(record)):
+            variants[delta.base] |= variants[item.key]
+    return variants
 
 
 def _is_gone(store: Store, key: str) -> bool:

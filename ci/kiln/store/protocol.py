@@ -42,6 +42,9 @@ class Record(BaseModel):
 
     format: Literal[1] = 1
     step: str
+    # The stack and variant that made it. Others may use it too. Release 0.1.0 has neither.
+    project: str | None = None
+    variant: str | None = None
     builder: str
     seconds: float
     created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
@@ -84,6 +87,13 @@ class Record(BaseModel):
         """Its wheel or install prefix. A raw wheel has the libraries that it links to beside it."""
         (name,) = (name for name in self.files if not name.startswith("libraries/"))
         return name
+
+    @property
+    def version(self) -> str | None:
+        """The version of its wheel, if it is one."""
+        found = (re.fullmatch(r"wheels/[^-]+-([^-]+)-.+\.whl", name) for name in self.files)
+        stored = self.report.get("wheel", {}).get("version")
+        return stored or next((match[1] for match in found if match), None)
 
     @property
     def content(self) -> str:
