@@ -15,7 +15,7 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 
 from kiln.errors import InputError
-from kiln.init.survey import Survey
+from kiln.init.survey import Survey, debian_packages
 from kiln.plan.steps import WORKSPACE
 from kiln.sources import declared
 
@@ -45,45 +45,10 @@ _RUSTUP = re.compile(r"rustup|\.cargo/env")
 _NEEDLESS = re.compile(r"(git (config|submodule|clean|fetch)|s?ccache) [^|&;\n]*$")
 _DOWNLOADS = re.compile(r"\b(curl|wget|git (clone|submodule)|pip\d* install|conan|vcpkg)\b")
 _NEEDS_RPM = re.compile(r"\b(yum|dnf)\b.* install\b|/opt/(rh|python)/")
-# The Debian packages that stand for those of the manylinux images. The toolchains have some.
-_DEBIAN = {
-    **{
-        name: name
-        for name in (
-            *("autoconf", "automake", "bison", "bzip2", "curl", "doxygen", "flex", "gettext"),
-            *("libtool", "m4", "meson", "nasm", "patch", "perl", "swig", "unzip", "wget", "yasm"),
-        )
-    },
-    **{
-        f"{name}-devel": f"lib{name.removeprefix('lib')}-dev"
-        for name in (
-            *("eigen3", "expat", "fftw3", "fmt", "gmp", "gsl", "hdf5", "hwloc", "lapack", "libaio"),
-            *("libarchive", "libffi", "libibverbs", "libpng", "libsodium", "libtiff", "liburing"),
-            *("libwebp", "libxml2", "libyaml", "libzstd", "lz4", "mpfr", "ncurses", "openblas"),
-            *("openmpi", "pcre2", "protobuf", "readline", "snappy", "suitesparse", "tbb", "blas"),
-        )
-    },
-    **dict.fromkeys(("cmake", "cmake3", "epel-release", "gcc", "gcc-c++", "git", "make"), ""),
-    **dict.fromkeys(("ninja-build", "pkgconf", "pkgconfig", "python3-devel", "tar", "which"), ""),
-    "boost-devel": "libboost-all-dev",
-    "bzip2-devel": "libbz2-dev",
-    "fftw-devel": "libfftw3-dev",
-    "gcc-gfortran": "gfortran",
-    "libcurl-devel": "libcurl4-openssl-dev",
-    "libjpeg-devel": "libjpeg-dev",
-    "libjpeg-turbo-devel": "libjpeg-dev",
-    "libuuid-devel": "uuid-dev",
-    "libuv-devel": "libuv1-dev",
-    "libxslt-devel": "libxslt1-dev",
-    "numactl-devel": "libnuma-dev",
-    "openssl-devel": "libssl-dev",
-    "postgresql-devel": "libpq-dev",
-    "sqlite-devel": "libsqlite3-dev",
-    "xz": "xz-utils",
-    "xz-devel": "liblzma-dev",
-    "zeromq-devel": "libzmq3-dev",
-    "zlib-devel": "zlib1g-dev",
-}
+# The RPMs for which a toolchain needs nothing more.
+_NEEDLESS_RPM = re.compile(
+    r"cmake3?|epel-release|gcc(-c\+\+)?|git|make|ninja-build|python3-devel|which"
+)
 
 
 @dataclass
@@ -313,11 +278,12 @@ class Cibuildwheel:
         if "install" not in words:
             return
         for name in words[words.index("install") + 1 :]:
-            is_debians = re.match("(sudo )?apt", command) and re.fullmatch(r"[a-z0-9.+-]+", name)
-            if (debian := name if is_debians else _DEBIAN.get(name)) is None:
+            if re.match("(sudo )?apt", command) and re.fullmatch(r"[a-z0-9.+-]+", name):
+                found.packages.append(name)
+            elif known := debian_packages(name.removesuffix("-devel")):
+                found.packages += known
+            elif not _NEEDLESS_RPM.fullmatch(name):
                 self.left_out.append(f"{option}: add Debian's name for {name} to `packages`")
-            elif debian:
-                found.packages.append(debian)
 
     def _add_requirements(self, found: Commands, words: Sequence[str], option: str) -> None:
         """Takes the arguments of `pip install`."""

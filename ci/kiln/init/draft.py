@@ -106,7 +106,11 @@ class Draft:
         yield from (f"  {backend}:", self._toolchain(backend))
         if pythons := self._pythons_of(backend):
             yield f"    pythons: [{', '.join(pythons)}]"
-            if self.cibuildwheel and (glibc := self.cibuildwheel.manylinux(pythons)):
+            if (
+                self.cibuildwheel
+                and (glibc := self.cibuildwheel.manylinux(pythons))
+                and not self.found.packages
+            ):
                 yield f"    checks: {{manylinux: {glibc}}}"
         if listed := self._archs_of(backend):
             yield f"    gpu_archs: {listed}"
@@ -207,7 +211,7 @@ class Draft:
             "gpu_libraries": has_kernels and ["*.so*"],
             "force_gpu_archs": omits_archs or (has_kernels and gpu.fixes_archs),
             "needs": found.needs_torch and ["torch"],
-            "packages": sorted({*build.packages}),
+            "packages": sorted({*found.packages, *build.packages}),
             "python_packages": self._from_index([*found.build_tools, *build.python_packages]),
             "requirements": build.requirements,
             "external_libraries": build.external_libraries,

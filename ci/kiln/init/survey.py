@@ -8,6 +8,7 @@ import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,10 +16,12 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from kiln import resources
 from kiln.errors import InputError
 from kiln.sources import checkout, crates, declared, switches, tree
 from kiln.sources.switches import CUDA_LIBRARIES, Variable, cuda_extras_included
 from kiln.sources.tree import Gap, Listing, bringing_back
+from kiln.stack import document
 
 _TEST_GROUPS = ("test", "tests", "testing")
 
@@ -60,6 +63,24 @@ _UPWARDS = re.compile(
 _BUILD_FILES = ("setup.py", "CMakeLists.txt", "meson.build", "Makefile")
 # A Python project in one of these folders is not the repository's own.
 _ASIDE = re.compile(r"(?i)tests?|testing|docs?|examples?|samples?|bench\w*|templates?|\.\w.*")
+
+# The ways in which a script requires a library or a program. Each group holds names.
+_REQUIRES = [
+    re.compile(pattern)
+    for pattern in (
+        # CMake.
+        r"(?i:find_package)\s*\(\s*(\w+)[^)]*\bREQUIRED",
+        r"(?i:pkg_check_modules|pkg_search_module)\s*\(\s*\w+\s+(?:QUIET\s+)?REQUIRED([^)]*)",
+        r"(?i:(?:project|enable_language)\s*\([^)]*\b(fortran)\b)",
+        # meson.
+        r"\b(?:dependency|find_library)\(\s*'([^']+)'"
+        r"(?![^)]*(?:fallback|required\s*:\s*(?:false|get_option)))",
+        # setuptools, and the pkgconfig package.
+        r"""\blibraries["']?\s*(?:\+?=|:)\s*\[([^\]]*)""",
+        r"""pkgconfig\.\w+\((?:\w+, *)?["']([^"']+)""",
+    )
+]
+_ASKS_PKG_CONFIG = re.compile(r"pkg[-_]?config\b|pkg_check_modules|\bdependency\(")
 
 # These tools compile or rewrite Python files.
 _PYTHON_COMPILERS = {"cython", "mypy", "mypyc", "nuitka", "pythran"}
@@ -157,6 +178,8 @@ class Survey:
     gpu: GpuCode = field(default_factory=GpuCode)
     # The manifests of its Rust code.
     crates: list[str] = field(default_factory=list)
+    # The system packages that its build needs.
+    packages: list[str] = field(default_factory=list)
     verbatim: list[str] = field(default_factory=list)
     # Its optional dependencies, its dependency groups and its [tool.cibuildwheel], as written.
     extras: object = None
@@ -247,7 +270,7 @@ def survey(home: Path) -> Survey:
     own_name = str(project.get("name") or arguments.get("name") or [*recorded_name, folder.name][0])
     optional = project.get("optional-dependencies", arguments.get("extras_require"))
     tests = next((name for name in ("tests", "test") if (folder / name).is_dir()), None)
-    tool = tables.get("tool")
+    tool, manifests = tables.get("tool"), _manifests(folder) if uses_rust else []
     return Survey(
         name=own_name,
         place=place,
@@ -264,7 +287,8 @@ def survey(home: Path) -> Survey:
             n for n, mark in _PYTEST.items() if read(n) is not None and mark in (read(n) or "")
         ],
         gpu=sources.gpu_code(),
-        crates=_manifests(folder) if uses_rust else [],
+        crates=manifests,
+        packages=sorted(sources.system_packages(manifests) - building),
         verbatim=_verbatim_patterns(sources, imports | building),
         extras=optional,
         groups=tables.get("dependency-groups"),
@@ -276,6 +300,19 @@ def survey(home: Path) -> Survey:
     )
 
 
+def debian_packages(name: str) -> list[str]:
+    """Returns the packages that give a build a library or a program of this name."""
+    name = name.lower()
+    spellings = {name, name.removeprefix("lib")}
+    needs = _shipped_needs().items()
+    return [package for package, names in needs if not spellings.isdisjoint([package, *names])]
+
+
+@cache
+def _shipped_needs() -> dict[str, list[str]]:
+    return dict(document.read(resources.STACKS / "needs" / "build.yaml").plain())
+
+
 def _project_in(home: Path) -> Path:
     """Returns the folder itself if it is a Python project, or else the one project below it."""
     if _is_project(home):
@@ -283,7 +320,7 @@ def _project_in(home: Path) -> Path:
     listing = Listing(home, home, (), ()) if home.is_dir() else None
     names = map(PurePosixPath, (listing.tracked | listing.untracked) if listing else ())
     folders = {n.parent for n in names if n.name in (declared.PYPROJECT, "setup.py")}
-    own = (f for f in folders if _is_own(f"{f}/") and not any(map(_ASIDE.fullmatch, f.parts)))
+    own = (f for f in folders if _is_own(f"{f}/") and not _is_aside(f"{f}/"))
     found = sorted(each for each in own if _is_project(home / each))
     found = [each for each in found if {*each.parents}.isdisjoint(found)]
     if len(found) > 1:
@@ -399,11 +436,27 @@ class _ProjectFiles:
             if name.endswith(".py"):
                 if _imports_torch(text, "\n".join(self.own_scripts.values())):
                     return True
-            elif not any(map(_ASIDE.fullmatch, name.split("/")[:-1])) and re.search(
+            elif not _is_aside(name) and re.search(
                 r"(?m)^find_package\(\s*Torch" if "/" in name else r"find_package\(\s*Torch", text
             ):
                 return True
         return False
+
+    def system_packages(self, manifests: Iterable[str]) -> set[str]:
+        """Returns the Debian packages of what the build scripts and the crates require."""
+        scripts = (t for n, t in self.own_scripts.items() if not _is_aside(n))
+        text = re.sub(r"(?m)^\s*#.*", "", "\n".join(scripts))
+        listed = " ".join(names for pattern in _REQUIRES for names in pattern.findall(text))
+        found = {p for name in re.findall(r"\w[\w.+-]*", listed) for p in debian_packages(name)}
+        asks_pkg_config = bool(found and _ASKS_PKG_CONFIG.search(text))
+        read = declared.in_folder(self.folder)
+        folders = (up for name in manifests for up in (*PurePosixPath(name).parents, "..", "../.."))
+        lock = next(filter(None, (read(f"{up}/Cargo.lock") for up in folders)), "")
+        # With a crate such as openssl-src, the build compiles its own copy.
+        for name in re.findall(r'(?m)^name = "([\w-]+)-sys"', lock):
+            if f'name = "{name}-src"' not in lock and (known := debian_packages(f"{name}-sys")):
+                found, asks_pkg_config = found.union(known), True
+        return found | {"pkgconf"} if asks_pkg_config else found
 
     def names_folder(self, name: str) -> bool:
         """Whether a build script may need a folder, as with `add_subdirectory(tests)`."""
@@ -496,6 +549,10 @@ def _imports_torch(script: str, all_scripts: str) -> bool:
         return needs(module, is_optional=False)
     except (SyntaxError, ValueError, RecursionError):
         return False
+
+
+def _is_aside(name: str) -> bool:
+    return any(map(_ASIDE.fullmatch, name.split("/")[:-1]))
 
 
 def _is_own(name: str) -> bool:

@@ -591,3 +591,22 @@ def test_a_table_that_cibuildwheel_would_refuse_writes_nothing(tmp_path, table):
     write(tmp_path, with_cibuildwheel(table))
     assert "[tool.cibuildwheel] cannot be read" in kiln("init", cwd=tmp_path, code=2).stderr
     assert not (tmp_path / "kiln.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "packages"),
+    [
+        ("src/meson.build", "dependency('cairo', version: '>1')", "libcairo2-dev pkgconf"),
+        ("meson.build", "dependency('zlib', required: false)", ""),
+        ("CMakeLists.txt", "find_package(ZLIB 1.2 REQUIRED)\nfind_package(PNG)", "zlib1g-dev"),
+        ("CMakeLists.txt", "pkg_check_modules(Z REQUIRED libzstd>=1)", "libzstd-dev pkgconf"),
+        ("CMakeLists.txt", "project(a C Fortran)\n# find_package(GSL REQUIRED)", "gfortran"),
+        ("tests/CMakeLists.txt", "find_package(ZLIB REQUIRED)", ""),
+        ("setup.py", "Extension(libraries=['m', 'snappy'])", "libsnappy-dev"),
+        ("Cargo.lock", 'name = "openssl-sys"', "libssl-dev pkgconf"),
+        ("Cargo.lock", 'name = "openssl-sys"\nname = "openssl-src"', ""),
+    ],
+)
+def test_a_library_that_the_build_requires_is_installed(tmp_path, name, text, packages):
+    engine = initialised(tmp_path, extensions.RUST | {name: text}).engine
+    assert " ".join(engine.packages) == packages
