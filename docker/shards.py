@@ -85,7 +85,7 @@ def begin(index: int, count: int, seconds: Mapping[str, float], python: Sequence
     sources = [path for path in paths if launcher.SOURCE.fullmatch(path.name) and path.is_file()]
     sizes = {launcher.source_name(str(path)): path.stat().st_size for path in sources}
     SHARD.mkdir()
-    plan = {"index": index, "count": count, "seconds": seconds}
+    plan = {"index": index, "count": count, "seconds": seconds, "failures": 0}
     (SHARD / "plan").write_text(json.dumps(plan | {"shares": shares(sizes, seconds, count)}))
     command = shlex.join([*python, str(launcher.SCRIPTS / "shards.py")])
     compiler = shutil.which("cc") or shutil.which("gcc") or shutil.which("clang") or "cc"
@@ -102,6 +102,7 @@ def is_finished() -> bool:
     """Whether the build has met every file that this shard is expected to compile."""
     plan = json.loads((SHARD / "plan").read_bytes())
     met = {line.partition("\t")[0] for line in launcher.noted("compile")}
+    met.update(launcher.noted("skipped"))
     expected = plan["seconds"] or plan["shares"]
     return all(name in met for name in expected if plan["shares"][name] == plan["index"])
 
@@ -112,7 +113,13 @@ def has_failed() -> bool:
 
 
 def replace_all() -> bool:
-    """Run the command of each placeholder and stub so far. Returns whether there was one."""
+    """Run the command of each placeholder and stub so far. Returns whether there was one.
+
+    Their files join this shard, as the build may compile them again. From the third call, all do.
+    """
+    plan = json.loads((SHARD / "plan").read_bytes())
+    plan["shares"] |= dict.fromkeys(launcher.noted("skipped"), plan["index"])
+    (SHARD / "plan").write_text(json.dumps(plan | {"failures": plan["failures"] + 1}))
     marks = [path.stem for path in SHARD.glob("*.json") if not path.with_suffix(".real").exists()]
     with suppress(subprocess.CalledProcessError):
         _make(marks)
@@ -139,7 +146,8 @@ def run(call: launcher.Call) -> int:
     plan, name = json.loads((SHARD / "plan").read_bytes()), launcher.source_name(source)
     # A generated file's folder may have a random name.
     by_name = zlib.crc32(os.fsencode(Path(source).name)) % plan["count"] + 1
-    if plan["shares"].get(name, by_name) == plan["index"] or launcher.is_probe(words):
+    is_own = plan["shares"].get(name, by_name) == plan["index"] or plan["failures"] >= 3
+    if is_own or launcher.is_probe(words):
         return call.run()
     code = None
     if os.path.getsize(source) < _PROBE_BYTES:
@@ -237,7 +245,7 @@ def _library(word: str, words: Sequence[str]) -> str:
 def _marks(path: str) -> list[str]:
     """The marks in a file, or in the members of a thin archive."""
     # The toolchain's libraries can have gigabytes, and are older than any mark.
-    if not (status := os.stat(path)).st_size or status.st_ctime < (SHARD / "plan").stat().st_ctime:
+    if not (status := os.stat(path)).st_size or status.st_ctime < (SHARD / "stub").stat().st_ctime:
         return []
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
         if content[:7] == b"!<thin>":

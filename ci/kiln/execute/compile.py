@@ -4,7 +4,6 @@ import json
 import posixpath
 import re
 import shutil
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -132,12 +131,8 @@ class Compile(BuildRunner):
                 f'"{name}" had a network, so its output cannot be stored as offline',
                 "Use another builder, or set network: true.",
             )
-        seconds = defaultdict[str, float](float)
-        for source, took, *_ in report.get("compiles", ()):
-            seconds[source] = round(seconds[source] + took, 2)
         return replace(
             facts,
-            compile_seconds=dict(seconds),
             network="on, as the stack asks" if report["online"] else "off",
             named_in=named_refs(self.step),
             shared_as=shared_as(self.plan, self.context) if facts.native else None,

@@ -28,8 +28,6 @@ class Facts:
     uncached: dict[str, int] | None = None
     # Each compile's source, seconds, outcome and cause. Only a compile action's record has them.
     compiles: Sequence[Sequence[Any]] = ()
-    # What each source file takes without a cache, to balance the step's shards by.
-    compile_seconds: Mapping[str, float] = field(default_factory=dict)
     python_packages: Sequence[str] = ()
     system_packages: Sequence[str] = ()
     warnings: Sequence[str] = ()

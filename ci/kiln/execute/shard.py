@@ -1,6 +1,7 @@
 """The shard action: runs a step's container to compile one share of its files into sccache."""
 
 import uuid
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -31,6 +32,11 @@ class CompileShard(Compile):
 
     def _known_seconds(self) -> Mapping[str, float]:
         """What each file took in the step's latest build, which every shard reads alike."""
-        last = self.shared.last_builds.get(self.step.name)
-        record = last and self.context.stores.record(last.key)
-        return Facts.of(record.report).compile_seconds if record else {}
+        last, stores = self.shared.last_builds.get(self.step.name), self.context.stores
+        record = stores.record(last.key) if last else None
+        if record and (earlier := Facts.of(record.report).made_from):
+            record = stores.record(earlier[0])
+        seconds = defaultdict[str, float](float)
+        for source, took, *_ in Facts.of(record.report).compiles if record else ():
+            seconds[source] += took
+        return dict(seconds)
