@@ -53,6 +53,8 @@ _NATIVE = re.compile(r"(?:-march|-mcpu|-?-[\w-]*arch(?:itecture)?|target-cpu)=na
 _OPTIMISATION = re.compile(r"-O([0-9sgz]?|fast)|-G|--device-debug")
 # Where build systems try a flag before they decide on it.
 _PROBE = re.compile(r"CMakeScratch|CMakeTmp|CompilerId|conftest|meson-private|flag_?check|^/tmp/")
+# Those of them with a random name, which could never hit the cache.
+_NEVER_AGAIN = re.compile(r"/CMakeScratch/|/meson-private/tmp")
 # A word of a response file, and a quote or an escape in it, as GCC and clang read them.
 _WORD = re.compile(r"""(?s)(?:\\.|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\s'"\\])+""")
 _QUOTED = re.compile(r"""(?s)\\.|'((?:\\.|[^'\\])*)'|"((?:\\.|[^"\\])*)\"""")
@@ -102,6 +104,8 @@ class Call:
         is_nvcc = found.endswith("nvcc")
         self.is_question = any(map(_QUESTION.fullmatch, words))
         self.is_compile = any(map(COMPILES.fullmatch, words)) and not self.is_question
+        if _NEVER_AGAIN.search(" ".join([f"{os.getcwd()}/", *words])):
+            self.sccache = sccache = ""
         self.sources = [*filter(SOURCE.fullmatch, words)]
         by_variable = " ".join(os.environ.get(v, "") for v in NVCC_VARIABLES if is_nvcc).split()
         talks = any(map(_TALKS.fullmatch, (*words, *by_variable)))
