@@ -5,7 +5,8 @@ which lets the known copiers open a placeholder without that trace, and keeps a 
 that they make. Any other program or function counts as a reader, so doubt costs only time.
 
 The engine's version may be a placeholder too. Build back ends may write it into the metadata and
-into a version file, which is then watched like a verbatim file. Any other use counts as a read.
+into a version file, which is then watched like a verbatim file. So may a setup.py of which
+version_flow.py proves that it does no more. Any other use counts as a read.
 """
 
 import builtins
@@ -19,6 +20,8 @@ from typing import Any
 _LINKS = "/build/placeholders"
 # This file exists once a back end that is watched has asked for the version.
 _TOLD = f"{_LINKS}/told"
+# Has the path of a setup.py that only passes its version on, and then each line that asks for it.
+_PASSING = f"{_LINKS}/passing"
 # How a placeholder starts: see kiln/wheels/rewrite.py.
 _START = b'raise RuntimeError("kiln: this file is verbatim, so the build cannot read it: '
 _LARGEST = 8192
@@ -58,14 +61,14 @@ _KEEPERS = {
 }
 
 
-def _copier_function() -> tuple[str | None, str, str]:
-    """The function that copies in the calling module, if any, the calling one, and the module."""
+def _copier_function() -> tuple[str | None, Any]:
+    """The function that copies in the calling module, if any, and the frame that is calling."""
     frame = sys._getframe(2)
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_HELPERS):
         frame = frame.f_back
     module = str(frame.f_globals.get("__name__"))
     name = next((n for n in _COPIERS if module == n or module.endswith((f".{n}", f"_{n}"))), "")
-    return _COPIERS.get(name), frame.f_code.co_name, module
+    return _COPIERS.get(name), frame
 
 
 def _unseen(path: Any, flags: int) -> int:
@@ -115,10 +118,10 @@ class _Open:
         self._copying: dict[int, bytes] = {}
 
     def __call__(self, file: Any, mode: str = "r", *more: Any, **options: Any) -> Any:
-        copier, caller, module = _copier_function()
-        if copier != caller:
+        copier, caller = _copier_function()
+        if copier != caller.f_code.co_name:
             stream = _open(file, mode, *more, **options)
-            if "w" in mode and _is_new_version_file(file, module):
+            if "r" not in mode and _is_new_version_file(file, caller):
                 _link(file, _VERSION.encode())
             return stream
         call = id(sys._getframe(1))
@@ -132,9 +135,21 @@ class _Open:
         return stream
 
 
-def _is_new_version_file(file: Any, writer: str) -> bool:
-    is_written = writer.startswith((*_SCM, "hatchling.version")) and ".egg-info" not in str(file)
-    return is_written and _has_version_placeholder() and os.stat(file)[3] == 1
+def _is_new_version_file(file: Any, writer: Any) -> bool:
+    if not _has_version_placeholder() or ".egg-info" in str(file):
+        return False
+    is_back_end = str(writer.f_globals.get("__name__")).startswith((*_SCM, "hatchling.version"))
+    return bool(is_back_end or _passing_lines(writer)) and os.stat(file)[3] == 1
+
+
+def _passing_lines(frame: Any) -> list[str]:
+    """The lines on which the frame's script may ask for the version."""
+    script = str(frame.f_globals.get("__file__"))
+    if not (script.endswith("setup.py") and os.path.exists(_PASSING)):
+        return []
+    with _open(_PASSING) as stream:
+        path, *lines = stream.read().split("\0")
+    return lines if os.path.realpath(script) == path else []
 
 
 def _has_version_placeholder() -> bool:
@@ -151,6 +166,9 @@ def _note_version_read() -> None:
         if not (is_relay and frame.f_back):
             break
         frame = frame.f_back
+    # Only a back end that is loaded by now gets its metadata watched.
+    if str(frame.f_lineno) in _passing_lines(frame) and sys.modules.keys() & _KEEPERS.keys():
+        return
     # `setup.py --version` and `hatchling version` print it for another program.
     if top not in _BACK_ENDS or function == "handle_display_options" or ".cli" in module:
         _mark(_VERSION.encode())
@@ -194,13 +212,25 @@ class _WatchedVariables(type(os.environ)):  # type: ignore[misc]
         return super().__getitem__(name)
 
 
-def _names_version(folder: str) -> bool:
-    """Whether a source below `folder` names a way to the version that cannot be watched."""
+def _watch_version(sources: str, project: str) -> None:
+    """Mark the version as read if a source names a way to it that cannot be watched."""
     import subprocess
 
-    search = ["grep", "-rqIE", f"{_UNWATCHED}|{_GENERATED}", "--exclude-dir=.git*"]
+    import version_flow
+
+    search = ["grep", "-rlIZE", f"{_UNWATCHED}|{_GENERATED}", "--exclude-dir=.git*"]
     search += [f"--exclude={pattern}" for pattern in _NOT_RUN]
-    return subprocess.run([*search, folder], env={"PATH": os.environ["PATH"]}).returncode != 1
+    done = subprocess.run([*search, sources], stdout=subprocess.PIPE)
+    named = set(os.fsdecode(done.stdout).split("\0")) - {""}
+    if os.path.isfile(script := os.path.realpath(f"{project}/setup.py")):
+        with _open(script, "rb") as stream:
+            lines = version_flow.lines_that_ask(stream.read(), _VARIABLES, _UNWATCHED)
+        if lines is not None:
+            named.discard(script)
+            with _open(_PASSING, "w") as stream:
+                stream.write("\0".join([script, *map(str, lines)]))
+    if named or done.returncode > 1:
+        _mark(_VERSION.encode())
 
 
 def _size(status: os.stat_result) -> int:
@@ -213,18 +243,17 @@ def _size(status: os.stat_result) -> int:
     return size
 
 
-def watch(root: str) -> dict[str, str]:
+def watch(root: str, project: str) -> dict[str, str]:
     """Start watching the placeholders below `root`. Pass the result to `found`."""
     import shutil
     import sysconfig
 
-    names, has_version = {}, _has_version_placeholder()
-    is_named = has_version and _names_version(os.path.dirname(root))
     os.mkdir(_LINKS)
-    if has_version:
+    names = {}
+    # This reads every source, so it comes before the placeholders' times are set.
+    if _has_version_placeholder():
         names[_identity(_VERSION.encode())] = _VERSION
-    if is_named:
-        _mark(_VERSION.encode())
+        _watch_version(os.path.dirname(root), project)
     for path in (f"{folder}/{name}" for folder, _, files in os.walk(root) for name in files):
         if not os.path.islink(path) and (content := _content(path)):
             names[_identity(content)] = os.path.relpath(path, root)

@@ -150,7 +150,7 @@ def _build(spec: dict[str, Any], grant: dict[str, Any], console: Console) -> dic
     count = job_count(grant, spec["memory_per_job"])
     source = set_up(spec, console)
     before = set(BUILD.rglob("*.o"))
-    placeholders = reads.watch(str(BUILD / "src")) if spec["has_verbatim"] else {}
+    placeholders = reads.watch(str(BUILD / "src"), str(source)) if spec["has_verbatim"] else {}
     if read := reads.found(placeholders):
         return {"verbatim_read": read}
     off, remote = grant.get("without_sccache", False), grant.get("sccache", {})

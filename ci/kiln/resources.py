@@ -49,6 +49,7 @@ STEP_FILES = (
     "sources.py",
     "tracked_files.py",
     "trial.py",
+    "version_flow.py",
 )
 NEED_FILES = ("need.Dockerfile", "enter.sh", "environment.py")
 # probe.py comes after the scripts that it imports.

@@ -96,10 +96,17 @@ def members(built):
         return {name: wheel.read(name) for name in wheel.namelist()}
 
 
+BY_HAND = """
+import os, pathlib, setuptools
+version = os.environ.get("KILN_VERSION", "0.0")
+pathlib.Path("eng/_version.py").write_text(f"__version__ = {version!r}\\n")
+setuptools.setup(name="eng", version=version, packages=["eng"])
+"""
 FILLED = {
     "setuptools-scm": native(0),
     "hatch-vcs": {"pyproject.toml": HATCH},
     "scikit-build-core": {"pyproject.toml": SKBUILD, "CMakeLists.txt": CMAKE},
+    "setup.py": {"setup.py": BY_HAND},
 }
 
 
@@ -115,7 +122,7 @@ def cases(projects):
 def test_a_back_ends_version_file_is_filled_in(build, tmp_path, files):
     warm = two_commits(tmp_path, build, files, None)
     assert warm.step("engine")["jobs"] is None
-    assert b"version_tuple = (3, 1, 'dev1')\n" in members(warm)["eng/_version.py"]
+    assert b"= '3.1.dev1'\n" in members(warm)["eng/_version.py"]
     # A build that names the variable is told the real version.
     stack = json.loads((tmp_path / "kiln.yaml").read_text())
     stack["engine"]["env"] = {"UNUSED": "KILN_VERSION"}
@@ -125,6 +132,9 @@ def test_a_back_ends_version_file_is_filled_in(build, tmp_path, files):
     assert told.wheel("engine").read_bytes() == warm.wheel("engine").read_bytes()
 
 
+WRITES_AND_USES = SETUP.format(major='subprocess.getoutput("cat v")').replace(
+    "class Build", 'with open("v", "w") as f: f.write(os.environ["KILN_VERSION"])\nclass Build'
+)
 USES = {
     "metadata": native("self.distribution.get_version()"),
     "variable": native('os.environ["KILN_" + "VERSION"]'),
@@ -132,6 +142,7 @@ USES = {
     "scm": native('__import__("setuptools_scm").get_version()'),
     "file": native(f"subprocess.getoutput({f'({IN_FILE}) 2>/dev/null'!r})"),
     "unwatched": native("self.distribution.get_version()") | {"build.sh": UNWATCHED},
+    "written": native(0) | {"setup.py": WRITES_AND_USES},
     "hook": {"pyproject.toml": HATCH + "[tool.hatch.build.hooks.custom]\n", "hatch_build.py": HOOK},
 }
 
