@@ -203,8 +203,8 @@ class Check(Runner):
         scripts = [*["installed.py"] * is_top, *resources.PROBE_FILES]
         probe = [*start, *_PYTHON, _script(*scripts), *arguments]
         has_none = "--only" in options and not any(self._wheels[n].facts.libraries for n in files)
-        commands = [] if has_none else [(loading, _LOADING_LIMIT)]
-        return [*commands, *([(probe, _TIME_LIMIT)] if arguments else [])]
+        loads = [] if has_none else [(loading, _LOADING_LIMIT)]
+        return [*loads, *([(probe, _TIME_LIMIT)] if arguments else [])]
 
     @cached_property
     def _prefix_files(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -74,6 +75,14 @@ class LazyBuilder:
         folder = self.work and self.work / ".settings"
         return DaggerBuilder(session, self.settings, settings_folder=folder)
 
+    def free_in_docker(self) -> int | None:
+        """The free bytes on Docker's disk, or None if that is on another machine. It blocks."""
+        client = getattr(self.real, "docker", None)
+        with suppress(OSError):
+            if client and client.api.base_url == "http+docker://localhost":
+                return shutil.disk_usage(client.info()["DockerRootDir"]).free
+        return None
+
     def connect(self) -> AbstractAsyncContextManager[None]:
         return self.real.connect()
 
@@ -122,10 +131,13 @@ def bake_builder(settings: Settings, name: str = "", pulls: Sequence[str] = ()) 
 
     `pulls` names the images and repositories for which it may need a login.
     """
-    from kiln.builders.bake import BakeBuilder
+    with ThreadPoolExecutor(1) as pool:
+        # Buildx takes as long to start as Docker's library does to import.
+        found = pool.submit(engines.find_buildx)
+        from kiln.builders.bake import BakeBuilder
 
-    client = None if name else engines.connect_docker()
-    if (buildx := engines.find_buildx()) is None:
+        client = None if name else engines.connect_docker()
+    if (buildx := found.result()) is None:
         raise ServiceError("Docker Buildx is missing or too old", engines.NO_BUILDX)
     if name:
         engines.require_builder(buildx, name)
@@ -148,23 +160,21 @@ def layer_cache_variables(repository: str, loaded: LoadedStack) -> dict[str, str
     }
 
 
-def free_in_docker() -> int | None:
-    """The free bytes on Docker's disk, or None if that is on another machine."""
-    with suppress(OSError):
-        if (client := engines.find_docker()) and client.api.base_url == "http+docker://localhost":
-            return shutil.disk_usage(client.info()["DockerRootDir"]).free
-    return None
-
-
 async def load_images(
     results: Results, context: Context, destination: Destination, trial: Trial | None
 ) -> Delivery:
     """Loads and checks the images in Docker. Without Docker, they become archives."""
+    tag = destination.tag or Reference.to_write(f"localhost/{results.plan.stack}", "--tag")
+    final = _names(results, tag)
+    if not (trial or destination.only_checked):
+        images = {name: results.images[step] for step, name in final.items()}
+        if await in_thread(daemon.name_all_if_held, engines.docker_address(), images):
+            context.progress.mark("load", "stored")
+            return Delivery(final)
+
     from docker.errors import DockerException
     from requests import RequestException
 
-    plan = results.plan
-    tag = destination.tag or Reference.to_write(f"localhost/{plan.stack}", "--tag")
     if client := engines.find_docker():
         try:
             with context.progress.running("check" if trial else "load"):
@@ -183,8 +193,12 @@ async def load_images(
     for step, image in results.deliverable.items() if is_wanted else ():
         archive = archives[f"{step}.tar"] = context.work / f"{step}.tar"
         whole = await context.registries.download(image, context.work)
-        await in_thread(whole.write_archive, archive, f"{tag.name}:{plan.tag(step, tag.tag)}")
+        await in_thread(whole.write_archive, archive, final[step])
     return Delivery(archives=archives)
+
+
+def _names(results: Results, tag: Reference) -> dict[str, str]:
+    return {step: f"{tag.name}:{results.plan.tag(step, tag.tag)}" for step in results.deliverable}
 
 
 async def _load_and_check(
@@ -197,14 +211,15 @@ async def _load_and_check(
     """An image gets its name only once it has passed, so a name never points to a broken one."""
     plan, system = results.plan, results.images.get("system")
     images = results.deliverable if tag else {plan.target: results.images[plan.target]}
-    final = {step: f"{tag.name}:{plan.tag(step, tag.tag)}" for step in images} if tag else {}
+    final = _names(results, tag) if tag else {}
     names: dict[str, str] = {}
     try:
         for step, image in images.items():
             if not trial and await in_thread(daemon.name_if_held, client, image, final[step]):
                 continue
-            names[step] = daemon.temporary_name()
-            await daemon.load(client, context.registries, image, system, names[step], context.work)
+            like = [*filter(None, [final.get(step)]), *names.values()]
+            name = names[step] = daemon.temporary_name()
+            await daemon.load(client, context.registries, image, system, name, context.work, like)
         if trial:
             await trial(partial(daemon.run, client, names[plan.target]))
         if tag:

@@ -166,7 +166,7 @@ class Host:
         lazy, reason = builders.choose_builder(options.builder, settings, logs, cache, pulls, work)
         lazy.check_types, lazy.project = self.check_types, loaded.stack.name
         if lazy.name == "bake" and not lazy.where:
-            return BuilderChoice(lazy, reason, free_disk=builders.free_in_docker)
+            return BuilderChoice(lazy, reason, free_disk=lazy.free_in_docker)
         return BuilderChoice(lazy, reason)
 
     async def load_images(

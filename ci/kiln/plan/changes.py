@@ -133,7 +133,9 @@ def differs(top: Path, name: str, entry: IndexEntry) -> bool:
         return False
     try:
         found = path.lstat()
-    except (FileNotFoundError, NotADirectoryError):
+    except PermissionError:
+        raise
+    except OSError:
         return not entry.skipped
     if stat.S_ISLNK(found.st_mode):
         target = os.fsencode(path.readlink())

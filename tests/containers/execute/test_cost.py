@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 import uuid
 import zipfile
 from pathlib import Path
@@ -10,8 +12,9 @@ import pytest
 from demo import BUILD_WHEEL
 from fake_builder import FakeBuilder, Project
 from large import BASE_SIZE, edit_python, large_project
-from support import write
+from support import python_project, write
 
+from kiln.oci import daemon
 from kiln.oci.registry import Registries
 from kiln.settings import Settings
 from kiln.store.images import ImageStore
@@ -109,3 +112,32 @@ def test_the_bytecodes_image_is_pulled_while_a_component_compiles(registry, tmp_
     assert sorted(build()[1]) == [system, "a"]
     write(tmp_path, {"kernels/code.txt": "new"})
     assert build()[1] == ["kernels"]
+
+
+@pytest.fixture(scope="module")
+def pure(build, tmp_path_factory):
+    """An engine without native code, and its first build."""
+    stack = {"name": "pure", "variants": {"cpu": {"toolchain": "debian-cpu"}}}
+    stack["engine"] = {"source": {"path": "motor", "verbatim": "*.py"}}
+    files = {"kiln.yaml": json.dumps(stack), **python_project("motor")}
+    project = write(tmp_path_factory.mktemp("pure"), files)
+    return project, build(project, "bake").image
+
+
+def test_an_unchanged_image_is_named_without_dockers_library(pure, store, docker_client):
+    project, image = pure
+    code = "import sys; sys.modules['docker'] = None; from kiln.cli import main; main()"
+    command = [sys.executable, "-c", code, "build", "cpu", "--builder=bake"]
+    command += [f"--store={store('bake')}", f"--tag={image}-again"]
+    subprocess.run(command, cwd=project, check=True)
+    assert docker_client.images.get(f"{image}-again").id == docker_client.images.get(image).id
+    for name in (f"{image}-again", f"{image}-again-base"):
+        docker_client.images.remove(name)
+
+
+def test_a_python_edit_starts_one_container_and_lists_no_images(pure, build, monkeypatch):
+    started, run = [], daemon.run
+    monkeypatch.setattr(daemon, "run", lambda *given: started.append(given) or run(*given))
+    monkeypatch.setattr(daemon, "_images", None)
+    build(write(pure[0], {"motor/motor/__init__.py": f"# {uuid.uuid4()}"}), "bake")
+    assert len(started) == 1
