@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from kiln.plan.steps import (
     BuildStep,
     ImageRecipe,
     ImageStep,
+    InstallLayer,
     Launch,
     Plan,
 )
@@ -99,7 +100,11 @@ class Bakefile:
             if not (layout := self.folder / "base").exists():
                 recipe.held.write_layout(layout)
             link = f"oci-layout://{layout}@{recipe.held.digest}"
-        for layer in recipe.layers:
+        return self.layers(link, identity, recipe.layers)
+
+    def layers(self, link: str, identity: str, layers: Sequence[InstallLayer]) -> str:
+        """Add a target for each of these layers on `link`, which `identity` names."""
+        for layer in layers:
             identity = sha256_json([identity, layer.inputs])[:12]
             # BuildKit may reuse a RUN from any parent with the same files, with that parent's
             # layers. So each layer's files name the layers beneath it.
@@ -305,6 +310,13 @@ def _add_image(bake: Bakefile, plan: Plan, step: AssemblyStep) -> None:
     if step.launch.workdir:
         args["KILN_WORKDIR"] = step.launch.workdir
         lines += ["ARG KILN_WORKDIR", "WORKDIR $KILN_WORKDIR"]
+    if step.after_wheels:
+        below = bake.inline(f"{step.name}--files", "_common", lines, contexts=contexts, args=args)
+        contexts = {"parent": bake.layers(below, step.key, [step.after_wheels])}
+        lines, args = ["FROM parent"], {}
+    for index, volume in enumerate(step.launch.volumes):
+        args[f"KILN_VOLUME_{index}"] = volume
+        lines += [f"ARG KILN_VOLUME_{index}", f'VOLUME ["$KILN_VOLUME_{index}"]']
     bake.inline(
         step.name,
         "_image",
@@ -323,6 +335,8 @@ def _launch(launch: Launch) -> Iterator[str]:
         yield f"USER {launch.user}"
     if launch.ports:
         yield f"EXPOSE {' '.join(launch.ports)}"
+    if launch.stop_signal:
+        yield f"STOPSIGNAL {launch.stop_signal}"
     if check := launch.healthcheck:
         kind, *words = check.command
         times = {"interval": check.interval, "timeout": check.timeout}
