@@ -1,7 +1,7 @@
 """The Python API. Each function blocks, and does what the command of the same purpose does."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -50,10 +50,11 @@ def load_stack(
     platform: str | None = None,
     use: Sequence[str] = (),
     python: str | None = None,
+    build_args: Mapping[str, str] | None = None,
 ) -> LoadedStack:
     """Load one variant of a stack file or a shipped stack, by default the first of kiln.yaml."""
     host = Host(Path(source), None if stack is None else str(stack))
-    return host.load_stack(variant, use, platform, python)
+    return host.load_stack(variant, use, platform, python, build_args)
 
 
 @_with_keywords(PlanOptions)

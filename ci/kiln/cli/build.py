@@ -297,4 +297,5 @@ def _shell_command(step: str, variant: str, selection: Selection, options: Build
     words = ["kiln", "shell", step, "--variant", variant]
     words += [word for key, value in same.items() if value for word in (f"--{key}", value)]
     words += [f"--source={selection.source}"] if selection.source != Path() else []
+    words += [f"--build-arg={name}={value}" for name, value in selection.build_args.items()]
     return shlex.join([*words, *(f"--use={each}" for each in selection.use)])

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from functools import wraps
 from inspect import Parameter
 from pathlib import Path
@@ -78,9 +78,12 @@ class Selection(Project):
     use: options.Use = ()
     platform: options.Platform = None
     python: options.Python = None
+    build_args: options.BuildArgs = field(default_factory=dict)
 
     def load(self, variant: str | None) -> "LoadedStack":
-        return self.host().load_stack(variant, self.use, self.platform, self.python)
+        return self.host().load_stack(
+            variant, self.use, self.platform, self.python, self.build_args
+        )
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -218,6 +221,12 @@ def _read_secret(argument: str) -> tuple[str, str]:
         ) from None
 
 
+def _read_args(texts: Sequence[str]) -> dict[str, str]:
+    from kiln.stack.arguments import parse
+
+    return parse(texts, os.environ)
+
+
 def _read_steps(text: str) -> list[str] | None:
     return None if text == "all" else [] if text == "none" else text.replace(",", " ").split()
 
@@ -237,6 +246,7 @@ def _read_size(text: str) -> int | None:
 
 # For the options whose text on the command line is not yet their value.
 _READERS: dict[str, Callable[[Any], Any]] = {
+    "build_args": _read_args,
     "secrets": read_secrets,
     "wheels": _read_steps,
     "memory": _read_size,

@@ -56,6 +56,15 @@ Use = Annotated[
         repeated=True,
     ),
 ]
+BuildArgs = Annotated[
+    Mapping[str, str],
+    Option(
+        "Set one of the stack's `args`. Without a VALUE, it is that of the variable NAME.",
+        "NAME[=VALUE]",
+        flag="--build-arg",
+        repeated=True,
+    ),
+]
 Platform = Annotated[
     str | None, Option("The platform to build for.", "OS/ARCH", "the variant's first")
 ]

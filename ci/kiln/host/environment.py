@@ -56,10 +56,11 @@ class Host:
         use: Sequence[str] = (),
         platform: str | None = None,
         python: str | None = None,
+        args: Mapping[str, str] | None = None,
     ) -> LoadedStack:
         from kiln.stack.load import load
 
-        return load(self.stack, self.source, use, variant, platform, python)
+        return load(self.stack, self.source, use, variant, platform, python, args)
 
     def resolving_pins(self, loaded: LoadedStack) -> AbstractAsyncContextManager[None]:
         return nullcontext()
