@@ -209,8 +209,26 @@ class _Resolution:
         cause = f"{wanted} cannot be resolved for {_describe(self.target)}"
         return InputError(
             f"{cause}: {result.complaint}{reasons}",
-            "Correct these requirements. Each package must have a wheel. If the stack builds one "
-            "of them, name it in that component's `provides`.",
+            self._as_component(result.errors)
+            or "Correct these requirements. Each package must have a wheel. If the stack builds "
+            "one of them, name it in that component's `provides`.",
+        )
+
+    def _as_component(self, said: str) -> str | None:
+        """Returns the lines of a stack that build a package which has only a source release."""
+        if not (lacking := re.search(r"Wheels are required for `([\w.-]+)`", said)):
+            return None
+        name, files = lacking[1], self.index.cached_project(lacking[1])
+        sdists = (file for file in files if file.package_type == "sdist" and not file.is_yanked)
+        versions = {*filter(None, (version_of(file.version) for file in sdists))}
+        for asked in map(Requirement, (*self.query.arguments[1:], *self.query.bounds)):
+            versions = {*asked.specifier.filter(versions)} if asked.name == name else versions
+        if not versions:
+            return None
+        return (
+            f"{name} has a source release, which the stack can build. Add it, and name it in the "
+            "`needs` of each step that builds with it:\n"
+            f"    components: {{{name}: {{source: {{sdist: {name}=={max(versions)}}}}}}}"
         )
 
     def _hashes(self, name: str, version: str) -> list[str]:

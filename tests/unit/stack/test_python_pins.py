@@ -306,6 +306,15 @@ def test_a_package_without_a_wheel_for_the_variant_is_refused(world):
             world.lock()
 
 
+def test_a_package_with_only_source_releases_is_offered_as_a_component(world):
+    links = (f'<a href="a-{n}.tar.gz#sha256={"0" * 64}">a-{n}.tar.gz</a>' for n in (1, 2, 3))
+    write(world.root, {"served/main/a/index.html": "".join(links)})
+    world.stack("a<3")
+    with pytest.raises(InputError) as refused:
+        world.lock()
+    assert refused.value.next_step.endswith("components: {a: {source: {sdist: a==2}}}")
+
+
 def test_the_file_of_the_locked_hash_is_fetched_from_either_index(world):
     world.wheel("w-1")
     world.stack(components={"w": {"source": {"wheel": "w==1"}}})
