@@ -43,7 +43,10 @@ _SYSTEM = re.compile(r"(?:sudo )?(yum|dnf|microdnf|apt|apt-get|apk)\b")
 _RUSTUP = re.compile(r"rustup|\.cargo/env")
 # A step's source is whole and has no .git, and its compiler cache is kiln's.
 _NEEDLESS = re.compile(r"(git (config|submodule|clean|fetch)|s?ccache) [^|&;\n]*$")
-_DOWNLOADS = re.compile(r"\b(curl|wget|git (clone|submodule)|pip\d* install|conan|vcpkg)\b")
+_DOWNLOADS = re.compile(
+    r"\b(curl|wget|git (clone|submodule)|conan|vcpkg|npm ci|uv sync"
+    r"|(pip[\d.]*|pipx|apt|apt-get|npm|cargo|go|conda|mamba) (-\S+ )*install)\b"
+)
 _NEEDS_RPM = re.compile(r"\b(yum|dnf)\b.* install\b|/opt/(rh|python)/")
 # The RPMs for which a toolchain needs nothing more.
 _NEEDLESS_RPM = re.compile(

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from kiln import resources
 from kiln.binaries import archs
 from kiln.init.cibuildwheel import Build, Cibuildwheel, Tests
-from kiln.init.survey import Survey
+from kiln.init.survey import Survey, runtime_packages
 from kiln.settings import INDEX_VARIABLE
 from kiln.sources.switches import CUDA_LIBRARIES, env_line
 from kiln.stack import document
@@ -205,18 +205,20 @@ class Draft:
             # The project may ask for another version of torch than the stack's.
             checks = ["--skip-dependency-check"] * found.needs_torch
             lines.append(" ".join([_BUILD_WHEEL, *checks, *build.config_settings]))
+        packages = sorted({*found.packages, *build.packages})
+        runtime = {"packages": runtime_packages(packages), "requirements": found.requirements_file}
         return {
             "conda_environments": found.crates and {"rust": "rust"},
             "crates": found.crates,
             "gpu_libraries": has_kernels and ["*.so*"],
-            "force_gpu_archs": omits_archs or (has_kernels and gpu.fixes_archs),
+            "force_gpu_archs": omits_archs or (backend != "cpu" and gpu.fixes_archs),
             "needs": found.needs_torch and ["torch"],
-            "packages": sorted({*found.packages, *build.packages}),
+            "packages": packages,
             "python_packages": self._from_index([*found.build_tools, *build.python_packages]),
             "requirements": build.requirements,
             "external_libraries": build.external_libraries,
             "dynamic_dependencies": found.dynamic_dependencies and not found.requirements_file,
-            "runtime": found.requirements_file and {"requirements": found.requirements_file},
+            "runtime": {key: value for key, value in runtime.items() if value},
             "env": self._env(backend, build.env),
             # With a `build` command, a release would otherwise have no source release.
             "sdist": bool(lines and self._pythons_of(backend) and not build.lines),

@@ -45,7 +45,9 @@ _ARCH_SETTING = (
 )
 # A build that asks for the builder's own GPU finds none.
 _NATIVE_ARCH = re.compile(rf"(?:{_ARCH_SETTING})(?:\W*native\b|.*[\"']native\b)")
-_FIXED_ARCH = re.compile(rf"arch=compute_|{_ARCH_SETTING}(?:sm_|compute_|\S*gfx\d|\d|all\b)")
+_FIXED_ARCH = re.compile(
+    rf"arch=compute_|nvcc_arch_flags|{_ARCH_SETTING}(?:sm_|compute_|\S*gfx\d|\d|all\b)"
+)
 _READS_ARCHS = re.compile(
     r"TORCH_CUDA_ARCH_LIST|CUDAARCHS|PYTORCH_ROCM_ARCH|KILN_GPU_ARCHS"
     r"""|(["']|ENV\{)(GPU_ARCHS|(AMD)?GPU_TARGETS)["'}]"""
@@ -304,12 +306,17 @@ def debian_packages(name: str) -> list[str]:
     """Returns the packages that give a build a library or a program of this name."""
     name = name.lower()
     spellings = {name, name.removeprefix("lib")}
-    needs = _shipped_needs().items()
+    needs = _shipped_needs()["names"].items()
     return [package for package, names in needs if not spellings.isdisjoint([package, *names])]
 
 
+def runtime_packages(packages: Iterable[str]) -> list[str]:
+    """Returns what the image needs for a wheel that was built with these packages."""
+    return sorted({name for each in packages for name in _shipped_needs()["runtime"].get(each, ())})
+
+
 @cache
-def _shipped_needs() -> dict[str, list[str]]:
+def _shipped_needs() -> dict[str, dict[str, list[str]]]:
     return dict(document.read(resources.STACKS / "needs" / "build.yaml").plain())
 
 

@@ -1,12 +1,14 @@
 """What a project's own build system needs: its back end's requirements, crates and switches."""
 
 import json
+import re
 import socket
 import subprocess
 import uuid
 
 import extensions
 import pytest
+import yaml
 from calls import call
 from demo import BUILD_WHEEL, one_step_project
 from source_releases import add_to_engine
@@ -93,6 +95,35 @@ def test_the_module_keeps_what_the_back_end_asks_for(tmp_path):
     assert "motor-1.0" in call("build-cpu", source, *python, "wheels", "entries")
     lock = json.loads(call("lock", source, "contents"))
     assert "six<2,>=1.16" in lock["requirements"]["the build back end of engine in cpu"]
+
+
+NOWHERE = "http://127.0.0.1:9/lib"
+FETCHING = f"""
+    cmake_minimum_required(VERSION 3.25)
+    project(a NONE)
+    include(FetchContent)
+    FetchContent_Declare(far GIT_REPOSITORY {NOWHERE} GIT_TAG v1)
+    FetchContent_MakeAvailable(far)
+    """
+
+
+def test_cmakes_download_is_named_with_the_input_that_replaces_it(build, refused, tmp_path):
+    command = f"cmake $CMAKE_ARGS -B /tmp/made; {BUILD_WHEEL}"
+    project = write(one_step_project(tmp_path, build=command), {"solo/CMakeLists.txt": FETCHING})
+    message = refused(project, "bake", "--target=wheels")
+    assert "tried to use the network" in message
+    assert NOWHERE in message
+    env = yaml.safe_load(re.search(r"env: (.*)", message)[1])
+    write(project, {"far/CMakeLists.txt": ""})
+    one_step_project(project, build=command, env=env, inputs={"FAR": {"source": {"path": "far"}}})
+    assert build(project, "bake", "--target=wheels").wheel("solo").exists()
+
+
+def test_a_download_that_the_build_gets_over_is_not_blamed(refused, tmp_path):
+    command = f"git clone {NOWHERE} || echo 'int a = b;' > a.c; gcc -c a.c"
+    message = refused(one_step_project(tmp_path, build=command), "bake", "--target=wheels")
+    assert "undeclared" in message
+    assert "network" not in message
 
 
 def test_a_download_names_the_projects_switch(build, refused, tmp_path):

@@ -610,3 +610,4 @@ def test_a_table_that_cibuildwheel_would_refuse_writes_nothing(tmp_path, table):
 def test_a_library_that_the_build_requires_is_installed(tmp_path, name, text, packages):
     engine = initialised(tmp_path, extensions.RUST | {name: text}).engine
     assert " ".join(engine.packages) == packages
+    assert ("libx11-6" in engine.runtime.packages) == ("cairo" in packages)
