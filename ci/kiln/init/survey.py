@@ -55,7 +55,8 @@ _READS_ARCHS = re.compile(
 # Code that only one GPU can run, which another list would break.
 _FOR_ONE_GPU = re.compile(r"(compute|sm)_\d+[af]\b|ARCHITECTURES\W+[\d; ]*\d[af]\b")
 _CALLS_NVCC = re.compile(r"""["'/]nvcc["']|^\s*NVCC\s*[:?]?=""", re.MULTILINE)
-_PASSES_ARCHS = re.compile(r"-arch|gencode|generate-code|gpu-architecture|CUDAExtension|cpp_ext")
+# With torch's helpers, every call of nvcc names GPUs. One that writes PTX or a cubin takes one GPU.
+_PASSES_ARCHS = re.compile(r"""cpp_extension|["' ]--?(ptx|cubin)\b""")
 
 # The places where a project names a path above its own folder.
 _UPWARDS = re.compile(
@@ -129,7 +130,7 @@ class GpuCode:
     variables: dict[str, Variable] = field(default_factory=dict)
     # The build scripts that act on SOURCE_DATE_EPOCH, as some do by turning optimisations off.
     read_epoch: list[str] = field(default_factory=list)
-    # Whether it gives the compiler GPUs of its own choice, and whether it gives nvcc none.
+    # Whether it gives the compiler GPUs of its own choice, and whether it may give nvcc none.
     fixes_archs: bool = False
     omits_archs: bool = False
     # The extras of cuda-toolkit that only the build needs.
@@ -494,6 +495,7 @@ class _ProjectFiles:
         kernels = [name for name in self.files if name.endswith((".cu", ".hip"))]
         env = {backend: self._env(backend) for backend in ("cpu", "cuda", "rocm")}
         settings = f"{text}\n{declared.in_folder(self.folder)(declared.PYPROJECT)}"
+        own = re.sub(r"(?m)^\s*#.*", "", "\n".join(self.own_scripts.values()))
         is_fixed = _FIXED_ARCH.search(settings) and not _READS_ARCHS.search(settings)
         libraries, included = set(_CUDA_LIBRARY.findall(text)), set[str]()
         for name in self.files:
@@ -510,8 +512,9 @@ class _ProjectFiles:
             read_epoch=[n for n, t in scripts if re.search(r"\bif\b.*SOURCE_DATE_EPOCH", t)],
             fixes_archs=bool(is_fixed or _NATIVE_ARCH.search(settings))
             and not _FOR_ONE_GPU.search(settings),
-            omits_archs=bool(_CALLS_NVCC.search(text))
-            and not (_PASSES_ARCHS.search(text) or any("CMakeLists" in n for n in self.scripts)),
+            omits_archs=bool(_CALLS_NVCC.search(own))
+            and not any(p.search(own) for p in (_PASSES_ARCHS, _READS_ARCHS, _FOR_ONE_GPU))
+            and not any("CMakeLists" in name for name in self.own_scripts),
         )
 
     def _env(self, backend: str) -> dict[str, str]:

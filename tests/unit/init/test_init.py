@@ -329,8 +329,10 @@ def test_cmakes_own_list_of_gpus_gives_way_to_the_variants(tmp_path, line, is_fo
     assert initialised(tmp_path, files).engine.force_gpu_archs == is_forced
 
 
-def test_a_script_that_gives_nvcc_no_gpu_gets_the_variants(tmp_path):
-    initialised(tmp_path, {"setup.py": "run(['nvcc', 'a.cu'])", "a.cu": ""}, "--gpu-archs=9.0")
+@pytest.mark.parametrize("more", ["", "class CUDAExtension: pass", "if gpu: f'-arch=sm_{gpu}'"])
+def test_a_script_that_gives_nvcc_no_gpu_gets_the_variants(tmp_path, more):
+    files = {"setup.py": f"run(['nvcc', 'a.cu'])\n{more}", "a.cu": ""}
+    initialised(tmp_path, files, "--gpu-archs=9.0")
     engine = planned_steps(tmp_path, "cuda")["engine"]
     script = engine.command.replace("python -m build", "echo $NVCC_APPEND_FLAGS #")
     printed = subprocess.check_output(["/bin/sh", "-ec", script], env=engine.env, text=True)
