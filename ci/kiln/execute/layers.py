@@ -51,10 +51,10 @@ class ImageRunner(Runner):
     async def store(self, output: Output) -> Output:
         assert output.image is not None
         if not self.context.images.own:
-            if output.is_new:
-                here = await self.context.registries.download(output.image, self.context.work)
-                output = await in_thread(self._with_files, here, output.facts)
-            return await super().store(output)
+            if not output.is_new:
+                return output
+            here = await self.context.registries.download(output.image, self.context.work)
+            return await super().store(await in_thread(self._with_files, here, output.facts))
         image = await self.context.images.put(
             self.tag_kind, self.key, output.image, self.context.work
         )
