@@ -71,6 +71,10 @@ def test_the_rocm_build_has_no_warning_and_each_wheel_works_in_its_images(debian
     assert re.findall(r"(?im)^.*\bwarning\b.*", built.log) == []
     wheels = {wheel["step"]: wheel["filename"].split("-")[0] for wheel in built.receipt["wheels"]}
     assert wheels == {"amdsmi": "amdsmi", "msgspec": "msgspec", "engine": "ember"}
+    # ember shares the HIP runtime and OpenMP with torch.
+    with zipfile.ZipFile(built.wheel("engine")) as wheel:
+        assert [name for name in wheel.namelist() if ".libs/" in name] == []
+    assert "-manylinux_" in built.wheel("engine").name
     for module in wheels.values():
         run_in(built.image, "python", "-Werror", "-c", f"import {module}")
     found = run_in(built.receipt["images"]["base"]["loaded"], "python", "-c", CALL_AMDSMI)
