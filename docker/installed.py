@@ -38,4 +38,4 @@ for each in metadata.distributions(path=[sysconfig.get_path("platlib")]):
             hashes.setdefault(path, {})[each.name] = digest
 shared = {path: list(owners) for path, owners in hashes.items() if len({*owners.values()}) > 1}
 found = {"environment": environment, "packages": packages, "shared_files": shared}
-print(f"\nkiln-installed {json.dumps(found)}")
+print(f"\nkiln-installed {json.dumps(found)}", flush=True)
