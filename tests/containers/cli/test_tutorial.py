@@ -60,7 +60,7 @@ def test_the_tutorial_publishes_a_wheel_and_an_image(docker_client, registry, tm
     assert f"{registry}/{namespace}/markupsafe:latest-cpu" in done.stdout
 
     (wheel,) = (project / "dist/cpu/wheels").iterdir()
-    assert wheel.name in (tmp_path / "index/3.0.3/cpu/markupsafe/index.html").read_text()
+    assert wheel.name in (tmp_path / "index/3.0.2/cpu/markupsafe/index.html").read_text()
     (published,) = (tmp_path / "index").rglob("*.whl")
     assert published.read_bytes() == wheel.read_bytes()
     # MarkupSafe falls back to Python if its extension does not compile.
