@@ -405,6 +405,10 @@ def parsed(model: type[Model], response: httpx.Response) -> Model:
 
 
 def _is_busy(response: httpx.Response) -> bool:
+    # Distribution rewrites a blob's link in place when the blob is added again. A manifest that
+    # arrives just then is refused with both of these codes, and is accepted a moment later.
+    if all(code in response.text for code in ("DIGEST_INVALID", "MANIFEST_BLOB_UNKNOWN")):
+        return True
     return response.status_code == 429 or response.status_code >= 500
 
 

@@ -11,6 +11,7 @@ from relay import relaying
 from kiln.errors import InputError, KilnError
 from kiln.host.logins import host_login
 from kiln.oci.catalogue import Catalogue
+from kiln.oci.image import Manifest
 from kiln.oci.reference import Login, Reference
 from kiln.oci.registry import Registries
 
@@ -99,6 +100,20 @@ def test_docker_hub_deletes_each_tag_through_a_busy_spell_and_an_expired_token(a
         (f"/v2/repositories/acme/engine/tags/{tag}/", f"Bearer {token}")
         for tag, token in zip("aabbc", ["first"] * 3 + ["second"] * 2, strict=True)
     ]
+
+
+def test_a_manifest_is_sent_again_while_another_writer_links_its_blob(api):
+    errors = [{"code": "DIGEST_INVALID"}, {"code": "MANIFEST_BLOB_UNKNOWN"}]
+    answers = iter([reply({"errors": errors}, 400), reply({}, 201)])
+    api.answer = lambda _: next(answers)
+    place, index = Reference(api.address, "team/engine", "v1"), Manifest.index([], {})
+
+    async def put():
+        async with Registries(ssl.create_default_context) as registries:
+            await registries.put(place, index)
+
+    anyio.run(put)
+    assert [request.method for request in api.requests] == ["PUT", "PUT"]
 
 
 def test_a_hub_token_that_may_not_delete_is_named(api):
