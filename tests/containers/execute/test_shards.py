@@ -5,8 +5,11 @@ import uuid
 
 import pytest
 from demo import BUILD_WHEEL, one_step_project
+from extensions import HIP, TORCH
 from support import kiln, write
 
+ROCM = {"toolchain": "debian-rocm", "gpu_archs": "gfx942"}
+CUDA = {"toolchain": "debian-cuda", "gpu_archs": "9.0"}
 FILES = 9
 # Longer than a configure probe, as real sources are.
 PADDING = f"/* {'.' * 5000} */\n"
@@ -144,3 +147,41 @@ def test_a_file_that_does_not_compile_fails_its_shard_alone(shard, tmp_path):
     assert (failed.returncode, passed.returncode) == (1, 0)
     assert "f0.c" in failed.stderr
     assert "added 0" in json.loads(passed.stdout)["summary"]
+
+
+def test_shards_follow_the_last_known_times(build, shard, tmp_path):
+    slow = "".join(f"int g{n}(int x) {{ return x * {n} % 7; }}\n" for n in range(1500))
+    folder = project(
+        tmp_path, "for f in f*.c; do cc -O2 $(cat flags) -c $f; done", **{"f4.c": slow}
+    )
+    build(write(folder, {"solo/flags": f"-DA{uuid.uuid4().hex}"}), "bake", "--target", "solo")
+    write(folder, {"solo/flags": f"-DB{uuid.uuid4().hex}"})
+    assert [added(shard(folder, "bake", text)) for text in ("1/2", "2/2")] == [1, FILES - 1]
+
+
+@pytest.mark.parametrize(
+    ("files", "variant", "packages"),
+    [
+        pytest.param(HIP, ROCM, ["scikit-build-core"], id="HIP"),
+        pytest.param(TORCH, CUDA, ["torch", "numpy"], id="torch", marks=pytest.mark.proof),
+    ],
+)
+def test_gpu_files_are_shared_out(build, shard, tmp_path, files, variant, packages):
+    kernel = f"__global__ void run_{uuid.uuid4().hex}() {{}}\n{PADDING}"
+    (name,) = (name for name in files if name.startswith("scale."))
+    files = {
+        path: text.replace(f'"{name}"', f'"{name}", "b{name}"').replace(
+            f" {name}", f" {name} b{name}"
+        )
+        for path, text in files.items()
+    }
+    files[f"b{name}"] = "#include <hip/hip_runtime.h>\n" * (variant is ROCM) + kernel
+    files[name] += kernel.replace("run_", "also_")
+    component = {"source": {"path": "solo"}, "python_packages": [*packages, "six"]}
+    component["force_gpu_archs"] = True
+    stack = {"name": "shards", "variants": {"cpu": variant}, "components": {"solo": component}}
+    write(write(tmp_path, {"kiln.yaml": json.dumps(stack)}) / "solo", files)
+    first, second = (added(shard(tmp_path, "bake", text)) for text in ("1/2", "2/2"))
+    (found,) = build(tmp_path, "bake", "--target", "solo").step("solo")["sccache"].values()
+    assert first == second > 0
+    assert found == {"hits": first + second, "misses": 0}
