@@ -76,7 +76,10 @@ class BakeBuilder:
     @asynccontextmanager
     async def _readable(self, image: ImageRecipe) -> AsyncIterator[ImageRecipe]:
         """Docker's classic image store reads no layout, so it is given a held base as an image."""
-        if not image.held or not self.docker or not await in_thread(daemon.is_classic, self.docker):
+        is_classic = False
+        if image.held and self.docker:
+            is_classic = await in_thread(daemon.is_classic, self.docker)
+        if not (is_classic and image.held and self.docker):
             yield image
             return
         name = daemon.temporary_name()

@@ -49,15 +49,14 @@ class ImageRunner(Runner):
         return Output(image=image) if image else None
 
     async def store(self, output: Output) -> Output:
-        assert output.image is not None
+        image = output.image
+        assert image is not None
         if not self.context.images.own:
             if not output.is_new:
                 return output
-            here = await self.context.registries.download(output.image, self.context.work)
+            here = await self.context.registries.download(image, self.context.work)
             return await super().store(await in_thread(self._with_files, here, output.facts))
-        image = await self.context.images.put(
-            self.tag_kind, self.key, output.image, self.context.work
-        )
+        image = await self.context.images.put(self.tag_kind, self.key, image, self.context.work)
         return replace(output, image=image)
 
     def put(self, entry: Entry) -> Entry:
