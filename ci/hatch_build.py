@@ -13,10 +13,9 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 FILE = "revision.json"
 # The same as in kiln.plan.revision, which cannot be imported without kiln's dependencies.
 WATCHED = ("ci/kiln", "ci/stacks", "docker", "bake", "pyproject.toml", "requirements")
-# With that variable, beartype does not wrap each of the SDK's thousand methods.
+# Python runs this line as it starts. /runtime is the entry point of a Dagger module's container.
 STARTUP = (
-    "import gc, os, sys; sys.orig_argv[1:2] == ['/runtime'] and "
-    "(gc.disable(), os.environ.update(PYTHONOPTIMIZE='1'))\n"
+    "import sys; sys.orig_argv[1:2] == ['/runtime'] and __import__('_kiln_shortcut').begin()\n"
 )
 
 
@@ -35,11 +34,13 @@ class RevisionHook(BuildHookInterface):
             build_data["force_include"][str(file)] = target
 
     def prepare_module(self, build_data: dict[str, Any]) -> None:
-        """Dagger starts a module for each function: see kiln.dagger_module.startup."""
+        """Dagger starts a module for each function: see kiln.dagger_module.shortcut."""
         for folder in ("ci/kiln", "sdk/src"):
             compileall.compile_dir(Path(self.root, folder), quiet=2)
         (file := Path(self.folder.name, "_kiln_startup.pth")).write_text(STARTUP)
         build_data["force_include_editable"][str(file)] = file.name
+        shortcut = Path(self.root, "ci/kiln/dagger_module/shortcut.py")
+        build_data["force_include_editable"][str(shortcut)] = "_kiln_shortcut.py"
 
     def finalize(self, *_: Any) -> None:
         self.folder.cleanup()

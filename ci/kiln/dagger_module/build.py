@@ -10,7 +10,7 @@ import anyio
 import dagger
 from dagger import Doc, function, object_type
 
-from kiln.dagger_module import volume_service
+from kiln import STARTED
 from kiln.dagger_module.hints import reporting
 from kiln.dagger_module.inputs import (
     Cosign,
@@ -130,6 +130,22 @@ class Build:
         return replace(self, attaches_toolchain=True)
 
     @uncached
+    async def plan(self) -> str:
+        """Say which steps would run, and why. Nothing is built"""
+        async with _opened(self) as call:
+            return await call.plan()
+
+    @uncached
+    async def shard(
+        self,
+        step: Compiled,
+        shard: Annotated[str, Doc("The share to compile, as I/N. I counts from 1 to N")],
+    ) -> str:
+        """Compile one share of a step into sccache, where the step's own build then finds it"""
+        async with _opened(self) as call:
+            return await call.shard(step, shard)
+
+    @uncached
     async def wheels(self) -> dagger.Directory:
         """Build the wheels and no image, and return them"""
         async with _opened(self) as call:
@@ -172,7 +188,7 @@ class Build:
 
     @uncached
     async def output(self) -> dagger.Directory:
-        """Build everything, and return wheels/, the receipt and the reports"""
+        """Build everything, and return wheels/, the receipt, the reports and a release's sdist/"""
         async with _opened(self) as call:
             return await call.output()
 
@@ -181,6 +197,12 @@ class Build:
         """Build everything, and return the receipt: the inputs and outputs, with their hashes"""
         async with _opened(self) as call:
             return await call.receipt()
+
+    @uncached
+    async def profile(self) -> dagger.File:
+        """Build everything, and return profile.json: the critical path, and each compile's time"""
+        async with _opened(self) as call:
+            return await call.profile()
 
     @uncached
     async def summary(self) -> str:
@@ -234,13 +256,15 @@ class Build:
 async def _opened(
     build: Build, login: tuple[str, str, dagger.Secret | None] | None = None
 ) -> "AsyncIterator[BuildCall]":
+    from kiln.dagger_module import volume_service
     from kiln.dagger_module.spans import quietly
+    from kiln.report.profile import recording, timed
 
-    with reporting():
+    with reporting(), recording(STARTED):
         # The engine starts the store's server while the rest of kiln is imported.
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(in_thread, lambda: import_module("kiln.dagger_module.outputs"))
-            with quietly("open the store"):
+            with quietly("start the store"), timed("start the store"):
                 await volume_service.started()
         from kiln.dagger_module.outputs import BuildCall
 

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -19,17 +19,19 @@ from dagger import dag
 from pathspec import GitIgnoreSpec
 
 from kiln import process
-from kiln.dagger_module.hints import OWN_FILE
+from kiln.dagger_module.hints import GIT_DIR
 from kiln.dagger_module.inputs import LARGE
 from kiln.dagger_module.volume_service import base_container
 from kiln.errors import InputError, KilnError, ServiceError
-from kiln.oci.reference import is_loopback
+from kiln.oci.reference import Reference, is_loopback
+from kiln.oci.session import DeniedError
 from kiln.sources import checkout, timeouts, tree
+from kiln.sources.fetcher import Fetcher
 from kiln.sources.git import UNREACHABLE, over_https
-from kiln.sources.kinds import GitSource
+from kiln.sources.kinds import GitSource, LockQuery
 from kiln.tasks import in_thread
 
-_GIT_DIR_ADVICE = 'Put --git-dir "$(git rev-parse --git-common-dir)" before the function\'s name.'
+_GIT_DIR_ADVICE = f"Put {GIT_DIR} before the function's name."
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,20 @@ class EngineGit:
         with _git_errors(url, timeouts.TOTAL_SECONDS):
             await export_tree(commit.tree(discard_git_dir=True), target)
         as_git_writes_it(target, source.submodules)
+
+
+class EngineFetcher(Fetcher):
+    """Asks the engine for an image's digest where the module cannot, as the engine has mirrors."""
+
+    async def resolve(self, query: LockQuery) -> object:
+        try:
+            return await super().resolve(query)
+        except (ServiceError, DeniedError):
+            # The engine comes second, because Dagger may answer from a lock of its own.
+            if query.section == "images" and not Reference.parse(query.key).on_loopback:
+                with suppress(dagger.QueryError):
+                    return (await dag.container().from_(query.key).image_ref()).rpartition("@")[2]
+            raise
 
 
 async def export_tree(directory: dagger.Directory, target: Path) -> Path:
@@ -104,13 +120,6 @@ def link_up(source: Path, git_dir: Path | None) -> list[str]:
     return warnings
 
 
-async def is_module_itself(source: Path) -> bool:
-    """Without --source, `dagger -m KILN call` hands a function the module's own folder."""
-    if not (source / OWN_FILE).is_file():
-        return False
-    return not await dag.current_workspace().directory("/", include=[OWN_FILE]).exists(OWN_FILE)
-
-
 def as_git_writes_it(target: Path, submodules: Sequence[str] | None) -> None:
     """Makes the engine's checkout of a commit equal to the one that `HostGit` writes."""
     if submodules is not None:
@@ -160,7 +169,7 @@ def _empty_others(top: Path, wanted: Sequence[str]) -> None:
 
 
 async def _commit_of(ref: dagger.GitRef) -> str:
-    """Dagger 1.0 deprecates this call, and 0.21 has no other."""
+    """Dagger 1.0 keeps this call for a module of 0.21, which has no other."""
     return await ref.commit()
 
 
@@ -178,10 +187,12 @@ def _git_errors(url: str, seconds: float) -> Iterator[None]:
     except TimeoutError:
         raise timeouts.NoAnswerError(what, seconds) from None
     except dagger.QueryError as error:
-        if UNREACHABLE.search(str(error)):
+        # The engine drops git's message, and gives this status for a host that does not answer.
+        if UNREACHABLE.search(str(error)) or "exit status 128" in str(error):
+            host = urlsplit(over_https(url)).hostname or url
             raise ServiceError(
-                f"git failed for {url}: {error}",
-                "Check that the Dagger engine can reach it.",
+                f"the Dagger engine could not get {url} from {host}: {error}",
+                f"Check that the engine can reach {host}, and that the repository is there.",
             ) from error
         raise InputError(
             f"git failed for {url}: {error}",

@@ -1,9 +1,9 @@
 """The environment of a Dagger function, which has no host: only the arguments of its call."""
 
 import asyncio
+import glob
 import importlib
 import os
-import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
@@ -13,24 +13,34 @@ from pathlib import Path
 
 import dagger
 from anyio import from_thread
+from dagger import dag
 
 from kiln import process
 from kiln.builders.dagger import DaggerBuilder
 from kiln.commands.build import check_on_dagger
 from kiln.commands.environment import AnnotationStyle, BuilderChoice
 from kiln.commands.options import BuildOptions, PlanOptions
-from kiln.dagger_module.checkouts import EngineGit, export_tree, is_module_itself, link_up
-from kiln.dagger_module.hints import CALL
-from kiln.dagger_module.inputs import LARGE, SCRATCH, SOURCE, ModuleInputs, Signing
+from kiln.dagger_module.checkouts import EngineFetcher, EngineGit, export_tree, link_up
+from kiln.dagger_module.hints import CALL, PROJECT_FILES
+from kiln.dagger_module.inputs import LARGE, SCRATCH, SOURCE, ModuleInputs, Signing, project_of
 from kiln.dagger_module.session import ModuleSession, port_of
+from kiln.dagger_module.settings import (
+    IMAGE_STORE,
+    dotenv_warnings,
+    read_dotenv,
+    read_logins,
+    read_settings,
+    renew_aws,
+    start_aws,
+    variables,
+)
 from kiln.dagger_module.spans import SpanProgress, quietly, say_always
 from kiln.dagger_module.volume import KeptPins, Volume, VolumeCopies, VolumeStore
-from kiln.errors import InputError, ServiceError
+from kiln.errors import InputError, ServiceError, first_leaf
 from kiln.execute.check import Trial
 from kiln.execute.context import Context
 from kiln.execute.delivery import Delivery, Destination
 from kiln.execute.results import Results
-from kiln.files import write_private
 from kiln.oci import attachments
 from kiln.oci.ecr import ecr_login
 from kiln.oci.reference import Login, Logins, Reference
@@ -40,6 +50,7 @@ from kiln.plan.revision import NO_REVISION, Clone, Revision
 from kiln.plan.steps import Plan
 from kiln.release.channel import whole_commit_id
 from kiln.release.index.storage import IndexStorage
+from kiln.report.profile import timed
 from kiln.report.progress import Progress
 from kiln.resources import DEFAULT_STACK
 from kiln.s3.location import S3Location
@@ -47,22 +58,19 @@ from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
 from kiln.sources.git import Git
 from kiln.sources.index import Index, find_uv
+from kiln.stack import arguments
 from kiln.stack.load import load
 from kiln.stack.loaded import LoadedStack
 from kiln.store.layered import Stores
 from kiln.store.protocol import Store
-from kiln.tasks import in_thread
+from kiln.tasks import each, in_thread
 from kiln.testing.areas import Changes
 
 # The `sign` option of a call that has a key. The engine keeps a function's files, but not its
 # variables, so the key is put into one.
 SIGNING_KEY = "env://KILN_COSIGN_KEY"
-# These are in memory, so that no snapshot of the function's container holds them.
-_SETTINGS, _AWS_FILE = Path("/dev/shm/kiln-settings"), Path("/dev/shm/kiln-aws-credentials")
-_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_RENEW_SECONDS = 300
-# The event loop keeps no task alive by itself.
-_tasks: list[asyncio.Task[None]] = []
+# It is in memory, so that no snapshot of the function's container holds it.
+_SETTINGS = Path("/dev/shm/kiln-settings")
 
 
 @dataclass
@@ -75,7 +83,6 @@ class ModuleEnvironment:
     _settings: Settings
     _logins: Logins
     _registry_port: int | None
-    _is_module_itself: bool
     # The repository and commit of the source, if the caller named them.
     origin: tuple[str, str] | None = None
     signing: Signing | None = None
@@ -95,30 +102,43 @@ class ModuleEnvironment:
         logins: Mapping[str, Login] | None = None,
     ) -> "ModuleEnvironment":
         """Reads the call's files and secrets. `logins` adds to those of `--logins`."""
-        with quietly("read the stack"):
-            if has_source:
-                await _export_source(inputs)
-            is_itself = inputs.stack == DEFAULT_STACK and await is_module_itself(SOURCE)
-            await _start_aws(inputs.caches.aws)
-            known, caches = {**await _read_logins(inputs.logins), **(logins or {})}, inputs.caches
-            options = BuildOptions(
-                store=caches.store,
-                read_stores=caches.read_stores,
-                image_store=caches.image_store,
-                read_image_stores=caches.read_image_stores,
-                sccache=caches.sccache,
-                secrets=await _variables(inputs.secrets, "--secrets"),
-                load=False,
-                annotate=False,
-            )
-            return cls(
-                inputs,
-                options,
-                await _read_settings(inputs),
-                cache(lambda registry: ecr_login(registry, known.get(registry))),
-                await port_of(inputs.registry) if inputs.registry else None,
-                is_itself,
-            )
+        with quietly("read the project"), timed("read the project"):
+            async with asyncio.TaskGroup() as tasks:
+                if has_source:
+                    tasks.create_task(_upload(inputs))
+                tasks.create_task(start_aws(inputs.caches.aws))
+                caller, name, given, stored, secrets = (
+                    tasks.create_task(_callers_files(inputs)),
+                    tasks.create_task(dag.current_module().name()),
+                    tasks.create_task(_spelled(inputs)),
+                    tasks.create_task(read_logins(inputs.logins)),
+                    tasks.create_task(variables(inputs.secrets, "--secrets")),
+                )
+            dotenv = read_dotenv(caller.result() / ".env")
+            settings = await read_settings(inputs, dotenv)
+            project = SOURCE if has_source else caller.result()
+            await _teach_hints(inputs, project, name.result(), given.result(), settings.ca_bundle)
+        for warning in dotenv_warnings(dotenv):
+            say_always(f"warning: {warning}")
+        known, caches = {**stored.result(), **(logins or {})}, inputs.caches
+        options = BuildOptions(
+            store=caches.store,
+            read_stores=caches.read_stores,
+            image_store=caches.image_store or dotenv.get(IMAGE_STORE),
+            read_image_stores=caches.read_image_stores,
+            sccache=caches.sccache,
+            secrets=secrets.result(),
+            load=False,
+            annotate=False,
+        )
+        port = (given.result().get("--registry") or "").rpartition(":")[2]
+        return cls(
+            inputs,
+            options,
+            settings,
+            cache(lambda registry: ecr_login(registry, known.get(registry))),
+            int(port) if port else None,
+        )
 
     @property
     def stack(self) -> str | None:
@@ -131,15 +151,19 @@ class ModuleEnvironment:
         platform: str | None = None,
         python: str | None = None,
     ) -> LoadedStack:
-        if self._is_module_itself:
-            raise InputError(
-                "the source is kiln's own folder, which takes six hours, and not your project",
-                "Add --source . after the function's name, or run `dagger toolchain install` on "
-                "kiln. To build kiln's own stack, add --stack release.",
-            )
-        loaded = load(self.stack, SOURCE, use, variant or None, platform, python or None)
+        self.require_files()
+        args = arguments.parse(self.inputs.build_args, {})
+        loaded = load(self.stack, SOURCE, use, variant or None, platform, python or None, args)
         CALL.lock_file = os.path.relpath(loaded.lock_file, SOURCE)
         return loaded
+
+    def require_files(self) -> None:
+        """Outside a git checkout, Dagger 1.0 gives a module an empty workspace."""
+        if not (self.inputs.source or any(SOURCE.iterdir())):
+            raise InputError(
+                "Dagger gave the module no files: the folder is empty, or not in a git checkout",
+                "Run `git init` in the project, or add --source . after the function's name.",
+            )
 
     @asynccontextmanager
     async def resolving_pins(self, loaded: LoadedStack) -> AsyncIterator[None]:
@@ -149,15 +173,18 @@ class ModuleEnvironment:
                 self._pins = await in_thread(KeptPins.restore, await self.volume(), loaded)
             try:
                 yield
+            except Exception as raised:
+                # A notice may name a stack that needs less, and it is far up in the trace by now.
+                if isinstance(error := first_leaf(raised), ServiceError) and loaded.stack.notice:
+                    error.next_step += f"\n  {loaded.stack.notice.strip()}"
+                raise
             finally:
                 await in_thread(self._pins.save)
 
     def note_pins(self, plan: Plan) -> None:
         if self._pins and (loose := self._pins.uncommitted(plan.lock).queries()):
-            self.say(
-                f"note: this engine keeps {len(loose)} pins that your lock lacks. To commit them: "
-                + CALL.lock()
-            )
+            note = f"note: this engine keeps {len(loose)} pins that your lock lacks."
+            self.say(CALL.completed(f"{note} To commit them: {CALL.lock()}"))
 
     def revision(self, loaded: LoadedStack, version: str | None, *, with_changes: bool) -> Revision:
         revision = NO_REVISION if version is None else Revision.parse(version)
@@ -198,7 +225,7 @@ class ModuleEnvironment:
 
     def fetcher(self, settings: Settings) -> Fetcher:
         tunnel = self._session(settings).tunnel
-        return Fetcher(settings, EngineGit(), self._logins, SCRATCH / "downloads", tunnel)
+        return EngineFetcher(settings, EngineGit(), self._logins, SCRATCH / "downloads", tunnel)
 
     def git_for_receipts(self, *, trust: bool) -> Git:
         """A module has no ssh key to lend."""
@@ -253,7 +280,7 @@ class ModuleEnvironment:
         work: Path,
         logs: Path,
     ) -> BuilderChoice:
-        volume, renew = await self.volume(), partial(_renew_aws, self.inputs.caches.aws)
+        volume, renew = await self.volume(), partial(renew_aws, self.inputs.caches.aws)
         builder = DaggerBuilder(
             self._session(settings), settings, self._logins, renew=renew, settings_folder=_SETTINGS
         )
@@ -286,10 +313,26 @@ class ModuleEnvironment:
         self._volume = self._volume or await Volume.start()
         return self._volume
 
+    async def changeset(self, *files: Path) -> dagger.Changeset:
+        """What writes these files of the uploaded copy to the project."""
+        if self.inputs.source:
+            self.say(
+                "note: Dagger applies changes to the folder that it runs in. If --source is "
+                "another, end the call with: export --path THAT_FOLDER"
+            )
+        names = [str(file.relative_to(SOURCE)) for file in files]
+        patterns = list(map(glob.escape, names))
+        before = after = project_of(self.inputs).filter(include=patterns)
+        for name, file in zip(names, files, strict=True):
+            after = after.with_new_file(name, file.read_text("utf-8"))
+        with quietly("list the changes"):
+            return await after.changes(before).sync()
+
     def install_twine(self) -> None:
         """Few calls need twine, so the module is installed without it."""
         with Index(self._settings).variables() as env:
             command = [find_uv(), "pip", "install", f"--python={sys.executable}", "twine>=6"]
+            command.append("trove-classifiers")
             done = process.run(command, env=env)
         if not done.ok:
             raise ServiceError(f"twine cannot be installed: {done.complaint}", "Check --mirrors.")
@@ -313,53 +356,93 @@ def builder_of(context: Context) -> DaggerBuilder:
     return context.builder
 
 
-async def _export_source(inputs: ModuleInputs) -> None:
-    await export_tree(inputs.source, SOURCE)
-    await CALL.learn(SOURCE, inputs.stack)
+async def _upload(inputs: ModuleInputs) -> None:
+    await export_tree(project_of(inputs), SOURCE)
     git_dir = await export_tree(inputs.git_dir, SCRATCH / "git") if inputs.git_dir else None
     for warning in link_up(SOURCE, git_dir):
         say_always(f"warning: {warning}")
 
 
-async def _read_settings(inputs: ModuleInputs) -> Settings:
-    overrides = _pairs(inputs.image_overrides.split(), "--image-overrides", r"\S+")
-    return Settings(
-        env=await _variables(inputs.mirrors, "--mirrors"),
-        ca_bundle=await inputs.ca_bundle.contents() if inputs.ca_bundle else "",
-        image_overrides={_image(name): _image(other) for name, other in overrides.items()},
-    )
+async def _callers_files(inputs: ModuleInputs) -> Path:
+    """Gets Dagger's settings from the folder of the call, which `--source` may not be."""
+    if inputs.workspace:
+        files = inputs.workspace.directory(".", include=[".env", *PROJECT_FILES])
+        await files.export(str(SCRATCH / "caller"))
+    return SCRATCH / "caller"
 
 
-async def _start_aws(secret: dagger.Secret | None) -> None:
-    """Gives boto3 the `--aws` secret. This process serves one call, so its variables can be set."""
-    variables = await _variables(secret, "--aws")
-    settings = {name: value for name, value in variables.items() if name not in _AWS_KEYS}
-    os.environ.update({"AWS_EC2_METADATA_DISABLED": "true", **settings})
-
-    async def keep_renewing() -> None:
-        while True:
-            await asyncio.sleep(_RENEW_SECONDS)
-            await _renew_aws(secret)
-
-    if _write_aws(variables) and not _tasks:
-        os.environ["AWS_SHARED_CREDENTIALS_FILE"] = str(_AWS_FILE)
-        _tasks.append(asyncio.create_task(keep_renewing()))
+async def _own_address(workspace: dagger.Workspace | None) -> str:
+    """The folder or git address that `-m` named. Only a workspace's checks lead to it."""
+    if workspace:
+        with suppress(dagger.DaggerError, IndexError):
+            checks = await workspace.checks(include=["kiln:check-lock", "check-lock"]).list_()
+            return await checks[0].original_module().source().as_string() or "KILN"
+    return "KILN"
 
 
-async def _renew_aws(secret: dagger.Secret | None) -> None:
-    """Dagger reads a file:// secret, or runs a cmd:// one, each time that it is asked for it.
+async def _spelled(inputs: ModuleInputs) -> dict[str, str | None]:
+    """The call's arguments by flag, as its caller could have typed them. None is not known."""
+    caches = inputs.caches
+    texts = {
+        "--image-overrides": inputs.image_overrides,
+        "--store": caches.store,
+        "--read-store": ",".join(caches.read_stores),
+        "--image-store": caches.image_store,
+        "--read-image-store": ",".join(caches.read_image_stores),
+        "--sccache": caches.sccache,
+    }
+    objects: dict[str, object] = {
+        "--ca-bundle": inputs.ca_bundle,
+        "--git-dir": inputs.git_dir,
+        "--mirrors": inputs.mirrors,
+        "--logins": inputs.logins,
+        "--aws": caches.aws,
+        "--secrets": inputs.secrets,
+        "--registry": inputs.registry,
+        "--storage": caches.storage,
+    }
 
-    If that fails, the last credentials stay, and may still be good.
-    """
-    with suppress(InputError, dagger.DaggerError):
-        _write_aws(await _variables(secret, "--aws"))
+    async def spell(value: object) -> str | None:
+        if isinstance(value, dagger.Secret):
+            return await value.uri() or None
+        if isinstance(value, dagger.Service) and (port := await port_of(value)):
+            return f"tcp://localhost:{port}"
+        return await value.name() if isinstance(value, dagger.File) else None
+
+    given = {flag: value for flag, value in objects.items() if value}
+    found = dict(zip(given, await each(spell, given.values()), strict=True))
+    return found | {flag: text for flag, text in texts.items() if text}
 
 
-def _write_aws(variables: dict[str, str]) -> bool:
-    lines = [f"{name.lower()}={variables[name]}\n" for name in _AWS_KEYS if variables.get(name)]
-    if lines:
-        write_private(_AWS_FILE, "".join(["[default]\n", *lines]).encode())
-    return bool(lines)
+async def _teach_hints(
+    inputs: ModuleInputs,
+    project: Path,
+    module: str,
+    spelled: Mapping[str, str | None],
+    ca_bundle: str,
+) -> None:
+    """Tells `CALL` how to write a command that runs in `project` with this call's settings."""
+    CALL.has_source, CALL.stack = bool(inputs.source), inputs.stack
+    switches = {"--use": inputs.uses, "--build-args": inputs.build_args}
+    CALL.loading = [word for f, texts in switches.items() for t in texts for word in (f, _item(t))]
+    given = dict(spelled)
+    if secrets := given.get("--secrets"):
+        CALL.secrets = ("--secrets", secrets)
+        del given["--secrets"]
+    # A module learns only the name of a file, so it looks for that at the project's top.
+    if name := given.get("--ca-bundle"):
+        file = project / name
+        is_there = file.is_file() and file.read_bytes() == ca_bundle.encode()
+        given["--ca-bundle"] = name if is_there else None
+    dotenv = read_dotenv(project / ".env")
+    defaults = {n.removeprefix("KILN_"): v for n, v in dotenv.items() if n.startswith("KILN_")}
+    installed = await CALL.locate(project, module, partial(_own_address, inputs.workspace))
+    CALL.repeat(given, defaults | installed)
+
+
+def _item(text: str) -> str:
+    """One item of a list argument, which Dagger reads as a line of CSV."""
+    return '"{}"'.format(text.replace('"', '""')) if {",", '"'} & {*text} else text
 
 
 def _folder(name: str) -> Path:
@@ -371,30 +454,3 @@ async def _program(file: dagger.File, name: str) -> str:
     await file.export(str(path := SCRATCH / "bin" / name))
     path.chmod(0o755)
     return str(path)
-
-
-def _image(text: str) -> str:
-    try:
-        return str(Reference.parse(text))
-    except ValueError as error:
-        raise InputError.of_value("--image-overrides", error) from None
-
-
-async def _read_logins(secret: dagger.Secret | None) -> dict[str, Login]:
-    pairs = await _variables(secret, "--logins", r"[\w.:\[\]-]+")
-    return {registry: Login(*text.partition(":")[::2]) for registry, text in pairs.items()}
-
-
-async def _variables(
-    secret: dagger.Secret | None, option: str, name: str = r"[A-Za-z_]\w*"
-) -> dict[str, str]:
-    lines = (await secret.plaintext()).lstrip("\ufeff").splitlines() if secret else []
-    entries = [line for line in lines if line.strip() and not line.startswith("#")]
-    return _pairs(entries, option, name)
-
-
-def _pairs(entries: list[str], option: str, name: str) -> dict[str, str]:
-    for number, entry in enumerate(entries, 1):
-        if not re.match(f"{name}=", entry):
-            raise InputError(f"{option}: entry {number} is not NAME=value", "Correct it.")
-    return dict(entry.split("=", 1) for entry in entries)

@@ -68,7 +68,9 @@ class Caches:
 class ModuleInputs:
     """The sources and settings of a build"""
 
-    source: dagger.Directory
+    # Without it, the project is the folder of the workspace that the call was made in.
+    source: dagger.Directory | None
+    workspace: dagger.Workspace | None
     stack: str
     secrets: dagger.Secret | None
     ca_bundle: dagger.File | None
@@ -78,6 +80,7 @@ class ModuleInputs:
     logins: dagger.Secret | None
     caches: Caches
     uses: list[str]
+    build_args: list[str]
     git_dir: dagger.Directory | None = None
 
 
@@ -95,6 +98,12 @@ def uncached(method: F) -> F:
     """A Dagger function that always runs, as a ref, a mirror or a registry may have changed."""
     # The SDK takes `cache`, but its type hints leave it out.
     return cast(F, function(cache="never")(method))  # type: ignore[call-overload]
+
+
+def project_of(inputs: ModuleInputs) -> dagger.Directory:
+    if inputs.source or not inputs.workspace:
+        return inputs.source or dag.directory()
+    return inputs.workspace.directory(".", exclude=NOT_SOURCE)
 
 
 def engine_file(path: Path) -> dagger.File:

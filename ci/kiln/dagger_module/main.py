@@ -1,18 +1,20 @@
 """The module's main object: a function for each command, and the machine's settings."""
 
+import json
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import dagger
-from dagger import DefaultPath, Doc, Ignore, check, dag, function, object_type, up
+from dagger import Doc, Ignore, check, function, generate, object_type, up
 
 from kiln.commands import options
 from kiln.dagger_module.build import Build, Commit, Staging
-from kiln.dagger_module.hints import reporting
+from kiln.dagger_module.hints import CALL, reporting
 from kiln.dagger_module.inputs import (
     NOT_INDEX,
     NOT_SOURCE,
@@ -26,7 +28,7 @@ from kiln.dagger_module.inputs import (
     engine_file,
     uncached,
 )
-from kiln.errors import InputError, KilnError, hints
+from kiln.errors import InputError, KilnError
 from kiln.resources import DEFAULT_STACK
 from kiln.tasks import in_thread
 
@@ -40,9 +42,8 @@ _OMITTED: Any = object()
 _IN_S3 = "Write it as s3://BUCKET/PREFIX"
 
 Source = Annotated[
-    dagger.Directory,
-    Doc("The project's folder, with the stack file and the sources that it names"),
-    DefaultPath("."),
+    dagger.Directory | None,
+    Doc("The project's folder, with the stack and its sources. By default the current folder"),
     Ignore(NOT_SOURCE),
 ]
 Stack = Annotated[str, Doc("A stack file inside the source, or the name of a shipped stack")]
@@ -53,6 +54,13 @@ Secrets = Annotated[
     Doc("Build secrets as NAME=value lines. A step gets those that its `secrets` lists"),
 ]
 Use = Annotated[list[str] | None, doc_of(options.Use)]
+BuildArgs = Annotated[list[str] | None, Doc("Values for the stack's `args`, each as NAME=VALUE")]
+Update = Annotated[list[str] | None, Doc("Python packages, steps or images to update")]
+ImagePlatform = Annotated[str | None, Doc("The platform to take from a multi-arch image")]
+Engine = Annotated[str, Doc("The project that users install, by default the receipt's engine")]
+Repositories = Annotated[
+    list[str] | None, Doc("The public repositories, by default the stack's release.repositories")
+]
 Variant = Annotated[str, Doc("The name of a variant in the stack, by default its first")]
 Variants = Annotated[list[str] | None, Doc("The variants to handle, by default all")]
 GitTag = Annotated[
@@ -104,82 +112,143 @@ class Kiln:
         Doc("For a source that is a linked worktree: what `git rev-parse --git-common-dir` prints"),
         Ignore(NOT_INDEX),
     ] = field(default_factory=lambda: None)
+    # Dagger 1.0 has no other way to the caller's folder: there, a default path is the module's own.
+    ws: Annotated[dagger.Workspace | None, Doc("The caller's workspace, which Dagger passes")] = (
+        field(default_factory=lambda: None)
+    )
+
+    @uncached
+    async def init(
+        self,
+        source: Source = _OMITTED,
+        variants: Annotated[
+            list[str] | None, Doc("Any of rocm, cuda and cpu. By default the sources decide")
+        ] = None,
+        gpu_archs: Annotated[
+            str | None, Doc('The GPU architectures to build for, such as "gfx942 9.0"')
+        ] = None,
+        pythons: Annotated[
+            str, Doc('Build manylinux wheels for these Pythons, such as "3.12 3.13"')
+        ] = "",
+    ) -> dagger.Changeset:
+        """Write a kiln.yaml for the Python project in this folder"""
+        from kiln.commands.init import write_stack
+        from kiln.init.draft import SCHEMA
+
+        async with _opened(self._inputs(source, DEFAULT_STACK)) as env:
+            env.require_files()
+            file, chosen = await in_thread(write_stack, env, variants or (), gpu_archs, pythons)
+            commands = [CALL.lock(), CALL.call(*CALL.build_function(chosen[0]))]
+            said = f"Check the GPUs in {file.name}, and then:"
+            env.say(CALL.completed("\n  ".join([said, *commands])))
+            return await env.changeset(file, *sorted((SOURCE / SCHEMA).parent.iterdir()))
+
+    @uncached
+    async def plan(
+        self,
+        variant: Variant = "",
+        source: Source = _OMITTED,
+        stack: Stack = DEFAULT_STACK,
+        gpu_archs: GpuArchs = None,
+        platform: Platform = None,
+        use: Use = None,
+        build_args: BuildArgs = None,
+    ) -> str:
+        """Show a variant's steps, and why each would run. Nothing is built"""
+        build: Build = self.build(
+            variant, source, stack, gpu_archs, platform, None, use, build_args
+        )
+        return await build.plan()
 
     @function
     def build_rocm(
         self,
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         gpu_archs: GpuArchs = None,
         platform: Platform = None,
         secrets: Secrets = None,
         use: Use = None,
+        build_args: BuildArgs = None,
     ) -> Build:
         """Build the rocm variant, for AMD's GPUs"""
-        return self.build("rocm", source, stack, gpu_archs, platform, secrets, use)
+        return self.build("rocm", source, stack, gpu_archs, platform, secrets, use, build_args)
 
     @function
     def build_cuda(
         self,
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         gpu_archs: GpuArchs = None,
         platform: Platform = None,
         secrets: Secrets = None,
         use: Use = None,
+        build_args: BuildArgs = None,
     ) -> Build:
         """Build the cuda variant, for NVIDIA's GPUs"""
-        return self.build("cuda", source, stack, gpu_archs, platform, secrets, use)
+        return self.build("cuda", source, stack, gpu_archs, platform, secrets, use, build_args)
 
     @function
     def build_cpu(
         self,
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         gpu_archs: GpuArchs = None,
         platform: Platform = None,
         secrets: Secrets = None,
         use: Use = None,
+        build_args: BuildArgs = None,
     ) -> Build:
         """Build the cpu variant"""
-        return self.build("cpu", source, stack, gpu_archs, platform, secrets, use)
+        return self.build("cpu", source, stack, gpu_archs, platform, secrets, use, build_args)
 
     @function
     def build(
         self,
         variant: Annotated[str, Doc("The name of a variant in the stack")],
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         gpu_archs: GpuArchs = None,
         platform: Platform = None,
         secrets: Secrets = None,
         use: Use = None,
+        build_args: BuildArgs = None,
     ) -> Build:
         """Build any variant of a stack"""
-        inputs = self._inputs(source, stack, secrets, use)
+        inputs = self._inputs(source, stack, secrets, use, build_args)
         return Build(inputs=inputs, variant=variant, gpu_archs=gpu_archs, platform=platform)
 
     @uncached
     async def lock(
         self,
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         use: Use = None,
-        update: Annotated[
-            list[str] | None, Doc("Python packages, steps or images to update")
-        ] = None,
+        update: Update = None,
+        build_args: BuildArgs = None,
     ) -> dagger.File:
         """Return the stack's lock file, with the pins that calls have used, and any others"""
-        from kiln.commands import lock
+        async with _opened(self._inputs(source, stack, None, use, build_args)) as env:
+            return engine_file(await _locked(env, update))
 
-        async with _opened(self._inputs(source, stack)) as env:
-            loaded = env.load_stack(use=use or ())
-            await lock.lock(env, loaded, update or ())
-            return engine_file(loaded.lock_file)
+    # `lock` cannot return this, as `export --path kiln.lock` would make a folder of that name.
+    @uncached
+    @generate
+    async def write_lock(
+        self,
+        source: Source = _OMITTED,
+        stack: Stack = DEFAULT_STACK,
+        use: Use = None,
+        update: Update = None,
+        build_args: BuildArgs = None,
+    ) -> dagger.Changeset:
+        """Write what `lock` returns to the stack's lock file"""
+        async with _opened(self._inputs(source, stack, None, use, build_args)) as env:
+            return await env.changeset(await _locked(env, update))
 
     @uncached
     @check
-    async def check_lock(self, source: Source, stack: Stack = DEFAULT_STACK) -> str:
+    async def check_lock(self, source: Source = _OMITTED, stack: Stack = DEFAULT_STACK) -> str:
         """Fail if the committed lock lacks a pin, or if something that it pins has moved"""
         from kiln.commands import lock
         from kiln.dagger_module.spans import quietly
@@ -195,7 +264,7 @@ class Kiln:
     @check
     async def check_gates(
         self,
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         variant: Variant = "",
         secrets: Secrets = None,
@@ -208,7 +277,7 @@ class Kiln:
     @check
     async def check_tests(
         self,
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         variant: Variant = "",
         secrets: Secrets = None,
@@ -221,7 +290,7 @@ class Kiln:
     @up
     async def serve(
         self,
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         variant: Variant = "",
         secrets: Secrets = None,
@@ -236,7 +305,7 @@ class Kiln:
         dist: Annotated[dagger.Directory, Doc("A build's output: wheels/ and receipt.json")],
         to: Annotated[str, Doc("The index to publish to, as s3://BUCKET/PREFIX")],
         commit: Commit,
-        source: Source,
+        source: Source = _OMITTED,
         channel: Annotated[str, Doc("A channel to move to these wheels: nightly or release")] = "",
         tag: GitTag = "",
         variant: Annotated[str, Doc("The wheels' variant, by default the receipt's")] = "",
@@ -246,6 +315,7 @@ class Kiln:
         allow_older: Annotated[bool, Doc("Publish a nightly that sorts below the release")] = False,
         allow_dropped_kernels: AllowDroppedKernels = False,
         stack: Stack = DEFAULT_STACK,
+        engine: Engine = "",
     ) -> str:
         """Add wheels to a static index, and return the command that installs them"""
         from kiln.commands import release
@@ -264,14 +334,16 @@ class Kiln:
                 dropped_kernels=AllowedKernelLoss(everything=allow_dropped_kernels),
             )
             folder = await export_tree(dist, SCRATCH / "dist")
-            publish = partial(release.publish_wheels, tag=tag, rehearse=rehearse)
+            publish = partial(
+                release.publish_wheels, tag=tag, engine=engine or None, rehearse=rehearse
+            )
             return str(await in_thread(publish, env, folder, to, wanted))
 
     @uncached
     async def manifest(
         self,
         commit: Commit,
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         variants: Variants = None,
         staging: Staging = "",
@@ -291,7 +363,7 @@ class Kiln:
         self,
         channel: Annotated[str, Doc("The channel to promote to: nightly or release")],
         commit: Commit,
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         tag: GitTag = "",
         variants: Variants = None,
@@ -300,6 +372,8 @@ class Kiln:
         cosign: Annotated[dagger.File | None, Doc("The cosign program, to sign with --key")] = None,
         key: Annotated[dagger.Secret | None, Doc("The private key to sign the images with")] = None,
         password: KeyPassword = None,
+        staging: Staging = "",
+        to: Repositories = None,
     ) -> str:
         """Give a commit's staged images their public names, and move the aliases forward"""
         from kiln.commands import release
@@ -316,6 +390,8 @@ class Kiln:
                 _channel(channel),
                 commit=commit,
                 tag=tag or None,
+                staging=staging,
+                to=to or (),
                 sign=SIGNING_KEY if env.signing else None,
                 dry_run=dry_run,
                 allow_dropped_kernels=allow_dropped_kernels,
@@ -326,12 +402,13 @@ class Kiln:
     async def roll_back(
         self,
         channel: Annotated[str, Doc("The channel whose aliases to move: nightly or release")],
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         commit: Annotated[str, Doc("The commit to go back to, by default the previous one")] = "",
         tag: Annotated[str, Doc("The git tag of the release to go back to")] = "",
         variants: Variants = None,
         dry_run: DryRun = False,
+        to: Repositories = None,
     ) -> str:
         """Move a channel's aliases back to an earlier build"""
         from kiln.commands import release
@@ -344,6 +421,7 @@ class Kiln:
                 commit=commit,
                 tag=tag or None,
                 rollback=True,
+                to=to or (),
                 dry_run=dry_run,
             )
         return str(report)
@@ -351,7 +429,7 @@ class Kiln:
     @uncached
     async def prune(
         self,
-        source: Source,
+        source: Source = _OMITTED,
         stack: Stack = DEFAULT_STACK,
         variants: Variants = None,
         keep: Annotated[int, Doc("How many nightlies to keep, by default release.keep")] = 0,
@@ -379,12 +457,13 @@ class Kiln:
         repository_url: Annotated[str, Doc("A server to upload to instead of PyPI")] = "",
         index_url: Annotated[str, Doc("The package index of --repository-url")] = "",
         dry_run: DryRun = False,
+        engine: Engine = "",
     ) -> str:
-        """Upload the tagged version's engine wheels to PyPI"""
+        """Upload the tagged version's wheels and sdist to PyPI"""
         from kiln.commands import release
         from kiln.dagger_module.checkouts import export_tree
 
-        async with _opened(self._inputs(dag.directory(), DEFAULT_STACK), has_source=False) as env:
+        async with _opened(self._inputs(None, DEFAULT_STACK), has_source=False) as env:
             folders = [await export_tree(d, SCRATCH / f"dist-{n}") for n, d in enumerate(dists)]
             env.install_twine()
             if password:
@@ -394,6 +473,7 @@ class Kiln:
             publish = partial(
                 release.publish_pypi,
                 tag=tag,
+                engine=engine or None,
                 repository_url=repository_url or None,
                 index_url=index_url or None,
                 dry_run=dry_run,
@@ -412,7 +492,7 @@ class Kiln:
             Doc("The project's files, instead of those that git has at the receipt's commit"),
             Ignore(NOT_SOURCE),
         ] = _OMITTED,
-        platform: Annotated[str | None, Doc("The platform to take from a multi-arch image")] = None,
+        platform: ImagePlatform = None,
         secrets: Secrets = None,
         trust: Annotated[bool, Doc("Give the build's commands the logins of your mirrors")] = False,
     ) -> str:
@@ -420,35 +500,84 @@ class Kiln:
         from kiln.commands.reproduce import Reproduction, reproduce
         from kiln.plan.revision import PROJECT
 
-        source = None if source is _OMITTED else source
-        inputs = self._inputs(source or dag.directory(), DEFAULT_STACK, secrets)
-        async with _opened(inputs, has_source=bool(source)) as env:
-            if bool(image) == bool(receipt):
-                raise InputError(
-                    "reproduce needs exactly one build to compare with",
-                    "Pass either --image or --receipt.",
-                )
-            name = await receipt.export(str(SCRATCH / "receipt.json")) if receipt else image
-            wanted = Reproduction(name, platform, {PROJECT: SOURCE} if source else {}, trust)
+        inputs = self._inputs(source, DEFAULT_STACK, secrets)
+        async with _opened(inputs, has_source=bool(inputs.source)) as env:
+            name = await _build_named(image, receipt, "--image", "--receipt")
+            wanted = Reproduction(name, platform, {PROJECT: SOURCE} if inputs.source else {}, trust)
             comparison = await reproduce(env, wanted, env.options)
             if not comparison.identical:
                 raise KilnError(
                     f"it did not come out the same:\n{comparison}",
-                    f"Note that {comparison.other_kiln}. {hints().other_kiln()}"
+                    f"Note that {comparison.other_kiln}. {CALL.other_kiln()}"
                     if comparison.other_kiln
-                    else "kiln reproduce --out DIR keeps the new wheels.",
+                    else "Make each of those files independent of when and where it is built.",
                 )
         return str(comparison)
 
+    @uncached
+    async def inspect(
+        self,
+        file: Annotated[dagger.File | None, Doc("A wheel, a library or a code object")] = None,
+        folder: Annotated[dagger.Directory | None, Doc("A folder, instead of --file")] = None,
+        gpu: Annotated[
+            str | None, Doc("Fail unless each library has code for this GPU, such as mi300x")
+        ] = None,
+        require_archs: Annotated[
+            str | None, Doc("Fail unless each library was compiled for all of these architectures")
+        ] = None,
+        strict: Annotated[bool, Doc("Fail if the files show that a library cannot load")] = False,
+        as_json: Annotated[bool, Doc("Return one JSON document")] = False,
+    ) -> str:
+        """Show the GPU code and the ABI needs of any wheel or library, and what cannot load"""
+        from kiln.commands import inspection
+        from kiln.dagger_module.checkouts import export_tree
+
+        with reporting():
+            if file and not folder:
+                await file.export(str(path := SOURCE / await file.name()))
+            elif folder and not file:
+                path = await export_tree(folder, SOURCE / "--folder")
+            else:
+                raise InputError("there must be one thing to inspect", "Pass --file or --folder.")
+            found = await in_thread(inspection.inspect, path, gpu, require_archs)
+            text = json.dumps(found.document(), indent=2) if as_json else found.text()
+            try:
+                inspection.refuse_unfit(found, path, gpu, strict=strict)
+            except KilnError as error:
+                raise KilnError(f"{text}\n{error.cause}", error.next_step) from None
+        return text
+
+    @uncached
+    async def diff(
+        self,
+        old: Annotated[str, Doc("An image that kiln pushed")] = "",
+        new: Annotated[str, Doc("The image to compare with it")] = "",
+        old_receipt: Annotated[dagger.File | None, Doc("A receipt.json, instead of --old")] = None,
+        new_receipt: Annotated[dagger.File | None, Doc("A receipt.json, instead of --new")] = None,
+        platform: ImagePlatform = None,
+    ) -> str:
+        """Show what changed between two builds, and which layers users must pull"""
+        from kiln.commands import inspection
+
+        async with _opened(self._inputs(None, DEFAULT_STACK), has_source=False) as env:
+            first = await _build_named(old, old_receipt, "--old", "--old-receipt")
+            second = await _build_named(new, new_receipt, "--new", "--new-receipt")
+            return str(await inspection.diff(env, first, second, platform)).replace(
+                f"{SCRATCH}/", ""
+            )
+
     def _inputs(
         self,
-        source: dagger.Directory,
+        source: dagger.Directory | None,
         stack: str,
         secrets: dagger.Secret | None = None,
         use: list[str] | None = None,
+        build_args: list[str] | None = None,
     ) -> ModuleInputs:
         return ModuleInputs(
-            source=source,
+            source=None if source is _OMITTED else source,
+            workspace=self.ws,
+            build_args=build_args or [],
             git_dir=self.git_dir,
             stack=stack,
             secrets=secrets,
@@ -478,6 +607,25 @@ async def _opened(
 
     with reporting():
         yield await ModuleEnvironment.open(inputs, has_source=has_source)
+
+
+async def _locked(env: "ModuleEnvironment", update: list[str] | None) -> Path:
+    from kiln.commands import lock
+
+    loaded = env.load_stack(use=env.inputs.uses)
+    await lock.lock(env, loaded, update or ())
+    return loaded.lock_file
+
+
+async def _build_named(image: str, receipt: dagger.File | None, flag: str, file_flag: str) -> str:
+    """The image, or the path of the receipt. The flags are those that give either."""
+    if bool(image) == bool(receipt):
+        raise InputError("this needs exactly one build", f"Pass either {flag} or {file_flag}.")
+    if receipt:
+        return await receipt.export(str(SCRATCH / file_flag.lstrip("-") / await receipt.name()))
+    if image.startswith((".", "/")) or image.endswith(".json"):
+        raise InputError(f"{flag} takes an image, and {image} is a path", f"Pass {file_flag}.")
+    return image
 
 
 def _channel(text: str) -> "Channel":

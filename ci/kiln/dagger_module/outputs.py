@@ -1,5 +1,6 @@
 """What the functions of a build return. No stored wheel passes through a function."""
 
+import json
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -14,23 +15,25 @@ from dagger import dag
 from kiln.builders import jobs
 from kiln.builders.dagger import LATEST_LOG
 from kiln.builders.protocol import Task
-from kiln.commands.build import Job, build_request, open_job, outputs_for
+from kiln.commands.build import Job, build_request, open_job, outputs_for, releases_sdist
 from kiln.commands.options import BuildOptions
+from kiln.commands.plan import forecast
 from kiln.dagger_module.checkouts import export_tree
 from kiln.dagger_module.environment import SIGNING_KEY, ModuleEnvironment, builder_of
 from kiln.dagger_module.hints import CALL
 from kiln.dagger_module.inputs import SCRATCH, engine_directory
-from kiln.dagger_module.spans import quietly, say_always
+from kiln.dagger_module.spans import SpanProgress, quietly, say_always
 from kiln.dagger_module.volume import Volume
 from kiln.errors import InputError, KilnError
 from kiln.execute.build import Outputs
 from kiln.execute.results import Results
-from kiln.masking import hide_login
 from kiln.oci.reference import Login, Reference
 from kiln.plan.actions import scoped
-from kiln.plan.steps import WORKSPACE, AssemblyStep, BuildStep, Plan
+from kiln.plan.steps import SDIST, WORKSPACE, AssemblyStep, BuildStep, Plan
 from kiln.receipt import RECEIPT, Receipt
 from kiln.release.channel import is_among, whole_commit_id
+from kiln.report.build_report import short_profile
+from kiln.report.profile import Profile, recording
 from kiln.report.text import duration
 from kiln.settings import Settings
 from kiln.sources.checkout import OUTPUT_MARKER
@@ -82,11 +85,24 @@ class BuildCall:
             push=build.pushes_to,
         )
         loaded = env.load_stack(build.variant, build.inputs.uses, build.platform, build.python)
+        CALL.build = _words_of(build, loaded.variant)
         return cls(build, env, loaded, options)
+
+    async def plan(self) -> str:
+        async with self.env.resolving_pins(self.loaded):
+            found = await forecast(self.env, self.loaded, self.options)
+        for warning in found.warnings:
+            say_always(CALL.completed(f"warning: {warning}"))
+        return str(found)
+
+    async def shard(self, step: str, shard: str) -> str:
+        from kiln.commands.shard import run_shard
+
+        return await run_shard(self.env, self.loaded, replace(self.options, target=step), shard)
 
     async def wheels(self) -> dagger.Directory:
         async with self._job(images=False) as job:
-            results, _ = await job.run(await self._outputs())
+            results, _ = await self._run(job)
             return await _wheels(await self.env.volume(), results)
 
     async def image(self) -> dagger.Container:
@@ -133,22 +149,38 @@ class BuildCall:
         async with self._job() as job:
             out = job.context.work / ".out"
             outputs = replace(await self._outputs(), folder=out, wheels=(), adds_wheels=True)
-            results, _ = await job.run(outputs)
+            results, _ = await self._run(job, outputs)
             with (out / OUTPUT_MARKER).open("a", encoding="utf-8") as marker:
                 marker.writelines(f"{each.files.name}\n" for each in results.public_wheels.values())
             wheels = await _wheels(await self.env.volume(), results, "wheels/")
+        if (
+            job.request.release
+            and job.plan.target in ("runtime", "wheels")
+            and releases_sdist(self.loaded)
+        ):
+            sdist = self._with(target=SDIST, push=None)
+            with recording(anew=True):
+                async with sdist._job() as job:
+                    await self._run(job, replace(await sdist._outputs(), folder=out / SDIST))
         with quietly("collect the reports"):
             return await wheels.with_directory("/", engine_directory(out)).sync()
 
     async def receipt(self) -> dagger.File:
         async with self._job() as job:
-            _, receipt = await job.run(await self._outputs())
+            _, receipt = await self._run(job)
         return dag.file(RECEIPT, receipt.text())
 
+    async def profile(self) -> dagger.File:
+        with recording() as whole:
+            async with self._job() as job:
+                await self._run(job)
+        return dag.file("profile.json", json.dumps(Profile.of(whole).document(), indent=2) + "\n")
+
     async def summary(self) -> str:
-        async with self._job() as job:
-            _, receipt = await job.run(await self._outputs())
-        return _summary(receipt, job.plan, self._command(job.plan))
+        with recording() as whole:
+            async with self._job() as job:
+                _, receipt = await self._run(job)
+        return CALL.completed(_summary(receipt, job.plan, Profile.of(whole)))
 
     async def sync(self) -> str:
         say_always(text := await self.summary())
@@ -162,7 +194,7 @@ class BuildCall:
         async with self._job() as job:
             _require_image(job.plan)
             images = replace(outputs.images, target_only=True)
-            _, receipt = await job.run(replace(outputs, images=images))
+            _, receipt = await self._run(job, replace(outputs, images=images))
         return str(receipt.images[job.plan.target].pushed)
 
     async def stage(self, commit: str, staging: str) -> str:
@@ -172,7 +204,7 @@ class BuildCall:
             built = job.plan.revision.commit
             if not is_among(whole_commit_id(commit), [built or commit]):
                 raise InputError(f"--version is of commit {built}, not {commit}", "Correct one.")
-            _, receipt = await job.run(replace(outputs, commit=commit))
+            _, receipt = await self._run(job, replace(outputs, commit=commit))
         return str(receipt.images["runtime"].staged)
 
     async def log(self, step: str) -> str:
@@ -192,7 +224,7 @@ class BuildCall:
     async def refused(self) -> dagger.Directory:
         async with self._with(keep_going=True)._job() as job:
             try:
-                await job.run(await self._outputs())
+                await self._run(job)
             except Exception:
                 if not ((folder := job.context.refused) and folder.exists()):
                     raise
@@ -220,7 +252,7 @@ class BuildCall:
 
     async def _container(self, job: Job) -> dagger.Container:
         _require_image(job.plan)
-        results, _ = await job.run(await self._outputs())
+        results, _ = await self._run(job)
         with quietly("hand the image to the engine"):
             image, context = results.images[results.plan.target], job.context
             return await builder_of(context).pulled(image, context.registries, context.work)
@@ -235,22 +267,23 @@ class BuildCall:
             image = image.with_env_variable(name, value)
         yield [_TestRunner(image.with_workdir(WORKSPACE), job.context.fetcher.settings)]
 
-    def _command(self, plan: Plan) -> str:
-        """This call, as far as the module knows it."""
-        is_usual = plan.variant in ("rocm", "cuda", "cpu")
-        words = [f"build-{plan.variant}"] if is_usual else ["build", "--variant", plan.variant]
-        given = {"--gpu-archs": self.build.gpu_archs, "--platform": self.build.platform}
-        words += [word for option in given.items() if option[1] for word in map(str, option)]
-        words += [word for use in self.build.inputs.uses for word in ("--use", hide_login(use))]
-        if self.build.described:
-            words += [
-                "release" if self.build.is_release else "with-version",
-                "--version",
-                self.build.described,
-            ]
-        words += ["with-python", "--version", self.build.python] if self.build.python else []
-        words += ["target", "--step", self.build.stop] if self.build.stop else []
-        return CALL.call(*words)
+    async def _run(self, job: Job, outputs: Outputs | None = None) -> tuple[Results, Receipt]:
+        """Runs the build, and repeats the warnings of what was cached."""
+        results, receipt = await job.run(outputs or await self._outputs())
+        progress = job.context.progress
+        assert isinstance(progress, SpanProgress)
+        warnings = [f"{step.name}: {text}" for step in receipt.steps for text in step.warnings]
+        if image := receipt.images.get(job.plan.target):
+            volume, name = await self.env.volume(), f"warnings/{image.digest.partition(':')[2]}"
+            if progress.check_warnings is None:
+                kept = await in_thread(volume.read, name)
+                warnings += json.loads(kept or "[]")
+            else:
+                await in_thread(volume.write, name, json.dumps(progress.check_warnings).encode())
+        for text in warnings:
+            if text not in progress.warnings:
+                progress.warn(text)
+        return results, receipt
 
 
 @dataclass(frozen=True)
@@ -307,8 +340,19 @@ async def _wheels(volume: Volume, results: Results, folder: str = "") -> dagger.
         return await directory.sync()
 
 
-def _summary(receipt: Receipt, plan: Plan, call: str) -> str:
-    """`call` is the command that gave this build."""
+def _words_of(build: "Build", variant: str) -> list[str]:
+    """The functions and arguments that give this build again, without those that publish it."""
+    words = CALL.build_function(variant)
+    given = {"--gpu-archs": build.gpu_archs, "--platform": build.platform}
+    words += [word for flag, value in given.items() if value for word in (flag, value)]
+    if build.described:
+        words += ["release" if build.is_release else "with-version", "--version", build.described]
+    words += ["with-python", "--version", build.python] if build.python else []
+    words += [] if build.checks_image else ["without-check"]
+    return words + (["target", "--step", build.stop] if build.stop else [])
+
+
+def _summary(receipt: Receipt, plan: Plan, profile: Profile) -> str:
     made = {wheel.step: wheel.filename for wheel in receipt.wheels}
     made |= {name: image.digest[:19] for name, image in receipt.images.items()}
     width, lines = max(len(step.name) for step in receipt.steps), [f"Built {plan}"]
@@ -317,9 +361,11 @@ def _summary(receipt: Receipt, plan: Plan, call: str) -> str:
         state = "cached" if step.cached else f"built{took} ({', '.join(step.reasons)})"
         lines.append(f"  {step.name:<{width}}  {state}  {made.get(step.name, '')}".rstrip())
     lines += [f"Pushed {each.pushed}" for each in receipt.images.values() if each.pushed]
+    lines.append(short_profile(profile))
     following = {}
     if receipt.wheels:
         following["Export the wheels"] = "wheels export --path dist/wheels --wipe"
     if isinstance(image := plan.steps[plan.target], AssemblyStep):
         following["Run the image"] = "service up" if image.launch.ports else "image terminal"
-    return "\n".join([*lines, *(f"{what}: {call} {rest}" for what, rest in following.items())])
+    lines += [f"{what}: {CALL.of_build(*rest.split())}" for what, rest in following.items()]
+    return "\n".join(lines)

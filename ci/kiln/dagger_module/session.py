@@ -11,6 +11,7 @@ from dagger import dag
 
 from kiln.builders.protocol import Need, Task
 from kiln.dagger_module.inputs import engine_directory, engine_file
+from kiln.dagger_module.spans import start_service
 from kiln.dagger_module.volume import Volume
 from kiln.errors import InputError
 from kiln.oci.image import Image, digest_of
@@ -78,7 +79,7 @@ class ModuleSession:
         return self.registry
 
     async def tunnel(self, reference: Reference) -> str:
-        service = await self.loopback(reference.host, reference.port or 80).start()
+        service = await _opened(self.loopback(reference.host, reference.port or 80))
         return await service.endpoint()
 
     async def reach(self, address: str) -> S3Location:
@@ -97,7 +98,7 @@ class ModuleSession:
                     f"{endpoint.netloc} is on your loopback, and --storage leads to port {port}",
                     f"Put --storage tcp://{endpoint.netloc} before the function's name.",
                 )
-            service = await service.start()
+            service = await _opened(service)
             place = replace(place, endpoint=await service.endpoint(scheme=endpoint.scheme))
         return place
 
@@ -113,5 +114,9 @@ class ModuleSession:
 
 async def port_of(service: dagger.Service) -> int | None:
     """Where a service on the caller's machine listens, if it has one port."""
-    ports = await (await service.start()).ports()
+    ports = await (await _opened(service)).ports()
     return await ports[0].port() if len(ports) == 1 else None
+
+
+async def _opened(service: dagger.Service) -> dagger.Service:
+    return await start_service(service, "tunnel to the caller's machine")

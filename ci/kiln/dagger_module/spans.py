@@ -4,22 +4,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import dagger
 from dagger import telemetry
 from opentelemetry import context
 from opentelemetry.trace import StatusCode
 
+from kiln.dagger_module.hints import as_typed
 from kiln.report.progress import Progress, State
 
 _SHOWN = {"dagger.io/ui.reveal": True}
 # Dagger shows what lies beneath such a span only if that fails, or with -v.
 _CLOSED = {"dagger.io/ui.encapsulate": True}
+_INTERNAL = {"dagger.io/ui.internal": True}
 # The context around the outermost `quietly`, whose span would hide what is said in it.
 _outside: ContextVar[context.Context | None] = ContextVar("outside", default=None)
 
 
 def say_always(text: str) -> None:
     """Shows a line as a span, as Dagger can hide what a function prints."""
-    telemetry.get_tracer().start_span(text, _outside.get(), attributes=_SHOWN).end()
+    telemetry.get_tracer().start_span(as_typed(text), _outside.get(), attributes=_SHOWN).end()
+
+
+async def start_service(service: dagger.Service, name: str) -> dagger.Service:
+    """Starts it under a hidden span of its own, which Dagger ends only when the service stops."""
+    with telemetry.get_tracer().start_as_current_span(name, _outside.get(), attributes=_INTERNAL):
+        return await service.start()
 
 
 @contextmanager
@@ -39,9 +48,16 @@ class SpanProgress(Progress):
     def __init__(self) -> None:
         super().__init__()
         self._call = context.get_current()
+        self.warnings: list[str] = []
+        # Those of them that the image check gave. None unless it ran.
+        self.check_warnings: list[str] | None = None
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        super().warn(text)
 
     def say(self, text: str) -> None:
-        super().say(text)
+        super().say(text := as_typed(text))
         # The heartbeat calls this from another thread, which has no span of its own.
         telemetry.get_tracer().start_span(text, self._call, attributes=_SHOWN).end()
 
@@ -57,11 +73,14 @@ class SpanProgress(Progress):
             ) as span,
             super().running(step),
         ):
+            earlier = len(self.warnings)
             try:
                 yield
             except Exception:
                 span.set_status(StatusCode.ERROR, f"{step} failed")
                 raise
+            if step == "check":
+                self.check_warnings = self.warnings[earlier:]
 
     def mark(self, step: str, state: State) -> None:
         super().mark(step, state)

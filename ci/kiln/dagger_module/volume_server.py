@@ -22,7 +22,7 @@ else:
     from server import Pulls
 
 ROOT = Path("/volume")
-FOLDERS = ("blobs", "entries", "notes", "partial", "pins")
+FOLDERS = ("blobs", "entries", "notes", "partial", "pins", "warnings")
 KEPT_DAYS = 14
 _NAME = re.compile(rf"/files/((?:{'|'.join(FOLDERS)})/(?:\w[\w.+-]*)?)")
 

@@ -5,10 +5,12 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
+import anyio
 import dagger
 from dagger import dag
 
 from kiln import resources
+from kiln.dagger_module.spans import start_service
 
 _SCRIPTS = ("oci/server.py", "dagger_module/volume_server.py")
 
@@ -20,12 +22,14 @@ class Server(NamedTuple):
 
 
 _server: Server | None = None
+_starting = anyio.Lock()
 
 
 async def started() -> Server:
     """One server lasts for the whole function."""
     global _server
-    _server = _server or await _start()
+    async with _starting:
+        _server = _server or await _start()
     return _server
 
 
@@ -47,5 +51,6 @@ async def _start() -> Server:
     secret = dag.set_secret(f"kiln-volume-{uuid.uuid4().hex}", token)
     container = container.with_secret_variable("TOKEN", secret)
     command = ["python", "-BS", "/kiln/volume_server.py"]
-    service = await container.with_exposed_port(80).as_service(args=command).start()
+    service = container.with_exposed_port(80).as_service(args=command)
+    service = await start_service(service, "serve the store")
     return Server(service, f"{await service.endpoint(scheme='http')}/files/", token)

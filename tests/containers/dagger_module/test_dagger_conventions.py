@@ -1,11 +1,7 @@
 """What `dagger call` says and keeps, and the checks, services and toolchains of Dagger."""
 
 import json
-import os
 import re
-import shlex
-import signal
-import subprocess
 import uuid
 import zipfile
 
@@ -13,12 +9,11 @@ import httpx
 import pytest
 import s3_server
 import servers
-from calls import call, dagger, settings_file, traced
+from calls import call, dagger, install, serving, suggestion, traced, typed
 from demo import BUILD_WHEEL, one_step_project, with_keys
 from releases import run, small_image
-from support import ROOT, commit, kiln, wait_until, write
+from support import ROOT, commit, kiln, write
 
-from kiln.host import engines
 from kiln.host.state import HostState
 from kiln.oci.reference import Reference
 
@@ -48,8 +43,11 @@ def test_a_bare_call_names_its_steps_and_ends_with_what_to_do_next(tmp_path):
     assert "solo: first build DONE" in first
     assert "withExec" not in first
     assert len(first.splitlines()) < 150
-    export = "build-cpu --source . wheels export --path dist/wheels --wipe"
-    assert f"Export the wheels: dagger -m KILN call {export}" in first
+    command = suggestion(first, "Export the wheels:")
+    assert command.startswith(f"dagger -m {ROOT} call ")
+    assert command.endswith(" build-cpu wheels export --path dist/wheels --wipe")
+    # No span of the set-up lasts into the build.
+    assert not re.search("(the store|read the project) DONE", first.partition("Building")[2])
 
     receipt = tmp_path / "receipt.json"
     second = traced("build-cpu", "--source", project, "receipt", "export", "--path", receipt)
@@ -65,8 +63,8 @@ def test_pins_last_until_they_are_updated(registry, docker_client, tmp_path):
     variants = {"cpu": {"toolchain": toolchain}}
     project = with_keys(one_step_project(tmp_path), name=f"a{uuid.uuid4().hex}", variants=variants)
     build = ["build-cpu", "--source", project, "target", "--step=solo"]
-    lock = "dagger -m KILN call lock --source . export --path kiln.lock"
-    assert lock in traced(*build)
+    lock = suggestion(traced(*build), "To commit them:")
+    assert lock.endswith(" lock export --path kiln.lock")
 
     image = small_image(tmp_path, "linux/amd64", "moved")
     run(lambda client: client.push(Reference.parse(moving), image, tmp_path))
@@ -107,9 +105,38 @@ def test_what_a_module_cannot_reach_is_named(registry, tmp_path):
     assert "is on your loopback" in call("build-cpu", "--source", project, ok=False)
 
 
-def test_another_project_never_gets_kilns_own_stack(tmp_path):
-    commit(one_step_project(tmp_path), {})
-    assert "Add --source ." in call("build-rocm", cwd=tmp_path, ok=False)
+def test_without_a_source_the_project_is_the_folder_of_the_call(tmp_path):
+    commit(tmp_path, {"README": ""})
+    project = one_step_project(tmp_path / "below")
+    assert "solo cpu on linux/amd64" in call("plan", cwd=project)
+
+
+def test_a_cached_call_repeats_the_warnings_of_steps_and_of_the_check(tmp_path):
+    compile_it = "gcc -O0 -shared -fPIC slow.c -o solo/libslow.so"
+    project = one_step_project(tmp_path, build=f"gcc -c slow.c; {compile_it}; {BUILD_WHEEL}")
+    unimportable = f"raise RuntimeError('{uuid.uuid4()}')"
+    write(
+        project, {"solo/slow.c": "int f(void) { return 1; }", "solo/solo/__init__.py": unimportable}
+    )
+    first, second = (traced("build-cpu", "--source", project) for _ in range(2))
+    warnings = set(re.findall(r"(?m)^\d+ *: warning: (.*?)(?: DONE .*)?$", first))
+    assert {warning.partition(":")[0] for warning in warnings} == {"solo", "runtime"}
+    assert "check: cached" in second
+    assert [warning for warning in warnings if warning not in second] == []
+
+
+def test_the_engine_resolves_an_image_that_the_module_cannot_reach(tmp_path):
+    # Any engine can pull this one, as the module runs on it.
+    toolchain = {"backend": "cpu", "python": "3.11", "image": "python:3.11-slim"}
+    project = one_step_project(tmp_path, prefix="/opt/solo", build="true")
+    with_keys(project, name=f"a{uuid.uuid4().hex}", variants={"cpu": {"toolchain": toolchain}})
+    (tmp_path / "mirrors").write_text("https_proxy=http://127.0.0.1:1\n")
+    mirrors = f"--mirrors=file://{tmp_path / 'mirrors'}"
+    (digest,) = json.loads(call(mirrors, "lock", "--source", project, "contents"))[
+        "images"
+    ].values()
+    query = '{container {from(address: "python:3.11-slim") {imageRef}}}'
+    assert digest in dagger("query", "--no-mod", input=query).stdout
 
 
 def test_a_steps_shell_builds_in_the_toolchain_that_the_command_line_installed(build, tmp_path):
@@ -138,17 +165,10 @@ def installed(tmp_path_factory):
         "ports": [port],
     }
     with_keys(project, tests={"files": ["tests"], "areas": areas}, runtime=runtime)
-    # Dagger takes a local toolchain only from inside the project's repository.
-    for name in ("dagger.json", "pyproject.toml", "bake", "ci", "docker"):
-        (project / "tools/kiln").mkdir(parents=True, exist_ok=True)
-        subprocess.run(["cp", "-R", ROOT / name, project / "tools/kiln"], check=True)
     kiln("lock", cwd=project)
-    commit(
-        project,
-        {".gitignore": "__pycache__\n", "tests/check.py": "import solo\n", ".env": settings_file()},
-    )
-    dagger("init", cwd=project)
-    dagger("toolchain", "install", "./tools/kiln", cwd=project)
+    commit(project, {".gitignore": "__pycache__\n", "tests/check.py": "import solo\n"})
+    install(project)
+    commit(project, {})
     return project, port
 
 
@@ -164,26 +184,13 @@ def test_as_a_toolchain_it_checks_the_lock_the_gates_and_the_tests(installed):
 def test_as_a_toolchain_it_suggests_a_command_that_works(installed):
     project = installed[0]
     said = dagger("call", "kiln", "build-cpu", "summary", cwd=project).stdout
-    dagger(*shlex.split(re.search("Export the wheels: dagger (.*)", said)[1]), cwd=project)
+    command = suggestion(said, "Export the wheels:")
+    assert command == "dagger call kiln build-cpu wheels export --path dist/wheels --wipe"
+    typed(command, project)
     assert list(project.glob("dist/wheels/solo-*.whl"))
 
 
 def test_as_a_toolchain_it_serves_the_image_on_its_port(installed):
     project, port = installed
-    command = [engines.dagger_cli(), "--silent", "up"]
-    with subprocess.Popen(command, cwd=project, start_new_session=True) as child:
-
-        def answers():
-            assert child.poll() is None
-            try:
-                return (
-                    "Debian"
-                    in httpx.get(f"http://127.0.0.1:{port}/os-release", trust_env=False).text
-                )
-            except httpx.TransportError:
-                return False
-
-        try:
-            wait_until(answers, 300)
-        finally:
-            os.killpg(child.pid, signal.SIGKILL)
+    with serving("dagger up", project, url := f"http://127.0.0.1:{port}/os-release"):
+        assert "Debian" in httpx.get(url, trust_env=False).text

@@ -7,7 +7,7 @@ import zipfile
 
 import httpx
 import pytest
-from calls import call
+from calls import call, suggestion
 from demo import BUILD_WHEEL, demo_project, one_step_project, with_keys
 from s3_server import login
 from support import ROOT, kiln_json, write
@@ -115,8 +115,8 @@ def test_a_bare_call_builds_and_a_failure_leads_to_its_log(tmp_path):
 
     mine = project("mine", "gcc -c bad.c")
     message = call("build-cpu", "--source", mine, ok=False)
-    assert "bad.c:1:22: error:" in message
-    assert "log --step solo" in message
+    assert " solo/bad.c:1:22: error:" in message
+    assert suggestion(message, "For the full log:").endswith("build-cpu log --step solo")
     call("build-cpu", "--source", project("other", "exit 7"), ok=False)
     assert "+ sh -ec 'gcc -c bad.c'" in log(mine)
     assert "+ sh -ec 'exit 7'" in log(project("never-built", "true"))

@@ -45,7 +45,6 @@ def test_an_unchanged_call_takes_little_more_than_an_empty_modules(tmp_path):
     commit(empty, {})
     kiln("lock", cwd=project)
     build = ["build-cpu", "--source", project]
-    # Dagger caches no function of a call that has a service of the host among its arguments.
     without_service = [word for word in settings() if not word.startswith("--registry")]
     calls = {
         "kiln, with --registry": lambda: call(*build),
@@ -62,4 +61,4 @@ def test_an_unchanged_call_takes_little_more_than_an_empty_modules(tmp_path):
     # The first round builds and installs.
     medians = {name: round(median(each[1:]), 2) for name, each in seconds.items()}
     print(medians)
-    assert medians["kiln"] <= 1.5 * medians["empty"]
+    assert max(medians["kiln"], medians["kiln, with --registry"]) <= 1.5 * medians["empty"]

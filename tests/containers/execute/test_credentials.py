@@ -86,13 +86,6 @@ def project(tmp_path):
     return write(tmp_path / "project", files)
 
 
-def stop_looking(project):
-    """Where a step is given the credentials, the gates refuse a wheel that holds them."""
-    stack = project / "kiln.yaml"
-    stack.write_text(stack.read_text().replace("; cat /run/secrets/kiln-grant", ""))
-    return project
-
-
 def cached_objects(s3, issuer):
     return [name for name in s3.objects(issuer.direct) if re.search("/cache/./././", name)]
 
@@ -124,11 +117,16 @@ def test_writes_that_expired_credentials_lose_are_reported(s3, issuer, project, 
 
 
 @pytest.mark.dagger
-def test_a_call_reads_its_credentials_again_for_each_step(s3, issuer, project):
+def test_a_call_renews_its_credentials_and_shows_them_to_no_step(s3, issuer, project, tmp_path):
     access = [f"--aws=file://{issuer.folder}/aws.env", f"--storage=tcp://{issuer.relay.address}"]
     arguments = [f"--store={issuer.store}", f"--sccache={issuer.sccache}", *access, "build-cpu"]
-    arguments += ["--source", stop_looking(project), "target", "--step=second"]
-    receipt = json.loads(call(*arguments, "receipt", "contents"))
+    arguments += ["--source", project, "target", "--step=second"]
+    call(*arguments, "output", "export", "--path", out := tmp_path / "out")
+    receipt = json.loads((out / "receipt.json").read_text())
+    (wheel,) = out.glob("wheels/first-*")
+    seen = zipfile.ZipFile(wheel).read("first/seen.txt").decode()
+    assert "SCCACHE_BUCKET" in seen
+    assert "canary" not in seen
     warnings = {step["name"]: step["warnings"] for step in receipt["steps"]}
     assert "sccache lost 1 of its 2 writes" in warnings["first"][0]
     assert warnings["second"] == []

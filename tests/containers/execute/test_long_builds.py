@@ -104,7 +104,7 @@ def test_the_module_hands_over_what_a_gate_refuses(tmp_path):
     command = f"echo 'int x;' | cc -xc -shared -o solo/libtorch_own.so -; {BUILD_WHEEL}"
     one_step_project(tmp_path, build=command)
     start = ["build-cpu", "--source", ".", "target", "--step", "wheels"]
-    assert "end the same call with: refused" in call(
+    assert "target --step wheels refused export --path refused" in call(
         *start, "keep-going", "wheels", ok=False, cwd=tmp_path
     )
     assert call(*start, "refused", "glob", "--pattern", "**/*.whl", cwd=tmp_path).startswith(
