@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import AfterValidator, AwareDatetime, BaseModel, Field, ValidationError
 
-from kiln.errors import KilnError
+from kiln.errors import KilnError, hints
 from kiln.files import is_executable, set_executable, sha256_file, sha256_json
 
 # Every path in a store starts with the version of its layout.
@@ -27,7 +27,7 @@ class DamagedEntryError(KilnError):
     def __init__(self, location: str, key: str, problem: str) -> None:
         super().__init__(
             f"entry {key[:12]} of {location} is damaged: {problem}",
-            "Remove it with: kiln store verify --repair",
+            hints().repair_store(),
         )
 
 
