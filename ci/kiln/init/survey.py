@@ -274,6 +274,10 @@ def survey(home: Path) -> Survey:
     optional = project.get("optional-dependencies", arguments.get("extras_require"))
     tests = next((name for name in ("tests", "test") if (folder / name).is_dir()), None)
     tool, manifests = tables.get("tool"), _manifests(folder) if uses_rust else []
+    in_source = declared.in_folder(place.source)
+    used_crates = {
+        n for each in manifests for n in crates.used_by(in_source, place.in_source(each))
+    }
     return Survey(
         name=own_name,
         place=place,
@@ -291,7 +295,7 @@ def survey(home: Path) -> Survey:
         ],
         gpu=sources.gpu_code(),
         crates=manifests,
-        packages=sorted(sources.system_packages(manifests) - building),
+        packages=sorted(sources.system_packages(used_crates) - building),
         verbatim=_verbatim_patterns(sources, imports | building),
         extras=optional,
         groups=tables.get("dependency-groups"),
@@ -450,19 +454,17 @@ class _ProjectFiles:
                 return True
         return False
 
-    def system_packages(self, manifests: Iterable[str]) -> set[str]:
+    def system_packages(self, used_crates: Collection[str]) -> set[str]:
         """Returns the Debian packages of what the build scripts and the crates require."""
         scripts = (t for n, t in self.own_scripts.items() if not _is_aside(n))
         text = re.sub(r"(?m)^\s*#.*", "", "\n".join(scripts))
         listed = " ".join(names for pattern in _REQUIRES for names in pattern.findall(text))
         found = {p for name in re.findall(r"\w[\w.+-]*", listed) for p in debian_packages(name)}
         asks_pkg_config = bool(found and _ASKS_PKG_CONFIG.search(text))
-        read = declared.in_folder(self.folder)
-        folders = (up for name in manifests for up in (*PurePosixPath(name).parents, "..", "../.."))
-        lock = next(filter(None, (read(f"{up}/Cargo.lock") for up in folders)), "")
         # With a crate such as openssl-src, the build compiles its own copy.
-        for name in re.findall(r'(?m)^name = "([\w-]+)-sys"', lock):
-            if f'name = "{name}-src"' not in lock and (known := debian_packages(f"{name}-sys")):
+        for name in used_crates:
+            is_linked = name.endswith("-sys") and f"{name[:-4]}-src" not in used_crates
+            if is_linked and (known := debian_packages(name)):
                 found, asks_pkg_config = found.union(known), True
         return found | {"pkgconf"} if asks_pkg_config else found
 

@@ -55,6 +55,22 @@ def locked(read: declared.Read, manifest: str, subject: object) -> dict[str, str
     return None
 
 
+def used_by(read: declared.Read, manifest: str) -> set[str]:
+    """Returns the names of the crates that one needs. A workspace's Cargo.lock also has others."""
+    lock = posixpath.join(posixpath.dirname(workspace_of(read, manifest) or manifest), "Cargo.lock")
+    edges: dict[str, list[str]] = {}
+    # `locked` reports a file that cannot be read.
+    with suppress(KeyError, TypeError, AttributeError):
+        for package in _manifest(read, lock)["package"]:
+            names = (each.split()[0] for each in package.get("dependencies", ()))
+            edges.setdefault(package["name"], []).extend(names)
+    found, todo = set[str](), [str(_table(_manifest(read, manifest), "package").get("name"))]
+    while todo:
+        found.add(name := todo.pop())
+        todo += edges.pop(name, ())
+    return found
+
+
 def workspace_of(read: declared.Read, manifest: str) -> str | None:
     """Returns the root manifest of a crate's workspace. It may lie outside the source."""
     own = _manifest(read, manifest)

@@ -595,6 +595,10 @@ def test_a_table_that_cibuildwheel_would_refuse_writes_nothing(tmp_path, table):
     assert not (tmp_path / "kiln.yaml").exists()
 
 
+def cargo_lock(**crates):
+    return "".join(f"[[package]]\nname = '{k}'\ndependencies = {v}\n" for k, v in crates.items())
+
+
 @pytest.mark.parametrize(
     ("name", "text", "packages"),
     [
@@ -605,8 +609,9 @@ def test_a_table_that_cibuildwheel_would_refuse_writes_nothing(tmp_path, table):
         ("CMakeLists.txt", "project(a C Fortran)\n# find_package(GSL REQUIRED)", "gfortran"),
         ("tests/CMakeLists.txt", "find_package(ZLIB REQUIRED)", ""),
         ("setup.py", "Extension(libraries=['m', 'snappy'])", "libsnappy-dev"),
-        ("Cargo.lock", 'name = "openssl-sys"', "libssl-dev pkgconf"),
-        ("Cargo.lock", 'name = "openssl-sys"\nname = "openssl-src"', ""),
+        ("Cargo.lock", cargo_lock(digits=["tls"], tls=["openssl-sys 1.0"]), "libssl-dev pkgconf"),
+        ("Cargo.lock", cargo_lock(digits=["openssl-sys", "openssl-src"]), ""),
+        ("Cargo.lock", cargo_lock(digits=[], other=["openssl-sys"]), ""),
     ],
 )
 def test_a_library_that_the_build_requires_is_installed(tmp_path, name, text, packages):
