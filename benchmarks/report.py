@@ -1,34 +1,15 @@
-"""The runs as Markdown: medians, and how they compare with the aims."""
+"""The table for the docs: medians, and how they compare with the aims."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
 from benchmarks.measure import Run
+from benchmarks.suites import CALL, KILN, MONOLITH, ROWS, TENTH, TUNED, Row
 
-MONOLITH, TUNED = "monolith", "tuned Bake"
-KILN, CALL, TENTH = "kiln", "dagger call", "kiln, a tenth of the base"
-# The most that kiln should take, as a share of the monolith's time and of tuned Bake's.
-_AIMS = {
-    "cold": (1.1, 1.1),
-    "nothing": (1.1, 1.1),
-    "pin": (0.5, 0.8),
-    "python": (0.2, 0.5),
-    "kernel": (0.8, 0.8),
-    "large-cold": (1.05, 1.05),
-    "large-python": (1.0, 0.1),
-    "warm-nothing": (1.0, 1.0),
-    "warm-python": (1.0, 1.0),
-    "hip-ninth": (0.33, 0.33),
-    "hip-one": (0.5, 0.5),
-    "hip-cold": (1.1, 1.1),
-}
-_COLUMNS: dict[str, Callable[[Run], float]] = {
-    "Moved, MB": lambda run: round(run.bytes_moved / 1e6, 1),
-    "Compiler runs": lambda run: run.compiler_runs,
-    "Layers pulled": lambda run: run.layers_pulled,
-    "Users pull, MB": lambda run: round(run.new_bytes / 1e6, 1),
-    "Read and written, MB": lambda run: round(run.traffic / 1e6),
-}
+_HEAD = ("Row", "Change", "Runs", "Kiln", "Monolith", "Tuned Bake", "Ratio", "Aim", "Kiln's MB")
+_MOST_MEGABYTES = 200
+# How much longer an edit may take among ten times the files.
+_AMONG_TEN_TIMES = 1.5
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -36,45 +17,46 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def comparison(runs: Sequence[Run]) -> str:
-    groups: dict[tuple[str, str], list[Run]] = {}
+def comparison(runs: Iterable[Run]) -> str:
+    whole = [run for run in runs if not (run.shard or run.error)]
+    return table(_HEAD, (line for row in ROWS.values() for line in _lines(row, whole)))
+
+
+def problems(runs: Iterable[Run]) -> Iterator[str]:
     for run in runs:
-        groups.setdefault((run.row, run.contender), []).append(run)
-    seconds = {key: median(run.seconds for run in group) for key, group in groups.items()}
-    figures = [
-        [*key, len(group), f"{seconds[key]:.1f}", _spread(group)]
-        + [f"{median(map(column, group)):g}" for column in _COLUMNS.values()]
-        for key, group in groups.items()
-    ]
-    shares = [
-        [row, name]
-        + [
-            _share(taken / seconds[row, baseline], aim)
-            for baseline, aim in zip((MONOLITH, TUNED), _AIMS[row], strict=True)
-        ]
-        for (row, name), taken in seconds.items()
-        if name in (KILN, CALL) and (row, MONOLITH) in seconds and (row, TUNED) in seconds
-    ]
-    return (
-        table(["Change", "Built by", "Runs", "Time, s", "Range", *_COLUMNS], figures)
-        + "\n"
-        + table(["Change", "Built by", "Of the monolith's time", "Of tuned Bake's"], shares)
-    )
+        where = f"{run.row}, {run.contender}, round {run.round + 1}"
+        yield from (f"{where}: this did not hold: {fault}" for fault in run.faults)
+        yield from [f"{where}: {run.error}"] if run.error else []
 
 
-def in_proportion(runs: Sequence[Run]) -> list[str]:
-    """The rows in which a base of ten times the size costs more than 1.2 times the bytes."""
+def _lines(row: Row, runs: Sequence[Run]) -> Iterator[list[object]]:
+    def of(contender: str, name: str = row.name) -> list[Run]:
+        return [run for run in runs if (run.row, run.contender) == (name, contender)]
 
-    def traffic(row: str, name: str) -> float:
-        return median(run.traffic for run in runs if (run.row, run.contender) == (row, name))
+    def line(title: str, own: list[Run], *rest: str) -> list[object]:
+        peak = max((run.peak or 0 for run in own), default=0) / 1e6
+        memory = _judged(peak, _MOST_MEGABYTES, ".0f") if peak else ""
+        return [f"`{row.name}`", title, len(own), _shown(own), *rest, memory]
 
-    rows = dict.fromkeys(run.row for run in runs if run.contender == TENTH)
-    return [row for row in rows if traffic(row, KILN) > 1.2 * traffic(row, TENTH)]
+    baselines = [of(name, row.against or row.name) for name in (MONOLITH, TUNED)]
+    best = min(map(_seconds, filter(None, baselines)), default=0)
+    for own, title in ((of(KILN), row.title), (of(CALL), f"{row.title}, by `{CALL}`")):
+        if own:
+            ratio = _judged(_seconds(own) / best, row.aim) if best else ""
+            yield line(title, own, *map(_shown, baselines), ratio, f"{row.aim or ''}")
+    if (tenth := of(TENTH)) and of(KILN):
+        ratio = _judged(_seconds(of(KILN)) / _seconds(tenth), _AMONG_TEN_TIMES)
+        title = "The same among a tenth of the files. The ratio is the row above over this one"
+        yield line(title, tenth, "", "", ratio, str(_AMONG_TEN_TIMES))
 
 
-def _spread(group: Sequence[Run]) -> str:
-    return f"{min(run.seconds for run in group):.1f}-{max(run.seconds for run in group):.1f}"
+def _seconds(runs: Sequence[Run]) -> float:
+    return median(run.seconds for run in runs)
 
 
-def _share(share: float, aim: float) -> str:
-    return f"{share:.2f}" if share <= aim else f"**{share:.2f}, aim {aim:g}**"
+def _shown(runs: Sequence[Run]) -> str:
+    return f"{_seconds(runs):.1f}" if runs else ""
+
+
+def _judged(value: float, aim: float | None, form: str = ".2f") -> str:
+    return f"**{value:{form}}**" if aim and value > aim else f"{value:{form}}"

@@ -1,11 +1,9 @@
-# The same stack without kiln, for both baselines. Its toolchain is kiln's own layer.
-FROM parent AS installed
+# The same stack without kiln, for the baseline. Its toolchain is kiln's own layer.
+FROM parent AS toolchain
 USER root
 RUN --mount=from=toolchain-recipe,target=/kiln \
     --mount=type=secret,id=kiln-settings --mount=type=secret,id=kiln-ca \
     ["sh", "/kiln/enter.sh", "sh", "/kiln/install.sh"]
-
-FROM installed AS toolchain
 ENV PATH=/opt/venv/bin:$PATH
 COPY --chmod=755 cached /usr/local/bin/
 
@@ -15,6 +13,8 @@ RUN --mount=source=csrc,target=/build,rw --mount=type=secret,id=sccache \
     cached make -C /build -j"$(nproc)" install PREFIX=/kernels GPUS="$GPUS" LAUNCHER=sccache
 
 FROM toolchain AS engine
+ARG VERSION
+ENV SETUPTOOLS_SCM_PRETEND_VERSION=$VERSION
 RUN --mount=source=engine,target=/build,rw --mount=from=kernels,source=/kernels,target=/kernels \
     cp -R /kernels/. /build && python -m build --wheel --no-isolation --outdir /wheels /build
 

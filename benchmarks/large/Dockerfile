@@ -7,7 +7,7 @@ RUN --mount=from=toolchain-recipe,target=/kiln \
 ENV PATH=/opt/venv/bin:$PATH
 COPY --chmod=755 cached sdist /usr/local/bin/
 
-FROM parent AS system
+FROM system-parent AS system
 RUN --mount=from=system-recipe,target=/kiln \
     --mount=type=secret,id=kiln-settings --mount=type=secret,id=kiln-ca \
     sh /kiln/enter.sh sh /kiln/install.sh
@@ -27,6 +27,8 @@ FROM system AS base
 COPY --link --from=install-base /layer /
 
 FROM toolchain AS engine
+ARG VERSION
+ENV SETUPTOOLS_SCM_PRETEND_VERSION=$VERSION
 RUN --mount=source=engine,target=/build,rw \
     python -m build --wheel --no-isolation --outdir /wheels /build && \
     pip install --no-index --no-deps --no-compile --root /layer /wheels/*.whl

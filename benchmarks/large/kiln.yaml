@@ -1,13 +1,13 @@
+# The benchmark installs `packages` once, and puts the resulting image in their place.
 name: bench-large
 
 variants:
   cpu:
     toolchain:
       backend: cpu
-      image: debian:13-slim
       python: 3.13
       packages: [ca-certificates, python3-venv]
-      python_packages: [build, hatchling, sccache==0.16.0, setuptools, setuptools-scm, wheel]
+      python_packages: [build, hatch-vcs, hatchling, sccache==0.16.0, setuptools, setuptools-scm, wheel]
       runtime:
         packages: [python3-venv]
 

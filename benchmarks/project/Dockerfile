@@ -7,23 +7,27 @@ RUN --mount=from=toolchain-recipe,target=/kiln \
 ENV PATH=/opt/venv/bin:$PATH
 COPY --chmod=755 cached sdist /usr/local/bin/
 
-FROM parent AS system
+FROM system-parent AS system
 RUN --mount=from=system-recipe,target=/kiln \
     --mount=type=secret,id=kiln-settings --mount=type=secret,id=kiln-ca \
     sh /kiln/enter.sh sh /kiln/install.sh
 ENV PATH=/opt/venv/bin:$PATH
 
 FROM toolchain AS build-brotli
-RUN --mount=from=brotli,target=/in --mount=type=secret,id=sccache cached sdist
+RUN --mount=from=brotli,target=/in --mount=type=secret,id=sccache --mount=type=cache,id=baseline,target=/cache \
+    cached sdist
 
 FROM toolchain AS build-hiredis
-RUN --mount=from=hiredis,target=/in --mount=type=secret,id=sccache cached sdist
+RUN --mount=from=hiredis,target=/in --mount=type=secret,id=sccache --mount=type=cache,id=baseline,target=/cache \
+    cached sdist
 
 FROM toolchain AS build-msgspec
-RUN --mount=from=msgspec,target=/in --mount=type=secret,id=sccache cached sdist
+RUN --mount=from=msgspec,target=/in --mount=type=secret,id=sccache --mount=type=cache,id=baseline,target=/cache \
+    cached sdist
 
 FROM toolchain AS build-regex
-RUN --mount=from=regex,target=/in --mount=type=secret,id=sccache cached sdist
+RUN --mount=from=regex,target=/in --mount=type=secret,id=sccache --mount=type=cache,id=baseline,target=/cache \
+    cached sdist
 
 FROM scratch AS base-wheels
 COPY --link --from=build-brotli /wheels /wheels
@@ -39,10 +43,12 @@ FROM system AS base
 COPY --link --from=install-base /layer /
 
 FROM toolchain AS kernels
-RUN --mount=source=csrc,target=/build,rw --mount=type=secret,id=sccache \
+RUN --mount=source=csrc,target=/build,rw --mount=type=secret,id=sccache --mount=type=cache,id=baseline,target=/cache \
     cached make -C /build -j"$(nproc)" install PREFIX=/kernels
 
 FROM toolchain AS engine
+ARG VERSION
+ENV SETUPTOOLS_SCM_PRETEND_VERSION=$VERSION
 RUN --mount=source=engine,target=/build,rw \
     --mount=from=kernels,source=/kernels,target=/kernels \
     --mount=from=build-msgspec,source=/wheels,target=/needs \

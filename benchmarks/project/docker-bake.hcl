@@ -1,4 +1,7 @@
-variable "PARENT" {}
+# A JSON object with the images that the toolchain and the system start from.
+variable "IMAGES" {}
+variable "VERSION" {}
+variable "CMAKE_ARGS" { default = "" }
 variable "REPOSITORY" {}
 variable "BASE_HASH" { default = "" }
 # The folders in inputs/, and the stages to build.
@@ -18,9 +21,9 @@ function "image" {
 
 target "_common" {
   network = "host"
-  args    = { GPUS = GPUS }
+  args    = { GPUS = GPUS, VERSION = VERSION, CMAKE_ARGS = CMAKE_ARGS }
   contexts = merge(
-    { parent = "docker-image://${PARENT}" },
+    { for name, image in jsondecode(IMAGES) : name => "docker-image://${image}" },
     { for name in split(",", INPUTS) : name => "inputs/${name}" },
   )
   secret = [for name in ["kiln-settings", "kiln-ca", "sccache"] : "id=${name},src=secrets/${name}"]

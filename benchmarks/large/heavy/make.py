@@ -1,4 +1,4 @@
-"""Writes a wheel of 2 GB in 12,000 files, or the share of that which the file `share` names.
+"""Writes a wheel of 2 GB in 12,000 files.
 
 A sixth of the files are modules, twenty are libraries, and the rest are headers. A quarter of each
 library is noise, so the wheel has about a quarter of the size.
@@ -9,8 +9,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-share = float(Path("share").read_text())
-files, info = round(12_000 * share), "heavy-1.0.dist-info"
+files, info = 12_000, "heavy-1.0.dist-info"
 with zipfile.ZipFile(Path(sys.argv[1], "heavy-1.0-py3-none-any.whl"), "w") as wheel:
 
     def add(name: str, content: str | bytes) -> None:
