@@ -112,7 +112,7 @@ def commands(run: CiRun, job: CiJob, scratch: Path) -> list[Command]:
         words = ["build", *_building(run, of, job.build_secrets(of)), *options]
         words += ["--release"] * run.inputs.release
         # The other jobs leave their outputs in the store, or in a registry.
-        words += [] if "--target=wheels" in options else ["--wheels=none"]
+        words += [] if {"--target=wheels", "--target=runtime"} & {*options} else ["--wheels=none"]
         return [*words, f"--out={out}", f"--report={kept}", "--no-load", "--no-annotate"]
 
     def publish(*options: str, out: Path | str = scratch) -> Command:
@@ -129,13 +129,16 @@ def commands(run: CiRun, job: CiJob, scratch: Path) -> list[Command]:
             forced = [f"--force={job.name}"] if is_forced(run, job) else []
             return [build(f"--target={job.name}", "--no-check", *forced)]
         case "wheels":
+            # The `images` job loads only the first Python's wheels, as it builds no others.
+            is_due = run.is_trusted and target.has_more_pythons
+            loads = [build("--target=runtime")] if is_due else []
             if (index := _index_options(run, target)) is None:
                 # The dry run stops the release before any variant is published, if one would be
                 # refused.
                 trial = publish(*channel, "--dry-run", out=kept)
                 is_tried = run.inputs.release and run.is_trusted and bool(target.loaded.index)
-                return [build("--target=wheels", out=kept), *([trial] if is_tried else [])]
-            return [build("--target=wheels"), publish(*index)]
+                return [*loads, build("--target=wheels", out=kept), *([trial] if is_tried else [])]
+            return [*loads, build("--target=wheels"), publish(*index)]
         case "test-image":
             return [build("--target=test", *([f"--push={test_image}"] if test_image else []))]
         case "test":

@@ -167,6 +167,10 @@ class CiTarget:
         return sorted({name for step in self.plan.build_steps for name in step.secrets})
 
     @property
+    def has_more_pythons(self) -> bool:
+        return len(self.plan.pythons) > 1
+
+    @property
     def shards(self) -> dict[str, int]:
         """The number of shards of each step that has any, even if this GPU list skips it."""
         specs = {part.name: part.spec for part in self.loaded.parts() if not part.spec.source.wheel}
@@ -340,9 +344,9 @@ def _builds(target: CiTarget) -> Iterator[CiJob]:
             steps[name] = CiJob("step", (*words, name), [target], needs, name=name)
             yield from (*shards, steps[name])
     everything = tuple(job.id for job in steps.values())
-    yield CiJob(
-        "wheels", words, [target], tuple(steps[s.name].id for s in plan.build_steps if s.is_public)
-    )
+    public = tuple(steps[step.name].id for step in plan.build_steps if step.is_public)
+    # With several Pythons, this job also checks their images.
+    yield CiJob("wheels", words, [target], everything if target.has_more_pythons else public)
     yield CiJob("images", words, [target], everything, tuple(Channel))
     if tests is None:
         return

@@ -106,6 +106,20 @@ def test_a_tagged_commits_wheels_wait_for_their_release(project):
     assert not any(key.startswith("index") for key in steps_of(project, "--nightly"))
 
 
+def test_every_pythons_wheel_is_loaded_before_any_is_published(project):
+    def builds(*options, env=None):
+        text = commands_of(project, "wheels--cpu--amd64", *options, env=env)
+        return re.findall(r"--target=(\w+)|--wheels=none|--no-check", text)
+
+    assert builds() == ["wheels"]
+    stack = STACK.replace("platforms: linux/amd64 linux/arm64", "pythons: 3.12 3.13")
+    commit(project, {"kiln.yaml": stack.replace("debian-cpu", "manylinux-cpu")})
+    assert builds(env=PULL_REQUEST) == ["wheels"]
+    assert builds() == ["runtime", "wheels"]
+    git(project, "tag", "v2.0")
+    assert builds("--release", "--version=2.0") == ["runtime", "wheels"]
+
+
 def test_another_stack_of_the_commit_has_another_test_image(project):
     commit(project, {"other.yaml": "extends: kiln.yaml\nname: other\n"})
     options = ["test--cpu--amd64--quick", "--image-store=r.example/shared"]
