@@ -27,7 +27,7 @@ DOWNLOAD = 1
 STAMP = 4
 # The copies of libraries in a wheel: kiln.wheels.repair, and the auditwheel and patchelf that
 # pyproject.toml pins. Raising it compiles nothing again.
-REPAIR = 1
+REPAIR = 2
 # The layers of a wheel, an install prefix or the tests' files: kiln.execute.packing, and
 # the bytecode of docker/bytecode.py.
 LAYER = 5

@@ -65,7 +65,8 @@ class Needs:
 
     libraries: Sequence[Library]
     linked: Sequence[Linked]
-    machine: str
+    # The Python and the CPU that the wheel was built for.
+    target: tags.Target
     # The wheel's requirements, and the names of the libraries in the wheels that it pins.
     requires: Sequence[str]
     pinned: Collection[str]
@@ -112,7 +113,7 @@ class Needs:
 
     @cached_property
     def _own(self) -> list[Library]:
-        return [each for each in self.libraries if each.machine == self.machine]
+        return [each for each in self.libraries if each.machine == self.target.machine]
 
     @cached_property
     def _held(self) -> set[str]:
@@ -128,12 +129,15 @@ class Needs:
         is_linked = any(
             tags.matches(name, ["libc10", "libtorch", "libtorch_cpu"]) for name in names
         )
-        return is_linked or "torch" in self._required(with_extras=False)
+        return is_linked or self._requires_any({"torch"}, with_extras=False)
 
-    def _required(self, *, with_extras: bool) -> set[str]:
-        listed = filter(None, map(pins.parse, self.requires))
-        wanted = (each for each in listed if with_extras or "extra" not in str(each.marker))
-        return {canonicalize_name(each.name) for each in wanted}
+    def _requires_any(self, packages: Collection[str], *, with_extras: bool) -> bool:
+        """A requirement for another platform or Python does not count, as pip would skip it."""
+        return any(
+            with_extras if "extra" in str(each.marker) else self.target.needs(each)
+            for each in filter(None, map(pins.parse, self.requires))
+            if canonicalize_name(each.name) in packages
+        )
 
     def _is_copied(self, name: str) -> bool:
         if "file" not in self._by_name.get(name, ()) or name in self._held:
@@ -149,9 +153,10 @@ class Needs:
             return True
         holders = {*found.get("holders", ()), *(["torch"] if name == _OPENMP_OF_TORCH else ())}
         # A package of an extra counts only for a library that the stack leaves to the user.
-        required = self._required(with_extras=tags.matches(name, self.external))
+        if self._requires_any(holders, with_extras=tags.matches(name, self.external)):
+            return True
         is_torch = any(tags.matches(each, ["libc10"]) for each in self._held)
-        if holders & (required | ({"torch"} if self._uses_torch and not is_torch else set())):
+        if "torch" in holders and self._uses_torch and not is_torch:
             return True
         # A toolchain can name further libraries of its GPU's software, but none of a distribution.
         is_packaged = found.get("purl", "").startswith(("pkg:deb/", "pkg:conda/"))

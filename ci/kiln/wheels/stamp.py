@@ -68,7 +68,8 @@ class Stamp:
         from kiln.wheels.repair import Needs
 
         patterns = self.external_libraries, self.toolchain_libraries
-        return Needs(libraries, linked, self.machine, requires, pinned, *patterns)
+        target = tags.Target.of(self.python or f"3.{sys.version_info.minor}", self.machine)
+        return Needs(libraries, linked, target, requires, pinned, *patterns)
 
 
 def stamp(

@@ -57,7 +57,8 @@ def repaired(cc, tmp_path, monkeypatch):
 
     def run(wheel, pinned=(), external=(), of_toolchain=(), folder="repaired"):
         found = linked.collect(wheel, spec, [], tmp_path / "out")
-        settings = MACHINE, metadata.read(wheel).requires, pinned, external, of_toolchain
+        target = tags.Target(12, MACHINE)
+        settings = target, metadata.read(wheel).requires, pinned, external, of_toolchain
         if (needs := repair.Needs(linking.of_built_wheel(wheel), found, *settings)).patches:
             tools = tmp_path / "out", repair.find_patchelf()
             wheel = repair.repair(wheel, needs, *tools, tmp_path / folder)
@@ -148,6 +149,9 @@ def test_a_pinned_wheels_library_is_not_copied(cc, repaired):
         ([], {}, ["libgomp"], True),
         (["torch; extra == 'gpu'"], {}, ["libgomp"], True),
         (["Torch>=2"], {}, [], True),
+        (["torch; sys_platform == 'linux'"], {}, [], True),
+        (["torch; sys_platform == 'darwin'"], {}, ["libgomp"], True),
+        (["torch; python_version < '3.12'"], {}, ["libgomp"], True),
         ([], {"pinned": {"libc10.so"}}, [], True),
         (["torch; extra == 'gpu'"], {"external": ["libgomp"]}, [], True),
         ([], {"external": ["libgomp"]}, [], False),
