@@ -228,8 +228,8 @@ async def lock_stack(
     warn(await _stale_in_new_sources(selections, before, lock, fetcher))
     # Asked with no overrides, so that a digest pinned on another machine is kept.
     lock = lock.only(all_queries(loaded, lock, {}))
-    if loaded.used:
-        # The sources that --use replaces are still the stack's, and keep their pins.
+    if loaded.used or loaded.given_args:
+        # What --use or --build-arg replaces is still the stack's, and keeps its pins.
         lock = Lock.read(loaded.lock_file).updated(lock)
     lock.write(loaded.lock_file)
     filling.report_removed(lock)

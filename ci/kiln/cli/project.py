@@ -63,7 +63,7 @@ def schema() -> None:
 
 
 def lock(
-    selection: Annotated[Selection, "stack source use"],
+    selection: Annotated[Selection, "stack source use build_args"],
     as_json: common.Json = False,
     update: Annotated[
         list[str] | None,

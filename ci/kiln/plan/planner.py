@@ -84,7 +84,8 @@ def make_plan(
     pins.warnings += patterns.in_stack(loaded)
     pins.warnings += (
         f'the build argument "{name}" is not used, as the stack\'s `args` does not declare it'
-        for name in loaded.undeclared_args
+        for name in loaded.given_args
+        if name not in loaded.args
     )
     for name, part in planner.parts.items():
         pins.warnings += patterns.in_part(part, planner.installs.sources[name])

@@ -139,7 +139,7 @@ class _Chain:
             with_python=lambda each: replace(self, python=each).select(variant, platform),
             is_one_python=bool(self.python),
             args={name: value for name, value in values.items() if value is not None},
-            undeclared_args=tuple(name for name in self.args if name not in values),
+            given_args=tuple(self.args),
         )
         validation.validate(loaded)
         return loaded

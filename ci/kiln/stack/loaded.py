@@ -110,9 +110,10 @@ class LoadedStack:
     # Loads the stack for one Python. `is_one_python` says that this stack was loaded so.
     with_python: Callable[[str], "LoadedStack"] | None = None
     is_one_python: bool = False
-    # The value of each of its `args` that has one, and the given names that it does not declare.
+    # The value of each of its `args` that has one.
     args: dict[str, str] = field(default_factory=dict)
-    undeclared_args: tuple[str, ...] = ()
+    # The names that `--build-arg` gave a value. Those that `args` lacks are not declared.
+    given_args: tuple[str, ...] = ()
 
     @property
     def pythons(self) -> tuple[str, ...]:

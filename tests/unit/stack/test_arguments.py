@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from fake_builder import TOOLCHAIN
-from support import kiln, kiln_json, python_project, write
+from support import commit, git, kiln, kiln_json, python_project, write
 
 from kiln import load_stack
 from kiln.errors import InputError
@@ -115,6 +115,22 @@ def test_the_command_line_takes_a_value_or_a_variable_and_warns_of_an_undeclared
     assert key("--build-arg", "A=1") == key("--build-arg", "A", A="1") != key()
     assert key("--build-arg", "A") == key(A="1")
     assert '"B" is not used' in kiln("plan", "cpu", "--build-arg=B=1", cwd=tmp_path).stderr
+
+
+def test_the_lock_gains_the_pins_of_a_given_value_and_keeps_those_of_the_default(tmp_path):
+    upstream, project = write(tmp_path / "up", python_project("a")), tmp_path / "project"
+    for tag in ("v1", "v2"):
+        commit(upstream, {"version": tag})
+        git(upstream, "tag", tag)
+    source = {"git": upstream.as_uri(), "ref": "$REF"}
+    stack = {"args": {"REF": "v1"}, "components": {"a": {"source": source}}}
+    loaded(project, **stack)
+    kiln("lock", cwd=project)
+    kiln("lock", "--check", "--build-arg=REF=v2", cwd=project, code=1)
+    kiln("lock", "--build-arg=REF=v2", cwd=project)
+    for given in ({}, {"REF": "v2"}):
+        found, lock = loaded(project, given, **stack), Lock.read(project / "kiln.lock")
+        assert not make_plan(found, lock, Request("cpu"), {}).unlocked
 
 
 def test_early_files_start_from_the_file_that_names_them_and_are_in_the_key(tmp_path):
