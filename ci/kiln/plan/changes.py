@@ -18,7 +18,7 @@ from pathspec import GitIgnoreSpec
 
 from kiln.errors import InputError, KilnError
 from kiln.files import sha256_file
-from kiln.plan.steps import AssemblyStep, Plan
+from kiln.plan.steps import AssemblyStep, Copy, Plan
 from kiln.sources import checkout
 from kiln.sources.kinds import FolderSource
 from kiln.sources.tree import Gap, describe_gaps, gaps_named, unexpected_gaps
@@ -75,7 +75,7 @@ def with_changes(loaded: LoadedStack, plan: Plan) -> Plan:
     if revision.changes:
         return plan
     trees = [source.tree for _, source in _folder_sources(plan)]
-    trees += [c.tree for s in plan.steps.values() if isinstance(s, AssemblyStep) for c in s.copies]
+    trees += [copy.tree for copy in _copies(plan)]
     # The build itself may have completed the lock.
     own = _stack_files(loaded, plan) - {loaded.lock_file.resolve()}
     found = [*edited([*own, *(f"{tree.folder}/{name}" for tree in trees for name in tree.files)])]
@@ -240,12 +240,19 @@ def _stack_files(loaded: LoadedStack, plan: Plan) -> set[Path]:
         if part.name in plan.steps and not part.spec.source.wheel
         for index, name in enumerate(part.spec.patches)
     }
-    copies = [c for s in plan.steps.values() if isinstance(s, AssemblyStep) for c in s.copies]
-    images = (s.image for s in plan.steps.values() if not isinstance(s, AssemblyStep))
-    copies += (copy for image in images for layer in image.layers for copy in layer.early_files)
-    copied = {c.tree.folder / name for c in copies for name in c.tree.files.keys() - c.tree.tracked}
+    trees = (copy.tree for copy in _copies(plan))
+    copied = {tree.folder / name for tree in trees for name in tree.files.keys() - tree.tracked}
     files = (file.resolve() for file in loaded.own_files | patches | copied if file.is_file())
     return {file for file in files if not is_shipped(file)}
+
+
+def _copies(plan: Plan) -> Iterator[Copy]:
+    """Yields each entry of `runtime.files` and `early_files`."""
+    for step in plan.steps.values():
+        if isinstance(step, AssemblyStep):
+            yield from step.copies
+        else:
+            yield from (copy for layer in step.image.layers for copy in layer.early_files)
 
 
 def _folder_sources(plan: Plan) -> Iterator[tuple[str, FolderSource]]:

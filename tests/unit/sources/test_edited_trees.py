@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import textwrap
 
 import anyio
 import pytest
@@ -109,6 +110,18 @@ def test_an_edit_is_a_change_whatever_hides_it(project, edit, has_git):
     if edit:
         with pytest.raises(KilnError, match=r"needs a clean tree|built from its commit"):
             changes(project, "1.2.3", release=True)
+
+
+@pytest.mark.parametrize("key", ["files", "early_files"])
+def test_a_late_edit_to_a_file_that_the_image_copies_is_a_change(project, key):
+    own = stack("{path: ., exclude: apt.key}")["kiln.yaml"]
+    runtime = f"\nruntime: {{{key}: {{/etc/apt.key: apt.key}}}}\n"
+    commit(project, {"kiln.yaml": textwrap.dedent(own) + runtime, "apt.key": "1"})
+    loaded = load(None, project)
+    request = Request("cpu", revision=revision_of(loaded, None))
+    append(project / "apt.key")
+    plan = with_changes(loaded, make_plan(loaded, Lock(), request, {}))
+    assert plan.revision.changes == ("apt.key",)
 
 
 def test_an_edit_after_git_was_asked_is_a_change(project):
