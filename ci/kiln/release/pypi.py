@@ -145,7 +145,7 @@ class Pypi:
         if not sdists:
             done.limits.append(
                 "There is no sdist, so pip installs nothing where no wheel fits. "
-                f"Build the target {SDIST}, and name that output too."
+                f"Build the target {SDIST} into another folder, and name that one too."
             )
         return done
 
