@@ -10,10 +10,15 @@ import os
 import sys
 
 SOCKET = "/build/compilers/hits.sock"
+# Set for a compiler, so that those it calls are not cached again, as nvcc calls gcc.
+NESTED = "KILN_IN_SCCACHE"
 
 
 def ask() -> bytes:
     """What the compile printed, if the server has written its outputs from the cache."""
+    if NESTED in os.environ:
+        # The server itself may be waiting for this call, with each of its processes.
+        return b""
     os.umask(umask := os.umask(0))
     question = (os.getcwdb(), umask, dict(os.environb), [*map(os.fsencode, sys.argv[1:])])
     server = _socket.socket(_socket.AF_UNIX)

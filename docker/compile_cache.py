@@ -443,8 +443,11 @@ def _preprocessed(job: Job) -> Manifest:
         is_header = "-include-pch" in job
         raise _UncacheableError(_CLASHING_MACROS if is_header else "a failed preprocessor")
     _refuse_includes(done.stdout)
-    options = ("-MF", "-dependency-file") if "-cc1" in job else ("-MD", "-MMD", "-MF")
-    written = {path for option in options for path in values(job, option)}
+    # GCC's -MD names a file too, which -MF then overrules.
+    options = ("-MF", "-dependency-file") if "-cc1" in job or "-MF" in job else ("-MD", "-MMD")
+    named = (path for option in options for path in values(job, option))
+    # With -Xcompiler -MD, each of nvcc's jobs writes one in a folder that is gone afterwards.
+    written = {path for path in named if not path.startswith(launcher.SCRATCH)}
     manifest = manifests.record(job, done.stdout, done.stderr, started)
     for path in filter(os.path.isfile, written):
         manifest["written"][path] = os.fsdecode(Path(path).read_bytes())

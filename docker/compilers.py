@@ -183,7 +183,7 @@ def _launch(sccache: str) -> str:
 def _wrapper(sccache: str, name: str, program: Path) -> str:
     real = shlex.quote(str(program))
     # clang finds its headers from its argv[0], which sh cannot set.
-    nested = f'[ -z "${launcher.NESTED}" ] || exec {real} "$@"\n' if name == real else ""
+    nested = f'[ -z "${call.NESTED}" ] || exec {real} "$@"\n' if name == real else ""
     return f'{launcher.HEADER}{nested}exec {_launch(sccache)} {name} {real} "$@"\n'
 
 

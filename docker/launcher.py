@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 
+from call import NESTED
+
 # Every call waits for these imports, and `typing` is a slow one.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,8 +34,6 @@ SHARD = WORK / "shard"
 LEDGER = WORK / "ledger"
 # How the path of each compile's temporary folder starts. No key holds such a path.
 SCRATCH = f"{WORK}/scratch-"
-# Set for a compiler, so that those it calls are not cached again, as nvcc calls gcc.
-NESTED = "KILN_IN_SCCACHE"
 # Set for the compiles that only try the toolchain. They are not counted.
 PREFLIGHT = "KILN_PREFLIGHT"
 # The first lines of every wrapper script.

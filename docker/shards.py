@@ -24,11 +24,13 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 if __name__ == "__main__":
     sys.path.append(os.path.dirname(__file__))
 
 import launcher
+from call import NESTED
 from launcher import SHARD
 
 _MARK = re.compile(rb"kiln-placeholder:([0-9a-f]{16})")
@@ -45,6 +47,8 @@ _PROBE_SECONDS = 0.3
 _MAIN = re.compile(rb"\bmain\s*\(")
 # Set where a placeholder's command is run for real.
 _REAL = "KILN_SHARD_REAL"
+# After so many failures of the build, a shard compiles every file.
+_MOST_FAILURES = 3
 
 _PLACEHOLDER = f'__attribute__((used)) static const char mark[] = "{_BLANK}";\n'
 _STUB = """#include <stdio.h>
@@ -87,14 +91,16 @@ def begin(index: int, count: int, seconds: Mapping[str, float], python: Sequence
     SHARD.mkdir()
     plan = {"index": index, "count": count, "seconds": seconds, "failures": 0}
     (SHARD / "plan").write_text(json.dumps(plan | {"shares": shares(sizes, seconds, count)}))
-    command = shlex.join([*python, str(launcher.SCRIPTS / "shards.py")])
+    # The build may put its own libraries on the path, and Python must load no stub of those.
+    libraries = os.environ.get("LD_LIBRARY_PATH", "")
+    command = "LD_LIBRARY_PATH=" + shlex.join([libraries, *python, f"{launcher.SCRIPTS}/shards.py"])
     compiler = shutil.which("cc") or shutil.which("gcc") or shutil.which("clang") or "cc"
     for name, text in (
         ("placeholder", _PLACEHOLDER),
         ("stub", _STUB % (_BLANK, json.dumps(command))),
     ):
         words = [compiler, "-fPIC", "-w", "-c", "-x", "c", "-", "-o", str(SHARD / name)]
-        env = {**os.environ, launcher.NESTED: "1"}
+        env = {**os.environ, NESTED: "1"}
         subprocess.run(words, input=text.encode(), env=env, check=True)
 
 
@@ -113,18 +119,18 @@ def has_failed() -> bool:
 
 
 def replace_all() -> bool:
-    """Run the command of each placeholder and stub so far. Returns whether there was one.
-
-    Their files join this shard, as the build may compile them again. From the third call, all do.
-    """
+    """Run the command of each placeholder and stub so far. Returns whether to build again."""
     plan = json.loads((SHARD / "plan").read_bytes())
-    plan["shares"] |= dict.fromkeys(launcher.noted("skipped"), plan["index"])
+    if plan["failures"] >= _MOST_FAILURES:
+        return False
     (SHARD / "plan").write_text(json.dumps(plan | {"failures": plan["failures"] + 1}))
-    marks = [path.stem for path in SHARD.glob("*.json") if not path.with_suffix(".real").exists()]
-    with suppress(subprocess.CalledProcessError):
-        _make(marks)
-        return bool(marks)
-    return False
+    for name in launcher.noted("skipped"):
+        _needed(name).touch()
+    marks = [path.stem for path in SHARD.glob("*.json")]
+    # A build that has failed may delete its folder, and then compiles those files again itself.
+    with suppress(subprocess.CalledProcessError, OSError):
+        _make(mark for mark in marks if Path(_kept(mark)["folder"], _kept(mark)["output"]).exists())
+    return not has_failed()
 
 
 def run(call: launcher.Call) -> int:
@@ -146,8 +152,8 @@ def run(call: launcher.Call) -> int:
     plan, name = json.loads((SHARD / "plan").read_bytes()), launcher.source_name(source)
     # A generated file's folder may have a random name.
     by_name = zlib.crc32(os.fsencode(Path(source).name)) % plan["count"] + 1
-    is_own = plan["shares"].get(name, by_name) == plan["index"] or plan["failures"] >= 3
-    if is_own or launcher.is_probe(words):
+    is_own = plan["shares"].get(name, by_name) == plan["index"] or _needed(name).exists()
+    if is_own or plan["failures"] >= _MOST_FAILURES or launcher.is_probe(words):
         return call.run()
     code = None
     if os.path.getsize(source) < _PROBE_BYTES:
@@ -160,6 +166,16 @@ def run(call: launcher.Call) -> int:
         _write_dependencies(words, source, output)
     launcher.note("skipped", name)
     return code or 0
+
+
+def _needed(name: str) -> Path:
+    """A file that exists once the build has needed this source's code, which then joins the shard.
+
+    Otherwise a program that compiles a library and loads it would start again without end.
+    """
+    # Outside the step's source, a file's folder may have a random name.
+    known = os.path.basename(name) if os.path.isabs(name) else name
+    return SHARD / f"{zlib.crc32(os.fsencode(known))}.needed"
 
 
 def _try_quickly(call: launcher.Call) -> int | None:
@@ -256,11 +272,16 @@ def _marks(path: str) -> list[str]:
 
 def _record(call: launcher.Call, output: str, inputs: Mapping[str, list[str]]) -> str:
     """Keep a call for later, and return its mark. `inputs` has the marks in each of its inputs."""
-    env = {name: value for name, value in os.environ.items() if name != launcher.NESTED}
+    env = {name: value for name, value in os.environ.items() if name != NESTED}
     kept = {"compiler": [call.sccache, call.name, call.program], "words": call.words}
+    kept["sources"] = [*map(launcher.source_name, call.sources)]
     place = {"folder": os.getcwd(), "env": env, "output": output, "inputs": inputs}
     (SHARD / f"{(mark := os.urandom(8).hex())}.json").write_text(json.dumps(kept | place))
     return mark
+
+
+def _kept(mark: str) -> dict[str, Any]:
+    return dict(json.loads((SHARD / f"{mark}.json").read_bytes()))
 
 
 def _write_marked(template: str, path: str, mark: str) -> None:
@@ -278,7 +299,7 @@ def _make(marks: Iterable[str]) -> None:
 
     def visit(mark: str) -> None:
         if mark not in compiles and mark not in links:
-            inputs = json.loads((SHARD / f"{mark}.json").read_bytes())["inputs"]
+            inputs = _kept(mark)["inputs"]
             for each in (each for held in inputs.values() for each in held):
                 visit(each)
             (links if inputs else compiles)[mark] = None
@@ -298,7 +319,9 @@ def _make_one(mark: str) -> None:
     """Run one command, which writes its output in the placeholder's place. A copy is kept."""
     if (real := SHARD / f"{mark}.real").exists():
         return
-    kept = json.loads(real.with_suffix(".json").read_bytes())
+    kept = _kept(mark)
+    for name in kept["sources"]:
+        _needed(name).touch()
     folder, words = Path(kept["folder"]), list(kept["words"])
     for path, marks in kept["inputs"].items():
         words = _with_real_input(words, path, folder / path, marks)
@@ -312,11 +335,12 @@ def _with_real_input(words: list[str], name: str, path: Path, marks: Sequence[st
     """Put real code in a link's input. Returns the link's words, which may need more objects."""
     held = [mark for mark in _marks(str(path)) if mark in marks] if path.exists() else marks
     real = [str(SHARD / f"{mark}.real") for mark in held]
-    if not real:
-        return words
     if name.endswith(".a"):
-        # The placeholders stay in it, as they define nothing.
-        subprocess.run(["ar", "qs", path, *real], check=True)
+        # The placeholders stay in it, as they define nothing. A thin archive's members are real by
+        # now, and it only needs a new index.
+        subprocess.run(["ar", "qs" if real else "s", path, *real], check=True)
+    elif not real:
+        return words
     elif len(real) == 1 and not (name.endswith(_OBJECTS) and _holds_code(path)):
         _overwrite(path, real[0])
     else:
@@ -340,6 +364,8 @@ def _overwrite(path: Path, real: str) -> None:
 
 def _replace_stubs(process: str) -> None:
     """Replace the stubs that a process has loaded. They may be copies of what was linked."""
+    if _REAL in os.environ:
+        sys.exit("a compiler has loaded a stub, which it would take a compiler to replace")
     maps = os.fsdecode(Path(f"/proc/{process}/maps").read_bytes())
     paths = {*filter(os.path.isfile, re.findall(r"(?m) (/.*)$", maps))}
     stubs = {path: marks[0] for path in paths if (marks := _marks(path))}

@@ -34,6 +34,30 @@ def test_each_change_to_a_search_is_noticed(build, tmp_path, compiler, variant):
     assert found["preprocessed again"] == found["cannot have a manifest"]
 
 
+def test_compilers_that_call_a_wrapper_do_not_wait_for_each_other(build, tmp_path):
+    # As amdclang++ calls clang++. There are more calls at once than processes that serve hits.
+    script = """
+        install outer /opt/outer
+        for n in $(seq 0 $(nproc --all)); do timeout 90 sccache /opt/outer -c a.c -o $n.o & done
+        wait; test -f 0.o; echo done > solo/found
+        """
+    files = {"solo/outer": '#!/bin/sh\nsleep 1; exec sccache /usr/bin/gcc "$@"\n', "solo/a.c": ""}
+    assert found_by(build, tmp_path, script, files, None) == "done\n"
+
+
+def test_a_hit_writes_no_dependency_file_but_its_own(build, tmp_path):
+    # Like a job of nvcc's, the first has its file in a folder of one compile.
+    script = f"""
+        for n in 1 2; do
+            mkdir /build/compilers/scratch-$n; echo $n > a.d; sleep 0.5
+            gcc -DRUN_{uuid.uuid4().hex} -MD -MF /build/compilers/scratch-$n/a.d -c a.c
+            rm -r /build/compilers/scratch-$n
+        done
+        cp a.d solo/found
+        """
+    assert found_by(build, tmp_path, script, {"solo/a.c": ""}, None) == "2\n"
+
+
 def test_a_miss_names_its_cause(build, tmp_path):
     command = f"gcc -DRUN_{uuid.uuid4().hex} -c a.c\n"
     one_step_project(tmp_path, build=command + BUILD_WHEEL)

@@ -87,8 +87,10 @@ def project(folder, command, **more):
 
 @pytest.fixture
 def shard(docker_client, store):
-    def run(folder, builder, text, code=0):
-        options = ["--builder", builder, "--store", store(builder), "--target", "solo"]
+    def run(folder, builder, text, code=0, *, is_first=False):
+        # In the shared store, the times of another test's build decide the shares.
+        where = folder / ".store" if is_first else store(builder)
+        options = ["--builder", builder, "--store", where, "--target", "solo"]
         return kiln("build", "cpu", *options, "--shard", text, cwd=folder, code=code)
 
     return run
@@ -133,7 +135,31 @@ def test_a_build_that_needs_real_objects_gets_them(shard, tmp_path):
     # No wrapper sees this use of the objects, and more files are compiled after it.
     checked = "for n in 0 1 2; do cc -c f$n.c; nm f$n.o | grep f$n; done"
     folder = project(tmp_path, f"{checked}\nfor f in f[3-9].c; do cc -c $f; done")
-    assert added(shard(folder, "bake", "1/3")) == 3 + 2
+    assert added(shard(folder, "bake", "1/3", is_first=True)) == 3 + 2
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "for f in f[012].c generator.c; do cc -c $f; done\n"
+        "ar csrDT libthin.a f?.o; cc generator.o libthin.a -o run; ./run",
+        'python -c "import ctypes, os; '
+        "os.system('ls f[012].c | xargs -n1 cc -fPIC -c; cc -shared f?.o -o all.so'); "
+        "ctypes.CDLL('./all.so').f0()\"",
+        "(mkdir /build/gone; trap 'rm -r /build/gone' EXIT; top=$PWD; cd /build/gone\n"
+        "for n in 0 1 2; do cc -c $top/f$n.c; nm f$n.o | grep f$n; done)",
+    ],
+    ids=["thin archive", "loaded where it is compiled", "folder that a failure deletes"],
+)
+def test_a_shard_gets_past_a_use_of_its_code(shard, tmp_path, command):
+    folder = project(tmp_path, f"{command}\nfor f in f[3-9].c; do cc -c $f; done")
+    assert added(shard(folder, "bake", "1/3", is_first=True)) in (3 + 2, 4 + 2)
+
+
+def test_a_shard_ends_if_its_build_always_fails(shard, tmp_path):
+    archive = "test -f l.a || { for n in 0 1 2; do cc -c f$n.c; done; ar csr l.a f?.o; }"
+    folder = project(tmp_path, f"{archive}\ncc -shared l.a -o l.so; false")
+    shard(folder, "bake", "1/3", code=1, is_first=True)
 
 
 def test_a_file_that_does_not_compile_fails_its_shard_alone(shard, tmp_path):
