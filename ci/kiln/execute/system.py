@@ -78,7 +78,7 @@ class BuildSystem(BuildImage):
         self, below: Image, stage: InstallLayer, later: Sequence[InstallLayer]
     ) -> Image:
         # pip installs from the last name to the first, which decides a file that two packages have.
-        runners = [Package(self.shared, below, line) for line in stage.requirements.splitlines()]
+        runners = [Package(self, below, line) for line in stage.requirements.splitlines()]
         runners.sort(key=lambda runner: runner.name, reverse=True)
         found = dict(zip(runners, await each(Package.find, runners), strict=True))
         if missing := [runner for runner in runners if not found[runner]]:
@@ -116,7 +116,8 @@ class BuildSystem(BuildImage):
         task.source.mkdir()
         (task.source / "requirements.txt").write_text("".join(f"{p.line}\n" for p in packages))
         recipe = await recipe_on(self.shared, below, ())
-        await run_script(self.shared, "packages.py", self.step.name, recipe, task, network=True)
+        name, nonce = self.step.name, self.step.image.layers[0].nonce
+        await run_script(self.shared, "packages.py", name, recipe, task, nonce, network=True)
         replaced = json.loads((task.out / "replaced.json").read_bytes())
         for number, package in enumerate(packages):
             package.installed, package.replaces = task.out / f"{number}.zip", number in replaced
@@ -176,12 +177,14 @@ class Package(ImageRunner):
     installed: Path
     replaces: bool
 
-    def __init__(self, run: Run, below: Image, line: str) -> None:
+    def __init__(self, system: BuildSystem, below: Image, line: str) -> None:
         self.line, self._pin = line, re.split(r"[\s;]", line)[0]
         self.name = self._pin.partition("==")[0]
         self._beneath = packing.around(VENV, Folders.model_validate(below.config[FOLDERS]))
         inputs = {"image": below.digest, "pin": self._pin, "kiln": package_packing()}
-        super().__init__(run, sha256_json(["package", inputs, line]), "system-package", inputs)
+        key = sha256_json(["package", inputs, line])
+        super().__init__(system.shared, key, "system-package", inputs)
+        self.is_forced = system.is_forced
 
     async def run(self) -> Output:
         layer, paths = await in_thread(
@@ -204,7 +207,8 @@ class Group(ImageRunner):
     def __init__(self, run: Run, members: Sequence[tuple[Image, set[str]]]) -> None:
         self._members = members
         inputs = [[image.digest, sorted(hidden)] for image, hidden in members]
-        super().__init__(run, sha256_json(["packages", inputs]), "system-packages", {})
+        key = sha256_json(["packages", inputs, package_packing()])
+        super().__init__(run, key, "system-packages", {})
 
     async def run(self) -> Output:
         registries, work = self.context.registries, self.context.work
