@@ -225,12 +225,14 @@ def _defer_link(call: launcher.Call, inputs: Mapping[str, list[str]]) -> int:
 
 
 def _without_code(words: Sequence[str], inputs: Mapping[str, list[str]]) -> Iterable[str]:
-    """A link's words, without the project's objects, the marked libraries and lists of symbols."""
+    """A link's words, without objects, archives, the marked libraries and lists of symbols."""
     kept: list[str] = []
     for word in words:
         parts = word.split(",")
         is_code = launcher.SOURCE.fullmatch(word) or any(p.endswith(_OBJECTS) for p in parts)
-        is_code = is_code or any(p in inputs or _library(p, words) in inputs for p in parts)
+        files = [*filter(os.path.isfile, (_library(part, words) or part for part in parts))]
+        # An archive that is linked whole may have no placeholder, and need the code of one.
+        is_code = is_code or any(file in inputs or file.endswith(".a") for file in files)
         if not (is_code or _SYMBOL_LIST.search(word)):
             kept.append(word)
         elif kept[-1:] == ["-Xlinker"]:

@@ -156,6 +156,14 @@ def test_a_shard_gets_past_a_use_of_its_code(shard, tmp_path, command):
     assert added(shard(folder, "bake", "1/3", is_first=True)) in (3 + 2, 4 + 2)
 
 
+def test_an_archive_that_is_linked_whole_needs_no_other_share(shard, tmp_path):
+    command = """
+        for f in f?.c generator.c; do cc -fPIC -c $f; done; ar csr libown.a generator.o
+        cc -shared -Wl,--no-undefined f?.o -Wl,--whole-archive libown.a -Wl,--no-whole-archive
+        """
+    assert added(shard(project(tmp_path, command), "bake", "1/3", is_first=True)) == 1 + 3
+
+
 def test_a_shard_ends_if_its_build_always_fails(shard, tmp_path):
     archive = "test -f l.a || { for n in 0 1 2; do cc -c f$n.c; done; ar csr l.a f?.o; }"
     folder = project(tmp_path, f"{archive}\ncc -shared l.a -o l.so; false")
