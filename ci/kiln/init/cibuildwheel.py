@@ -181,8 +181,11 @@ class Cibuildwheel:
         found.requirements = [
             posixpath.relpath(self._below(".", f), home) for f in found.requirements
         ]
-        top = posixpath.normpath(posixpath.join(WORKSPACE, posixpath.relpath(".", home)))
-        places = {"project": top, "package": self._below(top)}
+        package = posixpath.join(WORKSPACE, posixpath.relpath(self.subdirectory, home))
+        places = {"project": WORKSPACE, "package": posixpath.normpath(package)}
+        # The test image has the stack's folder, which may lie below the source's top.
+        if home != ".":
+            commands = [each.replace(f"{{project}}/{home}", "{project}") for each in commands]
         self._add_environment(found, "test-environment", python, places)
         found.lines += (_filled(each, places) for each in commands)
         return found

@@ -95,3 +95,56 @@ def test_a_torch_extension_builds_against_a_prebuilt_torch(build, tmp_path):
     built = build(project, "bake", variant="cuda")
     assert built.receipt["gpu_code"]["engine"].keys() == {"sm_80", "sm_90", "compute_90"}
     assert built.receipt["images"]["runtime"]["checked"]
+
+
+BELOW_THE_TOP = {
+    "core/answer.h": "#define ANSWER (FROM_ENV + FROM_COMMAND + FROM_SETTING)",
+    "python/pyproject.toml": """
+        [build-system]
+        requires = ["scikit-build-core"]
+        build-backend = "scikit_build_core.build"
+        [project]
+        name = "answer"
+        version = "1.0"
+        [tool.cibuildwheel]
+        build = "cp313-*"
+        environment = {CFLAGS = "$CFLAGS -DFROM_ENV=30"}
+        before-all = "echo '#define FROM_COMMAND 10' > {project}/core/made.h"
+        config-settings = {"cmake.define.SETTING" = "2"}
+        test-command = "pytest {package}/checks"
+        """,
+    "python/CMakeLists.txt": """
+        cmake_minimum_required(VERSION 3.25)
+        project(answer C)
+        add_library(answer SHARED answer.c)
+        target_include_directories(answer PRIVATE ../core)
+        target_compile_definitions(answer PRIVATE FROM_SETTING=${SETTING})
+        install(TARGETS answer DESTINATION answer)
+        """,
+    "python/answer.c": '#include "made.h"\n#include "answer.h"\nint get(void) { return ANSWER; }',
+    "python/answer/__init__.py": "from .native import get",
+    "python/answer/native.py": """
+        import ctypes, pathlib
+        get = ctypes.CDLL(pathlib.Path(__file__).with_name("libanswer.so")).get
+        """,
+    "python/checks/test_it.py": "import answer\ndef test_it(): assert answer.get() == 42",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("home", [".", "python"])
+def test_a_project_below_the_top_builds_as_cibuildwheel_would(
+    build, docker_client, store, tmp_path, home
+):
+    commit(tmp_path, BELOW_THE_TOP)
+    kiln("init", cwd=(project := tmp_path / home))
+    kiln("lock", cwd=project)
+    wheel = build(project, "bake", "--locked", "--target=wheels").wheel("engine").name
+    assert "manylinux" in wheel
+    assert "+" not in wheel
+    try:
+        tested = kiln_json("test", "cpu", "--builder=bake", "--store", store("bake"), cwd=project)
+        assert tested["runs"][0]["tests"] == {"passed": 1}
+    finally:
+        for image in docker_client.images.list("localhost/answer"):
+            docker_client.images.remove(image.id, force=True)
