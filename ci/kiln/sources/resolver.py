@@ -226,8 +226,9 @@ class _Resolution:
         if not versions:
             return None
         return (
-            f"{name} has a source release, which the stack can build. Add it, and name it in the "
-            "`needs` of each step that builds with it:\n"
+            f"{name} has a source release, which the stack can build. Add it, with its own "
+            "dependencies in `runtime.python_packages`, and name it in the `needs` of each step "
+            "that builds with it:\n"
             f"    components: {{{name}: {{source: {{sdist: {name}=={max(versions)}}}}}}}"
         )
 
