@@ -8,7 +8,6 @@ from typing import Annotated, Literal, TypeVar
 
 import huggingface_hub
 import msgspec
-import tokenizers
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -119,9 +118,7 @@ def _write_demo() -> Path:
     atexit.register(shutil.rmtree, folder)
     config = Config("llama", 256, width, width, 1, 4, max_position_embeddings=256)
     (folder / "config.json").write_bytes(msgspec.json.encode(config))
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([DEMO], config.vocab_size, show_progress=False)
-    (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")
+    (folder / "tokenizer.json").write_bytes(msgspec.json.encode(_byte_tokenizer()))
     (folder / "chat_template.jinja").write_text("{{ messages | join(' ', 'content') }}")
 
     layer, seeded = "model.layers.0", torch.Generator().manual_seed(0)
@@ -133,6 +130,22 @@ def _write_demo() -> Path:
         weights[name] = torch.ones(width)
     save_file({f"{n}.weight": each for n, each in weights.items()}, folder / "model.safetensors")
     return folder
+
+
+def _byte_tokenizer() -> dict[str, object]:
+    """A tokenizer.json with a token for each byte."""
+    # The format writes a printable byte as itself, and the others as the letters from U+0100 on.
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    letters = [*printable, *range(0x100, 0x200 - len(printable))]
+    level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": True,
+    }
+    model = {"type": "BPE", "vocab": {chr(c): n for n, c in enumerate(letters)}, "merges": []}
+    parts = {"pre_tokenizer": level, "model": model, "decoder": level}
+    return {"version": "1.0", "added_tokens": [], **parts}
 
 
 class Weights:

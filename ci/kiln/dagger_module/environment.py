@@ -21,7 +21,7 @@ from kiln.commands.build import check_on_dagger
 from kiln.commands.environment import AnnotationStyle, BuilderChoice
 from kiln.commands.options import BuildOptions, PlanOptions
 from kiln.dagger_module.checkouts import EngineFetcher, EngineGit, export_tree, link_up
-from kiln.dagger_module.hints import CALL, PROJECT_FILES
+from kiln.dagger_module.hints import BEHIND_A_MIRROR, CALL, PROJECT_FILES
 from kiln.dagger_module.inputs import LARGE, SCRATCH, SOURCE, ModuleInputs, Signing, project_of
 from kiln.dagger_module.session import ModuleSession, port_of
 from kiln.dagger_module.settings import (
@@ -174,9 +174,10 @@ class ModuleEnvironment:
             try:
                 yield
             except Exception as raised:
-                # A notice may name a stack that needs less, and it is far up in the trace by now.
-                if isinstance(error := first_leaf(raised), ServiceError) and loaded.stack.notice:
-                    error.next_step += f"\n  {loaded.stack.notice.strip()}"
+                if isinstance(error := first_leaf(raised), ServiceError):
+                    # A notice may name a stack that needs less, and is far up in the trace by now.
+                    lines = (error.next_step, BEHIND_A_MIRROR, loaded.stack.notice or "")
+                    error.next_step = "\n  ".join(line.strip() for line in lines if line)
                 raise
             finally:
                 await in_thread(self._pins.save)
@@ -295,7 +296,8 @@ class ModuleEnvironment:
 
     def work_folder(self) -> AbstractContextManager[Path]:
         # It is never removed, as the engine reads a function's result after the function ends.
-        return nullcontext(_folder("work"))
+        earlier = len(list(SCRATCH.glob("work-*")))
+        return nullcontext(_folder(f"work-{earlier}"))
 
     def log_folder(self, label: str) -> Path:
         return _folder("logs")

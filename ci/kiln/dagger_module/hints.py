@@ -23,6 +23,7 @@ _OWN_FILE = "ci/kiln/dagger_module/main.py"
 # The files that say how the module is reached from a project.
 PROJECT_FILES = ("dagger.json", "dagger.toml", _OWN_FILE)
 _BEFORE = "before the function's name"
+BEHIND_A_MIRROR = f"Behind a mirror, put --mirrors, --ca-bundle or --image-overrides {_BEFORE}."
 _DESCRIBED = '"$(git describe --tags --long --dirty)"'
 _OPTIONS = {
     "--no-rehearse": "--rehearse=false",
@@ -125,7 +126,7 @@ class CallHints(Hints):
 
     def inspect(self, step: str) -> str:
         inspect = self.command("inspect", "--as-json", "--file")
-        return f"{self._export_refused()} && {inspect} refused/{shlex.quote(step)}/*.whl"
+        return f"{self._export_refused()} && {inspect} refused/{shlex.quote(step)}/wheels/*.whl"
 
     def option(self, flag: str) -> str:
         return _OPTIONS.get(flag, flag)
@@ -150,10 +151,7 @@ class CallHints(Hints):
         return "Call again. From a store in S3, first remove it with: kiln store verify --repair"
 
     def check_network(self) -> str:
-        return (
-            "Check that the Dagger engine can reach it, then try again. Behind a mirror, put "
-            f"--mirrors, --ca-bundle or --image-overrides {_BEFORE}."
-        )
+        return f"Check that the Dagger engine can reach it, then try again. {BEHIND_A_MIRROR}"
 
     def free_disk(self, logs: Path) -> str:
         return "Free the disk of the Dagger engine."

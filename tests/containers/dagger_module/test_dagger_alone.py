@@ -101,7 +101,7 @@ def test_suggestions_run_with_the_arguments_of_the_call_that_made_them(s3, regis
     write(project, {"solo/mode": "refused"})
     said = call(*given, "build-cpu", secrets, "wheels", cwd=project, ok=False)
     typed(suggestion(said, "To look at it:"), project)
-    assert list(project.glob("refused/solo/*.whl"))
+    assert list(project.glob("refused/solo/wheels/*.whl"))
 
     head = commit(project, {"solo/mode": "passes"})
     git(project, "tag", "v1.0")

@@ -130,6 +130,9 @@ def test_the_engine_resolves_an_image_that_the_module_cannot_reach(tmp_path):
     toolchain = {"backend": "cpu", "python": "3.11", "image": "python:3.11-slim"}
     project = one_step_project(tmp_path, prefix="/opt/solo", build="true")
     with_keys(project, name=f"a{uuid.uuid4().hex}", variants={"cpu": {"toolchain": toolchain}})
+    # With a stand-in for the image, this pins only the Python packages.
+    stand_in = f"--image-overrides=python:3.11-slim=127.0.0.1:1/x@sha256:{'0' * 64}"
+    call(stand_in, "lock", "--source", project, "export", "--path", project / "kiln.lock")
     (tmp_path / "mirrors").write_text("https_proxy=http://127.0.0.1:1\n")
     mirrors = f"--mirrors=file://{tmp_path / 'mirrors'}"
     (digest,) = json.loads(call(mirrors, "lock", "--source", project, "contents"))[
