@@ -280,10 +280,10 @@ def output_of(words: Sequence[str]) -> str:
 
 
 def with_forced_archs(name: str, arguments: tuple[str, ...], forced: list[str]) -> tuple[str, ...]:
-    """Replace the GPU targets of a command, if it has any, by `forced`."""
+    """Replace the GPU targets of a command by `forced`, which nvcc also gets if it has none."""
     is_cuda = bool(forced) and forced[0].startswith("-gencode")
     # These write the code of one GPU, which the project then picks for itself.
-    is_for_one = any(word.lstrip("-") in ("ptx", "cubin") for word in arguments if word[:1] == "-")
+    is_for_one = any(re.fullmatch(r"--?(ptx|cubin|optix-ir)", word) for word in arguments)
     if not forced or is_for_one or ("nvcc" if is_cuda else "clang") not in name:
         return arguments
     kept, words = list[str](), iter(arguments)
@@ -294,7 +294,12 @@ def with_forced_archs(name: str, arguments: tuple[str, ...], forced: list[str]) 
                 next(words, None)
         else:
             kept.append(word)
-    return tuple(kept)
+    # Without a target, nvcc compiles and links for its oldest GPU. It refuses several with -E.
+    has_code = any(re.fullmatch(r".*\.(cu|o)|(-x=)?cu|-dlink|--device-link", w) for w in arguments)
+    by_variable = " ".join(os.environ.get(name, "") for name in NVCC_VARIABLES).split()
+    is_question = any(map(_QUESTION.fullmatch, arguments))
+    lacks = has_code and not (is_question or any(map(_NVCC_ARCH.fullmatch, by_variable)))
+    return (*kept, *forced) if is_cuda and lacks else tuple(kept)
 
 
 def _note_native(words: Sequence[str]) -> bool:

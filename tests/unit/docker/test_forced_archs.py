@@ -17,6 +17,11 @@ LISTS = {"cuda": ["8.6", "9.0a+PTX"], "rocm": ["gfx90a:xnack-", "gfx942"]}
         ("cuda", "nvcc -c --generate-code=arch=compute_75,code=[sm_75] a.cu", f"-c {CUDA} a.cu"),
         ("cuda", "nvcc -arch compute_75 -code sm_75 -dlink a.o", f"{CUDA} -dlink a.o"),
         ("cuda", "nvcc -arch=sm_75 --ptx a.cu", None),
+        ("cuda", "nvcc -c a.cu", f"-c a.cu {CUDA}"),
+        ("cuda", "nvcc -x cu -c a.cpp", f"-x cu -c a.cpp {CUDA}"),
+        ("cuda", "nvcc -shared a.o", f"-shared a.o {CUDA}"),
+        ("cuda", "nvcc -E a.cu", None),
+        ("cuda", "nvcc -cubin a.cu", None),
         ("cuda", "nvcc --version", None),
         ("cuda", "clang -arch x86_64 -c a.c", None),
         ("rocm", "clang++ --offload-arch=native -c a.hip --offload-arch=gfx900", f"{HIP} -c a.hip"),
@@ -31,3 +36,8 @@ def test_the_variants_list_takes_the_place_of_the_projects(script, backend, comm
         becomes.split() if becomes else arguments
     )
     assert replace(name, tuple(arguments), []) == tuple(arguments)
+
+
+def test_nvcc_gets_no_second_list_beside_that_of_a_variable(script, monkeypatch):
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", CUDA)
+    assert script("launcher").with_forced_archs("nvcc", ("a.cu",), CUDA.split()) == ("a.cu",)
