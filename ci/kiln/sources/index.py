@@ -279,7 +279,8 @@ def resolve_conda(settings: Settings, subdir: str, specs: Sequence[str]) -> dict
                 done = process.run(command, env=env, cwd=Path(work), timeout=timeouts.TOTAL_SECONDS)
                 if not done.ok:
                     break
-    if done.ok:
+    # The solver's process can fail as it exits, after it has printed its whole answer.
+    if done.ok or (command is not install and done.output.endswith("}\n")):
         return dict(json.loads(done.output))
     cause = f"{', '.join(specs)} cannot be resolved: {done.complaint}"
     if done.code == _UNSOLVABLE and command is not install:
