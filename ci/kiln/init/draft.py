@@ -37,9 +37,8 @@ _CUDA_RUNTIME = """\
         setup: ln -s /opt/venv/lib/python3*/site-packages/nvidia/cu13 /usr/local/cuda
         env: {{LD_LIBRARY_PATH: /usr/local/cuda/lib}}"""
 _BUILD_WHEEL = 'python -m build --wheel --no-isolation --outdir "$KILN_OUT"'
-# CMake reads HIP's list of GPUs from no variable, and nvcc reads only these flags.
+# CMake reads HIP's list of GPUs from no variable.
 _HIP_ARCHS = 'export CMAKE_ARGS="$CMAKE_ARGS -DCMAKE_HIP_ARCHITECTURES=$KILN_GPU_ARCHS"'
-_NVCC_ARCHS = 'export NVCC_APPEND_FLAGS="$NVCC_APPEND_FLAGS $KILN_GPU_FLAGS"'
 _FOLDER = r"(_TOOLKIT)?_?(HOME|PATH|ROOT|DIR|ROOT_DIR|INSTALL_PATH)"
 # For each toolchain: the names under which a setup.py may ask about it, and the answer.
 _ANSWERS = {
@@ -200,7 +199,6 @@ class Draft:
         has_kernels = gpu.has_kernels and {*self.backends} != {"cpu"}
         omits_archs = has_kernels and gpu.omits_archs
         lines = [*build.lines, *[_HIP_ARCHS] * (found.uses_cmake and backend == "rocm")]
-        lines += [_NVCC_ARCHS] * (omits_archs and backend == "cuda")
         if lines or build.config_settings:
             # The project may ask for another version of torch than the stack's.
             checks = ["--skip-dependency-check"] * found.needs_torch

@@ -55,8 +55,8 @@ _READS_ARCHS = re.compile(
 # Code that only one GPU can run, which another list would break.
 _FOR_ONE_GPU = re.compile(r"(compute|sm)_\d+[af]\b|ARCHITECTURES\W+[\d; ]*\d[af]\b")
 _CALLS_NVCC = re.compile(r"""["'/]nvcc["']|^\s*NVCC\s*[:?]?=""", re.MULTILINE)
-# With torch's helpers, every call of nvcc names GPUs. One that writes PTX or a cubin takes one GPU.
-_PASSES_ARCHS = re.compile(r"""cpp_extension|["' ]--?(ptx|cubin)\b""")
+# With torch's helpers, every call of nvcc names GPUs.
+_PASSES_ARCHS = re.compile("cpp_extension")
 
 # The places where a project names a path above its own folder.
 _UPWARDS = re.compile(

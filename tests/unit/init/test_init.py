@@ -334,9 +334,8 @@ def test_a_script_that_gives_nvcc_no_gpu_gets_the_variants(tmp_path, more):
     files = {"setup.py": f"run(['nvcc', 'a.cu'])\n{more}", "a.cu": ""}
     initialised(tmp_path, files, "--gpu-archs=9.0")
     engine = planned_steps(tmp_path, "cuda")["engine"]
-    script = engine.command.replace("python -m build", "echo $NVCC_APPEND_FLAGS #")
-    printed = subprocess.check_output(["/bin/sh", "-ec", script], env=engine.env, text=True)
-    assert printed == "-gencode=arch=compute_90,code=sm_90\n"
+    assert engine.env["KILN_GPU_FLAGS"] == "-gencode=arch=compute_90,code=sm_90"
+    assert engine.command is None
 
 
 def below(folder, files):
