@@ -57,7 +57,8 @@ def test_the_readme_leads_to_every_page():
 )
 def test_every_option_in_an_example_exists(page):
     root = typer.main.get_command(app)
-    for line in re.findall(r"(?m)(?:^|`|&& |\$ )kiln ([a-z][^`#&\n]*)", page.read_text()):
+    code = "\n".join(re.findall(r"(?s)```.*?```|`[^`]+`", page.read_text()))
+    for line in re.findall(r"(?m)(?:^`?|&& |\$ )kiln ([a-z][^`#&\n]*)", code):
         command, words = root, line.partition(" -- ")[0].split()
         while words and words[0] in getattr(command, "commands", {}):
             command = command.commands[words.pop(0)]
