@@ -1,6 +1,8 @@
 """Finds the revision of kiln that made a receipt, and installs it, for `kiln reproduce --kiln`.
 
-It comes only from the checkout or git address that the user names.
+It comes only from the checkout or git address that the user names. The folder's present files are
+taken if they have the receipt's hash, and otherwise the receipt's commit or the newest one that has
+those files. If none has them, the receipt's commit runs without its uncommitted changes.
 """
 
 import re
