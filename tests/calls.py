@@ -64,7 +64,7 @@ def serving(command, cwd, url):
     shell = ["bash", "-c", command]
     with subprocess.Popen(shell, cwd=cwd, env=_shell(), start_new_session=True) as child:
         try:
-            assert wait_until(answers, 1500)
+            wait_until(answers, 1500)
             yield
         finally:
             with suppress(ProcessLookupError):

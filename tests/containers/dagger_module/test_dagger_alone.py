@@ -1,7 +1,6 @@
 """A user who has only Dagger: from nothing to a served image, by the commands that kiln prints."""
 
 import json
-import shlex
 import shutil
 import uuid
 
@@ -62,12 +61,12 @@ def test_a_source_release_goes_from_init_to_a_reproduced_image(registry, tmp_pat
 def test_the_debian_stack_serves_a_model_that_needs_no_download(tmp_path):
     for name in ("engine", "csrc"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
-    commit(
-        tmp_path, {".env": f"{settings_file()}KILN_SERVE_STACK=debian\nKILN_SERVE_VARIANT=cpu\n"}
-    )
-    said = call("build-cpu", "--stack", "debian", "summary", cwd=tmp_path)
+    commit(tmp_path, {})
+    install(tmp_path)
+    write(tmp_path, {".env": f"{settings_file()}KILN_SERVE_STACK=debian\nKILN_SERVE_VARIANT=cpu\n"})
+    said = dagger("call", "kiln", "build-cpu", "--stack=debian", "summary", cwd=tmp_path).stdout
     request = {"model": "demo", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
-    for command in (suggestion(said, "Run the image:"), f"dagger -m {shlex.quote(str(ROOT))} up"):
+    for command in (suggestion(said, "Run the image:"), "dagger up"):
         with serving(command, tmp_path, "http://127.0.0.1:8000/health"):
             url = "http://127.0.0.1:8000/v1/chat/completions"
             answer = httpx.post(url, json=request, timeout=120, trust_env=False)
@@ -103,10 +102,10 @@ def test_suggestions_run_with_the_arguments_of_the_call_that_made_them(s3, regis
     typed(suggestion(said, "To look at it:"), project)
     assert list(project.glob("refused/solo/wheels/*.whl"))
 
-    head = commit(project, {"solo/mode": "passes"})
+    # `manifest` takes no secrets, and so cannot pass any on.
+    with_keys(project, components={"solo": {"source": {"path": "solo"}}})
+    head = commit(project, {})
     git(project, "tag", "v1.0")
-    (project / ".env").write_text("KILN_BUILD_CPU_SECRETS=file://secrets\n")
-    (project / ".git/info/exclude").write_text(".env\n")
     said = call(*given, "manifest", "--commit", head, cwd=project, ok=False)
     assert f"{head}--cpu" in typed(suggestion(said, "At that commit, run:"), project)
     assert f"{head}--cpu--runtime@" in call(*given, "manifest", "--commit", head, cwd=project)

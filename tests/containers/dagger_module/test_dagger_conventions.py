@@ -112,12 +112,9 @@ def test_without_a_source_the_project_is_the_folder_of_the_call(tmp_path):
 
 
 def test_a_cached_call_repeats_the_warnings_of_steps_and_of_the_check(tmp_path):
-    compile_it = "gcc -O0 -shared -fPIC slow.c -o solo/libslow.so"
-    project = one_step_project(tmp_path, build=f"gcc -c slow.c; {compile_it}; {BUILD_WHEEL}")
-    unimportable = f"raise RuntimeError('{uuid.uuid4()}')"
-    write(
-        project, {"solo/slow.c": "int f(void) { return 1; }", "solo/solo/__init__.py": unimportable}
-    )
+    # The step warns of an object with GPU code that no compiler of kiln's has seen.
+    project = one_step_project(tmp_path, build=f"printf '.hip_fatbin\\0' > gpu.o; {BUILD_WHEEL}")
+    write(project, {"solo/solo/__init__.py": f"raise RuntimeError('{uuid.uuid4()}')"})
     first, second = (traced("build-cpu", "--source", project) for _ in range(2))
     warnings = set(re.findall(r"(?m)^\d+ *: warning: (.*?)(?: DONE .*)?$", first))
     assert {warning.partition(":")[0] for warning in warnings} == {"solo", "runtime"}
