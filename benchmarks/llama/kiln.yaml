@@ -13,3 +13,5 @@ variants:
 engine:
   source: {path: engine}
   env: {CMAKE_ARGS: -DLLAVA_BUILD=OFF}
+  # The toolchain has it. Kiln would install it again for its extra, which adds no package.
+  without: [scikit-build-core]
