@@ -51,7 +51,7 @@ def test_the_tutorial_publishes_a_wheel_and_an_image(docker_client, registry, tm
     print(done.stdout)
     assert done.returncode == 0
 
-    promised = re.findall(r"(?:prints|gives the reason) `(.*?)`", PAGE)
+    promised = re.findall(r"(?:prints|gives the reason) `(.*?)`", " ".join(PAGE.split()))
     assert len(promised) == 3
     assert [text for text in promised if text not in done.stdout] == []
     (project,) = (each.parent for each in tmp_path.glob("*/kiln.yaml"))
