@@ -325,9 +325,13 @@ def _warn_of_eviction(
     console: Console, stats: Mapping[str, Any], folder: Path, started: float
 ) -> None:
     """Warn if this one build's objects do not fit. Evicting those of older builds is normal."""
-    is_full = stats.get("size") and stats["size"] > 0.9 * stats["limit"]
+    if not (stats.get("size") and stats["size"] > stats["limit"] / 2):
+        return
+    files = [path.stat() for path in folder.rglob("*") if path.is_file()]
+    room = stats["limit"] - stats["size"]
+    is_full = room < stats["limit"] / 10 or any(room < each.st_size for each in files)
     # sccache dates an object by its last use, and drops the oldest first.
-    if is_full and all(p.stat().st_mtime >= started for p in folder.rglob("*") if p.is_file()):
+    if is_full and all(each.st_mtime >= started for each in files):
         console.warn(
             f"this step's objects fill sccache's {stats['limit'] >> 20} MiB, so it drops some: "
             "free the builder's disk, or use --sccache"

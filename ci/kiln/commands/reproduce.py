@@ -67,7 +67,7 @@ async def _reproduce_one(
         clients = replace(clients, fetcher=replace(clients.fetcher, git=git))
         with env.work_folder() as work:
             loaded = await write_project(
-                original.receipt, work / ".project", wanted.sources, git, progress.warn
+                original.receipt, work / ".checkouts", wanted.sources, git, progress.warn
             )
             pulls = [original.name, *options.read_image_stores, original.receipt.text()]
             context = await make_context(

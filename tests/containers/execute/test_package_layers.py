@@ -46,13 +46,14 @@ def test_a_new_pin_moves_and_installs_that_package_alone(pinned, build, builder,
         listed = kiln("store", "ls", "--json", "--store", store(builder)).stdout
         return {each["key"] for each in json.loads(listed)["entries"]}
 
+    # No other test has put this pin into the store.
     before = entries()
-    bumped = build(project(tmp_path, python_packages=[*REAL, "six==1.17.0"]), builder)
-    assert moved(pinned, bumped) == ["six==1.17.0"]
+    bumped = build(project(tmp_path, python_packages=[*REAL, "six==1.14.0"]), builder)
+    assert moved(pinned, bumped) == ["six==1.14.0"]
     records = map(open_store(str(store(builder))).record, entries() - before)
     made = [(e.step, e.inputs.get("pin")) for e in records if e.step.startswith("system-")]
-    assert made == [("system-package", "six==1.17.0")]
-    assert "six==1.17.0" in bumped.receipt["images"]["system"]["config"]["kiln.packages"]
+    assert made == [("system-package", "six==1.14.0")]
+    assert "six==1.14.0" in bumped.receipt["images"]["system"]["config"]["kiln.packages"]
 
 
 def test_the_layers_are_the_same_on_another_system_and_builder(

@@ -4,7 +4,7 @@ import json
 import uuid
 
 import pytest
-from demo import BUILD_WHEEL, one_step_project
+from demo import BUILD_WHEEL, one_step_project, with_keys
 from extensions import HIP, TORCH
 from support import kiln, write
 
@@ -81,16 +81,16 @@ def project(folder, command, **more):
         "CMakeLists.txt": CMAKE,
         "setup.txt": SETUP,
     }
+    # Under a name of its own, no other test's times decide its shares.
+    with_keys(folder, name=f"shards-{unique}")
     write(folder / "solo", sources | files | more)
     return folder
 
 
 @pytest.fixture
 def shard(docker_client, store):
-    def run(folder, builder, text, code=0, *, is_first=False):
-        # In the shared store, the times of another test's build decide the shares.
-        where = folder / ".store" if is_first else store(builder)
-        options = ["--builder", builder, "--store", where, "--target", "solo"]
+    def run(folder, builder, text, code=0):
+        options = ["--builder", builder, "--store", store(builder), "--target", "solo"]
         return kiln("build", "cpu", *options, "--shard", text, cwd=folder, code=code)
 
     return run
@@ -135,7 +135,7 @@ def test_a_build_that_needs_real_objects_gets_them(shard, tmp_path):
     # No wrapper sees this use of the objects, and more files are compiled after it.
     checked = "for n in 0 1 2; do cc -c f$n.c; nm f$n.o | grep f$n; done"
     folder = project(tmp_path, f"{checked}\nfor f in f[3-9].c; do cc -c $f; done")
-    assert added(shard(folder, "bake", "1/3", is_first=True)) == 3 + 2
+    assert added(shard(folder, "bake", "1/3")) == 3 + 2
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_build_that_needs_real_objects_gets_them(shard, tmp_path):
 )
 def test_a_shard_gets_past_a_use_of_its_code(shard, tmp_path, command):
     folder = project(tmp_path, f"{command}\nfor f in f[3-9].c; do cc -c $f; done")
-    assert added(shard(folder, "bake", "1/3", is_first=True)) in (3 + 2, 4 + 2)
+    assert added(shard(folder, "bake", "1/3")) in (3 + 2, 4 + 2)
 
 
 def test_an_archive_that_is_linked_whole_needs_no_other_share(shard, tmp_path):
@@ -161,13 +161,13 @@ def test_an_archive_that_is_linked_whole_needs_no_other_share(shard, tmp_path):
         for f in f?.c generator.c; do cc -fPIC -c $f; done; ar csr libown.a generator.o
         cc -shared -Wl,--no-undefined f?.o -Wl,--whole-archive libown.a -Wl,--no-whole-archive
         """
-    assert added(shard(project(tmp_path, command), "bake", "1/3", is_first=True)) == 1 + 3
+    assert added(shard(project(tmp_path, command), "bake", "1/3")) == 1 + 3
 
 
 def test_a_shard_ends_if_its_build_always_fails(shard, tmp_path):
     archive = "test -f l.a || { for n in 0 1 2; do cc -c f$n.c; done; ar csr l.a f?.o; }"
     folder = project(tmp_path, f"{archive}\ncc -shared l.a -o l.so; false")
-    shard(folder, "bake", "1/3", code=1, is_first=True)
+    shard(folder, "bake", "1/3", code=1)
 
 
 def test_a_file_that_does_not_compile_fails_its_shard_alone(shard, tmp_path):
