@@ -45,10 +45,12 @@ def revision_of(loaded: LoadedStack, given: str | None, *, with_changes: bool = 
         version = told.version or (version_at_head(folder) if is_ours else None)
         is_cut_off = is_ours and not version and is_shallow(folder)
         revision = Revision(version, head.output.split()[0], tags_cut_off=is_cut_off)
+    elif given is None and "safe.directory" in head.errors:
+        revision = Revision(distrusted=checkout.top_of(folder.resolve()))
     if not with_changes:
         return revision
     if not head.ok:
-        return _without_head(loaded, {loaded.project, *folders}, told)
+        return _without_head(loaded, {loaded.project, *folders}, revision)
     own = [file.resolve() for file in loaded.own_files if file.is_file() and not is_shipped(file)]
     places = {loaded.project, *folders, *(file.parent for file in own)}
     # git is asked once for all the places below one .git.

@@ -6,6 +6,7 @@ The version comes from `git describe` or from the user.
 import base64
 import glob
 import re
+import shlex
 import tomllib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -61,6 +62,8 @@ class Revision:
     clones: tuple[Clone, ...] = field(default=(), compare=False)
     # Whether the checkout is shallow, and has no version tag in the history that it holds.
     tags_cut_off: bool = False
+    # The top of the checkout, if git refuses to read it as another user's and no version is given.
+    distrusted: Path | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Revision":
@@ -79,6 +82,9 @@ class Revision:
         return replace(self, changes=(*(self.changes or ()), *names)) if names else self
 
     def require_clean(self, what: str = "a release") -> None:
+        if self.distrusted:
+            cause, advice = _distrust(self.distrusted)
+            raise KilnError(f"{what} needs a commit, but {cause}", f"{advice}.")
         if self.changes is None:
             raise KilnError(
                 f"{what} needs a commit, and the source is not in a git checkout",
@@ -139,7 +145,10 @@ def reads_version(loaded: LoadedStack, part: Part) -> bool:
 
 
 def check_history(loaded: LoadedStack, revision: Revision, *, release: bool) -> list[str]:
-    """Warns of a shallow checkout without tags, and refuses a release that needs git's version."""
+    """Warns where git cannot give the version, and refuses a release that needs git's version."""
+    if revision.distrusted:
+        cause, advice = _distrust(revision.distrusted)
+        return [f"{cause}, so the build gets no version or commit from it. {advice}"]
     engine = next((part for part in loaded.parts() if part.name == "engine"), None)
     if not (revision.tags_cut_off and engine):
         return []
@@ -151,6 +160,12 @@ def check_history(loaded: LoadedStack, revision: Revision, *, release: bool) -> 
     if release and asks_git:
         raise KilnError(cause, f"{advice}.")
     return [f"{cause}. {advice}"]
+
+
+def _distrust(top: Path) -> tuple[str, str]:
+    """Why git does not read a checkout, and what to do about it."""
+    command = shlex.join(["git", "config", "--global", "--add", "safe.directory", str(top)])
+    return f"git does not read {top}, which another user owns", f"If you trust it, run `{command}`"
 
 
 def version_after(tag: Version, distance: int) -> str:

@@ -1,5 +1,7 @@
 """The version from git, and what is written into a wheel."""
 
+import re
+import subprocess
 import zipfile
 
 import pytest
@@ -112,6 +114,22 @@ def test_a_shallow_clone_is_not_released_under_a_fall_back(project, tmp_path_fac
     assert "--version" in message
     assert "the checkout is shallow" in kiln("plan", "cpu", cwd=clone).stderr
     assert "shallow" not in kiln("plan", "cpu", "--version", "1.1", cwd=clone).stderr
+
+
+def test_another_users_checkout_is_named_with_the_command_that_trusts_it(
+    project, tmp_path_factory, monkeypatch
+):
+    history(project, "main v1.0")
+    monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path_factory.mktemp("home") / "gitconfig"))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    refusal = kiln("build", "cpu", "--release", cwd=project, code=1).stderr
+    assert f"git does not read {project}, which another user owns" in refusal
+    assert "another user" not in kiln("plan", "cpu", "--version", "1.1", cwd=project).stderr
+    warning = kiln("plan", "cpu", cwd=project).stderr
+    subprocess.run(re.search("run `(.*)`", warning)[1], shell=True, check=True)
+    assert "another user" not in kiln("plan", "cpu", cwd=project).stderr
+    assert revision_of(load(None, project), None).version == "1.0"
 
 
 def test_a_stated_version_that_the_metadata_contradicts(tmp_path):
