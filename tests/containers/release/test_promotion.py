@@ -91,7 +91,9 @@ def test_buildkits_attestations_are_kept(tmp_path, registry, docker_client, pull
         name = f"{project.staging}-built:{arch}"
         command = ["build", f"--platform=linux/{arch}", "--provenance=true", "--push", "-t", name]
         subprocess.run(
-            [*buildx.command, *command, tmp_path / "context"], env=os.environ | buildx.env, check=True
+            [*buildx.command, *command, tmp_path / "context"],
+            env=os.environ | buildx.env,
+            check=True,
         )
         docker_client.images.remove(name)
         options += ["--add", name]
