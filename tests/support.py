@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -77,6 +78,15 @@ def kiln(*arguments, cwd=ROOT, env=None, code=0, **options):
         done = _run_here(words, cwd, env)
     assert code in (None, done.returncode), done.stdout + done.stderr
     assert "Traceback" not in done.stderr.partition("error:")[0]
+    return done
+
+
+def suggested(said, lead, cwd=ROOT):
+    """Pastes into a shell the command that follows these words in what kiln said."""
+    command = re.search(rf"{lead}\s*`?([^`\n]*)", said)[1]
+    script = f'kiln() {{ {shlex.join(map(str, KILN))} "$@"; }}; {command}'
+    done = subprocess.run(["sh", "-c", script], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, f"{command}\n{done.stderr}"
     return done
 
 

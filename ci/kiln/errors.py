@@ -1,12 +1,16 @@
 """Every error that kiln reports. Each has an exit code, a cause and a next step."""
 
 import os
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
 from kiln.masking import hide_login
+
+# The flags that decide which stack a command loads, and how.
+_LOADING = ("--source", "--stack", "--use", "--build-arg")
 
 
 class KilnError(Exception):
@@ -69,24 +73,31 @@ class Hints:
     The Dagger module has a subclass. A sentence that can be empty starts with its own separator.
     """
 
-    def lock(self) -> str:
-        """The command that adds missing pins to the lock."""
-        return "kiln lock"
+    def __init__(self, given: Mapping[str, Sequence[str]] | None = None) -> None:
+        """`given` has the values of the running command's flags, which a suggestion repeats."""
+        self._given = given or {}
 
-    def update_pin(self) -> str:
-        """The command that moves a pin."""
-        return "kiln lock --update NAME"
+    def _command(self, words: Sequence[str], *flags: str) -> str:
+        given = (w for flag in flags for value in self._given.get(flag, ()) for w in (flag, value))
+        return shlex.join(["kiln", *words, *given])
 
-    def init(self, pythons: str = "") -> str:
+    def lock(self, *update: str) -> str:
+        """The command that adds missing pins to the lock, and moves those of these names."""
+        words = [word for name in update for word in ("--update", name)]
+        return self._command(["lock", *words], *_LOADING)
+
+    def init(self, backends: Sequence[str] = (), *options: str) -> str:
         """The command that writes a stack."""
-        return f'kiln init --pythons "{pythons}"' if pythons else "kiln init"
+        return self._command(["init", *backends, *options], "--source")
 
     def stage(self, variant: str, platform: str, commit: str) -> str:
         """The command that stages one platform, in a checkout of `commit`."""
-        return f"kiln build {variant} --platform {platform} --stage"
+        words = ["build", variant, "--platform", platform, "--stage"]
+        return self._command(words, *_LOADING, "--staging")
 
     def manifest(self, variant: str, commit: str) -> str:
-        return f"kiln manifest {variant} --commit {commit}"
+        words = ["manifest", variant, "--commit", commit]
+        return self._command(words, "--source", "--stack", "--staging")
 
     def inspect(self, step: str) -> str:
         """The command that lists the libraries which a step's refused wheel needs."""

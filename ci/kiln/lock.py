@@ -37,6 +37,8 @@ from kiln.wheels.tags import Target
 Say = Callable[[str], None]
 # In `update`, it stands for every name.
 EVERY_PIN = "*"
+# The sections whose pins `--update` also takes by their own names.
+_NAMED = ("images", "archives")
 
 
 # Each query, and the steps that make it.
@@ -47,14 +49,14 @@ _Queries = Mapping[LockQuery, set[str]]
 class _Update:
     """What `--update` names. A name may be both a step and a Python package."""
 
-    # Steps and images, or `EVERY_PIN`.
+    # Steps, images and archives, or `EVERY_PIN`.
     names: frozenset[str] = frozenset()
     packages: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, update: Collection[str], queries: _Queries, lock: Lock) -> "_Update":
         names = {step for steps in queries.values() for step in steps}
-        names |= {query.key for query in queries if query.section == "images"}
+        names |= {query.key for query in queries if query.section in _NAMED}
         # An edit may just have replaced the entry that has a package.
         packages = {name for pins in lock.python.values() for name in _versions(pins)}
         if all(lock.get(query) is not None for query in queries):
@@ -69,7 +71,7 @@ class _Update:
 
     def renews(self, query: LockQuery, steps: set[str]) -> bool:
         """Whether the query's whole answer is to be replaced."""
-        names = {EVERY_PIN, *steps, *([query.key] if query.section == "images" else [])}
+        names = {EVERY_PIN, *steps, *([query.key] if query.section in _NAMED else [])}
         # What a pinned source declares cannot change, and that source may be gone by now.
         return query.section != "requirements" and bool(self.names & names)
 
@@ -259,25 +261,29 @@ async def _stale_in_new_sources(
     return found
 
 
-async def drift(loaded: LoadedStack, fetcher: Fetcher) -> list[str]:
-    """What the lock lacks, and each ref, tag and release that has changed since it was pinned."""
-    lock, found = read_locks(loaded), []
-    for query in all_queries(loaded, lock, fetcher.settings.image_overrides):
+async def drift(loaded: LoadedStack, fetcher: Fetcher) -> dict[str, str]:
+    """What the lock lacks, and each ref, tag and release that has changed since it was pinned.
+
+    Each line has the name for `--update` that mends it, or an empty one if there is none.
+    """
+    lock, found = read_locks(loaded), {}
+    for query, steps in all_queries(loaded, lock, fetcher.settings.image_overrides).items():
+        subject, name = describe([query]), query.key if query.section in _NAMED else min(steps)
         if (pinned := lock.get(query)) is None:
-            found.append(f"{describe([query])} is not pinned")
+            found[f"{subject} is not pinned"] = ""
         elif query.section not in ("python", "requirements", "conda", "crates"):
             try:
                 is_release = query.section in ("sdists", "wheels")
                 now = await (fetcher.release_files if is_release else fetcher.resolve)(query)
             except InputError as error:
-                found.append(f"{describe([query])} is gone: {error.cause}")
+                found[f"{subject} is gone: {error.cause}"] = ""
                 continue
             if isinstance(now, dict):
-                changed = [name for name in pinned if now.get(name) != pinned[name]]
-                found += [f"{describe([query])}: {name} has changed or is gone" for name in changed]
+                changed = [file for file in pinned if now.get(file) != pinned[file]]
+                found |= {f"{subject}: {file} has changed or is gone": name for file in changed}
             elif now != pinned:
-                found.append(f"{describe([query])} has moved: {pinned} -> {now}")
-    return list(dict.fromkeys(found))
+                found[f"{subject} has moved: {pinned} -> {now}"] = name
+    return found
 
 
 async def locked_plan(

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from functools import wraps
@@ -18,7 +18,7 @@ import typer
 
 from kiln.commands import options
 from kiln.commands.options import Option, option_of
-from kiln.errors import InputError, KilnError
+from kiln.errors import Hints, InputError, KilnError, using_hints
 from kiln.host.environment import Host
 
 if TYPE_CHECKING:
@@ -106,15 +106,27 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def call(**given: Any) -> None:
+        wording = Hints(_repeated(given))
         for name, (kind, names) in groups.items():
             # An option that is left out keeps its field's default.
             values = {each: value for each in names if (value := given.pop(each)) is not None}
             given[name] = kind(**{n: _READERS.get(n, _same)(value) for n, value in values.items()})
-        command(**given)
+        with using_hints(wording):
+            command(**given)
 
     vars(call)["__signature__"] = inspect.Signature(flat)
     call.__annotations__ = {each.name: each.annotation for each in flat}
     return call
+
+
+def _repeated(given: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The values of the flags that a suggested command needs, to mean the same project."""
+    found = {"--use": given.get("use"), "--build-arg": given.get("build_args")}
+    for name in ("source", "stack", "staging"):
+        # The --source of `reproduce` is a list of checkouts, and no project.
+        if isinstance(value := given.get(name), str | Path) and value != Path():
+            found[f"--{name}"] = [str(value)]
+    return {flag: list(values) for flag, values in found.items() if values}
 
 
 def read_secrets(arguments: Sequence[str]) -> dict[str, str]:

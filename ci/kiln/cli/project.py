@@ -68,7 +68,8 @@ def lock(
     update: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="[NAME]", help="Update this Python package, step or image. Without a name, all."
+            metavar="[NAME]",
+            help="Update this Python package, step, image or archive. Without a name, all.",
         ),
     ] = None,
     check: Annotated[
@@ -93,7 +94,7 @@ def lock(
         return
     found = common.run(lambda: locking.find_drift(env, loaded))
     if as_json or not found:
-        print(json.dumps({"drift": found}, indent=2) if as_json else f"{file} is up to date")
+        print(json.dumps({"drift": list(found)}, indent=2) if as_json else f"{file} is up to date")
     locking.refuse_drift(loaded, found)
 
 

@@ -1,5 +1,6 @@
 """`init`: writes the stack that `kiln.init` drafts for a project, and checks that it loads."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from kiln.errors import InputError, choices, hints
 from kiln.files import own_folder, write_text
 from kiln.init.cibuildwheel import Cibuildwheel
 from kiln.init.draft import SCHEMA, Draft
-from kiln.init.survey import Survey, survey
+from kiln.init.survey import survey
 from kiln.stack import schema as stack_schema
 from kiln.stack.load import DEFAULT_STACK
 from kiln.stack.loaded import shipped_definition
@@ -36,10 +37,17 @@ def write_stack(
     for version in {*versions} - {*known}:
         raise InputError(f'--pythons: there is no Python "{version}"', choices(version, known))
     found = survey(source.resolve())
+
+    def other_pythons(first: str = "") -> str:
+        if not (fitting := " ".join(filter(found.runs_on, known))):
+            return "Give the stack a toolchain of your own with such a Python."
+        options = [*(["--gpu-archs", gpu_archs] if gpu_archs else []), "--pythons", fitting]
+        return f"Start again with: {first}{hints().init(backends, *options)}"
+
     if unfit := [version for version in versions if not found.runs_on(version)]:
         raise InputError(
             f"the project requires Python {found.requires_python}, and so not {', '.join(unfit)}",
-            _other_pythons(found, known),
+            other_pythons(),
         )
     chosen = list(dict.fromkeys([*(backends or by_maker or found.backends), *by_maker]))
     listed = {name: " ".join(own) for name, own in by_maker.items()}
@@ -63,16 +71,11 @@ def write_stack(
     for script in found.gpu.read_epoch:
         say(f"note: kiln sets SOURCE_DATE_EPOCH. See what {script} turns off for that")
     for version in sorted(each for each in used if not found.runs_on(each)):
+        advice = other_pythons(f"rm -f {shlex.quote(hints().path(file))} && ")
         say(
             f"warning: the project requires Python {found.requires_python}, and the toolchain has "
-            f"{version}. {_other_pythons(found, known)}"
+            f"{version}. {advice}"
         )
     if versions and "rocm" in chosen:
         say("note: the rocm variant has its toolchain's Python alone")
     return file, chosen
-
-
-def _other_pythons(found: Survey, known: Sequence[str]) -> str:
-    if fitting := " ".join(filter(found.runs_on, known)):
-        return f"Start again with: {hints().init(fitting)}"
-    return "Give the stack a toolchain of your own with such a Python."

@@ -1,6 +1,6 @@
 """`lock`: completes a stack's lock, or checks it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 
 from kiln.commands.environment import Environment
 from kiln.errors import KilnError, hints
@@ -15,14 +15,15 @@ async def lock(env: Environment, loaded: LoadedStack, update: Collection[str] = 
         return await lock_stack(loaded, env.fetcher(env.settings()), env.say, update)
 
 
-async def find_drift(env: Environment, loaded: LoadedStack) -> list[str]:
+async def find_drift(env: Environment, loaded: LoadedStack) -> dict[str, str]:
     """The pins that the project's own lock file lacks, and those that have moved upstream."""
     return await drift(loaded, env.fetcher(env.settings()))
 
 
-def refuse_drift(loaded: LoadedStack, found: Sequence[str]) -> None:
+def refuse_drift(loaded: LoadedStack, found: Mapping[str, str]) -> None:
     if found:
+        moved = sorted({*found.values()} - {""})
         raise KilnError(
             "\n    ".join([f"{hints().path(loaded.lock_file)} is out of date:", *found]),
-            f"`{hints().lock()}` adds missing pins, and `{hints().update_pin()}` moves a pin.",
+            f"To update it, run `{hints().lock(*moved)}`.",
         )

@@ -21,7 +21,7 @@ from kiln.commands.build import check_on_dagger
 from kiln.commands.environment import AnnotationStyle, BuilderChoice
 from kiln.commands.options import BuildOptions, PlanOptions
 from kiln.dagger_module.checkouts import EngineFetcher, EngineGit, export_tree, link_up
-from kiln.dagger_module.hints import BEHIND_A_MIRROR, CALL, PROJECT_FILES
+from kiln.dagger_module.hints import BEHIND_A_MIRROR, CALL, PROJECT_FILES, list_argument
 from kiln.dagger_module.inputs import LARGE, SCRATCH, SOURCE, ModuleInputs, Signing, project_of
 from kiln.dagger_module.session import ModuleSession, port_of
 from kiln.dagger_module.settings import (
@@ -425,8 +425,8 @@ async def _teach_hints(
 ) -> None:
     """Tells `CALL` how to write a command that runs in `project` with this call's settings."""
     CALL.has_source, CALL.stack = bool(inputs.source), inputs.stack
-    switches = {"--use": inputs.uses, "--build-args": inputs.build_args}
-    CALL.loading = [word for f, texts in switches.items() for t in texts for word in (f, _item(t))]
+    uses = list_argument("--use", inputs.uses)
+    CALL.loading = [*uses, *list_argument("--build-args", inputs.build_args)]
     given = dict(spelled)
     if secrets := given.get("--secrets"):
         CALL.secrets = ("--secrets", secrets)
@@ -440,11 +440,6 @@ async def _teach_hints(
     defaults = {n.removeprefix("KILN_"): v for n, v in dotenv.items() if n.startswith("KILN_")}
     installed = await CALL.locate(project, module, partial(_own_address, inputs.workspace))
     CALL.repeat(given, defaults | installed)
-
-
-def _item(text: str) -> str:
-    """One item of a list argument, which Dagger reads as a line of CSV."""
-    return '"{}"'.format(text.replace('"', '""')) if {",", '"'} & {*text} else text
 
 
 def _folder(name: str) -> Path:

@@ -106,16 +106,13 @@ class CallHints(Hints):
         has_command = shlex.join(self.start) in text
         return f"{text}\n  {' '.join(notes)}" if notes and has_command else text
 
-    def lock(self, *options: str) -> str:
-        return self.call("lock", *self.loading, *options, "export", "--path", self.lock_file)
+    def lock(self, *update: str) -> str:
+        words = list_argument("--update", update)
+        return self.call("lock", *self.loading, *words, "export", "--path", self.lock_file)
 
-    def update_pin(self) -> str:
-        return self.lock("--update", "STEP")
-
-    def init(self, pythons: str = "") -> str:
-        return self.command(
-            "init", *(["--pythons", pythons] if pythons else []), "export", "--path", "."
-        )
+    def init(self, backends: Sequence[str] = (), *options: str) -> str:
+        variants = list_argument("--variants", backends)
+        return self.command("init", *variants, *options, "export", "--path", ".")
 
     def stage(self, variant: str, platform: str, commit: str) -> str:
         build = self.call(*self.build_function(variant), "--platform", platform)
@@ -194,6 +191,12 @@ class CallHints(Hints):
 
 # A process of the module runs one function.
 CALL = CallHints()
+
+
+def list_argument(flag: str, items: Sequence[str]) -> list[str]:
+    """The words that pass these items. Dagger reads each value of a list as a line of CSV."""
+    quoted = ('"{}"'.format(t.replace('"', '""')) if {",", '"'} & {*t} else t for t in items)
+    return [word for item in quoted for word in (flag, item)]
 
 
 def as_typed(text: str) -> str:

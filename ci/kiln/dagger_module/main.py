@@ -55,7 +55,7 @@ Secrets = Annotated[
 ]
 Use = Annotated[list[str] | None, doc_of(options.Use)]
 BuildArgs = Annotated[list[str] | None, Doc("Values for the stack's `args`, each as NAME=VALUE")]
-Update = Annotated[list[str] | None, Doc("Python packages, steps or images to update")]
+Update = Annotated[list[str] | None, Doc("Python packages, steps, images or archives to update")]
 ImagePlatform = Annotated[str | None, Doc("The platform to take from a multi-arch image")]
 Engine = Annotated[str, Doc("The project that users install, by default the receipt's engine")]
 Repositories = Annotated[

@@ -211,7 +211,7 @@ def _require_pin(source: ArchiveSource, sha256: str) -> None:
     if source.pin not in ("", sha256):
         raise KilnError(
             f"{source.name} has the hash {sha256}, but the lock says {source.pin}",
-            f"Find out why it changed. To accept it, run `{hints().update_pin()}` with the step.",
+            f"Find out why it changed. To accept it, run `{hints().lock(source.name)}`.",
         )
 
 

@@ -75,11 +75,18 @@ def test_the_debian_stack_serves_a_model_that_needs_no_download(tmp_path):
 
 def test_suggestions_run_with_the_arguments_of_the_call_that_made_them(s3, registry, tmp_path):
     library = "echo 'int x;' | cc -xc -shared -o solo/libtorch_own.so -"
-    script = f'test -n "$TOKEN"; case $(cat mode) in fails) exit 3;; refused) {library};; esac'
+    linking = f"{library.replace('solo/libtorch_own', 'libabsent')}; cc -shared -o solo/user.so"
+    modes = f"fails) exit 3;; refused) {library};; links) {linking} -Wl,--no-as-needed -L. -labsent"
+    script = f'test -n "$TOKEN"; case $(cat mode) in {modes};; esac'
     step = {"secrets": ["TOKEN"], "python_packages": ["idna==3.10"]}
+    step["external_libraries"] = ["libabsent.so"]
     project = one_step_project(tmp_path, build=f"{script}; {BUILD_WHEEL}", **step)
     name = f"a{uuid.uuid4().hex}"
-    with_keys(project, name=name, release={"staging": f"{registry}/{name}"})
+    with_keys(
+        project,
+        name=name,
+        release={"staging": f"{registry}/{name}", "repositories": [f"{registry}/{name}-public"]},
+    )
     files = {"secrets": "TOKEN=sesame\n", "solo/mode": "fails", "solo/solo/run.txt": name}
     files["aws"] = "".join(f"{key}={value}\n" for key, value in login("writer").items())
     commit(project, files | {".gitignore": "/dist/\n/refused/\n/ca.pem\n"})
@@ -102,13 +109,47 @@ def test_suggestions_run_with_the_arguments_of_the_call_that_made_them(s3, regis
     typed(suggestion(said, "To look at it:"), project)
     assert list(project.glob("refused/solo/wheels/*.whl"))
 
+    write(project, {"solo/mode": "links"})
+    with_keys(project, checks={"manylinux": "2.39"})
+    said = call(*given, "build-cpu", secrets, "wheels", cwd=project, ok=False)
+    assert "libabsent.so" in typed(suggestion(said, "not every Linux has:"), project)
+
     # `manifest` takes no secrets, and so cannot pass any on.
-    with_keys(project, components={"solo": {"source": {"path": "solo"}}})
+    with_keys(project, components={"solo": {"source": {"path": "solo"}}}, checks={})
     head = commit(project, {})
     git(project, "tag", "v1.0")
     said = call(*given, "manifest", "--commit", head, cwd=project, ok=False)
     assert f"{head}--cpu" in typed(suggestion(said, "At that commit, run:"), project)
     assert f"{head}--cpu--runtime@" in call(*given, "manifest", "--commit", head, cwd=project)
+
+    commit(project, {"solo/solo/run.txt": "again"})
+    call(
+        *given, "build-cpu", "with-version", "--version=1.0", "stage", "--commit", head, cwd=project
+    )
+    promote = ["promote", "--channel=nightly", "--commit", head]
+    typed(suggestion(call(*given, *promote, cwd=project, ok=False), "Run this again:"), project)
+    call(*given, *promote, cwd=project)
+
+
+def test_suggestions_mend_a_lock_and_a_stack(tmp_path):
+    def pack(text):
+        files = write(project / "solo", {"solo/__init__.py": text})
+        shutil.make_archive(project / "a,b", "tar", files)
+
+    project = one_step_project(tmp_path / "lock", source={"url": "a,b.tar"})
+    pack("old = 1")
+    commit(project, {".env": settings_file()})
+    call("lock", "export", "--path=kiln.lock", cwd=project)
+    for function, lead in (("build-cpu", "To accept it, run"), ("check-lock", "To update it, run")):
+        pack(f"new = {function!r}" * len(function) * 100)
+        typed(suggestion(call(function, cwd=project, ok=False), lead), project)
+        assert "nothing has moved" in call("check-lock", cwd=project)
+
+    project = tmp_path / "init"
+    commit(project, {"setup.py": "setup(python_requires='<3.13')", ".env": settings_file()})
+    said = call("init", "--variants=cpu", "--pythons=3.13", cwd=project, ok=False)
+    typed(suggestion(said, "Start again with:"), project)
+    assert "3.12" in (project / "kiln.yaml").read_text()
 
 
 def test_a_profile_covers_the_whole_call(tmp_path):

@@ -49,7 +49,7 @@ def test_kilns_own_checkout_needs_no_module():
     ],
 )
 def test_a_command_starts_as_the_project_reaches_the_module(tmp_path, files, start):
-    said = called_in(write(tmp_path, files)).lock("--update", "torch")
+    said = called_in(write(tmp_path, files)).lock("torch")
     assert said == f"{start} lock --update torch export --path kiln.lock"
 
 

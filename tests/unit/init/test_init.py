@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 import yaml
 from demo import HOSTILE, STACK
-from support import ROOT, commit, kiln, kiln_json, python_project, write
+from support import ROOT, commit, kiln, kiln_json, python_project, suggested, write
 
 from kiln.cli import reference
 from kiln.plan.planner import Request, make_plan
@@ -75,7 +75,7 @@ def test_a_setup_py_is_read_and_never_run(tmp_path):
         (
             {"pyproject.toml": "project.requires-python = '>=3.12.3,!=3.13.*'"},
             ["--pythons=3.11 3.12"],
-            'not 3.11\n  Start again with: kiln init --pythons "3.12 3.14"',
+            "not 3.11\n  Start again with: kiln init --pythons '3.12 3.14'",
         ),
         ({"setup.py": "setup(python_requires='3.12')"}, [], "setup.py cannot be read"),
         (extensions.HIP | {"kiln.yaml": "mine"}, [], "exists"),
@@ -89,9 +89,9 @@ def test_init_refuses_and_writes_nothing(tmp_path, files, options, cause):
 
 def test_init_warns_of_a_python_that_the_project_refuses(tmp_path):
     project = write(tmp_path, {"setup.py": "setup(python_requires='<3.13')"})
-    assert 'has 3.13. Start again with: kiln init --pythons "3.11 3.12"' in (
-        kiln("init", cwd=project).stderr
-    )
+    said = kiln("init", "cpu", "--source", project).stderr
+    assert "warning" not in suggested(said, "has 3.13. Start again with:").stderr
+    assert load(None, project).stack.variants["cpu"].pythons == ("3.11", "3.12")
 
 
 @pytest.mark.parametrize("is_release", [True, False])

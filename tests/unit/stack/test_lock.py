@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import anyio
 import pytest
-from support import ROOT, commit, git, kiln, make_wheel, python_project, write
+from support import ROOT, commit, git, kiln, make_wheel, python_project, suggested, write
 
 from kiln.errors import InputError, KilnError
 from kiln.host.environment import host_fetcher
@@ -145,6 +145,34 @@ def test_check_reports_drift_and_update_moves_one_pin(tmp_path):
     assert pins["git"] == old | {"b@HEAD": new["b@HEAD"]}
     assert {key.partition(":")[0] for key in pins["requirements"]} == {*pins["git"].values()}
     assert 'Did you mean "two"?' in lock(tmp_path, TWO, 2, ["--update", "twoo"])
+
+
+def test_the_advice_on_drift_mends_the_stack_that_was_checked(tmp_path):
+    project = tmp_path / "my project"
+    for name in "ab":
+        commit(project / name, {name: ""})
+    lock(project, TWO)
+    for suffix in ("yaml", "lock"):
+        (project / f"kiln.{suffix}").rename(project / f"other.{suffix}")
+    commit(project / "b", {"new": ""})
+    check = ["lock", "--check", "--source", project, "--stack", "other.yaml"]
+    said = kiln(*check, cwd=tmp_path, code=1).stderr
+    assert "run `kiln lock --update two --source" in said
+    suggested(said, "To update it, run", tmp_path)
+    kiln(*check, cwd=tmp_path)
+
+
+def test_the_advice_on_a_changed_archive_accepts_it(tmp_path):
+    def pack(text):
+        shutil.make_archive(tmp_path / "a", "tar", write(tmp_path / "files", {"text": text}))
+
+    pack("old")
+    before = lock(tmp_path, "{source: {url: a.tar}}")["archives"]
+    pack("new")
+    said = kiln("build", "cpu", cwd=tmp_path, code=1).stderr
+    suggested(said, "To accept it, run", tmp_path)
+    after = json.loads((tmp_path / "kiln.lock").read_text())["archives"]
+    assert after == {"a.tar": sha256(tmp_path / "a.tar")} != before
 
 
 def test_an_update_that_fails_loses_no_pin(tmp_path):
