@@ -75,7 +75,7 @@ def test_an_archive_that_changed_is_refused_until_its_pin_is_moved(tmp_path, sit
     archive(tmp_path, files={"tool-1.0/more.py": ""})
     with pytest.raises(KilnError, match="but the lock says"):
         anyio.run(fetcher.fetch, step(loaded).source, tmp_path / "fetched")
-    assert "has moved" in anyio.run(drift, loaded, fetcher)[0]
+    assert "has moved" in "".join(anyio.run(drift, loaded, fetcher))
     assert lock(loaded).archives == first.archives != lock(loaded, "tool").archives
 
 
