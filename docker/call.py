@@ -6,7 +6,7 @@ A hit costs little more than the start of this script, so it imports only what i
 
 import _socket
 import marshal
-import os
+import posix
 import sys
 
 SOCKET = "/build/compilers/hits.sock"
@@ -16,11 +16,13 @@ NESTED = "KILN_IN_SCCACHE"
 
 def ask() -> bytes:
     """What the compile printed, if the server has written its outputs from the cache."""
-    if NESTED in os.environ:
+    if NESTED.encode() in posix.environ:
         # The server itself may be waiting for this call, with each of its processes.
         return b""
-    os.umask(umask := os.umask(0))
-    question = (os.getcwdb(), umask, dict(os.environb), [*map(os.fsencode, sys.argv[1:])])
+    posix.umask(umask := posix.umask(0))
+    encoding = sys.getfilesystemencoding()
+    arguments = [word.encode(encoding, "surrogateescape") for word in sys.argv[1:]]
+    question = (posix.getcwdb(), umask, posix.environ, arguments)
     server = _socket.socket(_socket.AF_UNIX)
     try:
         server.connect(SOCKET)
@@ -35,7 +37,7 @@ if __name__ == "__main__":
     try:
         stdout, stderr = marshal.loads(ask())
     except (OSError, EOFError):
-        sys.path.append(os.path.dirname(__file__))
+        sys.path.append(__file__.rpartition("/")[0])
         import launcher
 
         launcher.main(*sys.argv[1:])
