@@ -285,6 +285,7 @@ async def make_context(
         builder_choice=choice.reason,
         keep_going=options.keep_going,
         refused=env.refused_folder(label),
+        source_copies=env.source_copies(label),
         builder_has=choice.has,
         builder_disk=choice.free_disk,
     )

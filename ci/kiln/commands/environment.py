@@ -155,6 +155,9 @@ class Environment(Protocol):
     def refused_folder(self, label: str) -> Path:
         """Where the outputs that a check refuses are put."""
 
+    def source_copies(self, label: str) -> Path | None:
+        """A folder on the work folder's disk that outlasts the command, if there is one."""
+
     def progress(self) -> Progress:
         """A new display for a build's steps."""
 

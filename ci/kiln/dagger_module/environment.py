@@ -305,6 +305,9 @@ class ModuleEnvironment:
     def refused_folder(self, label: str) -> Path:
         return SCRATCH / "refused"
 
+    def source_copies(self, label: str) -> None:
+        return None
+
     def progress(self) -> Progress:
         return SpanProgress()
 

@@ -4,8 +4,8 @@ import json
 import posixpath
 import re
 import shutil
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path, PurePath
 
@@ -59,6 +59,8 @@ class Compile(BuildRunner):
         return self.step.for_container
 
     async def fetch(self) -> None:
+        for kept, laid_out in self._copies():
+            _move(kept, laid_out)
         for warning in await self.context.fetcher.fetch_all(self.subject.sources, self.task.source):
             self.warn(warning)
 
@@ -88,8 +90,12 @@ class Compile(BuildRunner):
         self.context.progress.follow(self.step.name, status.latest)
         step, task = await self.prepare()
         limit = step.timeout and step.timeout + _GRACE_SECONDS
-        with timed("run the container") as call, anyio.move_on_after(limit) as scope:
-            await self.context.builder.run(step, task)
+        try:
+            with timed("run the container") as call, anyio.move_on_after(limit) as scope:
+                await self.context.builder.run(step, task)
+        finally:
+            for kept, laid_out in self._copies():
+                _move(laid_out, kept)
         if scope.cancelled_caught and step.timeout:
             raise failure.timed_out(f'step "{step.name}"', step.timeout, task.log)
         shutil.move(task.out / "build.log", task.log)
@@ -113,6 +119,16 @@ class Compile(BuildRunner):
     async def judge(self, output: Output) -> None:
         if not output.facts.verbatim_read:
             await super().judge(output)
+
+    def _copies(self) -> Iterator[tuple[Path, Path]]:
+        """Where each folder source's copy is kept between builds, and where this build has it.
+
+        A build moves the copy to itself, so no other build can change it meanwhile.
+        """
+        if (top := self.context.source_copies) and not self.context.without_sccache:
+            for name, source in self.subject.sources.items():
+                if isinstance(source, FolderSource):
+                    yield top / f"{self.step.name}--{name}", self.task.source / name
 
     def _take_report(self, call: Activity) -> Facts:
         """Remove the container's report from its output, and repeat the warnings in it."""
@@ -175,6 +191,13 @@ class Compile(BuildRunner):
                 ((file, sha256),) = record.files.items()
                 installs.append(Need(name, PurePath(file).name, sha256, folder))
         return replace(task, installs=tuple(installs))
+
+
+def _move(folder: Path, target: Path) -> None:
+    """It fails if another build has taken the folder, or has filled the target. That costs time."""
+    with suppress(OSError):
+        target.parent.mkdir(exist_ok=True)
+        folder.rename(target)
 
 
 def _copy(source: Path, target: Path, sha256: str) -> None:

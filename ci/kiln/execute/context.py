@@ -37,6 +37,8 @@ class Context:
     keep_going: bool = False
     # The folder for outputs that a check refuses, if not beside the logs.
     refused: Path | None = None
+    # The folder that keeps the copies of folder sources for the next build, if any does.
+    source_copies: Path | None = None
     # The steps whose files the caller will read, if not all. Other steps' files are downloaded
     # only if an action needs them.
     wanted: Collection[str] | None = None

@@ -282,8 +282,9 @@ class _Machine:
             noted = engines.project_of(path)
             named = self._named(path.name, r"^\d+-\d+-{}-[^-]+$")
             yield self._folder("logs", path, frozenset(noted[:1]) if noted else named)
-        for path in cache_dir().glob("refused/*"):
-            yield self._folder("refused outputs", path, self._named(path.name, "^{}$"))
+        for folder, kind in (("refused", "refused outputs"), ("sources", "copies of sources")):
+            for path in cache_dir().glob(f"{folder}/*"):
+                yield self._folder(kind, path, self._named(path.name, "^{}$"))
         for path in cache_dir().glob("environments/*"):
             yield self._folder("other kiln revisions", path, _NOBODY)
         for path in cache_dir().glob("work/*"):

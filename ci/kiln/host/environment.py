@@ -192,6 +192,11 @@ class Host:
 
         return state.refused_folder(label)
 
+    def source_copies(self, label: str) -> Path:
+        from kiln.host import state
+
+        return state.source_copies(label)
+
     def progress(self) -> Progress:
         from kiln.report.progress import Progress
 

@@ -98,6 +98,12 @@ def refused_folder(label: str) -> Path:
     return pruned("refused") / label
 
 
+def source_copies(label: str) -> Path:
+    """Holds the sources that a variant's steps last got. A checkout's files may be private."""
+    (root := pruned("sources")).chmod(0o700)
+    return root / label
+
+
 def environments_folder() -> Path:
     """Holds the other revisions of kiln that `kiln reproduce --kiln` has installed."""
     return pruned("environments")

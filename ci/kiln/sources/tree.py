@@ -7,6 +7,7 @@ import glob
 import hashlib
 import os
 import posixpath
+import shutil
 import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,12 +68,17 @@ class Tree:
         return [name for name, entry in self.files.items() if entry == "stand-in:"]
 
     def copy_to(self, target: Path) -> None:
-        """Copy exactly what was hashed, with modes that do not depend on the checkout's."""
-        target.mkdir(parents=True)
-        for name, entry in self.files.items():
-            kind, _, value = entry.partition(":")
-            path = target / name
-            path.parent.mkdir(parents=True, exist_ok=True)
+        """Copy exactly what was hashed, with modes that do not depend on the checkout's.
+
+        `target` may be a copy of an earlier tree. Then only the files that differ are written.
+        """
+        folders = {parent for name in self.files for parent in _parents(name)}
+        kept = set(self._remove_others(target, "", folders)) if target.exists() else ()
+        for folder in ("", *sorted(folders)):
+            (target / folder).mkdir(parents=True, exist_ok=True)
+            (target / folder).chmod(0o755)
+        for name in (name for name in self.files if name not in kept):
+            path, (kind, _, value) = target / name, self.files[name].partition(":")
             if kind == "link":
                 path.symlink_to(value)
                 continue
@@ -80,10 +86,38 @@ class Tree:
                 path.write_bytes(placeholder(name))
             elif _copy(self.folder / name, path) != value:
                 raise self._changed(name)
-            path.chmod(0o755 if kind == "program" else 0o644)
+            path.chmod(_mode_of(kind))
             date_by_content(path, value or sha256_file(path))
-        for folder in {parent for name in self.files for parent in Path(name).parents}:
-            (target / folder).chmod(0o755)
+
+    def _remove_others(self, copy: Path, below: str, folders: Collection[str]) -> Iterator[str]:
+        """Yields the files of an earlier copy that this tree has too, and removes all else."""
+        with os.scandir(copy / below) as listing:
+            entries = list(listing)
+        for entry in entries:
+            name, status = below + entry.name, entry.stat(follow_symlinks=False)
+            if not stat.S_ISDIR(status.st_mode):
+                if (status.st_mode, status.st_size, status.st_mtime_ns) == self._as_copied(name):
+                    yield name
+                else:
+                    Path(entry).unlink()
+            elif name in folders:
+                yield from self._remove_others(copy, f"{name}/", folders)
+            else:
+                shutil.rmtree(entry)
+
+    def _as_copied(self, name: str) -> tuple[int, int, int] | None:
+        """The mode, size and time of a file's copy. Kiln sets the time last, and from the hash."""
+        kind, _, digest = self.files.get(name, "").partition(":")
+        if kind == "stand-in":
+            size, digest = len(content := placeholder(name)), hashlib.sha256(content).hexdigest()
+        elif kind in ("file", "program"):
+            try:
+                size = os.lstat(f"{self.folder}/{name}").st_size
+            except OSError:
+                return None
+        else:
+            return None
+        return stat.S_IFREG | _mode_of(kind), size, _time_of(digest)
 
     def contents(self) -> dict[str, bytes]:
         """Read exactly what was hashed. The tree must have only plain files."""
@@ -246,8 +280,15 @@ def date_by_content(path: Path, digest: str) -> None:
     BuildKit and Dagger keep what they were sent, and take a file of the same size and time for
     unchanged. With this time they are right, and an unchanged file is not sent again.
     """
-    time = EPOCH * 10**9 + int(digest[:16], 16) % _DATED_NANOSECONDS
-    os.utime(path, ns=(time, time), follow_symlinks=False)
+    os.utime(path, ns=(_time_of(digest), _time_of(digest)), follow_symlinks=False)
+
+
+def _time_of(digest: str) -> int:
+    return EPOCH * 10**9 + int(digest[:16], 16) % _DATED_NANOSECONDS
+
+
+def _mode_of(kind: str) -> int:
+    return 0o755 if kind == "program" else 0o644
 
 
 def gaps_of_commit(folder: Path) -> dict[str, Gap]:

@@ -8,6 +8,8 @@ import subprocess
 import anyio
 import pytest
 from checkouts import SOURCE_FILES, awkward_checkout, stack, track
+from hypothesis import given
+from hypothesis import strategies as st
 from support import commit, git, python_project, write
 
 from kiln import InputError, KilnError
@@ -213,3 +215,55 @@ def test_no_setting_hides_a_change_from_a_release(checkout):
     git(checkout, "update-index", "--assume-unchanged", "table.inc", "pyproject.toml")
     write(checkout, {"table.inc": "2"})
     assert revision_of(load(None, checkout), None).changes == ("vendor/lib", "table.inc")
+
+
+NAMES = st.sampled_from(["a", "b", "a/a", "a/b", "a/b/c", "d/e"])
+FILES = st.dictionaries(NAMES, st.sampled_from(["one", "two", "program", "link", "verbatim"]))
+
+
+def laid_out(folder):
+    def facts(path):
+        if path.is_symlink():
+            return path.readlink()
+        status = path.stat()
+        return status.st_mode, path.is_file() and (status.st_mtime_ns, path.read_bytes())
+
+    return {path.relative_to(folder): facts(path) for path in folder.rglob("*")}
+
+
+def tree_of(folder, files):
+    folder.mkdir()
+    for name, kind in files.items():
+        if not any(other.startswith(f"{name}/") for other in files):
+            (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            path.symlink_to(".") if kind == "link" else path.write_text(
+                kind.replace("program", "one")
+            )
+            if kind == "program":
+                path.chmod(0o755)
+    found = tree.scan(folder, folder, (), ())
+    return found.with_placeholders([name for name in found.files if files[name] == "verbatim"])
+
+
+@given(FILES, FILES)
+def test_an_updated_copy_equals_a_new_one(tmp_path_factory, before, after):
+    top = tmp_path_factory.mktemp("copies")
+    tree_of(top / "before", before).copy_to(top / "updated")
+    later = tree_of(top / "after", after)
+    later.copy_to(top / "updated")
+    later.copy_to(top / "new")
+    assert laid_out(top / "updated") == laid_out(top / "new")
+
+
+def test_a_copy_is_written_again_only_where_it_differs(tmp_path):
+    found = tree_of(tmp_path / "source", dict.fromkeys(["same", "edited", "cut"], "one"))
+    found.copy_to(copy := tmp_path / "copy")
+    whole, dated = laid_out(copy), (copy / "cut").stat().st_mtime_ns
+    os.link(copy / "same", tmp_path / "link")
+    (copy / "edited").write_text("two")
+    # As after a loss of power.
+    (copy / "cut").write_text("")
+    os.utime(copy / "cut", ns=(dated, dated))
+    found.copy_to(copy)
+    assert laid_out(copy) == whole
+    assert (copy / "same").samefile(tmp_path / "link")
