@@ -47,6 +47,7 @@ _WERROR = re.compile(r"(?m)^.*\.(c|cc|cpp|cxx|h|hpp):\d+.*\[-Werror(?:=|,-W)([\w
 # Where a step's container has its source. A compiler may also name a file from there, with a line.
 _SOURCE = "/build/src/"
 _FILE = re.compile(rf"(?<![\w./@+-])(?:{_SOURCE}[\w./@+-]*\w|[\w./@+-]+(?=[:(]\d))")
+_OTHER_TOOLKIT = "CUDA compiler and CUDA toolkit headers are incompatible"
 _NO_HEADER = re.compile(r"fatal error: (\S+): No such file")
 
 
@@ -210,7 +211,7 @@ def _copy(source: Path, target: Path, sha256: str) -> None:
 
 def add_switches(error: KilnError, step: BuildStep, task: Task) -> None:
     """Add to an error the line of the stack that the step's scripts or its log point to."""
-    reason = "The project has a switch for that"
+    reason, toolkits = "The project has a switch for that", _toolkits(step)
     error.cause = _with_users_files(error.cause, step)
     if step.is_sdist and not isinstance(error, MissingRequirementsError):
         error.next_step = f"{_MEND_SDIST} {error.next_step}"
@@ -227,8 +228,17 @@ def add_switches(error: KilnError, step: BuildStep, task: Task) -> None:
         lines = [f"source: {{exclude: {json.dumps(patterns)}}}"]
         reason = f"{header} exists, but git ignores it or `exclude` leaves it out"
     elif extra := _lacking(error, step):
-        lines = [f'python_packages: ["cuda-toolkit[{extra}]{_same_toolkit(step)}"]']
+        # Without a version, the lock would take the newest toolkit's wheel, not the compiler's.
+        same = f"=={toolkits[0]}.*" if toolkits else ""
+        lines = [f'python_packages: ["cuda-toolkit[{extra}]{same}"]']
         reason = "That header is in a wheel of NVIDIA's"
+    elif _OTHER_TOOLKIT in error.cause and len(toolkits) > 1:
+        compiler, headers = toolkits[0], toolkits[-1]
+        lines = [
+            f'python_packages: ["cuda-toolkit[cccl,crt,nvcc,nvvm]=={headers}.*"]',
+            f'python_packages: ["cuda-toolkit=={compiler}.*"]',
+        ]
+        reason = f"The step's packages brought CUDA {headers}, and its nvcc is of CUDA {compiler}"
     else:
         return
     if lines:
@@ -263,11 +273,10 @@ def _left_out(error: KilnError, tree: Tree) -> str | None:
     return min(found, default=None)
 
 
-def _same_toolkit(step: BuildStep) -> str:
-    """Without a version, the lock would take the newest toolkit's wheel, and not the compiler's."""
+def _toolkits(step: BuildStep) -> list[str]:
+    """The releases of CUDA that the step's layers install from wheels, the toolchain's first."""
     installed = "\n".join(layer.requirements for layer in step.image.layers)
-    found = re.search(r"(?m)^cuda-toolkit==(\d+\.\d+)", installed)
-    return f"=={found[1]}.*" if found else ""
+    return list(dict.fromkeys(re.findall(r"(?m)^cuda-toolkit==(\d+\.\d+)", installed)))
 
 
 def _lacking(error: KilnError, step: BuildStep) -> str | None:

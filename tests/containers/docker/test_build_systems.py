@@ -215,6 +215,22 @@ def test_a_missing_header_names_nvidias_wheel(build, refused, tmp_path):
 
 
 @pytest.mark.slow
+def test_headers_of_another_cuda_name_its_compiler(build, refused, tmp_path):
+    command = f"echo '#include <cuda/std/limits>' >/tmp/a.cu && nvcc -c /tmp/a.cu && {BUILD_WHEEL}"
+    stack = STACK.replace("debian-cpu", "debian-cuda, gpu_archs: 9.0")
+    stack += f"  build: {json.dumps(command)}\n  python_packages: [%s]\n"
+    headers = '"cuda-toolkit[cudart]==13.2.*"'
+    compiler = '"cuda-toolkit[cccl,crt,nvcc,nvvm]==13.2.*"'
+    project = write(tmp_path, python_project("motor", folder=".") | {"kiln.yaml": stack % headers})
+    said = refused(project, "bake", "--target=wheels")
+    assert "brought CUDA 13.2, and its nvcc is of CUDA 13.0" in said
+    assert f"python_packages: [{compiler}]" in said
+    write(project, {"kiln.yaml": stack % f"{headers}, {compiler}"})
+    packages = build(project, "bake", "--target=wheels").step("engine")["python_packages"]
+    assert any(each.startswith("nvidia-cuda-nvcc==13.2.") for each in packages)
+
+
+@pytest.mark.slow
 def test_rust_compiles_offline_through_sccache(build, refused, run_in, tmp_path):
     project = write(tmp_path, extensions.RUST | {"kiln.yaml": STACK})
     assert "compiles Rust" in refused(project, "bake", "--target=wheels")

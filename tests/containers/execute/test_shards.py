@@ -10,6 +10,8 @@ from support import kiln, write
 
 ROCM = {"toolchain": "debian-rocm", "gpu_archs": "gfx942"}
 CUDA = {"toolchain": "debian-cuda", "gpu_archs": "9.0"}
+# The newest torch may be for a later CUDA than the toolchain's.
+TORCH_PACKAGES = ["torch", "numpy", "cuda-toolkit==13.0.*"]
 FILES = 9
 # Longer than a configure probe, as real sources are.
 PADDING = f"/* {'.' * 5000} */\n"
@@ -197,7 +199,7 @@ def test_shards_follow_the_last_known_times(build, shard, tmp_path):
     ("files", "variant", "packages"),
     [
         pytest.param(HIP, ROCM, ["scikit-build-core"], id="HIP"),
-        pytest.param(TORCH, CUDA, ["torch", "numpy"], id="torch", marks=pytest.mark.proof),
+        pytest.param(TORCH, CUDA, TORCH_PACKAGES, id="torch", marks=pytest.mark.proof),
     ],
 )
 def test_gpu_files_are_shared_out(build, shard, tmp_path, files, variant, packages):
