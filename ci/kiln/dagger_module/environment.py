@@ -159,7 +159,8 @@ class ModuleEnvironment:
 
     def require_files(self) -> None:
         """Outside a git checkout, Dagger 1.0 gives a module an empty workspace."""
-        if not (self.inputs.source or any(SOURCE.iterdir())):
+        # A function that takes no source has no such folder.
+        if not (self.inputs.source or any(SOURCE.glob("*"))):
             raise InputError(
                 "Dagger gave the module no files: the folder is empty, or not in a git checkout",
                 "Run `git init` in the project, or add --source . after the function's name.",
