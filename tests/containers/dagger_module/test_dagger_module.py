@@ -144,7 +144,10 @@ def test_a_call_shares_its_stores_with_the_command_line(s3, registry, tmp_path):
     access = [f"--aws=file://{tmp_path / 'aws'}", f"--storage={s3.endpoint.replace('http', 'tcp')}"]
     arguments = [*stores, f"--sccache={sccache}", *access, "build-cpu", "--source", project]
     first = json.loads(call(*arguments, "receipt", "contents"))
-    assert len([key for key in s3.objects(sccache) if "sccache_check" not in key]) == 1
+    stored = [key for key in s3.objects(sccache) if "sccache_check" not in key]
+    manifests = [key for key in stored if "/manifests/" in key]
+    assert manifests
+    assert len(stored) - len(manifests) == 1, stored
 
     push = f"--push={registry}/{uuid.uuid4().hex}"
     second = kiln_json("build", "cpu", "--builder=bake", *stores, push, cwd=project)
