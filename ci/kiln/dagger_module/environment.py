@@ -58,6 +58,7 @@ from kiln.settings import Settings
 from kiln.sources.fetcher import Fetcher
 from kiln.sources.git import Git
 from kiln.sources.index import Index, find_uv
+from kiln.sources.tree import DAGGER_LOCK
 from kiln.stack import arguments
 from kiln.stack.load import load
 from kiln.stack.loaded import LoadedStack
@@ -192,7 +193,8 @@ class ModuleEnvironment:
         revision = NO_REVISION if version is None else Revision.parse(version)
         if with_changes and os.path.lexists(SOURCE / ".git"):
             is_described = bool(revision.commit)
-            found = without_history(SOURCE, loaded.own_files, LARGE, is_described=is_described)
+            absent = [*LARGE, DAGGER_LOCK]
+            found = without_history(SOURCE, loaded.own_files, absent, is_described=is_described)
             revision = replace(revision, changes=(*(revision.changes or ()), *found))
         if self.origin:
             repository, commit = self.origin

@@ -25,6 +25,8 @@ from kiln.wheels.rewrite import placeholder
 
 _POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 _LARGEST_POINTER = 1024
+# Dagger 1.0 writes this file during calls, and hides it from a module. So it is never source.
+DAGGER_LOCK = "dagger.lock"
 _MOST_NAMED = 5
 
 # `date_by_content` picks a time within about 32 years of the epoch, so every such time is past.
@@ -247,12 +249,12 @@ class Listing:
 
 
 def scan(folder: Path, project: Path, exclude: Sequence[str], skip: Collection[Path]) -> Tree:
-    """Hashes the folder's files, except `exclude` and `skip`.
+    """Hashes the folder's files, except `exclude`, `skip` and Dagger's lock.
 
     Outside a checkout, the .gitignore files from `project` down decide which files it has.
     """
     try:
-        listing = Listing(folder, project, exclude, skip)
+        listing = Listing(folder, project, [DAGGER_LOCK, *exclude], skip)
         names = sorted(listing.tracked | listing.untracked)
         files, doubtful = {}, []
         for name in names:

@@ -64,6 +64,15 @@ def start(folder, release=False):
     return said
 
 
+def test_daggers_lock_is_not_source(checkout, tmp_path):
+    locks = {"dagger.lock": "[]", "inner/dagger.lock": "[]"}
+    assert files(write(tmp_path / "plain", locks | {"a.c": ""})) == {"a.c"}
+    assert files(write(checkout, locks)) == SOURCE_FILES
+    git(checkout, "add", *locks)
+    assert files(checkout) == SOURCE_FILES
+    assert files(checkout, "!/dagger.lock") == {*SOURCE_FILES, "dagger.lock"}
+
+
 @pytest.mark.parametrize("prepare", [str, without_history])
 def test_git_says_which_files_a_source_has(checkout, prepare):
     prepare(checkout)
