@@ -146,7 +146,9 @@ def test_a_steps_shell_builds_in_the_toolchain_that_the_command_line_installed(b
     command = "--args=sh,-c,cat /made && ls && kiln-build >&2 && ls $KILN_OUT"
     shell = ["shell", "--step=solo", "with-exec", "--use-entrypoint", command, "stdout"]
     said = call("build-cpu", "--source", project, *shell)
-    assert said.startswith(wheel.read("solo/made").decode())
+    # Dagger 1.0 caches by API version, and gives the command line a newer one than the module.
+    if " v0." in dagger("version").stdout:
+        assert said.startswith(wheel.read("solo/made").decode())
     assert re.search(r"(?s)pyproject.toml\nsolo\n.*solo-1.0-.*whl", said)
 
 

@@ -1,4 +1,7 @@
-"""The time of an unchanged call, beside an empty module's. Nothing else may run meanwhile."""
+"""The time of an unchanged call, beside an empty module's. Nothing else may run meanwhile.
+
+The engine must have no custom certificates, which add seconds to the start of each container.
+"""
 
 import time
 from statistics import median
