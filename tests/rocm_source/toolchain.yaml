@@ -1,7 +1,7 @@
 # Debian 13 with the ROCm 6.4 of Debian's unstable suite, under the `release` stack.
 extends: release
 name: rocm-source
-notice: This stack compiles torch for ROCm. With an empty sccache, that takes two to three hours on two cores.
+notice: This stack compiles torch for ROCm. With an empty sccache, that takes up to three hours on two cores.
 
 variants:
   cpu: null
