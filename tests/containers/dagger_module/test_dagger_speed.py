@@ -9,6 +9,7 @@ from statistics import median
 import pytest
 from calls import call, dagger, settings
 from demo import demo_project
+from s3_server import login
 from support import ROOT, commit, kiln, write
 
 pytestmark = [pytest.mark.dagger, pytest.mark.proof, pytest.mark.alone]
@@ -43,13 +44,17 @@ EMPTY = {
 }
 
 
-def test_an_unchanged_call_takes_little_more_than_an_empty_modules(tmp_path):
+def test_an_unchanged_call_takes_little_more_than_an_empty_modules(s3, tmp_path):
     project, empty = demo_project(tmp_path / "project"), write(tmp_path / "empty", EMPTY)
     commit(empty, {})
     kiln("lock", cwd=project)
     build = ["build-cpu", "--source", project]
     without_service = [word for word in settings() if not word.startswith("--registry")]
+    (aws := tmp_path / "aws").write_text("".join(f"{k}={v}\n" for k, v in login("writer").items()))
+    in_s3 = [f"--store={s3.new_url()}", f"--aws=file://{aws}"]
+    in_s3.append(f"--storage={s3.endpoint.replace('http', 'tcp')}")
     calls = {
+        "kiln, with a store in S3": lambda: call(*in_s3, *build),
         "kiln, with --registry": lambda: call(*build),
         "kiln": lambda: dagger("call", *without_service, *build, cwd=ROOT),
         "empty": lambda: dagger("call", "uncached", cwd=empty),
