@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+from s3_server import login
 from support import ROOT, wait_until
 
 from kiln.host import engines, setup
@@ -91,6 +92,12 @@ def settings_file():
 
 def settings():
     return [f"{FLAGS[name]}={value}" for name, value in setup.dagger_defaults().items()]
+
+
+def s3_access(server, folder):
+    """The arguments that let a call write to the tests' S3 server. The login goes in `folder`."""
+    (file := folder / "aws").write_text("".join(f"{k}={v}\n" for k, v in login("writer").items()))
+    return [f"--aws=file://{file}", f"--storage={server.endpoint.replace('http', 'tcp')}"]
 
 
 def _shell():

@@ -7,9 +7,8 @@ import zipfile
 
 import httpx
 import pytest
-from calls import call, suggestion
+from calls import call, s3_access, suggestion
 from demo import BUILD_WHEEL, demo_project, one_step_project, with_keys
-from s3_server import login
 from support import ROOT, kiln_json, write
 
 from kiln.oci.image import MANIFEST
@@ -138,10 +137,9 @@ def test_a_call_shares_its_stores_with_the_command_line(s3, registry, tmp_path):
     command = f"gcc -c one.c; {BUILD_WHEEL}"
     project = one_step_project(tmp_path / "project", build=command, env={"RUN": uuid.uuid4().hex})
     write(project, {"solo/one.c": "int one;"})
-    (tmp_path / "aws").write_text("".join(f"{k}={v}\n" for k, v in login("writer").items()))
     stores = [f"--store={s3.new_url()}", f"--image-store={registry}/{uuid.uuid4().hex}"]
     sccache = s3.new_url()
-    access = [f"--aws=file://{tmp_path / 'aws'}", f"--storage={s3.endpoint.replace('http', 'tcp')}"]
+    access = s3_access(s3, tmp_path)
     arguments = [*stores, f"--sccache={sccache}", *access, "build-cpu", "--source", project]
     first = json.loads(call(*arguments, "receipt", "contents"))
     stored = [key for key in s3.objects(sccache) if "sccache_check" not in key]

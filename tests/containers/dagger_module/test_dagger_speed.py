@@ -7,9 +7,8 @@ import time
 from statistics import median
 
 import pytest
-from calls import call, dagger, settings
+from calls import call, dagger, s3_access, settings
 from demo import demo_project
-from s3_server import login
 from support import ROOT, commit, kiln, write
 
 pytestmark = [pytest.mark.dagger, pytest.mark.proof, pytest.mark.alone]
@@ -50,9 +49,7 @@ def test_an_unchanged_call_takes_little_more_than_an_empty_modules(s3, tmp_path)
     kiln("lock", cwd=project)
     build = ["build-cpu", "--source", project]
     without_service = [word for word in settings() if not word.startswith("--registry")]
-    (aws := tmp_path / "aws").write_text("".join(f"{k}={v}\n" for k, v in login("writer").items()))
-    in_s3 = [f"--store={s3.new_url()}", f"--aws=file://{aws}"]
-    in_s3.append(f"--storage={s3.endpoint.replace('http', 'tcp')}")
+    in_s3 = [f"--store={s3.new_url()}", *s3_access(s3, tmp_path)]
     calls = {
         "kiln, with a store in S3": lambda: call(*in_s3, *build),
         "kiln, with --registry": lambda: call(*build),

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import pytest
 import releases
-from calls import call
+from calls import call, s3_access
 from demo import demo_project, one_step_project, with_keys
 from indices import sha, wheels
-from s3_server import login
 from support import ROOT, commit, git, kiln, kiln_json, make_wheel, write
 
 from kiln.host import setup
@@ -109,8 +108,7 @@ def test_dagger_call_stages_and_promotes_one_platform(repository, tmp_path):
 @pytest.mark.dagger
 def test_dagger_call_publishes_wheels_with_a_secret(build, s3, tmp_path):
     built, url = build(demo_project(tmp_path / "project"), "bake", "--target=wheels"), s3.new_url()
-    (tmp_path / "aws").write_text("".join(f"{k}={v}\n" for k, v in login("writer").items()))
-    access = [f"--aws=file://{tmp_path / 'aws'}", f"--storage={s3.endpoint.replace('http', 'tcp')}"]
+    access = s3_access(s3, tmp_path)
     options = ["--dist", built.out, "--to", url, "--commit", sha(1), "--channel=nightly"]
     said = call(*access, "publish-wheels", *options)
     assert "rehearsed with pip and uv" in said
@@ -120,8 +118,7 @@ def test_dagger_call_publishes_wheels_with_a_secret(build, s3, tmp_path):
 
 @pytest.mark.dagger
 def test_dagger_call_publishes_an_older_nightly_only_if_the_stack_allows_it(s3, tmp_path):
-    (tmp_path / "aws").write_text("".join(f"{k}={v}\n" for k, v in login("writer").items()))
-    access = [f"--aws=file://{tmp_path / 'aws'}", f"--storage={s3.endpoint.replace('http', 'tcp')}"]
+    access = s3_access(s3, tmp_path)
     project, url = one_step_project(tmp_path / "project"), s3.new_url()
 
     def publish(version, number, *options, ok=True):
